@@ -1,0 +1,208 @@
+/* spanattn: exact attention for any mask. The stable C ABI.
+ *
+ * Zero a struct, set its `size` to its sizeof, and fill in what you need: zero is every field's default. Structs that
+ * have a `size` may grow at their end. The library allocates no device memory, never waits for a device, and may be
+ * called from any thread.
+ */
+#ifndef SPANATTN_SPANATTN_H
+#define SPANATTN_SPANATTN_H
+
+/* NOLINTBEGIN(modernize-*,performance-enum-size): this header is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define SPANATTN_API __attribute__((visibility("default")))
+
+typedef enum spanattn_status {
+  SPANATTN_OK = 0,
+  SPANATTN_BAD_VALUE = 1,
+  SPANATTN_BAD_TYPE = 2,
+  SPANATTN_UNSUPPORTED = 3, /* the call is valid, but the back end cannot serve it */
+  SPANATTN_FAILED = 4       /* the CUDA runtime or the host's allocator failed */
+} spanattn_status;
+
+typedef enum spanattn_dtype {
+  SPANATTN_ABSENT = 0, /* the tensor is not given */
+  SPANATTN_BFLOAT16 = 1,
+  SPANATTN_FLOAT16 = 2,
+  SPANATTN_FLOAT32 = 3,
+  SPANATTN_FLOAT64 = 4,
+  SPANATTN_INT32 = 5,
+  SPANATTN_INT64 = 6,
+  SPANATTN_BOOL = 7 /* one byte */
+} spanattn_dtype;
+
+typedef enum spanattn_device_type {
+  SPANATTN_HOST = 0,
+  SPANATTN_CUDA = 1,
+  SPANATTN_OTHER_DEVICE = 2 /* validated, never read */
+} spanattn_device_type;
+
+typedef enum spanattn_backend {
+  SPANATTN_AUTO = 0,
+  SPANATTN_SM90 = 1,
+  SPANATTN_PORTABLE = 2 /* PyTorch operations: spanattn_prepare can choose it, only the Python package runs it */
+} spanattn_backend;
+
+typedef struct spanattn_device {
+  int32_t type; /* spanattn_device_type */
+  int32_t index;
+} spanattn_device;
+
+/* A view of the caller's memory. Strides count elements. */
+typedef struct spanattn_tensor {
+  void* data;
+  int32_t dtype; /* spanattn_dtype */
+  int32_t rank;
+  spanattn_device device;
+  int64_t shape[4];
+  int64_t strides[4];
+} spanattn_tensor;
+
+typedef enum spanattn_term_kind {
+  SPANATTN_BAND = 0,
+  SPANATTN_SPANS = 1,
+  SPANATTN_BLOCKS = 2,
+  SPANATTN_DENSE = 3,
+  SPANATTN_AND = 4,
+  SPANATTN_OR = 5
+} spanattn_term_kind;
+
+typedef enum spanattn_align { SPANATTN_BOTTOM_RIGHT = 0, SPANATTN_TOP_LEFT = 1 } spanattn_align;
+
+/* Bits of a span's kind; 0 keeps the whole rectangle. */
+typedef enum spanattn_span_kind {
+  SPANATTN_SPAN_CAUSAL = 1,        /* j - k_end <= i - q_end */
+  SPANATTN_SPAN_INVERSE_CAUSAL = 2 /* j - k_begin >= i - q_begin */
+} spanattn_span_kind;
+
+/* One step of a mask's postfix expression. Each kind reads only its own fields. */
+typedef struct spanattn_term {
+  uint32_t size;
+  int32_t kind; /* spanattn_term_kind */
+  /* BAND keeps lower <= j - i - shift <= upper inside each sequence. The shift is its keys less its queries for
+   * BOTTOM_RIGHT and 0 for TOP_LEFT. INT64_MIN and INT64_MAX leave a side open. */
+  int64_t lower;
+  int64_t upper;
+  int64_t align; /* spanattn_align */
+  /* BLOCKS: a block's extent; and, unless 0, the number of queries and of keys that the map was made for. */
+  int64_t block_queries;
+  int64_t block_keys;
+  int64_t tokens;
+  /* BLOCKS: bool [(batch), (heads), query blocks, key blocks].
+   * DENSE: bool or additive, broadcast to [batch, heads, queries, keys]. */
+  spanattn_tensor map;
+  /* SPANS: half-open ranges of the token axis, [n, 2] each, and optional kinds, [n]. int32 or int64. */
+  spanattn_tensor q_ranges;
+  spanattn_tensor k_ranges;
+  spanattn_tensor kinds;
+} spanattn_term;
+
+/* A cell is visible if its query and key lie in the same sequence and the expression keeps it. With neither offsets
+ * nor lengths, each batch row is one sequence. */
+typedef struct spanattn_mask {
+  uint32_t size;
+  int32_t term_count;
+  const spanattn_term* terms;
+  /* Packed sequences in a batch of one: [sequences + 1] each, int32 or int64. Give both or neither. */
+  spanattn_tensor q_offsets;
+  spanattn_tensor k_offsets;
+  /* Padded batch rows: [batch], int32 or int64. Give either, both or neither, but not with offsets. */
+  spanattn_tensor q_lengths;
+  spanattn_tensor k_lengths;
+} spanattn_mask;
+
+typedef struct spanattn_call {
+  uint32_t size;
+  int32_t backend;     /* spanattn_backend */
+  spanattn_tensor q;   /* [(batch), queries, heads, head size] */
+  spanattn_tensor k;   /* [(batch), keys, key heads, head size] */
+  spanattn_tensor v;   /* [(batch), keys, key heads, value size] */
+  spanattn_tensor out; /* [(batch), queries, heads, value size], in q's dtype or float32 */
+  spanattn_tensor lse; /* optional: [(batch), queries, heads], float32, natural log */
+  spanattn_tensor bias;
+  spanattn_tensor alibi_slopes;
+  spanattn_tensor sinks;
+  const spanattn_mask* mask; /* optional; its tensors lie on q's device */
+  double scale;              /* read if has_scale; otherwise 1 / sqrt(head size) */
+  double softcap;
+  double dropout_p;
+  int32_t has_scale;
+  int32_t deterministic;
+  void* stream; /* a cudaStream_t of q's device */
+  /* Memory of q's device, aligned to 256 bytes, of the sizes that spanattn_prepare gives. */
+  void* plan;
+  size_t plan_bytes;
+  void* workspace;
+  size_t workspace_bytes;
+} spanattn_call;
+
+typedef struct spanattn_dispatch {
+  uint32_t size;
+  int32_t backend; /* spanattn_backend, never AUTO */
+  /* A plan serves every call that has the same mask, batch, queries, keys and tile shape. */
+  int32_t tile_queries;
+  int32_t tile_keys;
+  size_t plan_bytes; /* 0: the mask needs no plan */
+  size_t workspace_bytes;
+  int32_t is_fallback; /* the device has a fast back end, but it cannot serve this call */
+  char reason[252];    /* why this back end */
+} spanattn_dispatch;
+
+typedef struct spanattn_extent {
+  int64_t batch;
+  int64_t queries;
+  int64_t keys;
+  int64_t heads;
+} spanattn_extent;
+
+/* Summed over batch rows and heads. */
+typedef struct spanattn_tile_counts {
+  int64_t full;
+  int64_t partial;
+  int64_t skipped;
+} spanattn_tile_counts;
+
+SPANATTN_API const char* spanattn_version(void);
+
+/* The message of this thread's last status other than SPANATTN_OK. */
+SPANATTN_API const char* spanattn_last_error(void);
+
+/* SPANATTN_OK if the back end can run on the device; otherwise spanattn_last_error says why not. */
+SPANATTN_API spanattn_status spanattn_check_backend(int32_t backend, spanattn_device device);
+
+/* Validates a call and chooses its back end. Reads no tensor's memory. Of the outputs it needs only out.dtype, and
+ * takes q's if that is absent. */
+SPANATTN_API spanattn_status spanattn_prepare(const spanattn_call* call, spanattn_dispatch* dispatch);
+
+/* Writes the plan of the call's mask into call->plan, on call->stream. Lengths and spans are clamped to the tensors. */
+SPANATTN_API spanattn_status spanattn_plan(const spanattn_call* call);
+
+/* Writes every element of out and lse, on call->stream. */
+SPANATTN_API spanattn_status spanattn_forward(const spanattn_call* call);
+
+/* Validates a mask's shapes, and the values of those of its tensors that lie on the host. */
+SPANATTN_API spanattn_status spanattn_check_mask(const spanattn_mask* mask, spanattn_extent extent);
+
+/* Plans a mask whose tensors lie on the host, and counts its tiles. Dense terms count as partial everywhere. */
+SPANATTN_API spanattn_status spanattn_count_tiles(const spanattn_mask* mask, spanattn_extent extent,
+                                                  int32_t tile_queries, int32_t tile_keys,
+                                                  spanattn_tile_counts* counts);
+
+#define SPANATTN_NEIGHBORHOOD_BLOCK 128
+
+/* Writes LightX2V's video mask into `keep`: n x n bytes on the host, n = ceil(tokens / SPANATTN_NEIGHBORHOOD_BLOCK).
+ * A null `coefficient` selects the original rule, which has no min_width. */
+SPANATTN_API spanattn_status spanattn_neighborhood(int64_t tokens, int64_t frames, const double* coefficient,
+                                                   int64_t coefficient_count, double min_width, uint8_t* keep);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*,performance-enum-size) */
+
+#endif

@@ -1,0 +1,122 @@
+"""Masks: which keys each query sees. `i` is a query's position, `j` a key's, `Sq` and `Sk` a sequence's lengths."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from spanattn.masks import _neighborhood
+from spanattn.masks._mask import Mask
+from spanattn.masks._terms import BAND, BLOCKS, BOTTOM_RIGHT, DENSE, PACKED, PADDED, SPANS, TOP_LEFT, UNBOUNDED, Term
+
+__all__ = ["Mask", "blocks", "causal", "dense", "neighborhood", "packed", "padded", "spans", "window"]
+
+Values = Tensor | Sequence[Any]
+
+
+def packed(cu_seqlens_q: Values, cu_seqlens_k: Values | None = None) -> Mask:
+    """Sequences laid end to end in a batch of one: sequence `s` holds tokens `cu_seqlens[s]` to `cu_seqlens[s + 1]`."""
+    q_offsets = _integers("cu_seqlens_q", cu_seqlens_q)
+    k_offsets = q_offsets if cu_seqlens_k is None else _integers("cu_seqlens_k", cu_seqlens_k)
+    return _mask(Term(PACKED, tensors=(q_offsets, k_offsets)), cu_seqlens_q, cu_seqlens_k)
+
+
+def padded(q_lens: Values | None = None, k_lens: Values | None = None) -> Mask:
+    """Batch row `b` uses its first `q_lens[b]` queries and `k_lens[b]` keys. `None` means all of them."""
+    q_lengths = None if q_lens is None else _integers("q_lens", q_lens)
+    k_lengths = None if k_lens is None else _integers("k_lens", k_lens)
+    return _mask(Term(PADDED, tensors=(q_lengths, k_lengths)), q_lens, k_lens)
+
+
+def causal(align: Literal["bottom_right", "top_left"] = "bottom_right") -> Mask:
+    """`j <= i + Sk - Sq` inside each sequence; `j <= i` with `align="top_left"`."""
+    if align not in ("bottom_right", "top_left"):
+        raise ValueError(f"align is {align!r}; it must be 'bottom_right' or 'top_left'")
+    return _mask(Term(BAND, (-UNBOUNDED, 0, TOP_LEFT if align == "top_left" else BOTTOM_RIGHT)))
+
+
+def window(left: int | None, right: int | None) -> Mask:
+    """`-left <= j - (i + Sk - Sq) <= right` inside each sequence. `None` is unbounded; a negative bound is an offset."""
+    return _mask(Term(BAND, (-_reach("left", left), _reach("right", right), BOTTOM_RIGHT)))
+
+
+def spans(q_ranges: Values, k_ranges: Values, kinds: Values | None = None) -> Mask:
+    """The union of half-open rectangles of the token axes, `[N, 2]` each; they may overlap and come in any order.
+
+    Kind 0 keeps the whole rectangle, 1 what lies on or below the diagonal through its bottom right corner, 2 what lies
+    on or above the diagonal through its top left corner, and 3 what both keep.
+    """
+    ranges = [_integers("q_ranges", q_ranges), _integers("k_ranges", k_ranges)]
+    q, k = (tensor.reshape(0, 2) if tensor.shape == (0,) else tensor for tensor in ranges)
+    tensors = (q, k, None if kinds is None else _integers("kinds", kinds))
+    return _mask(Term(SPANS, tensors=tensors), q_ranges, k_ranges, kinds)
+
+
+def blocks(keep: Values, block_size: int | tuple[int, int] = 128) -> Mask:
+    """The blocks that are true or nonzero in `keep`, `[(B), (H), ceil(Sq / bq), ceil(Sk / bk)]`.
+
+    `block_size` is one number or `(bq, bk)`.
+    """
+    sizes = block_size if isinstance(block_size, (tuple, list)) else (block_size, block_size)
+    if len(sizes) != 2:
+        raise ValueError(f"block_size is {block_size}; it must be one number or a pair (queries, keys)")
+    numbers = (_integer("block_size", sizes[0]), _integer("block_size", sizes[1]), 0)
+    return _mask(Term(BLOCKS, numbers, (_integers("keep", keep, allow_bool=True),)), keep)
+
+
+def dense(mask: Values) -> Mask:
+    """A boolean (True attends) or additive mask that broadcasts to `[B, H, Sq, Sk]`.
+
+    In an additive one, `-inf` and the dtype's lowest value hide a cell.
+    """
+    tensor = _tensor("mask", mask)
+    if tensor.dtype != torch.bool and not tensor.is_floating_point():
+        raise TypeError(f"mask is {tensor.dtype}; it must be bool (True attends: use mask.bool()) or floating (added)")
+    return _mask(Term(DENSE, tensors=(tensor,)), mask)
+
+
+def neighborhood(
+    tokens: int, num_frames: int, *, coefficient: Sequence[float] | None = None, min_width: float = 1.0
+) -> Mask:
+    """LightX2V's video mask over `tokens` queries and keys: its original rule, or with `coefficient` its current one."""
+    tokens, num_frames = _integer("tokens", tokens), _integer("num_frames", num_frames)
+    widths = None if coefficient is None else [float(value) for value in coefficient]
+    keep = torch.ops.spanattn.neighborhood(tokens, num_frames, widths, float(min_width))
+    return _mask(Term(BLOCKS, (_neighborhood.BLOCK, _neighborhood.BLOCK, tokens), (keep,)))
+
+
+def _mask(term: Term, *arguments: object) -> Mask:
+    return Mask((term,), tuple(argument for argument in arguments if isinstance(argument, Tensor)))
+
+
+def _tensor(name: str, values: Values) -> Tensor:
+    if isinstance(values, Tensor):
+        return values
+    try:
+        return torch.tensor(values, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a tensor or a rectangular list of numbers: {error}") from None
+
+
+def _integers(name: str, values: Values, allow_bool: bool = False) -> Tensor:
+    tensor = _tensor(name, values)
+    if tensor.is_floating_point() or tensor.is_complex() or (tensor.dtype == torch.bool and not allow_bool):
+        if tensor.numel() == 0:  # an empty list has no type of its own
+            return tensor.long()
+        raise TypeError(f"{name} is {tensor.dtype}; it must hold {'booleans or ' if allow_bool else ''}integers")
+    return tensor
+
+
+def _integer(name: str, value: int) -> int:
+    if isinstance(value, (int, torch.SymInt)):
+        return value
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}; it must be an integer") from None
+
+
+def _reach(name: str, bound: int | None) -> int:
+    return UNBOUNDED if bound is None else max(-UNBOUNDED, min(_integer(name, bound), UNBOUNDED))

@@ -1,0 +1,54 @@
+"""The terms that masks are made of, and their form as the tensors and integers that an operator can take."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+# The kinds of term. The first six are those of the C ABI.
+BAND = 0  # numbers (lower, upper, align): keeps lower <= j - i - shift <= upper inside each sequence
+SPANS = 1  # tensors (q_ranges, k_ranges, kinds or None)
+BLOCKS = 2  # numbers (block queries, block keys, tokens the map was made for or 0); tensors (keep,)
+DENSE = 3  # tensors (mask,)
+AND = 4
+OR = 5
+PACKED = 6  # tensors (q offsets, k offsets)
+PADDED = 7  # tensors (q lengths or None, k lengths or None)
+
+# A band's shift is a sequence's keys less its queries, or zero.
+BOTTOM_RIGHT = 0
+TOP_LEFT = 1
+
+# Wider than any band over fewer than 2^31 tokens, and still safe to add to.
+UNBOUNDED = 1 << 40
+
+
+class Term(NamedTuple):
+    kind: int
+    numbers: tuple[int, int, int] = (0, 0, 0)
+    tensors: tuple[Tensor | None, ...] = ()
+
+
+_CODE_WIDTH = 6
+
+
+def encode(terms: Sequence[Term]) -> tuple[list[int], list[Tensor]]:
+    code: list[int] = []
+    tensors: list[Tensor] = []
+    for term in terms:
+        given = 0
+        for slot, tensor in enumerate(term.tensors):
+            if tensor is not None:
+                given |= 1 << slot
+                tensors.append(tensor)
+        code += [term.kind, len(term.tensors), given, *term.numbers]
+    return code, tensors
+
+
+def decode(code: Sequence[int], tensors: Sequence[Tensor]) -> tuple[Term, ...]:
+    remaining = iter(tensors)
+    terms = []
+    for start in range(0, len(code), _CODE_WIDTH):
+        kind, slots, given, a, b, c = code[start : start + _CODE_WIDTH]
+        terms.append(Term(kind, (a, b, c), tuple(next(remaining) if given >> s & 1 else None for s in range(slots))))
+    return tuple(terms)
