@@ -1,0 +1,146 @@
+"""Runs the package on a device and a back end, and holds its results to the promised tolerances."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+import reference
+import spanattn
+
+RELATIVE_L2 = {torch.bfloat16: 3.7e-3, torch.float16: 5e-4, torch.float32: 1e-5, torch.float64: 1e-13}
+EPSILONS = {torch.bfloat16: 4, torch.float16: 4, torch.float32: 32}
+# A relative L2 error is a statistic: a handful of elements can exceed it by their own rounding.
+FEWEST_FOR_L2 = 256
+
+
+class Results(NamedTuple):
+    out: torch.Tensor
+    lse: torch.Tensor
+    dq: torch.Tensor | None = None
+    dk: torch.Tensor | None = None
+    dv: torch.Tensor | None = None
+
+
+class Target(NamedTuple):
+    device: str
+    backend: str
+
+    @property
+    def dtype(self):
+        """The most exact of the back end's usual dtypes."""
+        return torch.float16 if self.backend == "sm90" else torch.float32
+
+    def randn(self, *shape, dtype=None):
+        return torch.randn(shape, device=self.device, dtype=torch.float32).to(dtype or self.dtype)
+
+    def tensor(self, values, dtype=None):
+        return torch.as_tensor(values, dtype=dtype, device=self.device)
+
+    def inputs(self, batch, q_len, k_len, heads=2, key_heads=None, size=32, value_size=None, dtype=None):
+        """Unit-normal q, k and v; with `batch=None` they have three axes."""
+        lead, key_heads = (() if batch is None else (batch,)), key_heads or heads
+        shapes = ((q_len, heads, size), (k_len, key_heads, size), (k_len, key_heads, value_size or size))
+        return [self.randn(*lead, *shape, dtype=dtype) for shape in shapes]
+
+    def attention(self, q, k, v, mask=None, **options):
+        return spanattn.attention(q, k, v, mask, backend=self.backend, **options)
+
+    def run(self, q, k, v, mask=None, *, dout=None, dlse=None, **options):
+        """`Results`, with gradients if `dout` is given, from an allocator whose free memory holds NaN."""
+        dirty_allocator(q, k, v, q[..., 0].float())
+        return differentiate(lambda *qkv: self.attention(*qkv, mask, return_lse=True, **options), q, k, v, dout, dlse)
+
+    def check(self, q, k, v, mask=None, visible=None, *, inside=None, gradients=True, plain_options=None, **options):
+        """Asserts that the mask's results are those of the plain mask `visible`, and returns them.
+
+        `inside` is the plain mask of the sequences alone; tokens that take no part in it are filled with NaN.
+        `plain_options` are the reference's options, where they differ from the package's.
+        """
+        dout = torch.randn(*q.shape[:-1], v.shape[-1], device=q.device).to(q.dtype) if gradients else None
+        expected = Expected(q, k, v, visible, dout, **(options if plain_options is None else plain_options))
+        if inside is not None:
+            q, dout = (None if tensor is None else with_nan(tensor, ~inside.any(3)) for tensor in (q, dout))
+            k, v = (with_nan(tensor, ~inside.any(2)) for tensor in (k, v))
+        results = self.run(q, k, v, mask, dout=dout, **options)
+        expected.assert_matches(results)
+        return results
+
+
+class Expected:
+    """Plain attention in float64, and in the inputs' dtype to learn what error that dtype allows."""
+
+    def __init__(self, q, k, v, visible=None, dout=None, dlse=None, **options):
+        def plain(*qkv):
+            return reference.attention(*qkv, visible, **options)
+
+        visible = None if visible is None else visible.to(q.device)
+        self.dtype = q.dtype
+        self.exact = differentiate(plain, q.double(), k.double(), v.double(), dout, dlse)
+        self.plain = differentiate(plain, q, k, v, dout, dlse)
+
+    def assert_matches(self, results, *, unit_normal=True):
+        """The bound on the relative L2 error holds only for unit-normal inputs, with scores scaled up to 4 times."""
+        assert_lse_close(results.lse, self.exact.lse)
+        names = [name for name in ("out", "dq", "dk", "dv") if getattr(self.exact, name) is not None]
+        magnitude = max(largest(getattr(self.exact, name)) for name in names)
+        for name in names:
+            got, exact, plain = (getattr(source, name) for source in (results, self.exact, self.plain))
+            assert got.shape == exact.shape, name
+            error = got.double() - exact
+            if self.dtype in EPSILONS:
+                slack = EPSILONS[self.dtype] * torch.finfo(self.dtype).eps * magnitude
+                bound = 2 * largest(plain.double() - exact) + slack
+                assert largest(error) <= bound, f"{name}: largest error {largest(error):.3g}, allowed {bound:.3g}"
+            if self.dtype not in EPSILONS or (unit_normal and exact.count_nonzero() >= FEWEST_FOR_L2):
+                assert_l2_close(got, exact, self.dtype, name)
+        keyless = self.exact.lse == -math.inf
+        assert not results.out[keyless].any()
+        assert results.dq is None or not results.dq[keyless].any()
+
+
+def assert_l2_close(got, exact, dtype, name="out"):
+    """Anything but `out` is a gradient, and is allowed twice as much."""
+    error, size = (got.double() - exact).norm().item(), exact.norm().item()
+    allowed = RELATIVE_L2[dtype] * (1 if name == "out" else 2)
+    assert error <= allowed * size, f"{name}: L2 error {error:.3g} of {size:.3g}, allowed share {allowed:.3g}"
+
+
+def assert_lse_close(got, exact):
+    assert got.shape == exact.shape
+    error = (got.double() - exact).abs()
+    close = torch.where(exact.isfinite(), error <= (3e-5 * exact.abs()).clamp(min=1e-5), got == exact)
+    assert close.all(), f"lse: {got[~close][:4].tolist()} should be {exact[~close][:4].tolist()}"
+
+
+def assert_identical(first, second):
+    """Two sequences of tensors, such as `Results`, hold the same numbers, and no NaN."""
+    for index, (a, b) in enumerate(zip(first, second, strict=True)):
+        assert (a is None and b is None) or torch.equal(a, b), f"result {index} differs"
+
+
+def differentiate(function, q, k, v, dout=None, dlse=None):
+    """The `Results` of a function from q, k and v to `(out, lse)`."""
+    if dout is None:
+        with torch.no_grad():
+            return Results(*function(q, k, v))
+    leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
+    out, lse = function(*leaves)
+    pairs = [(result, grad.to(result.dtype)) for result, grad in ((out, dout), (lse, dlse)) if grad is not None]
+    gradients = torch.autograd.grad([result for result, _ in pairs], leaves, [grad for _, grad in pairs])
+    return Results(out.detach(), lse.detach(), *gradients)
+
+
+def with_nan(tensor, tokens):
+    """A copy of `[(B), S, H, D]` with NaN in the tokens that `[B, 1, S]` marks."""
+    return tensor.masked_fill(tokens.to(tensor.device).reshape(*tensor.shape[:-2], 1, 1), math.nan)
+
+
+def dirty_allocator(*likes):
+    """Leaves NaN in the free blocks that results of these sizes are likely to get."""
+    blocks = [torch.full(like.shape, math.nan, dtype=like.dtype, device=like.device) for like in likes * 2]
+    del blocks
+
+
+def largest(tensor):
+    return tensor.abs().max().item() if tensor.numel() else 0.0
