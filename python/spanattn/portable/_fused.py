@@ -1,0 +1,51 @@
+"""Hands a call to the flash kernel that PyTorch ships for GPUs, where that means exactly what we do."""
+
+import torch
+from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
+
+from spanattn._options import Options
+from spanattn.masks._geometry import Geometry
+from spanattn.masks._terms import BAND, UNBOUNDED
+from spanattn.portable._softmax import scale_of
+
+# The kernel maps batch rows and heads to axes of its grid, and loads 16 bytes at a time.
+_LONGEST_GRID_AXIS = 65535
+_ELEMENTS_A_LOAD = 8
+# It scales scores after it has found their maximum and hidden cells as -inf, in float32.
+_SAFE_SCALES = (2.0**-20, 1.0)
+
+
+def fused_forward(q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: Options) -> Tensor | None:
+    """`out`, or None if the kernel cannot serve the call. Its lse goes unused: ROCm builds differ in the base."""
+    # Causal alignments differ unless the lengths are equal.
+    is_causal = q.shape[1] == k.shape[1] and [(term.kind, *term.numbers[:2]) for term in geometry.program] == [
+        (BAND, -UNBOUNDED, 0)
+    ]
+    layout = (geometry.q_offsets, geometry.q_lengths, geometry.k_lengths)
+    scale = scale_of(q, options)
+    if (
+        not q.is_cuda
+        or (geometry.program and not is_causal)
+        or any(tensor is not None for tensor in (*layout, options.bias, options.alibi_slopes, options.sinks))
+        or options.softcap
+        or options.dropout_p
+        or options.deterministic
+        or options.out_dtype not in (None, q.dtype)
+        or not _SAFE_SCALES[0] <= scale <= _SAFE_SCALES[1]
+        or not (q.numel() and v.numel())
+        or max(q.shape[0], q.shape[2]) > _LONGEST_GRID_AXIS
+        or not all(_is_aligned(tensor) for tensor in (q, k, v))
+    ):
+        return None
+    q, k, v = (tensor.detach().transpose(1, 2) for tensor in (q, k, v))
+    if not can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, is_causal, True)):
+        return None
+    # The public function could choose another kernel, and only a global switch would stop it.
+    out: Tensor = torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=is_causal, scale=scale)[0]
+    return out.transpose(1, 2).contiguous()
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    counts = (tensor.data_ptr() // tensor.element_size(), tensor.shape[3], *tensor.stride()[:3])
+    return tensor.stride(3) == 1 and all(count % _ELEMENTS_A_LOAD == 0 for count in counts)
