@@ -1,0 +1,5 @@
+import sys
+
+from spanattn.cli import main
+
+sys.exit(main())

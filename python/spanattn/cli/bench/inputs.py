@@ -1,0 +1,84 @@
+"""A user's own q, k and v, from a safetensors file."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from spanattn.cli.bench.patterns import Band
+from spanattn.cli.bench.problem import Problem
+from spanattn.cli.common import UsageError, require_extra
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "float64": torch.float64}
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    q: Tensor  # [batch, tokens, heads, head size] on the host, as are k and v
+    k: Tensor
+    v: Tensor
+
+    def build(self, causal: bool, scale: float | None, device: torch.device, backward: bool = False) -> Problem:
+        q, k, v = (t.to(device).detach().requires_grad_(backward) for t in (self.q, self.k, self.v))
+        return Problem(q, k, v, Band(q.shape[1], k.shape[1], causal), backward, scale, check_all_rows=True)
+
+
+def read_groups(path: Path, layout: str, dtype: torch.dtype | None) -> list[Group]:
+    """The tensors named `q`, `k` and `v`, and every `NAME.q`, `NAME.k` and `NAME.v`, all checked at once."""
+    require_extra("safetensors", "--inputs")
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    if not path.is_file():
+        raise UsageError(f"cannot read {path}: {'it is not a file' if path.exists() else 'no such file'}")
+    try:
+        tensors = load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise UsageError(f"cannot read {path} as safetensors: {error}") from None
+    prefixes = {key[:-1] for key in tensors if key.rpartition(".")[2] in ("q", "k", "v")}
+    if not prefixes:
+        held = ", ".join(sorted(tensors)[:6]) + (", ..." if len(tensors) > 6 else "")
+        raise UsageError(f"{path} holds {held or 'no tensors'}; it needs q, k and v, or NAME.q, NAME.k and NAME.v")
+    groups = []
+    for prefix in sorted(prefixes, key=_natural_order):
+        keys = [prefix + role for role in "qkv"]
+        if missing := [key for key in keys if key not in tensors]:
+            raise UsageError(f"{path} lacks {' and '.join(missing)}; each group needs its q, k and v")
+        q, k, v = (_arranged(key, tensors[key], layout, dtype) for key in keys)
+        described = ", ".join(f"{key} is {list(tensors[key].shape)}" for key in keys)
+        if not q.dtype == k.dtype == v.dtype:
+            raise UsageError(f"{', '.join(keys)} are {q.dtype}, {k.dtype}, {v.dtype}; choose one with --dtype")
+        if problem := _mismatch(q, k, v):
+            raise UsageError(f"{described}; read with --layout {layout}, {problem}")
+        groups.append(Group(prefix.removesuffix(".") or path.stem, q, k, v))
+    return groups
+
+
+def _natural_order(name: str) -> list[str]:
+    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+
+
+def _arranged(key: str, tensor: Tensor, layout: str, dtype: torch.dtype | None) -> Tensor:
+    if tensor.dim() not in (3, 4) or tensor.numel() == 0:
+        axes = "tokens, heads" if layout == "bshd" else "heads, tokens"
+        raise UsageError(f"{key} is {list(tensor.shape)}; it must be [(batch), {axes}, head size], with no size of 0")
+    if not tensor.is_floating_point() or (dtype or tensor.dtype) not in DTYPES.values():
+        raise UsageError(f"{key} is {tensor.dtype}; it must be one of {', '.join(DTYPES)}")
+    tensor = tensor.to(dtype or tensor.dtype)
+    if not tensor.isfinite().all():
+        raise UsageError(f"{key} holds NaN or infinity as {tensor.dtype}; only finite inputs can be checked")
+    tensor = tensor if tensor.dim() == 4 else tensor[None]
+    return tensor if layout == "bshd" else tensor.transpose(1, 2)
+
+
+def _mismatch(q: Tensor, k: Tensor, v: Tensor) -> str | None:
+    if k.shape[:3] != v.shape[:3]:
+        return "k and v must have the same batch, tokens and heads"
+    if (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]):
+        return "q and k must have the same batch and head size"
+    if q.shape[2] % k.shape[2]:
+        return f"q's {q.shape[2]} heads must be a multiple of k's {k.shape[2]}"
+    return None

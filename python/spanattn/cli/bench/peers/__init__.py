@@ -1,0 +1,43 @@
+"""The other implementations of attention that the benchmark times."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from spanattn.cli.bench.peers import external, flex, pytorch
+from spanattn.cli.bench.problem import Contender, Problem
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    title: str
+    function: str  # what must import, by its dotted name
+    prepare: Callable[[Problem], Contender]  # raises Unsupported
+
+    @property
+    def in_pytorch(self) -> bool:
+        return self.function.startswith("torch.")
+
+    def missing(self) -> str | None:
+        """Why it does not import, if it does not."""
+        module, _, name = self.function.rpartition(".")
+        try:
+            getattr(importlib.import_module(module), name)
+        except Exception as error:  # a build for another torch fails in many ways
+            return str(error).partition("\n")[0]
+        return None
+
+
+_SDPA = "torch.nn.functional.scaled_dot_product_attention"
+
+PEERS = (
+    Peer("cudnn", "PyTorch's cuDNN attention", _SDPA, pytorch.cudnn),
+    Peer("fa2", "PyTorch's FlashAttention-2", _SDPA, pytorch.flash),
+    Peer("flex", "PyTorch's FlexAttention", "torch.nn.attention.flex_attention.flex_attention", flex.flex),
+    Peer("sdpa", "PyTorch's own choice, for the CPU and float32", _SDPA, pytorch.own_choice),
+    Peer("flash_attn", "FlashAttention-2", "flash_attn.flash_attn_func", external.flash_attention_2),
+    Peer("fa3", "FlashAttention-3", "flash_attn_interface.flash_attn_func", external.flash_attention_3),
+    Peer("fa4", "FlashAttention-4", "flash_attn.cute.flash_attn_func", external.flash_attention_4),
+    Peer("magi", "MagiAttention", "magi_attention.functional.flex_flash_attn_func", external.magi),
+)

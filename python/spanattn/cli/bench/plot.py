@@ -1,0 +1,58 @@
+"""The benchmark as a chart: for each row, spanattn's bar above its fastest peer's."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from spanattn.cli.bench.results import Race
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_OUR_COLOR, _PEER_COLOR, _INK, _FAINT_INK = "#1f5fbf", "#b4bcc8", "#1c2430", "#5b6675"
+_AXIS_LABELS = {"µs": "µs a call (lower is better)", "GB/s": "GB/s of cache read"}
+_BAR = 0.38
+
+
+def write_plot(path: Path, races: Sequence[Race], title: str) -> None:
+    """Draws rows that have been timed, with a panel for each unit."""
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
+
+    panels = {unit: [row for row in races if row.unit == unit] for unit in dict.fromkeys(row.unit for row in races)}
+    figure = Figure(figsize=(8, 0.7 + 0.36 * len(races) + 0.6 * len(panels)), dpi=150, layout="constrained")
+    grid = figure.add_gridspec(len(panels), height_ratios=[len(rows) for rows in panels.values()])
+    for index, (unit, rows) in enumerate(panels.items()):
+        _draw_panel(figure.add_subplot(grid[index]), rows, _AXIS_LABELS.get(unit, unit))
+    figure.suptitle(title, x=0.01, ha="left", fontsize=11, fontweight="bold", color=_INK)
+    legend = [Patch(color=_OUR_COLOR, label="spanattn")]
+    if any(row.best_peer() for row in races):
+        legend.append(Patch(color=_PEER_COLOR, label="fastest peer"))
+    figure.legend(handles=legend, loc="outside lower right", ncols=2, frameon=False, fontsize=9)
+    figure.savefig(path, format="png")
+
+
+def _draw_panel(axes: "Axes", rows: Sequence[Race], axis_label: str) -> None:
+    def bar(position: float, speed: float | None, color: str, ink: str, remark: str) -> None:
+        bars = axes.barh(position, speed or 0.0, _BAR, color=color)
+        label = f"{speed or 0.0:.{0 if (speed or 0.0) >= 100 else 1}f}  {remark}"
+        axes.bar_label(bars, [label], padding=3, fontsize=7.5, color=ink)
+
+    for position, row in enumerate(rows):
+        if best := row.best_peer():
+            peer, ratio = best
+            bar(position - _BAR / 2, row.ours.speed, _OUR_COLOR, _INK, f"{ratio:.2f}\N{MULTIPLICATION SIGN}")
+            bar(position + _BAR / 2, row.outcomes[peer].speed, _PEER_COLOR, _FAINT_INK, peer)
+        else:
+            bar(position, row.ours.speed, _OUR_COLOR, _INK, "")
+    mixed = len({row.backend for row in rows}) > 1
+    labels = [row.label + (" (portable)" if mixed and row.backend == "portable" else "") for row in rows]
+    axes.set_yticks(range(len(rows)), labels, fontsize=9, color=_INK, parse_math=False)
+    axes.set_ylim(len(rows) - 0.45, -0.55)
+    axes.margins(x=0.14)
+    axes.set_xlabel(axis_label, fontsize=9, color=_FAINT_INK)
+    axes.tick_params(length=0)
+    axes.tick_params(axis="x", labelsize=8, labelcolor=_FAINT_INK)
+    axes.grid(axis="x", color="#e8ebf0")
+    axes.set_axisbelow(True)
+    axes.spines[:].set_visible(False)

@@ -1,0 +1,51 @@
+"""One attention call that every contender is asked to make."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+from spanattn.cli.bench.patterns import Pattern, Shape
+
+Unit = Literal["TFLOP/s", "GFLOP/s", "GB/s", "µs"]
+
+
+@dataclass(frozen=True)
+class Problem:
+    q: Tensor  # [batch, tokens, heads, head size], as are k and v
+    k: Tensor
+    v: Tensor
+    pattern: Pattern
+    backward: bool = False
+    scale: float | None = None
+    dropout_p: float = 0.0
+    deterministic: bool = False
+    replans: bool = False  # the mask is built inside every timed call
+    unit: Unit | None = None  # where it is not operations a second
+    check_all_rows: bool = False  # if they are few enough
+
+    @property
+    def shape(self) -> Shape:
+        batch, queries, heads, head_size = self.q.shape
+        _, keys, kv_heads, value_size = self.v.shape
+        return Shape(batch, queries, keys, heads, kv_heads, head_size, value_size)
+
+    def operations(self) -> int:
+        shape = self.shape
+        key_products, value_products = (3, 2) if self.backward else (1, 1)
+        return 2 * self.pattern.cells(shape) * (key_products * shape.head_size + value_products * shape.value_size)
+
+
+@dataclass(frozen=True)
+class Contender:
+    """Only `call` is timed: switching kernels and rearranging the output are not a contender's work."""
+
+    call: Callable[[], Tensor]
+    arrange: Callable[[Tensor], Tensor] = lambda out: out  # views the output as [batch, tokens, heads, value size]
+    context: Callable[[], AbstractContextManager[object]] = nullcontext
+
+
+class Unsupported(Exception):
+    """A peer has no way to serve a problem."""

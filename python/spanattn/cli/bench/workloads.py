@@ -1,0 +1,157 @@
+"""The benchmark's rows."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, pairwise
+
+import torch
+
+from spanattn.cli.bench.patterns import BLOCK, Additive, Band, Blocks, Packing, Pattern, Shape
+from spanattn.cli.bench.problem import Problem, Unit
+
+PatternMaker = Callable[[Shape, torch.device], Pattern]
+
+WAN_480P = Shape(1, 32760, 32760, 12, 12)
+WAN_720P = Shape(1, 75600, 75600, 40, 40)
+_CPU_TOKENS = 2048
+
+
+def full(shape: Shape, device: torch.device) -> Band:
+    return Band(shape.queries, shape.keys)
+
+
+def causal(shape: Shape, device: torch.device) -> Band:
+    return Band(shape.queries, shape.keys, causal=True)
+
+
+def window(shape: Shape, device: torch.device) -> Band:
+    return Band(shape.queries, shape.keys, causal=True, window=min(1024, shape.keys // 4))
+
+
+def cache(shape: Shape, device: torch.device) -> Band:
+    lengths = torch.full((shape.batch,), shape.keys, dtype=torch.int32, device=device)
+    return Band(shape.queries, shape.keys, cache_lengths=lengths)
+
+
+def packed(q_lens: Sequence[int], k_lens: Sequence[int], is_causal: bool, shape: Shape, device: torch.device) -> Band:
+    """The lengths shrink with the shape."""
+    offsets = [
+        [end * total // sum(lengths) for end in accumulate(lengths, initial=0)]
+        for lengths, total in ((q_lens, shape.queries), (k_lens, shape.keys))
+    ]
+    q_offsets, k_offsets = (torch.tensor(side, dtype=torch.int32, device=device) for side in offsets)
+    longest_q, longest_k = (max(end - begin for begin, end in pairwise(side)) for side in offsets)
+    return Band(shape.queries, shape.keys, is_causal, packing=Packing(q_offsets, k_offsets, longest_q, longest_k))
+
+
+def neighborhood(shape: Shape, device: torch.device, coefficient: list[float] | None = None) -> Blocks:
+    frames = max(3, min(21, shape.queries // (3 * BLOCK)))  # shorter frames would leave nothing to hide
+    keep = torch.ops.spanattn.neighborhood(shape.queries, frames, coefficient, 1.0)
+    return Blocks(keep.to(device, torch.bool).reshape(1, *keep.shape[-2:]))
+
+
+def top_k(shape: Shape, device: torch.device) -> Blocks:
+    """51 random blocks of every 256, drawn for each row of each head."""
+    rows, columns = -(-shape.queries // BLOCK), -(-shape.keys // BLOCK)
+    ranks = torch.rand(shape.heads, rows, columns, device=device).argsort(-1)
+    return Blocks(ranks < max(1, columns * 51 // 256))
+
+
+def halves_and_quarters(shape: Shape, device: torch.device) -> Additive:
+    """Even batch rows hold two sequences of equal length; odd ones use the first quarter of the keys."""
+    query, key = torch.arange(shape.queries, device=device)[:, None], torch.arange(shape.keys, device=device)
+    values = torch.zeros(shape.batch, 1, shape.queries, shape.keys, dtype=torch.bfloat16, device=device)
+    lowest = torch.finfo(values.dtype).min
+    values[0::2].masked_fill_((query < shape.queries // 2) != (key < shape.keys // 2), lowest)
+    values[1::2].masked_fill_(key >= shape.keys // 4, lowest)
+    return Additive(values)
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    shape: Shape
+    pattern: PatternMaker = full
+    passes: tuple[str, ...] = ("fwd", "bwd")
+    dtype: torch.dtype = torch.bfloat16
+    dropout_p: float = 0.0
+    deterministic: bool = False
+    replans: bool = False
+    unit: Unit | None = None
+
+    def build(self, device: torch.device, backward: bool = False) -> Problem:
+        torch.manual_seed(0)
+        shape = self.shape
+        normal = partial(torch.randn, dtype=self.dtype, device=device, requires_grad=backward)
+        return Problem(
+            normal(shape.batch, shape.queries, shape.heads, shape.head_size),
+            normal(shape.batch, shape.keys, shape.kv_heads, shape.head_size),
+            normal(shape.batch, shape.keys, shape.kv_heads, shape.value_size),
+            self.pattern(shape, device),
+            backward=backward,
+            dropout_p=self.dropout_p,
+            deterministic=self.deterministic,
+            replans=self.replans,
+            unit=self.unit,
+        )
+
+
+def shrunk(shape: Shape) -> Shape:
+    """A shape of the same kind that a CPU serves in a fraction of a second."""
+    divisor = -(-max(shape.queries, shape.keys) // _CPU_TOKENS)
+    return replace(
+        shape,
+        batch=min(shape.batch, 2),
+        queries=max(1, shape.queries // divisor),
+        keys=max(1, shape.keys // divisor),
+        heads=2,
+        kv_heads=2 if shape.kv_heads == shape.heads else 1,
+    )
+
+
+def workloads(device: torch.device) -> list[Workload]:
+    small_call = Workload("small-call", Shape(2, 256, 256, 8, 8, 32, 32), causal, ("fwd",), unit="µs")
+    if device.type == "cuda":
+        return [*_gpu_workloads(), small_call]
+    return [*_cpu_workloads(), *(replace(w, shape=shrunk(w.shape)) for w in _gpu_workloads()), small_call]
+
+
+def _cpu_workloads() -> Iterator[Workload]:
+    for label, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
+        for suffix, pattern in (("", full), ("-causal", causal)):
+            yield Workload(f"cpu-{label}{suffix}", Shape(1, 4096, 4096, 4, 4), pattern, dtype=dtype)
+
+
+def _gpu_workloads() -> Iterator[Workload]:
+    forward = ("fwd",)
+    yield Workload("wan-480p", WAN_480P)
+    yield Workload("wan-720p", WAN_720P, passes=forward)
+    yield Workload("wan-cross", replace(WAN_480P, keys=512), passes=forward)
+    yield Workload("nbhd-480p", WAN_480P, neighborhood)
+    yield Workload("nbhd-720p", WAN_720P, neighborhood, forward)
+    yield Workload("top-k", Shape(1, 32768, 32768, 12, 12), top_k, forward, replans=True)
+    q_lens, k_lens = (3345, 5611), (5210, 6950)
+    for suffix, pattern in (("", full), ("-causal", causal)):
+        for size in (128, 192):
+            yield Workload(f"mha{size}-4k{suffix}", Shape(2, 4096, 4096, 128, 128, size), pattern)
+            yield Workload(f"gqa{size}-8k{suffix}", Shape(2, 8192, 8192, 32, 4, size), pattern)
+            yield Workload(
+                f"varlen{size}{suffix}",
+                Shape(1, sum(q_lens), sum(k_lens), 128, 128, size),
+                partial(packed, q_lens, k_lens, pattern is causal),
+                replans=True,
+            )
+    documents = [64 + (37 * i * i + 101 * i) % 1409 for i in range(96)]
+    tokens = sum(documents)
+    yield Workload(
+        "packed-docs", Shape(1, tokens, tokens, 32, 8), partial(packed, documents, documents, True), replans=True
+    )
+    yield Workload("d64-causal", Shape(4, 4096, 4096, 32, 32, 64, 64), causal)
+    yield Workload("d256-causal", Shape(2, 8192, 8192, 16, 16, 256, 256), causal)
+    yield Workload("window-1k", Shape(1, 32768, 32768, 32, 32), window)
+    yield Workload("dropout", Shape(4, 4096, 4096, 32, 32), causal, dropout_p=0.1)
+    yield Workload("deterministic", Shape(2, 8192, 8192, 32, 32), causal, ("bwd",), deterministic=True)
+    yield Workload("custom-mask", Shape(4, 4096, 4096, 16, 16), halves_and_quarters, replans=True)
+    yield Workload("decode-batch", Shape(32, 1, 8192, 32, 8), cache, forward, replans=True, unit="GB/s")
+    yield Workload("decode-long", Shape(1, 1, 131072, 32, 8), cache, forward, replans=True, unit="GB/s")

@@ -1,0 +1,49 @@
+"""Draw a mask, as text or as a PNG.
+
+Write it as in Python, without the `masks.`:
+
+  spanattn mask causal
+  spanattn mask 'packed([0, 300, 700, 1024]) & causal'
+  spanattn mask 'causal & (window(128, 0) | spans([[0, 1024]], [[0, 32]]))'
+  spanattn mask 'neighborhood(32760, 21)' --png video.png
+"""
+
+import argparse
+
+from spanattn.cli.common import UsageError, output_path, positive_int, require_extra
+from spanattn.cli.expression import NAMES, parse_mask
+
+_DEFAULT_TOKENS = 1024
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("expression", help=f"{', '.join(NAMES)}, combined with & and |")
+    parser.add_argument(
+        "--tokens", type=positive_int, help=f"queries and keys (default: the mask's own size, or {_DEFAULT_TOKENS})"
+    )
+    parser.add_argument("--keys", type=positive_int, help="keys, where they differ from the queries")
+    parser.add_argument("--width", type=positive_int, help="characters (default: 64) or pixels (default: 512)")
+    parser.add_argument("--batch", type=int, default=0, help="the batch row to draw")
+    parser.add_argument("--head", type=int, default=0, help="the head to draw")
+    parser.add_argument("--png", type=output_path, metavar="FILE", help="write a picture in place of the text")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options = {"batch": arguments.batch, "head": arguments.head}
+    if arguments.width:
+        options["width"] = arguments.width
+    try:
+        mask, size = parse_mask(arguments.expression)
+        queries, keys = size or (_DEFAULT_TOKENS, _DEFAULT_TOKENS)
+        queries, keys = arguments.tokens or queries, arguments.keys or arguments.tokens or keys
+        caption = f"{queries:,} queries down, {keys:,} keys across"
+        if arguments.png:
+            require_extra("matplotlib", "--png")
+            mask.to_png(arguments.png, queries, keys, **options)
+            print(f"Wrote {arguments.png}: {caption}")
+        else:
+            print(mask.to_text(queries, keys, **options))
+            print(f"{caption}; █ visible, ▓▒░ partly, · hidden")
+    except (TypeError, ValueError) as error:  # the library's refusals, which name the argument
+        raise UsageError(str(error)) from None
+    return 0
