@@ -1,0 +1,354 @@
+"""The command line, and the benchmark's own arithmetic."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from matplotlib.image import imread
+from safetensors.torch import save_file
+
+import spanattn
+from spanattn import masks
+from spanattn.cli import bench, demo, main
+from spanattn.cli.bench import timing
+from spanattn.cli.bench.patterns import Shape
+from spanattn.cli.bench.peers import Peer, external, flex, pytorch
+from spanattn.cli.bench.planning import folded_spans
+from spanattn.cli.bench.problem import Contender
+from spanattn.cli.bench.reference import Reference
+from spanattn.cli.bench.workloads import WAN_480P, WAN_720P, Workload, causal, neighborhood, workloads
+from spanattn.cli.expression import parse_mask
+
+CPU = torch.device("cpu")
+QUICK = ["--device", "cpu", "--turns", "1", "--turn-ms", "1"]
+SMALL = {workload.name: workload for workload in workloads(CPU)}
+ONE_OF_EACH_PATTERN = [
+    "wan-cross",
+    "nbhd-480p",
+    "top-k",
+    "gqa128-8k-causal",
+    "varlen128",
+    "varlen192-causal",
+    "packed-docs",
+    "window-1k",
+    "custom-mask",
+    "decode-batch",
+]
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def run_bench(cli, tmp_path):
+    def run(*arguments):
+        status, out, _ = cli("bench", *QUICK, "--json", tmp_path / "results.json", *arguments)
+        return status, out, json.loads((tmp_path / "results.json").read_text(encoding="utf-8"))
+
+    return run
+
+
+def spoil_attention(monkeypatch, spoil):
+    attention = spanattn.attention
+    monkeypatch.setattr(spanattn, "attention", lambda *args, **options: spoil(attention(*args, **options)))
+
+
+def dense_cells(problem):
+    shape, mask = problem.shape, problem.pattern.mask() or masks.window(None, None)
+    return mask.to_dense(shape.queries, shape.keys).expand(shape.batch, shape.heads, -1, -1)
+
+
+def test_runs_as_a_module():
+    environment = os.environ | {"PYTHONPATH": str(Path(spanattn.__file__).parents[1])}
+    command = [sys.executable, "-m", "spanattn", "mask", "nonsense"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "nonsense is not a mask" in done.stderr
+
+
+def test_info_names_every_back_end_and_why_it_is_unusable(cli):
+    status, out, _ = cli("info")
+    assert status == 0
+    words = " ".join(out.split())
+    assert f"spanattn {spanattn.__version__}" in words
+    for backend in spanattn.backends():
+        assert f"{backend.name} {'usable' if backend.usable else f'unusable: {backend.reason}'}" in words
+
+
+def test_demo_draws_checks_and_fails_when_wrong(cli, monkeypatch):
+    monkeypatch.setattr(demo, "_CPU_SHAPE", Shape(1, 1600, 1600, 1, 1, 16, 16))
+    monkeypatch.setattr(demo, "Method", lambda: timing.Method(1, 1))
+    status, out, _ = cli("demo", "--device", "cpu")
+    assert status == 0
+    assert all(text in out for text in ("█·", "agree with float64", "x PyTorch"))
+    spoil_attention(monkeypatch, lambda out: out * 1.02)
+    status, out, _ = cli("demo", "--device", "cpu")
+    assert status == 1
+    assert "agree with float64" not in out
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "size"),
+    [
+        ("causal", masks.causal(), None),
+        ("window(2, None) & causal(align='top_left')", masks.window(2, 0), None),
+        ("causal & window(1, 0) | window(-5, 5)", masks.window(1, 0) | masks.window(-5, 5), None),
+        ("causal & packed([0, 3, 8])", masks.packed([0, 3, 8]) & masks.causal(), (8, 8)),
+        ("blocks([[1, 0]], (8, 4))", masks.spans([[0, 8]], [[0, 4]]), (8, 8)),
+    ],
+)
+def test_mask_expressions(text, expected, size):
+    mask, stated_size = parse_mask(text)
+    assert torch.equal(mask.to_dense(8, 8), expected.to_dense(8, 8))
+    assert stated_size == size
+
+
+def test_mask_draws_text_and_png(cli, tmp_path):
+    assert cli("mask", "causal", "--tokens", 2, "--keys", 3)[1].startswith("██·\n███\n2 queries down, 3 keys")
+    assert cli("mask", "neighborhood(32760, 21)", "--png", tmp_path / "mask.png", "--width", 64)[0] == 0
+    assert imread(tmp_path / "mask.png").shape[:2] == (64, 64)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["mask", "causal &"], "cannot read"),
+        (["mask", "causal + causal"], "combined with & and |"),
+        (["mask", "print('ran')"], "is not a mask"),
+        (["mask", "window(print('ran'), 0)"], "is not a number"),
+        (["mask", "window(3)"], "window(left, right): missing"),
+        (["mask", "packed([0, 4]) | causal"], "holds masks.packed"),
+        (["bench", "wan-1080p"], "matches 'wan-1080p'"),
+        (["bench", "--skip", "*"], "no row to run"),
+        (["bench", "--peers", "cudn"], "--peers names 'cudn'"),
+        (["bench", "--scale", "0"], "needs --inputs"),
+    ],
+)
+def test_mistakes_get_one_line_and_status_2(cli, arguments, message):
+    status, out, err = cli(*arguments)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+def test_list_follows_globs_and_pass(cli):
+    out = cli("bench", "--list", "--pass", "both", "wan-*", "determ*", "--skip", "*cross")[1]
+    rows = [" ".join(line.split()[:2]) for line in out.splitlines()]
+    assert rows == ["wan-480p fwd", "wan-480p bwd", "wan-720p fwd", "deterministic bwd"]
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_PATTERN)
+def test_patterns_count_and_show_the_cells_of_their_masks(name):
+    problem = SMALL[name].build(CPU)
+    expected = dense_cells(problem)
+    batch, head, query, key = map(torch.arange, expected.shape)
+    visible = problem.pattern.visible(batch[:, None, None, None], head[:, None, None], query[:, None], key)
+    assert torch.equal(visible.expand_as(expected), expected)
+    cells, shape = int(expected.sum()), problem.shape
+    assert problem.operations() == 2 * cells * (shape.head_size + shape.value_size)
+    assert replace(problem, backward=True).operations() == 2 * cells * (3 * shape.head_size + 2 * shape.value_size)
+
+
+def test_full_size_patterns():
+    full_size = {workload.name: workload for workload in workloads(torch.device("cuda"))}
+
+    def pattern(name):
+        return full_size[name].pattern(full_size[name].shape, CPU)
+
+    assert pattern("nbhd-480p").keep.sum() == 24_211
+    assert pattern("top-k").keep.sum(-1).unique().tolist() == [51]
+    assert pattern("varlen128").packing.k_offsets.diff().tolist() == [5210, 6950]
+    assert pattern("window-1k").cells(replace(WAN_480P, heads=1)) == 32768 * 1024 - 1023 * 1024 // 2
+    assert len(folded_spans(neighborhood(WAN_720P, CPU, [1.0, 0.5, 0.056]), WAN_720P)[0]) == 40 * 78_002
+
+
+@pytest.mark.parametrize("name", ["nbhd-480p", "top-k", "window-1k"])
+def test_flex_is_given_the_same_cells_with_every_whole_block_marked_full(name):
+    problem = SMALL[name].build(CPU)
+    block_mask = flex.block_mask_builder(problem)()
+
+    def listed(counts, columns):
+        in_use = torch.arange(columns.shape[-1]) < counts[..., None]
+        return torch.zeros_like(in_use).scatter(-1, columns.long(), in_use)
+
+    def to_cells(blocks):
+        return blocks.repeat_interleave(128, -2).repeat_interleave(128, -1)[..., :tokens, :tokens]
+
+    tokens = problem.shape.queries
+    partly = listed(block_mask.kv_num_blocks, block_mask.kv_indices)
+    fully = listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices)
+    kept = block_mask.mask_mod(torch.tensor(0), torch.tensor(0), torch.arange(tokens)[:, None], torch.arange(tokens))
+    expected = dense_cells(problem)
+    assert torch.equal((to_cells(fully) | (to_cells(partly) & kept)).expand_as(expected), expected)
+    share = torch.nn.functional.avg_pool2d(expected.float(), 128, ceil_mode=True)
+    assert torch.equal(partly.expand_as(share), (share > 0) & (share < 1))
+
+
+@pytest.mark.parametrize("name", ["nbhd-480p", "varlen128-causal", "window-1k", "gqa128-8k-causal"])
+def test_magi_is_given_the_same_cells(name):
+    problem = SMALL[name].build(CPU)
+    expected = torch.block_diag(*dense_cells(problem)[:, 0])
+    assert torch.equal(masks.spans(*external.magi_slices(problem).values()).to_dense(*expected.shape)[0, 0], expected)
+
+
+@pytest.mark.parametrize("spoiled", range(3))
+def test_the_reference_checks_each_gradient(spoiled):
+    problem = Workload("", Shape(3, 90, 90, 4, 2, 8, 8), causal, dtype=torch.float64).build(CPU, backward=True)
+    reference, sdpa = Reference(problem), pytorch.own_choice(problem)
+    gradients = torch.autograd.grad(sdpa.arrange(sdpa.call()), (problem.q, problem.k, problem.v), reference.dout)
+    assert reference.error(gradients) < 1e-12
+    gradients[spoiled].mul_(1.01)
+    assert reference.error(gradients) == pytest.approx(0.01)
+
+
+def test_a_turn_runs_untimed_and_then_timed(monkeypatch):
+    calls = []
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: len(calls) / 100)
+    stopwatch = timing.Stopwatch(lambda: calls.append(None), CPU, timing.Method(turn_ms=200))
+    before = len(calls)
+    stopwatch.take_turn()
+    assert len(calls) - before == 2 * 20
+    assert stopwatch.median_ms() == pytest.approx(10)
+
+
+def test_bench_reports_as_table_json_and_chart(run_bench, tmp_path):
+    names = ["wan-cross", "decode-long", "small-call"]
+    status, out, document = run_bench(*names, "plan-*", "--plot", tmp_path / "chart.png")
+    assert status == 0
+    assert [row["name"] for row in document["results"]] == names
+    assert [row["unit"] for row in document["results"]] == ["GFLOP/s", "GB/s", "µs"]
+    assert (document["method"]["turns"], document["versions"]["torch"]) == (1, torch.__version__)
+    row = document["results"][0]
+    ours, sdpa = row["outcomes"]["spanattn"], row["outcomes"]["sdpa"]
+    assert ours["speed"] == pytest.approx(4 * 2047 * 32 * 2 * 128 / ours["ms"] / 1e6)
+    assert row["ratio_to_pytorch"] == pytest.approx(sdpa["ms"] / ours["ms"])
+    assert 0 < ours["error"] < 3.7e-3
+    assert row["outcomes"]["cudnn"]["status"] == "unsupported"
+    folded = document["planning"][-1]
+    assert folded["share_of_attention"] == pytest.approx(folded["ours"]["ms"] / folded["attention_ms"])
+    assert all(text in out for text in (*names, "plan-window-1m", row["backend"]))
+    assert imread(tmp_path / "chart.png").std() > 0
+
+
+def test_bench_times_backward_and_dropout(run_bench):
+    status, _, document = run_bench("--pass", "bwd", "dropout", "varlen192-causal", "--peers", "none")
+    assert status == 0
+    assert [(row["direction"], list(row["outcomes"])) for row in document["results"]] == [("bwd", ["spanattn"])] * 2
+
+
+@pytest.mark.parametrize(
+    ("spoil", "status"),
+    [
+        (lambda out: out * 1.01, "wrong"),
+        (lambda out: out.index_fill(1, torch.tensor(1), torch.nan), "wrong"),
+        (lambda out: out.view(7), "failed"),
+    ],
+)
+def test_our_bad_result_is_never_timed_and_fails_the_run(run_bench, monkeypatch, spoil, status):
+    spoil_attention(monkeypatch, spoil)
+    exit_status, out, document = run_bench("wan-cross", "small-call")
+    assert exit_status == 1
+    ours = [row["outcomes"]["spanattn"] for row in document["results"]]
+    assert [(outcome["status"], outcome["ms"]) for outcome in ours] == [(status, None)] * 2
+    assert f"wan-cross: spanattn {status}" in out
+
+
+def test_a_bad_peer_spoils_only_its_own_cell(run_bench, monkeypatch):
+    def tires(problem):
+        sdpa = pytorch.own_choice(problem)
+        outputs = [sdpa.call()] * 2
+        return replace(sdpa, call=outputs.pop)
+
+    peers = {
+        "crashes": lambda problem: 1 / 0,
+        "lies": lambda problem: Contender(lambda: problem.q),
+        "tires": tires,
+        "works": pytorch.own_choice,
+    }
+    monkeypatch.setattr(bench, "PEERS", [Peer(name, name, "math.pi", prepare) for name, prepare in peers.items()])
+    status, out, document = run_bench("small-call")
+    row = document["results"][0]
+    assert status == 0
+    assert [outcome["status"] for outcome in row["outcomes"].values()] == ["ok", "failed", "wrong", "failed", "ok"]
+    assert [name for name, outcome in row["outcomes"].items() if outcome["ms"]] == ["spanattn", "works"]
+    assert row["ratio_to_pytorch"] is None
+    assert row["ratio_to_best"] > 0
+    assert "crashes failed: ZeroDivisionError" in out
+
+
+def test_an_interrupted_run_keeps_its_finished_rows(run_bench, monkeypatch):
+    def interrupt_small_call(out):
+        if out.shape[1] == 256:
+            raise KeyboardInterrupt
+        return out
+
+    spoil_attention(monkeypatch, interrupt_small_call)
+    status, out, document = run_bench("wan-cross", "small-call")
+    assert (status, [row["name"] for row in document["results"]]) == (130, ["wan-cross"])
+    assert "wan-cross" in out
+
+
+def qkv(prefix="", q=(2, 9, 4, 8), k=(2, 6, 2, 8), v=(2, 6, 2, 16)):
+    return {prefix + name: torch.randn(shape) for name, shape in zip("qkv", (q, k, v), strict=True)}
+
+
+def test_inputs_run_as_stored_in_natural_order_and_are_checked_on_all_rows(run_bench, tmp_path):
+    save_file(qkv("layer10.") | qkv("layer2.") | {"other": torch.zeros(1)}, tmp_path / "in.safetensors")
+    status, _, document = run_bench("--inputs", tmp_path / "in.safetensors", "--causal", "--scale", 2, "--pass", "both")
+    assert status == 0
+    assert [row["name"] for row in document["results"]] == ["layer2", "layer2", "layer10", "layer10"]
+    for row in document["results"]:
+        assert (row["dtype"], row["checked_rows"], row["outcomes"]["sdpa"]["status"]) == ("float32", "all", "ok")
+
+
+def test_inputs_options_reach_the_call(run_bench, tmp_path, monkeypatch):
+    calls, attention = [], spanattn.attention
+
+    def recording(q, k, v, mask, **options):
+        calls.append((q.shape, q.dtype, mask.to_text(2, 2), options["scale"]))
+        return attention(q, k, v, mask, **options)
+
+    monkeypatch.setattr(spanattn, "attention", recording)
+    save_file(qkv(q=(4, 9, 8), k=(2, 9, 8), v=(2, 9, 8)), tmp_path / "mine.safetensors")
+    options = ["--layout", "bhsd", "--dtype", "bfloat16", "--causal", "--scale", 0.5]
+    status, _, document = run_bench("--inputs", tmp_path / "mine.safetensors", *options)
+    assert (status, document["results"][0]["name"]) == (0, "mine")
+    assert set(calls) == {((1, 9, 4, 8), torch.bfloat16, "█·\n██", 0.5)}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "no such file"),
+        (b"not safetensors", "as safetensors"),
+        ({"query": torch.zeros(1)}, "holds query; it needs q, k and v"),
+        ({"a.q": torch.zeros(1), "a.v": torch.zeros(1)}, "lacks a.k"),
+        (qkv(q=(9, 8)), "q is [9, 8]"),
+        (qkv(q=(2, 0, 4, 8)), "no size of 0"),
+        (qkv(q=(2, 9, 3, 8)), "3 heads must be a multiple of k's 2"),
+        (qkv(q=(2, 9, 4, 4)), "same batch and head size"),
+        (qkv(v=(2, 5, 2, 8)), "k and v must have the same"),
+        (qkv() | {"k": torch.zeros(2, 6, 2, 8, dtype=torch.int32)}, "k is torch.int32"),
+        (qkv() | {"k": torch.zeros(2, 6, 2, 8, dtype=torch.float16)}, "choose one with --dtype"),
+        (qkv() | {"k": torch.full((2, 6, 2, 8), torch.nan)}, "k holds NaN"),
+    ],
+)
+def test_bad_inputs_are_explained(cli, tmp_path, content, message):
+    path = tmp_path / "in.safetensors"
+    if isinstance(content, bytes):
+        path.write_bytes(content)
+    elif content:
+        save_file(content, path)
+    status, out, err = cli("bench", "--inputs", path)
+    assert (status, out) == (2, "")
+    assert message in err
