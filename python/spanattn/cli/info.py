@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 import spanattn
-from spanattn.cli.bench.peers import PEERS
+from spanattn.cli.bench.peers import PEERS, Peer
 from spanattn.cli.common import device_name, make_console
 
 
@@ -34,8 +34,8 @@ def run(arguments: argparse.Namespace) -> int:
     )
     gpus = [(f"cuda:{index}", _describe_gpu(index)) for index in range(torch.cuda.device_count())]
     section("Devices", [("cpu", device_name(torch.device("cpu"))), *gpus])
-    section("Back ends", [(b.name, _verdict(None if b.usable else b.reason)) for b in spanattn.backends()])
-    section("Peers", [(peer.name, _verdict(peer.missing(), peer.title)) for peer in PEERS])
+    section("Back ends", [(backend.name, _backend_state(backend)) for backend in spanattn.backends()])
+    section("Peers", [(peer.name, _peer_state(peer)) for peer in PEERS])
     make_console().print(table)
     return 0
 
@@ -45,7 +45,11 @@ def _describe_gpu(index: int) -> str:
     return f"{gpu.name}, compute capability {gpu.major}.{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
 
 
-def _verdict(obstacle: str | None, title: str = "") -> Text:
-    if obstacle is not None:
-        return Text.assemble(("unusable", "yellow"), f": {obstacle}")
-    return Text.assemble(("usable", "green"), f": {title}" if title else "")
+def _backend_state(backend: spanattn.Backend) -> Text:
+    return Text("usable", "green") if backend.usable else Text.assemble(("unusable", "yellow"), f": {backend.reason}")
+
+
+def _peer_state(peer: Peer) -> Text:
+    if reason := peer.missing():
+        return Text.assemble(("missing", "yellow"), f": {reason}")
+    return Text.assemble(("imports", "green"), f": {peer.title}")
