@@ -102,18 +102,18 @@ typedef struct spanattn_term {
   spanattn_tensor kinds;
 } spanattn_term;
 
-/* A cell is visible if its query and key lie in the same sequence and the expression keeps it. With neither offsets
- * nor lengths, each batch row is one sequence. */
+/* A cell is visible if its query and key lie in the same sequence and the expression keeps it. With no tensors, each
+ * batch row is one sequence. */
 typedef struct spanattn_mask {
   uint32_t size;
   int32_t term_count;
   const spanattn_term* terms;
   /* Packed sequences in a batch of one: [sequences + 1] each, int32 or int64. Give both or neither. */
-  spanattn_tensor q_offsets;
-  spanattn_tensor k_offsets;
-  /* Padded batch rows: [batch], int32 or int64. Give either, both or neither, but not with offsets. */
-  spanattn_tensor q_lengths;
-  spanattn_tensor k_lengths;
+  spanattn_tensor cu_seqlens_q;
+  spanattn_tensor cu_seqlens_k;
+  /* Padded batch rows: [batch], int32 or int64. Give either, both or neither, but not with cu_seqlens. */
+  spanattn_tensor q_lens;
+  spanattn_tensor k_lens;
 } spanattn_mask;
 
 typedef struct spanattn_call {
@@ -196,7 +196,7 @@ SPANATTN_API spanattn_status spanattn_count_tiles(const spanattn_mask* mask, spa
 #define SPANATTN_NEIGHBORHOOD_BLOCK 128
 
 /* Writes LightX2V's video mask into `keep`: n x n bytes on the host, n = ceil(tokens / SPANATTN_NEIGHBORHOOD_BLOCK).
- * A null `coefficient` selects the original rule, which has no min_width. */
+ * A null `coefficient` selects the original rule; min_width must then be 1. */
 SPANATTN_API spanattn_status spanattn_neighborhood(int64_t tokens, int64_t frames, const double* coefficient,
                                                    int64_t coefficient_count, double min_width, uint8_t* keep);
 

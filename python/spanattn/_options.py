@@ -21,5 +21,8 @@ class Options(NamedTuple):
     backend: str | None = None
 
 
+DEFAULT_OPTIONS = Options()
+
+
 def lse_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32

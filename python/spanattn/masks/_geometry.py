@@ -16,6 +16,10 @@ class Extent(NamedTuple):
     keys: int
     heads: int
 
+    @staticmethod
+    def of(q: Tensor, k: Tensor) -> "Extent":
+        return Extent(q.shape[0] if q.dim() == 4 else 1, q.shape[-3], k.shape[-3], q.shape[-2])
+
 
 class Geometry(NamedTuple):
     """Offsets come as a pair and never with lengths. Integer tensors are int32 or int64.

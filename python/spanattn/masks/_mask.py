@@ -7,7 +7,7 @@ from torch import Tensor
 
 from spanattn.masks import _picture, _raster
 from spanattn.masks._geometry import Extent, Geometry
-from spanattn.masks._placement import Placements, place
+from spanattn.masks._placement import Placement, Placements, place
 from spanattn.masks._terms import AND, BLOCKS, DENSE, OR, PACKED, PADDED, Term
 
 
@@ -22,7 +22,7 @@ class Mask:
         self._terms = terms
         # The caller's own tensors, whose version counters say whether the placements still hold.
         self._watched = watched
-        self._placements: Placements = {}
+        self._placements: Placements | None = None
 
     def __and__(self, other: "Mask") -> "Mask":
         if not isinstance(other, Mask):
@@ -58,6 +58,11 @@ class Mask:
     ) -> None:
         """Writes one batch row and head as a picture about `width` pixels wide, queries downwards."""
         _picture.to_png(*self._resolve(q_len, k_len, torch.device("cpu")), path, width, batch, head)
+
+    def _placement(self, q: Tensor, k: Tensor) -> Placement:
+        if self._placements is None:
+            self._placements = Placements(self._terms, self._watched)
+        return self._placements.get(q, k)
 
     def _has_expression(self) -> bool:
         return any(term.kind not in (PACKED, PADDED) for term in self._terms)

@@ -1,0 +1,10 @@
+"""Exact attention for any mask, at the speed of dense attention."""
+
+from spanattn import masks
+from spanattn._attention import attention
+from spanattn._introspection import Backend, Explanation, backends, explain
+from spanattn._native.library import library as _library
+
+__all__ = ["Backend", "Explanation", "__version__", "attention", "backends", "explain", "masks"]
+
+__version__: str = _library.spanattn_version().decode()

@@ -1,0 +1,87 @@
+"""What Python must settle before the library sees a call: types, autocast, and lists in place of tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spanattn._options import DEFAULT_OPTIONS, Options, lse_dtype
+from spanattn.masks import Mask
+
+PerHead = Tensor | Sequence[Any]
+
+
+def read_inputs(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> tuple[Tensor, Tensor, Tensor]:
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
+        # Here and not only in the library, because a mask is placed before the library sees the tensors.
+        if tensor.dim() not in (3, 4):
+            raise ValueError(
+                f"{name} has shape {list(tensor.shape)}; "
+                "it must be [batch, tokens, heads, head size] or [tokens, heads, head size]"
+            )
+    if mask is not None and not isinstance(mask, Mask):
+        raise TypeError(f"mask is a {type(mask).__name__}; it must be one of spanattn.masks, such as masks.dense(tensor)")
+    if torch._C._is_any_autocast_enabled() and not q.is_meta and torch.is_autocast_enabled(q.device.type):
+        dtype = torch.get_autocast_dtype(q.device.type)
+        q, k, v = (t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in (q, k, v))
+    return q, k, v
+
+
+def read_options(
+    q: Tensor,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    softcap: float = 0.0,
+    alibi_slopes: PerHead | None = None,
+    sinks: PerHead | None = None,
+    dropout_p: float = 0.0,
+    deterministic: bool = False,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> Options:
+    """All but the dropout seed."""
+    is_plain = scale is bias is alibi_slopes is sinks is out_dtype is backend is None
+    if is_plain and softcap == 0 and dropout_p == 0 and not deterministic:
+        return DEFAULT_OPTIONS
+    for name, value, kind in (("bias", bias, Tensor), ("out_dtype", out_dtype, torch.dtype), ("backend", backend, str)):
+        if value is not None and not isinstance(value, kind):
+            raise TypeError(f"{name} is a {type(value).__name__}; it must be a {kind.__name__} or None")
+    return Options(
+        bias=bias,
+        alibi_slopes=_constant("alibi_slopes", _per_head("alibi_slopes", alibi_slopes, q)),
+        sinks=_per_head("sinks", sinks, q),
+        scale=None if scale is None else _number("scale", scale),
+        softcap=_number("softcap", softcap),
+        dropout_p=_number("dropout_p", dropout_p),
+        deterministic=bool(deterministic),
+        out_dtype=out_dtype,
+        backend=backend,
+    )
+
+
+def _constant(name: str, tensor: Tensor | None) -> Tensor | None:
+    if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} requires a gradient, but attention gives it none; detach it")
+    return tensor
+
+
+def _number(name: str, value: float | Tensor) -> float:
+    if isinstance(value, Tensor):
+        _constant(name, value)
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} is {value!r}; it must be a number") from None
+
+
+def _per_head(name: str, values: PerHead | None, q: Tensor) -> Tensor | None:
+    if values is None or isinstance(values, Tensor):
+        return values
+    try:
+        tensor = torch.tensor(values, dtype=lse_dtype(q.dtype), device="cpu")
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} is {values!r}; it must be a tensor or a list of numbers") from None
+    return tensor.to(q.device, non_blocking=True)

@@ -1,0 +1,92 @@
+"""The one call."""
+
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from spanattn import _dispatch, _ops
+from spanattn._arguments import PerHead, read_inputs, read_options
+from spanattn.masks import Mask
+from spanattn.masks._terms import encode
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, *, return_lse: Literal[True], **options: Any
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, *, return_lse: Literal[False] = False, **options: Any
+) -> Tensor: ...
+def attention(  # type: ignore[misc]
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask | None = None,
+    *,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    softcap: float = 0.0,
+    alibi_slopes: PerHead | None = None,
+    sinks: PerHead | None = None,
+    dropout_p: float = 0.0,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Exact attention. A query that sees no key gives zeros, an `lse` of minus infinity and zero gradients.
+
+    Args:
+        q: `[B, Sq, H, D]` or `[T, H, D]`, with any strides.
+        k: `[B, Sk, Hk, D]` or `[Tk, Hk, D]`, where `H` is a multiple of `Hk`.
+        v: As `k`, with any head size `Dv`.
+        mask: From `spanattn.masks`; `None` shows every key.
+        scale: Multiplies `q . k`; `D ** -0.5` by default.
+        bias: Added to the scores after the softcap; broadcasts to `[B, H, Sq, Sk]`.
+        softcap: Scores become `softcap * tanh(score / softcap)`; 0 for none.
+        alibi_slopes: `[H]` or `[sequences, H]`; adds `-slope * |i + Sk - Sq - j|` inside each sequence.
+        sinks: `[H]` or `[n, H]` logits that join the softmax and carry no value.
+        dropout_p: The share of probabilities dropped, drawn from torch's generator.
+        deterministic: Makes `dq` repeat bit for bit, and a sequence's results independent of the rest of the batch.
+        return_lse: Also returns the natural log of each row's sum of exponentials, `q.shape[:-1]`.
+        out_dtype: `q`'s dtype, or float32.
+        backend: `"sm90"` or `"portable"`; raises if that one cannot serve the call.
+
+    Returns:
+        `out` of shape `q.shape[:-1] + (Dv,)`, or `(out, lse)`.
+    """
+    q, k, v = read_inputs(q, k, v, mask)
+    options = read_options(q, scale, bias, softcap, alibi_slopes, sinks, dropout_p, deterministic, out_dtype, backend)
+    if options.dropout_p > 0:
+        # Drawn outside the operator, which so stays a pure function that checkpointing and graphs can replay.
+        seed = torch.randint(-(1 << 63), (1 << 63) - 1, (1,), dtype=torch.int64, device=q.device)
+        options = options._replace(dropout_seed=seed)
+
+    if _needs_operator(q, k, v):
+        out, lse = torch.ops.spanattn.attention(q, k, v, *encode(mask._terms if mask is not None else ()), *options)
+    else:
+        placement = None if mask is None else mask._placement(q, k)
+        if torch.is_grad_enabled() and any(
+            tensor is not None and tensor.requires_grad
+            for tensor in (q, k, v, options.bias, options.sinks, *(() if mask is None else mask._watched))
+        ):
+            out, lse = _ops.eager_attention(q, k, v, placement, options)
+        else:
+            out, lse = _dispatch.forward(q, k, v, placement, options, return_lse)
+    return (out, lse) if return_lse else out  # type: ignore[no-any-return]
+
+
+def _needs_operator(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether something watches torch's dispatcher, or the tensors have no memory to point to."""
+    return (
+        torch.compiler.is_compiling()
+        or not (type(q) in _PLAIN_TYPES and type(k) in _PLAIN_TYPES and type(v) in _PLAIN_TYPES)
+        or q.is_meta
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state() is not None
+    )

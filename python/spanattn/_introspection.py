@@ -1,0 +1,85 @@
+"""What can run here, and what a call would do."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spanattn import _dispatch
+from spanattn._arguments import read_inputs, read_options
+from spanattn._native import abi
+from spanattn._native.library import check, last_error, library
+from spanattn._native.views import device_code
+from spanattn.masks import Mask
+from spanattn.masks._geometry import Extent
+from spanattn.masks._native_mask import native_mask
+from spanattn.masks._placement import Placement
+
+# What the tiles are counted in for a back end that has no plans of its own.
+_NOMINAL_TILE = (128, 128)
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    usable: bool
+    reason: str  # why not; empty if it is usable
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Tiles are summed over batch rows and heads. Partial ones are masked cell by cell, full ones not at all."""
+
+    backend: str
+    reason: str
+    tile_shape: tuple[int, int]
+    full_tiles: int
+    partial_tiles: int
+    skipped_tiles: int
+    plan_bytes: int
+    workspace_bytes: int
+
+    def __str__(self) -> str:
+        return (
+            f"back end: {self.backend} ({self.reason})\n"
+            f"tiles of {self.tile_shape[0]} queries x {self.tile_shape[1]} keys: "
+            f"{self.full_tiles + self.partial_tiles:,} visited ({self.partial_tiles:,} of them partial), "
+            f"{self.skipped_tiles:,} skipped\n"
+            f"memory: {self.plan_bytes:,} bytes of plan, {self.workspace_bytes:,} of workspace"
+        )
+
+
+def backends() -> list[Backend]:
+    """Each back end, fastest first, and whether it can run on the current GPU, or on the CPU if there is none."""
+    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    found = []
+    for name, backend in abi.BACKEND_IDS.items():
+        usable = library.spanattn_check_backend(backend, abi.Device(*device_code(device))) == 0
+        found.append(Backend(name, usable, "" if usable else last_error()))
+    return found
+
+
+def explain(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, *, return_lse: bool = False, **options: Any
+) -> Explanation:
+    """What `attention` would do with the same arguments. Waits for the device if the mask's tensors lie there."""
+    q, k, v = read_inputs(q, k, v, mask)
+    placement = None if mask is None else mask._placement(q, k)
+    _, dispatch = _dispatch.prepare(q, k, v, placement, read_options(q, **options))
+    tile = (dispatch.tile_queries, dispatch.tile_keys) if dispatch.tile_queries else _NOMINAL_TILE
+
+    extent = Extent.of(q, k)
+    on_host = Placement(() if mask is None else mask._terms, extent, torch.device("cpu"))
+    counts = abi.TileCounts()
+    check(library.spanattn_count_tiles(native_mask(on_host.geometry), abi.Extent(*extent), *tile, counts))
+    return Explanation(
+        backend=next(name for name, backend in abi.BACKEND_IDS.items() if backend == dispatch.backend),
+        reason=dispatch.reason.decode(),
+        tile_shape=tile,
+        full_tiles=counts.full,
+        partial_tiles=counts.partial,
+        skipped_tiles=counts.skipped,
+        plan_bytes=dispatch.plan_bytes,
+        workspace_bytes=dispatch.workspace_bytes,
+    )

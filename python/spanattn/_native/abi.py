@@ -1,0 +1,77 @@
+"""The structs and constants of spanattn.h. A test compares their layouts with the compiler's."""
+
+from ctypes import POINTER, Structure, c_char, c_double, c_int32, c_int64, c_size_t, c_uint32, c_void_p
+
+HOST, CUDA, OTHER_DEVICE = range(3)
+BACKEND_IDS = {"sm90": 1, "portable": 2}
+
+
+class Device(Structure):
+    _fields_ = (("type", c_int32), ("index", c_int32))
+
+
+class View(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("dtype", c_int32),
+        ("rank", c_int32),
+        ("device", Device),
+        ("shape", c_int64 * 4),
+        ("strides", c_int64 * 4),
+    )
+
+
+class Term(Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("kind", c_int32),
+        *((name, c_int64) for name in ("lower", "upper", "align", "block_queries", "block_keys", "tokens")),
+        *((name, View) for name in ("map", "q_ranges", "k_ranges", "kinds")),
+    )
+
+
+class Mask(Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("term_count", c_int32),
+        ("terms", POINTER(Term)),
+        *((name, View) for name in ("cu_seqlens_q", "cu_seqlens_k", "q_lens", "k_lens")),
+    )
+
+
+class Call(Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("backend", c_int32),
+        *((name, View) for name in ("q", "k", "v", "out", "lse", "bias", "alibi_slopes", "sinks")),
+        ("mask", c_void_p),
+        *((name, c_double) for name in ("scale", "softcap", "dropout_p")),
+        ("has_scale", c_int32),
+        ("deterministic", c_int32),
+        ("stream", c_void_p),
+        ("plan", c_void_p),
+        ("plan_bytes", c_size_t),
+        ("workspace", c_void_p),
+        ("workspace_bytes", c_size_t),
+    )
+
+
+class Dispatch(Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("backend", c_int32),
+        ("tile_queries", c_int32),
+        ("tile_keys", c_int32),
+        ("plan_bytes", c_size_t),
+        ("workspace_bytes", c_size_t),
+        ("is_fallback", c_int32),
+        ("reason", c_char * 252),
+    )
+
+
+class Extent(Structure):
+    _fields_ = tuple((name, c_int64) for name in ("batch", "queries", "keys", "heads"))
+
+
+class TileCounts(Structure):
+    _fields_ = tuple((name, c_int64) for name in ("full", "partial", "skipped"))

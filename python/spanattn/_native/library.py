@@ -1,0 +1,31 @@
+"""Loads the library, and turns its statuses into exceptions."""
+
+import ctypes
+from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_void_p
+from importlib.resources import files
+
+from spanattn._native import abi
+
+library = ctypes.CDLL(str(files("spanattn") / "libspanattn.so"))
+
+library.spanattn_version.restype = c_char_p
+library.spanattn_last_error.restype = c_char_p
+library.spanattn_check_backend.argtypes = (c_int32, abi.Device)
+library.spanattn_prepare.argtypes = (POINTER(abi.Call), POINTER(abi.Dispatch))
+library.spanattn_plan.argtypes = (POINTER(abi.Call),)
+library.spanattn_forward.argtypes = (POINTER(abi.Call),)
+library.spanattn_check_mask.argtypes = (POINTER(abi.Mask), abi.Extent)
+library.spanattn_count_tiles.argtypes = (POINTER(abi.Mask), abi.Extent, c_int32, c_int32, POINTER(abi.TileCounts))
+library.spanattn_neighborhood.argtypes = (c_int64, c_int64, POINTER(c_double), c_int64, c_double, c_void_p)
+
+_EXCEPTIONS = {1: ValueError, 2: TypeError, 3: ValueError, 4: RuntimeError}
+
+
+def last_error() -> str:
+    message: bytes = library.spanattn_last_error()
+    return message.decode()
+
+
+def check(status: int) -> None:
+    if status:
+        raise _EXCEPTIONS[status](last_error())

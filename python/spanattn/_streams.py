@@ -1,0 +1,46 @@
+"""Moving tensors between the host and a GPU's streams without waiting."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+# A captured copy reads its pinned source at every replay, and nothing says when a graph dies.
+_captured_sources: list[Tensor] = []
+
+
+def current_stream(device: torch.device) -> int:
+    """The raw handle: torch's public way builds a stream object, which costs a tenth of a small call."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    if not (tensor.is_cpu and device.type == "cuda"):
+        return tensor.to(device)
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)
+    if is_capturing(device):
+        _captured_sources.append(pinned)
+    return pinned.to(device, non_blocking=True)
+
+
+class Handoff:
+    """Tensors just written on the current stream, for later calls on any stream."""
+
+    def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
+        self.tensors = tensors
+        self._device = device
+        self._written: tuple[int, torch.cuda.Event] | None = None
+        if device.type == "cuda" and not is_capturing(device):
+            stream = torch.cuda.current_stream(device)
+            self._written = (stream.cuda_stream, stream.record_event())
+
+    def receive(self) -> None:
+        if self._written is not None and self._written[0] != current_stream(self._device):
+            stream = torch.cuda.current_stream(self._device)
+            stream.wait_event(self._written[1])
+            for tensor in self.tensors:
+                tensor.record_stream(stream)

@@ -1,0 +1,96 @@
+"""Putting a mask on a call's device, and keeping it there with its plans."""
+
+import os
+from collections.abc import Callable, Sequence
+from ctypes import addressof
+
+import torch
+from torch import Tensor
+
+from spanattn._native import abi
+from spanattn._native.library import check, library
+from spanattn._streams import Handoff, is_capturing, to_device
+from spanattn.masks._geometry import Extent, Geometry
+from spanattn.masks._native_mask import native_mask
+from spanattn.masks._terms import BLOCKS, DENSE, PACKED, PADDED, Term
+
+# One mask seldom meets more shapes and devices than this at a time.
+_KEPT_PLACEMENTS = 16
+
+
+class Placement:
+    """A mask on one device for one extent, with the plans made of it so far."""
+
+    def __init__(self, terms: Sequence[Term], extent: Extent, device: torch.device) -> None:
+        self.terms = place(terms, extent, device)
+        self.geometry = Geometry.of(self.terms)
+        self._native = native_mask(self.geometry)
+        self.address = addressof(self._native)
+        self.plans: dict[tuple[int, int], Handoff] = {}
+
+    def tensors(self) -> list[Tensor]:
+        return [t for t in (*self.geometry[:4], *(t for term in self.terms for t in term.tensors)) if t is not None]
+
+
+class Placements:
+    """A mask's placements, each kept for as long as the version counters of the caller's tensors stand."""
+
+    def __init__(self, terms: tuple[Term, ...], watched: tuple[Tensor, ...]) -> None:
+        self._terms = terms
+        self._watched = watched
+        self._kept: dict[object, tuple[list[int], Placement, Handoff]] = {}
+        # Bands alone are the same everywhere.
+        self._universal = None
+        if all(tensor is None for term in terms for tensor in term.tensors):
+            self._universal = Placement(terms, Extent(0, 0, 0, 0), torch.device("cpu"))
+
+    def get(self, q: Tensor, k: Tensor) -> Placement:
+        if self._universal is not None:
+            return self._universal
+        extent, device = Extent.of(q, k), q.device
+        if is_capturing(device) or any(tensor.is_inference() or tensor.requires_grad for tensor in self._watched):
+            return Placement(self._terms, extent, device)
+        # Copies made in inference mode could not be saved for a backward pass.
+        key = (extent, device, torch.is_inference_mode_enabled())
+        versions = [tensor._version for tensor in self._watched]
+        kept_versions, placement, handoff = self._kept.get(key, (None, None, None))
+        if placement is not None and handoff is not None and kept_versions == versions:
+            handoff.receive()
+            return placement
+        placement = Placement(self._terms, extent, device)
+        if len(self._kept) >= _KEPT_PLACEMENTS:
+            self._kept.clear()
+        self._kept[key] = (versions, placement, Handoff(placement.tensors(), device))
+        return placement
+
+
+def place(terms: Sequence[Term], extent: Extent, device: torch.device) -> tuple[Term, ...]:
+    """Validated terms on `device`. All but dense masks are copies, so later writes reach neither plans nor backward."""
+    own = [_each_tensor(term, _own_copy) for term in terms]
+    must_read = os.environ.get("SPANATTN_CHECK") == "1" and not is_capturing(device)
+    checked = [_each_tensor(term, _host_copy) for term in own] if must_read else own
+    layouts = [[term] for term in checked if term.kind in (PACKED, PADDED)]
+    expression = [term for term in checked if term.kind not in (PACKED, PADDED)]
+    for part in filter(None, [*layouts, expression]):
+        check(library.spanattn_check_mask(native_mask(Geometry.of(part)), abi.Extent(*extent)))
+    return tuple(_each_tensor(term, lambda _, tensor: to_device(tensor, device)) for term in own)
+
+
+def _each_tensor(term: Term, convert: Callable[[int, Tensor], Tensor]) -> Term:
+    converted = {id(tensor): tensor for tensor in term.tensors if tensor is not None}
+    converted = {key: convert(term.kind, tensor) for key, tensor in converted.items()}
+    return term._replace(tensors=tuple(converted.get(id(tensor)) for tensor in term.tensors))
+
+
+def _own_copy(kind: int, tensor: Tensor) -> Tensor:
+    if kind == DENSE:
+        return tensor
+    if kind == BLOCKS:
+        # A map that is expanded over heads or batch rows stays one map, planned once.
+        shared = [slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride()[:-2]]
+        return tensor[tuple(shared)].to(torch.bool, copy=True).expand(tensor.shape)
+    return tensor.to(torch.int32 if tensor.dtype == torch.int32 else torch.int64, copy=True)
+
+
+def _host_copy(kind: int, tensor: Tensor) -> Tensor:
+    return tensor if kind in (BLOCKS, DENSE) else tensor.cpu()

@@ -1,0 +1,163 @@
+// The C ABI: the only place that catches exceptions.
+#include <spanattn/spanattn.h>
+
+#include <cmath>
+#include <cstdio>
+#include <exception>
+#include <string>
+
+#include "api/dispatch.hpp"
+#include "api/mask.hpp"
+#include "api/views.hpp"
+#include "plan/host_planner.hpp"
+#include "plan/neighborhood.hpp"
+
+namespace spanattn::api {
+namespace {
+
+std::string& last_error() {
+  thread_local std::string message;
+  return message;
+}
+
+template <class Work>
+spanattn_status guarded(const Work& work) {
+  try {
+    work();
+    return SPANATTN_OK;
+  } catch (const Failure& failure) {
+    last_error() = failure.what();
+    return failure.status();
+  } catch (const std::exception& exception) {
+    last_error() = exception.what();
+    return SPANATTN_FAILED;
+  }
+}
+
+// A call with its native back end, and its plan laid out in the caller's memory.
+struct NativeCall {
+  explicit NativeCall(const spanattn_call* call) : checked(check_call(call)) {
+    const Choice choice = choose_backend(checked);
+    if (choice.backend->forward == nullptr) {
+      throw Failure(SPANATTN_UNSUPPORTED,
+                    join("this call needs the portable back end, which only the Python package has: ", choice.reason));
+    }
+    backend = choice.backend;
+    requirements = backend->requirements(checked.problem);
+    plan = plan::Plan(checked.problem.geometry, requirements.tile, checked.given.plan);
+    check_buffer("plan", checked.given.plan, checked.given.plan_bytes, plan.bytes);
+  }
+
+  CheckedCall checked;
+  const Backend* backend = nullptr;
+  Requirements requirements;
+  plan::Plan plan;
+};
+
+void prepare(const spanattn_call* call, spanattn_dispatch* dispatch) {
+  if (dispatch == nullptr || dispatch->size < sizeof(spanattn_dispatch)) {
+    bad_value("dispatch must point to a struct whose size is set");
+  }
+  const CheckedCall checked = check_call(call);
+  const Choice choice = choose_backend(checked);
+  spanattn_dispatch result{
+      .size = dispatch->size, .backend = choice.backend->id, .is_fallback = choice.is_fallback ? 1 : 0};
+  choice.reason.copy(result.reason, sizeof(result.reason) - 1);
+  if (choice.backend->requirements != nullptr) {
+    const Requirements requirements = choice.backend->requirements(checked.problem);
+    result.tile_queries = requirements.tile.queries;
+    result.tile_keys = requirements.tile.keys;
+    result.plan_bytes = plan::Plan(checked.problem.geometry, requirements.tile, nullptr).bytes;
+    result.workspace_bytes = requirements.workspace_bytes;
+  }
+  *dispatch = result;
+}
+
+spanattn_tile_counts count_tiles(const spanattn_mask* mask, spanattn_extent extent, plan::TileShape tile) {
+  constexpr int kMaxTile = 1 << 16;
+  if (std::min(tile.queries, tile.keys) < 1 || std::max(tile.queries, tile.keys) > kMaxTile) {
+    bad_value("the tile is ", tile.queries, " x ", tile.keys, "; each side must be from 1 to ", kMaxTile);
+  }
+  const CheckedMask checked(mask, extent);
+  checked.need_device({SPANATTN_HOST, 0});
+  const plan::TileCounts visited = plan::count_tiles(checked.geometry(), tile);
+  const int64_t grid = extent.batch * extent.heads * ceil_div<int64_t>(extent.queries, tile.queries) *
+                       ceil_div<int64_t>(extent.keys, tile.keys);
+  // Each packed sequence starts a tile, so many short ones can visit more tiles than one grid has.
+  return {visited.full, visited.partial, std::max<int64_t>(0, grid - visited.full - visited.partial)};
+}
+
+void neighborhood(plan::Video video, const double* coefficient, int64_t count, double min_width, uint8_t* keep) {
+  if (video.frames < 1) bad_value("num_frames is ", video.frames, "; it must be at least 1");
+  if (video.tokens < video.frames || video.tokens > plan::kMaxTokens) {
+    bad_value("tokens is ", video.tokens, "; it must be at least num_frames, ", video.frames, ", and under 2^31");
+  }
+  if (keep == nullptr) bad_value("keep is null");
+  if (coefficient == nullptr) {
+    if (min_width != 1) bad_value("min_width is ", min_width, ", but only the rule with a coefficient has one; pass 1");
+    return plan::original_neighborhood(video, keep);
+  }
+  if (count < 0 || count > video.frames) {
+    bad_value("coefficient has ", count, " entries; it may have at most num_frames, ", video.frames);
+  }
+  const std::span widths(coefficient, count);
+  if (!std::isfinite(min_width) || !std::ranges::all_of(widths, [](double width) { return std::isfinite(width); })) {
+    bad_value("coefficient and min_width must be finite");
+  }
+  plan::current_neighborhood(video, widths, min_width, keep);
+}
+
+}  // namespace
+}  // namespace spanattn::api
+
+namespace api = spanattn::api;
+
+const char* spanattn_version() { return SPANATTN_VERSION; }
+
+const char* spanattn_last_error() { return api::last_error().c_str(); }
+
+spanattn_status spanattn_check_backend(int32_t backend, spanattn_device device) {
+  return api::guarded([&] {
+    const std::string why = api::backend_by_id(backend).why_unusable(device);
+    if (!why.empty()) throw spanattn::Failure(SPANATTN_UNSUPPORTED, why);
+  });
+}
+
+spanattn_status spanattn_prepare(const spanattn_call* call, spanattn_dispatch* dispatch) {
+  return api::guarded([&] { api::prepare(call, dispatch); });
+}
+
+spanattn_status spanattn_plan(const spanattn_call* call) {
+  return api::guarded([&] {
+    const api::NativeCall native(call);
+    if (native.plan.bytes > 0) native.backend->plan(native.checked.problem, native.plan);
+  });
+}
+
+spanattn_status spanattn_forward(const spanattn_call* call) {
+  return api::guarded([&] {
+    api::NativeCall native(call);
+    const spanattn_call& given = native.checked.given;
+    api::check_outputs(native.checked);
+    api::check_buffer("workspace", given.workspace, given.workspace_bytes, native.requirements.workspace_bytes);
+    if (native.checked.problem.q.vectors() == 0) return;
+    native.backend->forward(native.checked.problem, native.plan, given.workspace);
+  });
+}
+
+spanattn_status spanattn_check_mask(const spanattn_mask* mask, spanattn_extent extent) {
+  return api::guarded([&] { api::CheckedMask(mask, extent).check_values(); });
+}
+
+spanattn_status spanattn_count_tiles(const spanattn_mask* mask, spanattn_extent extent, int32_t tile_queries,
+                                     int32_t tile_keys, spanattn_tile_counts* counts) {
+  return api::guarded([&] {
+    if (counts == nullptr) spanattn::bad_value("counts is null");
+    *counts = api::count_tiles(mask, extent, {tile_queries, tile_keys});
+  });
+}
+
+spanattn_status spanattn_neighborhood(int64_t tokens, int64_t frames, const double* coefficient,
+                                      int64_t coefficient_count, double min_width, uint8_t* keep) {
+  return api::guarded([&] { api::neighborhood({tokens, frames}, coefficient, coefficient_count, min_width, keep); });
+}

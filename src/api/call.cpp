@@ -1,0 +1,163 @@
+#include "api/call.hpp"
+
+#include <array>
+#include <cmath>
+
+#include "api/mask.hpp"
+#include "api/views.hpp"
+#include "plan/arena.hpp"
+
+namespace spanattn::api {
+namespace {
+
+// A batch of one may lack its axis, and `lse` lacks the last.
+TokenTensor token_tensor(const spanattn_tensor& tensor, bool has_batch) {
+  std::array<int, 4> shape{1, 1, 1, 1};
+  std::array<int64_t, 4> strides{};
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    shape[axis + (has_batch ? 0 : 1)] = static_cast<int>(tensor.shape[axis]);
+    strides[axis + (has_batch ? 0 : 1)] = tensor.strides[axis];
+  }
+  return {tensor.data, tensor.dtype, shape[0], shape[1], shape[2], shape[3], strides[0], strides[1], strides[2], strides[3]};
+}
+
+TokenTensor check_input(Argument input, const spanattn_tensor& q) {
+  input.need_rank(3, 4, "[batch, tokens, heads, head size] or [tokens, heads, head size]");
+  input.need_floating();
+  if (input.tensor.dtype != q.dtype) {
+    bad_type(input.name, " is ", dtype_name(input.tensor.dtype), " but q is ", dtype_name(q.dtype),
+             "; q, k and v must have one dtype");
+  }
+  if (input.tensor.rank != q.rank || (q.rank == 4 && input.tensor.shape[0] != q.shape[0])) {
+    bad_value(input.name, " has shape ", input.shape(), " but q has ", shape_text(shape_of(q)),
+              "; they must have the same batch, or neither have one");
+  }
+  if (std::ranges::max(shape_of(input.tensor)) > INT32_MAX ||
+      (q.rank == 4 && input.tensor.shape[0] * input.tensor.shape[1] > plan::kMaxTokens)) {
+    bad_value(input.name, " has shape ", input.shape(), "; each size, and its tokens in all, must be under 2^31");
+  }
+  input.need_device(q.device);
+  input.need_data();
+  return token_tensor(input.tensor, q.rank == 4);
+}
+
+void check_shapes(const Problem& problem) {
+  const TokenTensor& q = problem.q;
+  const TokenTensor& k = problem.k;
+  const TokenTensor& v = problem.v;
+  if (k.size != q.size) bad_value("k has head size ", k.size, " but q has ", q.size, "; they must be equal");
+  if (v.tokens != k.tokens) bad_value("v has ", v.tokens, " tokens but k has ", k.tokens, "; they must be equal");
+  if (v.heads != k.heads) bad_value("v has ", v.heads, " heads but k has ", k.heads, "; they must be equal");
+  if (k.heads == 0 ? q.heads != 0 : q.heads % k.heads != 0) {
+    bad_value("q has ", q.heads, " heads and k has ", k.heads, "; q's must be a multiple of k's");
+  }
+}
+
+// [heads], or a matrix of such rows. Returns how many rows.
+int64_t check_per_head(Argument argument, const Problem& problem, const char* layout) {
+  argument.need_floating();
+  argument.need_rank(1, 2, layout);
+  argument.need_device(problem.device);
+  argument.need_data();
+  if (argument.from_end(1) != problem.q.heads) {
+    bad_value(argument.name, " has shape ", argument.shape(), "; it must be ", layout, " with ", problem.q.heads, " heads");
+  }
+  return argument.tensor.rank == 2 ? argument.tensor.shape[0] : 1;
+}
+
+unsigned check_options(const spanattn_call& call, const Problem& problem, spanattn_extent extent, int64_t sequences) {
+  if (!std::isfinite(problem.scale)) bad_value("scale is ", call.scale, "; it must be finite");
+  if (!std::isfinite(call.softcap) || call.softcap < 0) {
+    bad_value("softcap is ", call.softcap, "; it must be finite and positive, or 0 for none");
+  }
+  if (std::isnan(call.dropout_p) || call.dropout_p < 0 || call.dropout_p >= 1) {
+    bad_value("dropout_p is ", call.dropout_p, "; it must be at least 0 and below 1");
+  }
+  if (is_given(call.bias)) {
+    const Argument bias{"bias", call.bias};
+    bias.need_floating();
+    bias.need_broadcast_to_scores(extent);
+    bias.need_device(problem.device);
+    bias.need_data();
+  }
+  if (is_given(call.alibi_slopes)) {
+    const int64_t rows = check_per_head({"alibi_slopes", call.alibi_slopes}, problem, "[heads] or [sequences, heads]");
+    if (rows != 1 && rows != sequences) {
+      bad_value("alibi_slopes has ", rows, " rows; it must have one for each of the ", sequences, " sequences");
+    }
+  }
+  if (is_given(call.sinks)) check_per_head({"sinks", call.sinks}, problem, "[heads] or [n, heads]");
+
+  const auto when = [](bool is_used, Feature feature) { return is_used ? unsigned{feature} : 0U; };
+  return when(is_given(call.bias), kBias) | when(call.softcap > 0, kSoftcap) |
+         when(is_given(call.alibi_slopes), kAlibi) | when(is_given(call.sinks), kSinks) |
+         when(call.dropout_p > 0, kDropout);
+}
+
+TokenTensor check_output(Argument output, std::span<const int64_t> shape, const char* layout, const spanattn_tensor& q) {
+  output.need_shape(shape, layout);
+  output.need_device(q.device);
+  output.need_data();
+  for (int axis = 0; axis < output.tensor.rank; ++axis) {
+    if (output.tensor.strides[axis] == 0 && shape[axis] > 1 && std::ranges::min(shape) > 0) {
+      bad_value(output.name, " has a stride of 0; each of its elements needs memory of its own");
+    }
+  }
+  return token_tensor(output.tensor, q.rank == 4);
+}
+
+}  // namespace
+
+CheckedCall check_call(const spanattn_call* call) {
+  CheckedCall checked{.given = read_struct("call", call)};
+  const spanattn_call& given = checked.given;
+  Problem& problem = checked.problem;
+  problem.device = given.q.device;
+  problem.stream = given.stream;
+  problem.q = check_input({"q", given.q}, given.q);
+  problem.k = check_input({"k", given.k}, given.q);
+  problem.v = check_input({"v", given.v}, given.q);
+  check_shapes(problem);
+  problem.out.dtype = is_given(given.out) ? given.out.dtype : given.q.dtype;
+  if (problem.out.dtype != given.q.dtype && problem.out.dtype != SPANATTN_FLOAT32) {
+    bad_type("out_dtype is ", dtype_name(given.out.dtype), "; it must be q's, ", dtype_name(given.q.dtype), ", or float32");
+  }
+  problem.scale = given.has_scale != 0 ? given.scale : 1 / std::sqrt(std::max(problem.q.size, 1));
+
+  const spanattn_extent extent{problem.q.batch, problem.q.tokens, problem.k.tokens, problem.q.heads};
+  const CheckedMask mask(given.mask, extent);
+  mask.need_device(problem.device);
+  problem.geometry = mask.geometry();
+
+  checked.features = check_options(given, problem, extent, mask.sequences());
+  if (!problem.geometry.is_exact) checked.features |= mask.has_dense_term() ? kDenseMask : kLongExpression;
+  // Tickets are ints. A tile has at least 64 queries, but for the last of each of a sequence's two segments.
+  const int64_t tiles = extent.batch * extent.queries / 64 + 2 * mask.sequences() + 2;
+  if (tiles * extent.heads > INT32_MAX / 2) checked.features |= kHugeOutput;
+  return checked;
+}
+
+void check_outputs(CheckedCall& call) {
+  const spanattn_call& given = call.given;
+  std::array<int64_t, 4> sizes = std::to_array(given.q.shape);
+  sizes[given.q.rank - 1] = call.problem.v.size;
+  const auto shape = std::span(sizes).first(given.q.rank);
+  call.problem.out = check_output({"out", given.out}, shape, "q's shape with v's head size", given.q);
+  if (is_given(given.lse)) {
+    const Argument lse{"lse", given.lse};
+    lse.need_dtype({given.q.dtype == SPANATTN_FLOAT64 ? SPANATTN_FLOAT64 : SPANATTN_FLOAT32});
+    call.problem.lse = check_output(lse, shape.first(shape.size() - 1), "q's shape without its head size", given.q);
+  }
+}
+
+void check_buffer(const char* name, const void* memory, size_t bytes, size_t needed) {
+  if (needed == 0) return;
+  if (memory == nullptr || bytes < needed) {
+    bad_value(name, " has ", memory == nullptr ? 0 : bytes, " bytes; this call needs ", needed);
+  }
+  if (reinterpret_cast<uintptr_t>(memory) % Arena::kAlignment != 0) {
+    bad_value(name, " is at ", memory, "; it must be aligned to ", Arena::kAlignment, " bytes");
+  }
+}
+
+}  // namespace spanattn::api

@@ -1,0 +1,34 @@
+// Validating a call, once for every back end.
+#pragma once
+
+#include <spanattn/spanattn.h>
+
+#include "core/problem.hpp"
+
+namespace spanattn::api {
+
+// What a call can ask for that a back end may lack. Bits of a set.
+enum Feature : uint8_t {
+  kBias = 1 << 0,
+  kSoftcap = 1 << 1,
+  kAlibi = 1 << 2,
+  kSinks = 1 << 3,
+  kDropout = 1 << 4,
+  kDenseMask = 1 << 5,
+  kLongExpression = 1 << 6,
+  kHugeOutput = 1 << 7,
+};
+
+struct CheckedCall {
+  spanattn_call given;
+  Problem problem;  // of `out` it has only the dtype, until check_outputs
+  unsigned features = 0;
+};
+
+CheckedCall check_call(const spanattn_call* call);
+void check_outputs(CheckedCall& call);
+
+// `memory` must be aligned and hold `needed` bytes.
+void check_buffer(const char* name, const void* memory, size_t bytes, size_t needed);
+
+}  // namespace spanattn::api

@@ -1,0 +1,90 @@
+#include "api/dispatch.hpp"
+
+#include <array>
+#include <utility>
+
+#include "api/views.hpp"
+#include "cuda/planner.hpp"
+#include "cuda/sm90/backend.hpp"
+
+namespace spanattn::api {
+namespace {
+
+// In order of preference; the last serves everything.
+constexpr std::array kBackends{
+    Backend{.id = SPANATTN_SM90,
+            .name = "sm90",
+            .dtypes = 1U << SPANATTN_BFLOAT16 | 1U << SPANATTN_FLOAT16,
+            .min_head_size = 1,
+            .max_head_size = 256,
+            .features = 0,
+#ifdef SPANATTN_WITH_CUDA
+            .why_unusable = sm90::why_unusable,
+            .requirements = sm90::requirements,
+            .plan = cuda::plan_on_device,
+            .forward = sm90::forward},
+#else
+            .why_unusable = [](spanattn_device) { return std::string("this library was built without CUDA"); }},
+#endif
+    Backend{.id = SPANATTN_PORTABLE,
+            .name = "portable",
+            .dtypes = ~0U,
+            .min_head_size = 0,
+            .max_head_size = INT32_MAX,
+            .features = ~0U,
+            .why_unusable = [](spanattn_device) { return std::string(); }},
+};
+
+constexpr std::array kFeatureNames{
+    std::pair{kBias, "bias"},
+    std::pair{kSoftcap, "softcap"},
+    std::pair{kAlibi, "alibi_slopes"},
+    std::pair{kSinks, "sinks"},
+    std::pair{kDropout, "dropout"},
+    std::pair{kDenseMask, "a dense mask"},
+    std::pair{kLongExpression, "a mask that combines more than 15 others"},
+    std::pair{kHugeOutput, "2^30 tiles of queries"},
+};
+
+// Empty if the back end has all that the call asks for.
+std::string what_it_lacks(const Backend& backend, const CheckedCall& call) {
+  const Problem& problem = call.problem;
+  if ((backend.dtypes >> problem.q.dtype & 1) == 0) return dtype_name(problem.q.dtype);
+  for (const int size : {problem.q.size, problem.v.size}) {
+    if (size < backend.min_head_size || size > backend.max_head_size) return join("head size ", size);
+  }
+  std::string lacking;
+  for (const auto& [feature, name] : kFeatureNames) {
+    if ((call.features & ~backend.features & feature) != 0) lacking += join(lacking.empty() ? "" : " or ", name);
+  }
+  return lacking;
+}
+
+}  // namespace
+
+const Backend& backend_by_id(int id) {
+  const auto* found = std::ranges::find(kBackends, id, &Backend::id);
+  if (found == kBackends.end()) bad_value("backend is ", id, "; it must be a spanattn_backend");
+  return *found;
+}
+
+Choice choose_backend(const CheckedCall& call) {
+  const bool is_forced = call.given.backend != SPANATTN_AUTO;
+  const auto candidates = is_forced ? std::span(&backend_by_id(call.given.backend), 1) : std::span(kBackends);
+  Choice choice;
+  for (const Backend& backend : candidates) {
+    if (const std::string why = backend.why_unusable(call.problem.device); !why.empty()) {
+      choice.reason = join(backend.name, " cannot run on ", device_name(call.problem.device), ": ", why);
+    } else if (const std::string lacking = what_it_lacks(backend, call); !lacking.empty()) {
+      choice.reason = join(backend.name, " does not support ", lacking);
+      choice.is_fallback = true;
+    } else {
+      choice.backend = &backend;
+      if (choice.reason.empty()) choice.reason = is_forced ? "it was asked for" : "it is the fastest on this device";
+      return choice;
+    }
+  }
+  throw Failure(SPANATTN_UNSUPPORTED, "the forced backend " + choice.reason);
+}
+
+}  // namespace spanattn::api

@@ -1,0 +1,219 @@
+#include "api/mask.hpp"
+
+#include <array>
+
+#include "api/expression.hpp"
+#include "api/views.hpp"
+
+namespace spanattn::api {
+namespace {
+
+// Each packed sequence and padded row takes up to two of a plan's segments, which an int counts.
+constexpr int64_t kMaxSequences = (int64_t{1} << 30) - 2;
+
+void need_integers(Argument argument, std::initializer_list<int64_t> shape, const char* layout) {
+  argument.need_dtype({SPANATTN_INT32, SPANATTN_INT64});
+  argument.need_shape(shape, layout);
+}
+
+void check_spans(const spanattn_term& term) {
+  Argument{"q_ranges", term.q_ranges}.need_rank(2, 2, "[spans, 2]");
+  const int64_t count = term.q_ranges.shape[0];
+  need_integers({"q_ranges", term.q_ranges}, {count, 2}, "[spans, 2]");
+  need_integers({"k_ranges", term.k_ranges}, {count, 2}, "[spans of q_ranges, 2]");
+  if (is_given(term.kinds)) need_integers({"kinds", term.kinds}, {count}, "[spans of q_ranges]");
+}
+
+void check_blocks(const spanattn_term& term, spanattn_extent extent) {
+  if (term.tokens != 0 && (term.tokens != extent.queries || term.tokens != extent.keys)) {
+    bad_value("the neighborhood mask was made for ", term.tokens, " tokens, but there are ", extent.queries,
+              " queries and ", extent.keys, " keys");
+  }
+  if (term.block_queries < 1 || term.block_keys < 1) {
+    bad_value("block_size is (", term.block_queries, ", ", term.block_keys, "); both must be at least 1");
+  }
+  const Argument keep{"keep", term.map};
+  keep.need_dtype({SPANATTN_BOOL});
+  keep.need_rank(2, 4, "[(batch), (heads), query blocks, key blocks]");
+  const std::array needed{extent.batch, extent.heads, ceil_div(extent.queries, term.block_queries),
+                          ceil_div(extent.keys, term.block_keys)};
+  for (int axis = 1; axis <= term.map.rank; ++axis) {
+    if (keep.from_end(axis) != needed[4 - axis] && (axis <= 2 || keep.from_end(axis) != 1)) {
+      bad_value("keep has shape ", keep.shape(), "; with block_size (", term.block_queries, ", ", term.block_keys,
+                ") it must be [(batch), (heads), query blocks, key blocks] = ", shape_text(needed),
+                ", where batch and heads may be 1");
+    }
+  }
+}
+
+bool is_readable(const spanattn_tensor& tensor) { return is_given(tensor) && tensor.device.type == SPANATTN_HOST; }
+
+// `is_rising`: each value must also reach the one before it.
+void check_vector(Argument argument, int64_t highest, const char* what, bool is_rising) {
+  if (!is_readable(argument.tensor)) return;
+  const plan::Integers values = integers_of(argument.tensor);
+  for (int64_t n = 0; n < argument.tensor.shape[0]; ++n) {
+    if (values[n] < 0 || values[n] > highest) {
+      bad_value(argument.name, "[", n, "] is ", values[n], "; it must lie between 0 and ", what, highest);
+    }
+    if (is_rising && n > 0 && values[n] < values[n - 1]) {
+      bad_value(argument.name, "[", n, "] is ", values[n], " after ", values[n - 1],
+                "; cumulative lengths must not decrease");
+    }
+  }
+}
+
+void check_ranges(Argument argument, int64_t tokens) {
+  if (!is_readable(argument.tensor)) return;
+  const plan::Integers begin = integers_of(argument.tensor, 0);
+  const plan::Integers end = integers_of(argument.tensor, 1);
+  for (int64_t n = 0; n < argument.tensor.shape[0]; ++n) {
+    if (begin[n] < 0 || end[n] < begin[n] || end[n] > tokens) {
+      bad_value(argument.name, "[", n, "] is [", begin[n], ", ", end[n], "); it needs 0 <= begin <= end <= ", tokens);
+    }
+  }
+}
+
+}  // namespace
+
+plan::Integers integers_of(const spanattn_tensor& tensor, int column) {
+  if (!is_given(tensor) || tensor.data == nullptr) return {};
+  const bool is_wide = tensor.dtype == SPANATTN_INT64;
+  const int64_t offset = column == 0 ? 0 : column * tensor.strides[1] * (is_wide ? 8 : 4);
+  return {static_cast<const char*>(tensor.data) + offset, tensor.strides[0], is_wide};
+}
+
+template <class Visit>
+void CheckedMask::for_each_tensor(const Visit& visit) const {
+  const auto if_given = [&](const char* name, const spanattn_tensor& tensor) {
+    if (is_given(tensor)) visit(Argument{name, tensor});
+  };
+  if_given("cu_seqlens_q", mask_.cu_seqlens_q);
+  if_given("cu_seqlens_k", mask_.cu_seqlens_k);
+  if_given("q_lens", mask_.q_lens);
+  if_given("k_lens", mask_.k_lens);
+  for (const spanattn_term& term : terms_) {
+    if_given(term.kind == SPANATTN_DENSE ? "the dense mask" : "keep", term.map);
+    if_given("q_ranges", term.q_ranges);
+    if_given("k_ranges", term.k_ranges);
+    if_given("kinds", term.kinds);
+  }
+}
+
+CheckedMask::CheckedMask(const spanattn_mask* mask, spanattn_extent extent) : extent_(extent) {
+  const std::array sizes{extent.batch, extent.queries, extent.keys, extent.heads};
+  if (std::ranges::any_of(sizes, [](int64_t size) { return size < 0 || size > plan::kMaxTokens; }) ||
+      extent.batch * std::max(extent.queries, extent.keys) > plan::kMaxTokens) {
+    bad_value("[batch, queries, keys, heads] is ", shape_text(sizes),
+              "; none may be negative, and a tensor must have under 2^31 tokens");
+  }
+  if (mask == nullptr) return;
+  mask_ = read_struct("mask", mask);
+  if (mask_.term_count < 0) bad_value("mask.term_count is ", mask_.term_count, "; it must not be negative");
+  const char* term = reinterpret_cast<const char*>(mask_.terms);
+  for (int n = 0; n < mask_.term_count; ++n, term += terms_.back().size) {
+    terms_.push_back(read_struct("mask.terms[]", reinterpret_cast<const spanattn_term*>(term)));
+  }
+  check_layout();
+  check_terms();
+  for_each_tensor([](Argument argument) { argument.need_data(); });
+}
+
+void CheckedMask::check_layout() const {
+  const bool is_packed = is_given(mask_.cu_seqlens_q) || is_given(mask_.cu_seqlens_k);
+  const bool is_padded = is_given(mask_.q_lens) || is_given(mask_.k_lens);
+  if (is_packed) {
+    if (is_padded) bad_value("the mask has both cu_seqlens and lengths; give one or the other");
+    if (extent_.batch != 1) bad_value("a packed mask needs a batch of one, but the batch is ", extent_.batch);
+    Argument{"cu_seqlens_q", mask_.cu_seqlens_q}.need_rank(1, 1, "[sequences + 1]");
+    const int64_t count = mask_.cu_seqlens_q.shape[0];
+    if (count == 0) bad_value("cu_seqlens_q is empty; it must be [sequences + 1]");
+    need_integers({"cu_seqlens_q", mask_.cu_seqlens_q}, {count}, "[sequences + 1]");
+    need_integers({"cu_seqlens_k", mask_.cu_seqlens_k}, {count}, "as long as cu_seqlens_q");
+  }
+  if (is_given(mask_.q_lens)) need_integers({"q_lens", mask_.q_lens}, {extent_.batch}, "[batch]");
+  if (is_given(mask_.k_lens)) need_integers({"k_lens", mask_.k_lens}, {extent_.batch}, "[batch]");
+  if ((is_packed || is_padded) && sequences() > kMaxSequences) {
+    bad_value("the mask has ", sequences(), " sequences; it may have at most ", kMaxSequences);
+  }
+}
+
+void CheckedMask::check_terms() const {
+  std::vector<bool> holds_dense;  // for each operand on the stack
+  int64_t spans = 0;
+  for (const spanattn_term& term : terms_) {
+    switch (term.kind) {
+      case SPANATTN_BAND:
+        if (term.align != SPANATTN_BOTTOM_RIGHT && term.align != SPANATTN_TOP_LEFT) {
+          bad_value("a band's align is ", term.align, "; it must be a spanattn_align");
+        }
+        break;
+      case SPANATTN_SPANS:
+        check_spans(term);
+        if (term.q_ranges.shape[0] > INT32_MAX - spans) bad_value("q_ranges is too long: a mask has under 2^31 spans");
+        spans += term.q_ranges.shape[0];
+        break;
+      case SPANATTN_BLOCKS: check_blocks(term, extent_); break;
+      case SPANATTN_DENSE: {
+        const Argument dense{"the dense mask", term.map};
+        if (term.map.dtype != SPANATTN_BOOL) dense.need_floating();
+        dense.need_broadcast_to_scores(extent_);
+        break;
+      }
+      case SPANATTN_AND:
+      case SPANATTN_OR: {
+        if (holds_dense.size() < 2) bad_value("mask.terms is not postfix: an AND or OR lacks an operand");
+        const bool either = holds_dense.back() || holds_dense[holds_dense.size() - 2];
+        if (either && term.kind == SPANATTN_OR) bad_value("an operand of OR holds a dense mask; apply it with AND");
+        holds_dense.pop_back();
+        holds_dense.back() = either;
+        continue;
+      }
+      default: bad_value("a term's kind is ", term.kind, "; it must be a spanattn_term_kind");
+    }
+    holds_dense.push_back(term.kind == SPANATTN_DENSE);
+  }
+  if (holds_dense.size() > 1) bad_value("mask.terms is not postfix: ", holds_dense.size(), " operands are left over");
+}
+
+void CheckedMask::need_device(spanattn_device device) const {
+  for_each_tensor([&](Argument argument) { argument.need_device(device); });
+}
+
+void CheckedMask::check_values() const {
+  check_vector({"cu_seqlens_q", mask_.cu_seqlens_q}, extent_.queries, "the number of queries, ", true);
+  check_vector({"cu_seqlens_k", mask_.cu_seqlens_k}, extent_.keys, "the number of keys, ", true);
+  check_vector({"q_lens", mask_.q_lens}, extent_.queries, "the number of queries, ", false);
+  check_vector({"k_lens", mask_.k_lens}, extent_.keys, "the number of keys, ", false);
+  for (const spanattn_term& term : terms_) {
+    if (term.kind != SPANATTN_SPANS) continue;
+    check_ranges({"q_ranges", term.q_ranges}, extent_.queries);
+    check_ranges({"k_ranges", term.k_ranges}, extent_.keys);
+    check_vector({"kinds", term.kinds}, SPANATTN_SPAN_CAUSAL | SPANATTN_SPAN_INVERSE_CAUSAL, "", false);
+  }
+}
+
+int64_t CheckedMask::sequences() const {
+  return is_given(mask_.cu_seqlens_q) ? mask_.cu_seqlens_q.shape[0] - 1 : extent_.batch;
+}
+
+bool CheckedMask::has_dense_term() const {
+  return std::ranges::any_of(terms_, [](const spanattn_term& term) { return term.kind == SPANATTN_DENSE; });
+}
+
+plan::Geometry CheckedMask::geometry() const {
+  const bool is_packed = is_given(mask_.cu_seqlens_q);
+  plan::Geometry geometry;
+  geometry.heads = static_cast<int>(extent_.heads);
+  geometry.batch = {.rows = static_cast<int>(extent_.batch),
+                    .queries = static_cast<int>(extent_.queries),
+                    .keys = static_cast<int>(extent_.keys),
+                    .packed_sequences = is_packed ? static_cast<int>(sequences()) : 0,
+                    .is_packed = is_packed,
+                    .q_bounds = integers_of(is_packed ? mask_.cu_seqlens_q : mask_.q_lens),
+                    .k_bounds = integers_of(is_packed ? mask_.cu_seqlens_k : mask_.k_lens)};
+  compile_expression(terms_, geometry);
+  return geometry;
+}
+
+}  // namespace spanattn::api

@@ -1,0 +1,40 @@
+// Validating a mask.
+#pragma once
+
+#include <spanattn/spanattn.h>
+
+#include <vector>
+
+#include "plan/geometry.hpp"
+
+namespace spanattn::api {
+
+// A copy of the caller's mask whose structure, dtypes and shapes fit the extent.
+class CheckedMask {
+ public:
+  // A null mask shows every cell.
+  CheckedMask(const spanattn_mask* mask, spanattn_extent extent);
+
+  void need_device(spanattn_device device) const;
+  // Reads the tensors that lie on the host.
+  void check_values() const;
+
+  [[nodiscard]] int64_t sequences() const;
+  [[nodiscard]] bool has_dense_term() const;
+  [[nodiscard]] plan::Geometry geometry() const;
+
+ private:
+  template <class Visit>
+  void for_each_tensor(const Visit& visit) const;
+  void check_layout() const;
+  void check_terms() const;
+
+  spanattn_extent extent_;
+  spanattn_mask mask_{};
+  std::vector<spanattn_term> terms_;
+};
+
+// One column of a vector or matrix of int32 or int64. Null if the tensor is absent.
+plan::Integers integers_of(const spanattn_tensor& tensor, int column = 0);
+
+}  // namespace spanattn::api

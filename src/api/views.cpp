@@ -1,0 +1,85 @@
+#include "api/views.hpp"
+
+#include <array>
+
+namespace spanattn::api {
+
+const char* dtype_name(int dtype) {
+  switch (dtype) {
+    case SPANATTN_ABSENT: return "absent";
+    case SPANATTN_BFLOAT16: return "bfloat16";
+    case SPANATTN_FLOAT16: return "float16";
+    case SPANATTN_FLOAT32: return "float32";
+    case SPANATTN_FLOAT64: return "float64";
+    case SPANATTN_INT32: return "int32";
+    case SPANATTN_INT64: return "int64";
+    case SPANATTN_BOOL: return "bool";
+    default: return "of an unsupported dtype";
+  }
+}
+
+std::string device_name(spanattn_device device) {
+  if (device.type == SPANATTN_HOST) return "cpu";
+  return join(device.type == SPANATTN_CUDA ? "cuda:" : "non-CUDA device ", device.index);
+}
+
+std::string shape_text(std::span<const int64_t> shape) {
+  std::string text;
+  for (const int64_t size : shape) text += join(text.empty() ? "" : ", ", size);
+  return "[" + text + "]";
+}
+
+std::span<const int64_t> shape_of(const spanattn_tensor& tensor) {
+  return std::span(tensor.shape).first(std::clamp(tensor.rank, 0, 4));
+}
+
+void Argument::need_rank(int lowest, int highest, const char* layout) const {
+  if (!is_given(tensor)) bad_value(name, " is absent; it must be ", layout);
+  if (tensor.rank < lowest || tensor.rank > highest) {
+    bad_value(name, " has ", tensor.rank, " dimensions; it must be ", layout);
+  }
+  if (std::ranges::any_of(shape_of(tensor), [](int64_t size) { return size < 0; })) {
+    bad_value(name, " has shape ", shape(), "; no size may be negative");
+  }
+}
+
+void Argument::need_dtype(std::initializer_list<int> dtypes) const {
+  if (std::ranges::find(dtypes, tensor.dtype) != dtypes.end()) return;
+  std::string allowed;
+  for (const int dtype : dtypes) allowed += join(allowed.empty() ? "" : " or ", dtype_name(dtype));
+  bad_type(name, " is ", dtype_name(tensor.dtype), "; it must be ", allowed);
+}
+
+void Argument::need_shape(std::span<const int64_t> needed, const char* layout) const {
+  const auto rank = static_cast<int>(needed.size());
+  need_rank(rank, rank, layout);
+  if (!std::ranges::equal(shape_of(tensor), needed)) {
+    bad_value(name, " has shape ", shape(), "; it must be ", layout, " = ", shape_text(needed));
+  }
+}
+
+void Argument::need_broadcast_to_scores(spanattn_extent extent) const {
+  need_rank(0, 4, "broadcastable to [batch, heads, queries, keys]");
+  const std::array scores{extent.batch, extent.heads, extent.queries, extent.keys};
+  for (int axis = 1; axis <= tensor.rank; ++axis) {
+    if (from_end(axis) != 1 && from_end(axis) != scores[4 - axis]) {
+      bad_value(name, " has shape ", shape(), "; it must broadcast to [batch, heads, queries, keys] = ",
+                shape_text(scores));
+    }
+  }
+}
+
+void Argument::need_device(spanattn_device device) const {
+  if (tensor.device.type != device.type || (device.type != SPANATTN_HOST && tensor.device.index != device.index)) {
+    bad_value(name, " is on ", device_name(tensor.device), "; it must be on the call's device, ", device_name(device));
+  }
+}
+
+void Argument::need_data() const {
+  const bool is_empty = std::ranges::any_of(shape_of(tensor), [](int64_t size) { return size == 0; });
+  if (tensor.data == nullptr && !is_empty && tensor.device.type != SPANATTN_OTHER_DEVICE) {
+    bad_value(name, " has shape ", shape(), " but its data is null");
+  }
+}
+
+}  // namespace spanattn::api

@@ -1,0 +1,55 @@
+// Reading the caller's structs, and the checks and words that all their tensors share.
+#pragma once
+
+#include <spanattn/spanattn.h>
+
+#include <algorithm>
+#include <cstring>
+#include <initializer_list>
+#include <span>
+#include <string>
+
+#include "core/error.hpp"
+
+namespace spanattn::api {
+
+// Copies a struct that may come from a later header. Fields that this library lacks must be zero: none is ignored.
+template <class Struct>
+Struct read_struct(const char* name, const Struct* given) {
+  if (given == nullptr) bad_value(name, " is null");
+  if (given->size < sizeof(Struct)) {
+    bad_value(name, ".size is ", given->size, "; set it to the struct's size, ", sizeof(Struct));
+  }
+  const std::span bytes(reinterpret_cast<const char*>(given), given->size);
+  if (!std::ranges::all_of(bytes.subspan(sizeof(Struct)), [](char byte) { return byte == 0; })) {
+    bad_value(name, " sets fields that this version of spanattn does not have");
+  }
+  return *given;
+}
+
+inline bool is_given(const spanattn_tensor& tensor) { return tensor.dtype != SPANATTN_ABSENT; }
+
+const char* dtype_name(int dtype);
+std::string device_name(spanattn_device device);
+std::string shape_text(std::span<const int64_t> shape);
+std::span<const int64_t> shape_of(const spanattn_tensor& tensor);
+
+// A tensor with the name by which its caller knows it. Each check throws a message that starts with that name.
+struct Argument {
+  const char* name;
+  const spanattn_tensor& tensor;
+
+  // Also refuses negative sizes. Call it before reading the shape.
+  void need_rank(int lowest, int highest, const char* layout) const;
+  void need_dtype(std::initializer_list<int> dtypes) const;
+  void need_floating() const { need_dtype({SPANATTN_BFLOAT16, SPANATTN_FLOAT16, SPANATTN_FLOAT32, SPANATTN_FLOAT64}); }
+  void need_shape(std::span<const int64_t> shape, const char* layout) const;
+  void need_broadcast_to_scores(spanattn_extent extent) const;
+  void need_device(spanattn_device device) const;
+  void need_data() const;
+
+  [[nodiscard]] int64_t from_end(int axis) const { return tensor.shape[tensor.rank - axis]; }
+  [[nodiscard]] std::string shape() const { return shape_text(shape_of(tensor)); }
+};
+
+}  // namespace spanattn::api

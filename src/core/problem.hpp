@@ -1,0 +1,46 @@
+// A validated call, as every back end receives it.
+#pragma once
+
+#include <spanattn/spanattn.h>
+
+#include <cstdint>
+
+#include "plan/geometry.hpp"
+
+namespace spanattn {
+
+// [batch, tokens, heads, size]. Strides count elements.
+struct TokenTensor {
+  void* data = nullptr;
+  int dtype = SPANATTN_ABSENT;
+  int batch = 0;
+  int tokens = 0;
+  int heads = 0;
+  int size = 0;
+  int64_t batch_stride = 0;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+  int64_t element_stride = 0;
+
+  [[nodiscard]] SPANATTN_HD int64_t vectors() const { return int64_t{batch} * tokens * heads; }
+  [[nodiscard]] SPANATTN_HD int64_t offset(int b, int token, int head) const {
+    return b * batch_stride + token * token_stride + head * head_stride;
+  }
+};
+
+struct Problem {
+  TokenTensor q, k, v, out;
+  TokenTensor lse;  // of size 1; its data may be null
+  double scale = 0;
+  plan::Geometry geometry;
+  spanattn_device device{};
+  void* stream = nullptr;
+};
+
+// What a back end needs from the caller to run a problem.
+struct Requirements {
+  plan::TileShape tile;
+  size_t workspace_bytes = 0;
+};
+
+}  // namespace spanattn

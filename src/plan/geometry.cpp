@@ -1,0 +1,27 @@
+#include "plan/geometry.hpp"
+
+#include <utility>
+
+namespace spanattn::plan {
+namespace {
+
+Band::Bounds mirrored(Band::Bounds bounds) { return {-bounds.upper, -bounds.lower}; }
+Band mirrored(const Band& band) { return {mirrored(band.top_left), mirrored(band.bottom_right)}; }
+
+}  // namespace
+
+Geometry Geometry::transposed() const {
+  Geometry result = *this;
+  std::swap(result.batch.queries, result.batch.keys);
+  std::swap(result.batch.q_bounds, result.batch.k_bounds);
+  result.band = mirrored(band);
+  for (Leaf& leaf : result.pattern.leaves) {
+    leaf.band = mirrored(leaf.band);
+    std::swap(leaf.blocks.query_stride, leaf.blocks.key_stride);
+    std::swap(leaf.blocks.block.queries, leaf.blocks.block.keys);
+  }
+  for (SpanSource& source : result.span_sources) source.is_transposed = !source.is_transposed;
+  return result;
+}
+
+}  // namespace spanattn::plan

@@ -1,0 +1,43 @@
+#include "plan/host_planner.hpp"
+
+#include <algorithm>
+#include <vector>
+
+#include "plan/work.hpp"
+
+namespace spanattn::plan {
+
+void plan_on_host(const Geometry& geometry, const Plan& plan) {
+  SoloTeam team;
+  if (!plan.batch.is_uniform()) make_segments(plan, team);
+
+  if (plan.bin_count > 0) std::fill_n(plan.bin_ends, plan.bin_count + 1, 0);
+  int id = 0;
+  for (const SpanSource& source : geometry.span_sources) {
+    for (int n = 0; n < source.count; ++n) count_span(plan, read_span(source, n, plan.batch), id++, {});
+  }
+  scan_bins(plan, team);
+  for (id = 0; id < plan.span_count; ++id) bin_span(plan, id, {});
+
+  const int64_t rows = plan.pattern_heads * plan.pattern_rows;
+  for (int64_t row = 0; row < rows; ++row) plan_row(plan, geometry.band, geometry.pattern, row, team);
+  for (int64_t row = 0; row < rows; ++row) order_row(plan, row);
+}
+
+TileCounts count_tiles(const Geometry& geometry, TileShape tile) {
+  std::vector<Span> memory(ceil_div(Plan(geometry, tile, nullptr).bytes, sizeof(Span)));  // Span is the most aligned
+  const Plan plan(geometry, tile, memory.data());
+  plan_on_host(geometry, plan);
+
+  const WorkOrder order{.band = geometry.band, .heads = std::max(plan.pattern_heads, 1)};
+  const int heads_alike = geometry.heads / order.heads;
+  TileCounts counts;
+  for (int ticket = 0; ticket < order.count_tickets(plan); ++ticket) {
+    const WorkItem item = order.item(plan, ticket);
+    for_each_tile(item, item.region.queries, tile.keys,
+                  [&](const TileVisit& visit) { (visit.tests == 0 ? counts.full : counts.partial) += heads_alike; });
+  }
+  return counts;
+}
+
+}  // namespace spanattn::plan

@@ -1,0 +1,91 @@
+// What a plan holds, and where. It has no pointers inside, and its size follows from shapes alone.
+//
+// A segment is a sequence, or a stretch of queries outside every sequence. A row is one query tile of a segment. A
+// row's strips say which key tiles the pattern touches, 32 tiles to a word.
+#pragma once
+
+#include <cstddef>
+
+#include "plan/geometry.hpp"
+
+namespace spanattn::plan {
+
+inline constexpr int kTilesPerWord = 32;
+
+// "Longest first" holds among this many neighbours. Sorting further would scatter a long row's keys out of the cache.
+inline constexpr int kSortWindow = 256;
+
+struct Segment {
+  Sequence sequence;
+  int first_row = 0;
+};
+
+struct alignas(16) Span {
+  Region region;
+  int leaf = 0;
+};
+
+// A range of Plan::span_ids.
+struct SpanList {
+  uint32_t first = 0;
+  int count = 0;
+
+  SPANATTN_HD bool operator==(const SpanList& other) const { return first == other.first && count == other.count; }
+};
+
+// Consecutive words that are alike.
+struct Strip {
+  Interval words;
+  uint32_t visit = 0;
+  uint32_t partial = 0;  // the visited tiles whose cells must be tested
+  SpanList spans;        // holds every span that touches a partial tile
+};
+
+struct Row {
+  int strip_count = 0;
+  int tile_count = 0;
+};
+
+struct Plan {
+  // A list this short is tested as it is, one span a lane.
+  static constexpr int kShortList = 32;
+
+  Plan() = default;
+  // Lays the plan out in `memory`, which may be null to learn `bytes`. Fills nothing in.
+  Plan(const Geometry& geometry, TileShape tile, void* memory);
+
+  Batch batch;
+  TileShape tile;
+  size_t bytes = 0;
+  int64_t max_rows = 0;  // of the whole batch
+
+  // Null for a uniform batch. Longest first; one more entry ends the last one's rows.
+  int segment_count = 0;
+  Segment* segments = nullptr;
+  Sequence* unsorted_sequences = nullptr;
+
+  // Null without a pattern. Indexed [pattern head][pattern row]: heads and batch rows that see the same share them.
+  int pattern_heads = 0;
+  int64_t pattern_rows = 0;
+  bool shares_batch_rows = false;
+  int strips_per_row = 0;
+  Row* rows = nullptr;
+  int* row_order = nullptr;  // per segment, its query tiles from longest to shortest
+  Strip* strips = nullptr;
+
+  int span_count = 0;
+  Span* spans = nullptr;
+  // Three parts: every span; the bins' lists; the strips' lists. A list that does not fit gives way to the wider list
+  // that it would have been drawn from, which is slower and as exact.
+  uint32_t* span_ids = nullptr;
+  uint32_t list_capacity = 0;  // of the second part, and of the third
+  // A bin lists the spans that touch tile.queries rows of the token axis. None if all spans make a short list.
+  int bin_count = 0;
+  uint64_t* bin_ends = nullptr;  // one more entry counts the ids that strips have taken
+
+  [[nodiscard]] SPANATTN_HD int64_t row_index(const Segment& segment, int head) const {
+    return (pattern_heads > 1 ? head * pattern_rows : 0) + (shares_batch_rows ? 0 : segment.first_row);
+  }
+};
+
+}  // namespace spanattn::plan

@@ -1,0 +1,115 @@
+// Lengths or offsets -> segments. Whatever the values, the segments cover each query exactly once.
+#pragma once
+
+#include "plan/plan.hpp"
+
+namespace spanattn::plan {
+
+// Where `index` stands when `window` is sorted by falling cost; of equal costs the later comes first.
+template <class CostOf>
+SPANATTN_HD int rank_by_cost(int index, Interval window, const CostOf& cost_of) {
+  const int cost = cost_of(index);
+  int rank = 0;
+  for (int other = window.begin; other < window.end; ++other) {
+    const int other_cost = cost_of(other);
+    rank += other_cost > cost || (other_cost == cost && other > index) ? 1 : 0;
+  }
+  return rank;
+}
+
+SPANATTN_HD Interval sort_window(int index, int count) {
+  return Interval{0, count}.slice(index / kSortWindow * kSortWindow, kSortWindow);
+}
+
+// Offset s ends entry s and begins entry s + 1; the first and last entries are the tokens outside every sequence.
+template <class Team>
+SPANATTN_HD void read_packed(const Plan& plan, Team& team) {
+  const Batch& batch = plan.batch;
+  Sequence* sequences = plan.unsorted_sequences;
+  const int last = batch.packed_sequences;
+  int q_highest = 0;
+  int k_highest = 0;
+  for (int64_t first = 0; first <= last; first += team.size()) {
+    const int64_t s = first + team.rank();
+    const int q = team.inclusive_max(s <= last ? clamp_to(batch.q_bounds[s], 0, batch.queries) : 0, q_highest);
+    const int k = team.inclusive_max(s <= last ? clamp_to(batch.k_bounds[s], 0, batch.keys) : 0, k_highest);
+    if (s > last) continue;
+    if (s == 0) {
+      sequences[0] = {0, {0, q}, {}};
+    } else {
+      sequences[s].queries.end = q;
+      sequences[s].keys.end = k;
+    }
+    if (s == last) {
+      sequences[s + 1] = {0, {q, batch.queries}, {}};
+    } else {
+      sequences[s + 1].batch = 0;
+      sequences[s + 1].queries.begin = q;
+      sequences[s + 1].keys.begin = k;
+    }
+  }
+}
+
+template <class Team>
+SPANATTN_HD void read_padded(const Plan& plan, Team& team) {
+  const Batch& batch = plan.batch;
+  for (int b = team.rank(); b < batch.rows; b += team.size()) {
+    const int queries = batch.q_bounds ? clamp_to(batch.q_bounds[b], 0, batch.queries) : batch.queries;
+    const int keys = batch.k_bounds ? clamp_to(batch.k_bounds[b], 0, batch.keys) : batch.keys;
+    plan.unsorted_sequences[b] = {b, {0, queries}, {0, keys}};
+    plan.unsorted_sequences[batch.rows + b] = {b, {queries, batch.queries}, {}};
+  }
+}
+
+// One team makes all segments.
+template <class Team>
+SPANATTN_HD void make_segments(const Plan& plan, Team& team) {
+  if (plan.batch.is_packed) {
+    read_packed(plan, team);
+  } else {
+    read_padded(plan, team);
+  }
+  team.sync();
+
+  const Sequence* unsorted = plan.unsorted_sequences;
+  for (int s = team.rank(); s < plan.segment_count; s += team.size()) {
+    const Interval window = sort_window(s, plan.segment_count);
+    const int rank = rank_by_cost(s, window, [&](int other) { return unsorted[other].keys.size(); });
+    plan.segments[window.begin + rank].sequence = unsorted[s];
+  }
+  team.sync();
+
+  uint64_t rows = 0;
+  for (int first = 0; first <= plan.segment_count; first += team.size()) {
+    const int s = first + team.rank();
+    const int queries = s < plan.segment_count ? plan.segments[s].sequence.queries.size() : 0;
+    const uint64_t first_row = team.exclusive_sum(ceil_div(queries, plan.tile.queries), rows);
+    if (s <= plan.segment_count) plan.segments[s].first_row = static_cast<int>(first_row);
+  }
+}
+
+SPANATTN_HD int count_rows(const Plan& plan) {
+  return plan.batch.is_uniform() ? static_cast<int>(plan.max_rows) : plan.segments[plan.segment_count].first_row;
+}
+
+// `row` must be below count_rows().
+SPANATTN_HD Segment segment_of(const Plan& plan, int row) {
+  const Batch& batch = plan.batch;
+  if (batch.is_uniform()) {
+    const int tiles = ceil_div(batch.queries, plan.tile.queries);
+    const int b = row / tiles;
+    return {{b, {0, batch.queries}, {0, batch.keys}}, b * tiles};
+  }
+  int low = 0;
+  for (int high = plan.segment_count; high - low > 1;) {
+    const int middle = low + (high - low) / 2;
+    if (plan.segments[middle].first_row <= row) {
+      low = middle;
+    } else {
+      high = middle;
+    }
+  }
+  return plan.segments[low];
+}
+
+}  // namespace spanattn::plan

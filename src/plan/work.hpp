@@ -1,0 +1,95 @@
+// Reading a plan: ticket -> work item -> key tiles. A batch that needs no plan goes through the same functions.
+#pragma once
+
+#include "plan/strips.hpp"
+
+namespace spanattn::plan {
+
+// One query tile of one head.
+struct WorkItem {
+  Sequence sequence;
+  int head = 0;
+  Region region;   // the tile's queries, the sequence's keys, and the band
+  Interval tiles;  // the key tiles that the band touches
+  int tile_count = 0;
+  int strip_count = 0;
+  const Strip* strips = nullptr;  // null without a pattern
+};
+
+// Tickets count through segments; within one, through groups of heads whose keys fit the cache together; within a
+// group, through query tiles from longest to shortest.
+struct WorkOrder {
+  Band band;
+  int heads = 1;
+  int heads_per_key_head = 1;
+  int cached_keys = 0;  // summed over a group's key heads
+
+  [[nodiscard]] SPANATTN_HD int count_tickets(const Plan& plan) const { return count_rows(plan) * heads; }
+
+  [[nodiscard]] SPANATTN_HD WorkItem item(const Plan& plan, int ticket) const {
+    const Segment segment = segment_of(plan, ticket / heads);
+    const Sequence& sequence = segment.sequence;
+    const int query_tiles = ceil_div(sequence.queries.size(), plan.tile.queries);
+    const int key_heads = lesser(cached_keys / greater(sequence.keys.size(), 1), heads / heads_per_key_head);
+    const int group_heads = greater(key_heads, 1) * heads_per_key_head;
+
+    // Counted from the end, so that the last group is a whole one: its short items fill the last wave.
+    const int from_end = (segment.first_row + query_tiles) * heads - 1 - ticket;
+    const int heads_after = from_end / (group_heads * query_tiles) * group_heads;
+    const int in_group = from_end - heads_after * query_tiles;
+    const int width = lesser(group_heads, heads - heads_after);
+    const int shorter_tiles = in_group / width;
+
+    WorkItem item{.sequence = sequence, .head = heads - 1 - heads_after - in_group % width};
+    item.region = band.within(sequence);
+    const int64_t first_row = plan.row_index(segment, item.head);
+    int query_tile = shorter_tiles;
+    if (plan.pattern_heads > 0) {
+      query_tile = plan.row_order[first_row + query_tiles - 1 - shorter_tiles];
+    } else if (item.region.upper >= sequence.keys.end - 1 - sequence.queries.begin) {
+      query_tile = query_tiles - 1 - shorter_tiles;  // open to the right: no later tile is longer
+    }
+    item.region.queries = sequence.queries.slice(query_tile * plan.tile.queries, plan.tile.queries);
+    item.tiles = KeyTiles{sequence.keys, plan.tile.keys}.touching(item.region.touched_keys(item.region.queries));
+    item.tile_count = item.tiles.size();
+    if (plan.pattern_heads > 0) {
+      const Row row = plan.rows[first_row + query_tile];
+      item.tile_count = row.tile_count;
+      item.strip_count = row.strip_count;
+      item.strips = plan.strips + (first_row + query_tile) * plan.strips_per_row;
+    }
+    return item;
+  }
+};
+
+// A key tile, and what must be tested in it.
+struct alignas(16) TileVisit {
+  static constexpr uint32_t kTestBand = 1;  // also set where the sequence ends inside the tile
+  static constexpr uint32_t kTestPattern = 2;
+
+  int first_key = 0;
+  uint32_t tests = 0;
+  SpanList spans;
+};
+
+// Visits the item's tile_count key tiles in rising order. `rows` are those of its queries that the caller owns.
+template <class Visit>
+SPANATTN_HD void for_each_tile(const WorkItem& item, Interval rows, int tile_keys, const Visit& visit) {
+  const Interval open = item.region.full_keys(rows);
+  const int strip_count = item.strips == nullptr ? 1 : item.strip_count;
+  for (int s = 0; s < strip_count; ++s) {
+    const Strip strip = item.strips == nullptr ? Strip{words_of(item.tiles), ~0U, 0, {}} : item.strips[s];
+    for (int word = strip.words.begin; word < strip.words.end; ++word) {
+      for (uint32_t bits = strip.visit & bits_in_word(item.tiles, word); bits != 0; bits &= bits - 1) {
+        const int bit = lowest_bit(bits);
+        const int first_key = item.region.keys.begin + (word * kTilesPerWord + bit) * tile_keys;
+        const bool is_open = open.begin <= first_key && tile_keys <= open.end - first_key;
+        const bool is_partial = (strip.partial >> bit & 1) != 0;
+        visit(TileVisit{first_key, (is_open ? 0 : TileVisit::kTestBand) | (is_partial ? TileVisit::kTestPattern : 0),
+                        strip.spans});
+      }
+    }
+  }
+}
+
+}  // namespace spanattn::plan
