@@ -90,8 +90,8 @@ class Raster:
             following = torch.searchsorted(self.q_offsets, query, right=True)
             # Before the first offset and past the last, both ends are one offset: a sequence without keys.
             first, last = (following - 1).clamp(min=0), following.clamp(max=len(self.q_offsets) - 1)
-            q_begin, q_end = self.q_offsets.take(first), self.q_offsets.take(last)
-            key_begin, key_end = self.k_offsets.take(first), self.k_offsets.take(last)
+            q_begin, q_end = self.q_offsets[first], self.q_offsets[last]
+            key_begin, key_end = self.k_offsets[first], self.k_offsets[last]
             return Rows(first, query - q_begin, key_begin, key_end, query - q_end + key_end)
         q_length = self._lengths(self.geometry.q_lengths, strip.batch, self.extent.queries)
         k_length = self._lengths(self.geometry.k_lengths, strip.batch, self.extent.keys)

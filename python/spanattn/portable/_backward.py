@@ -12,7 +12,7 @@ from spanattn.masks._raster import crop, four_axes
 from spanattn.masks._terms import DENSE
 from spanattn.portable._dropout import drop, dropped_cells
 from spanattn.portable._isolation import finite_part, sum_visible, zero_hidden
-from spanattn.portable._softmax import scale_of, sink_table, softmax
+from spanattn.portable._softmax import head_table, scale_of, softmax
 from spanattn.portable._tiling import Tiling
 
 
@@ -95,6 +95,6 @@ def backward(
 
 def _share_among(sinks: Tensor, dsink: Tensor) -> Tensor:
     """The gradient of each sink, from that of the log of each head's sum of them."""
-    table = sink_table(sinks, dsink.dtype)
+    table = head_table(sinks, dsink.dtype)
     shares = table.softmax(0).masked_fill_(table == -torch.inf, 0)
     return (shares * dsink).to(sinks.dtype).reshape(sinks.shape).contiguous()

@@ -39,7 +39,7 @@ def softmax(tile: Tile, scaled_q: Tensor, k: Tensor, options: Options, with_slop
     keyless = peak == -torch.inf
     sink = None
     if options.sinks is not None:
-        sink = crop(sink_table(options.sinks, tile.dtype).logsumexp(0), tile.strip.heads).view(1, -1, 1, 1)
+        sink = crop(head_table(options.sinks, tile.dtype).logsumexp(0), tile.strip.heads).view(1, -1, 1, 1)
         sink = torch.where(keyless, -torch.inf, sink)
         peak = peak.maximum(sink)
     peak.masked_fill_(keyless, 0)
@@ -55,9 +55,9 @@ def softmax(tile: Tile, scaled_q: Tensor, k: Tensor, options: Options, with_slop
     return Softmax(weights, softcap_slope, lse, keyless, None if sink_weight is None else sink_weight / total)
 
 
-def sink_table(sinks: Tensor, dtype: torch.dtype) -> Tensor:
-    """`[n, H]`."""
-    return torch.atleast_2d(sinks).to(dtype)
+def head_table(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """`[H]` or `[n, H]` as the latter."""
+    return (values if values.dim() == 2 else values[None]).to(dtype)
 
 
 def _add_biases(tile: Tile, scores: Tensor, options: Options) -> None:
@@ -66,7 +66,7 @@ def _add_biases(tile: Tile, scores: Tensor, options: Options) -> None:
         for whole, part in tile.cell_pairs(bias, scores):
             part.add_(whole)
     if options.alibi_slopes is not None:
-        table = torch.atleast_2d(options.alibi_slopes).to(tile.dtype)
+        table = head_table(options.alibi_slopes, tile.dtype)
         sequence = tile.rows.sequence.clamp(max=len(table) - 1)
         slopes = table[sequence, tile.raster.arange(tile.strip.heads).view(1, -1, 1, 1)]
         scores.addcmul_(slopes, (tile.rows.diagonal - tile.key_indices()).abs_().to(tile.dtype), value=-1)

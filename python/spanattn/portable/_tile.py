@@ -61,7 +61,8 @@ class Tile:
 
     def _grouped(self, tensor: Tensor) -> Tensor:
         # The heads that share a key head become rows of one product, so keys are never repeated.
-        return tensor.unflatten(1, (len(self.key_heads), tensor.shape[1] // len(self.key_heads))).flatten(2, 3)
+        batch, heads, queries, size = tensor.shape
+        return tensor.view(batch, len(self.key_heads), heads // len(self.key_heads) * queries, size)
 
     def _key_pairs(self, tensor: Tensor, of_keys: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         for run, part in zip(self.runs, of_keys.split([len(run) for run in self.runs], 2), strict=True):

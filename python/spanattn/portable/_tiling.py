@@ -33,7 +33,7 @@ class Tiling:
         batch, queries, heads, head_size = q.shape
         _, keys, key_heads, value_size = v.shape
         self.raster = Raster(geometry, Extent(batch, queries, keys, heads), q.device)
-        self.dtype = working_dtype(q, order_varies=options.deterministic and self.raster.has_layout and not q.is_cpu)
+        self.dtype = _working_dtype(q, order_varies=options.deterministic and self.raster.has_layout and not q.is_cpu)
         self._deterministic = options.deterministic
         self._group = heads // max(key_heads, 1)
         self._token_elements = head_size + value_size
@@ -88,7 +88,7 @@ class Tiling:
         return []
 
 
-def working_dtype(q: Tensor, order_varies: bool = False) -> torch.dtype:
+def _working_dtype(q: Tensor, order_varies: bool) -> torch.dtype:
     """float32, unless only float64 gives the promised result.
 
     Where sums must not depend on their order, float64 moves the difference far below the results' last bit. It also
