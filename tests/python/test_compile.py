@@ -1,0 +1,120 @@
+"""The operators under torch.compile and torch's own checks."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import spanattn
+from checks import assert_identical, differentiate
+from spanattn import masks
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(function, **options):
+    return torch.compile(function, fullgraph=True, backend="aot_eager", **options)
+
+
+def assert_same_passes(first, second, q, k, v, *rest):
+    """Two functions of (q, k, v, *rest) give the same out, lse and gradients."""
+    dout, dlse = torch.randn_like(q), torch.randn_like(q[..., 0])
+
+    def passes(function):
+        torch.manual_seed(0)
+        return differentiate(lambda *qkv: function(*qkv, *rest), q, k, v, dout, dlse)
+
+    assert_identical(passes(first), passes(second))
+
+
+def test_one_graph_serves_changing_packed_lengths(target):
+    def layer(q, k, v, cu):
+        return target.attention(q, k, v, masks.packed(cu) & masks.causal(), return_lse=True)
+
+    def compare(cu):
+        assert_same_passes(graph, layer, *target.inputs(None, cu[-1], cu[-1], heads=6), target.tensor(cu))
+
+    graph = compiled(layer, dynamic=True)
+    compare([0, 30, 70])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        compare([0, 60, 70])
+        compare([0, 5, 5, 140, 200])
+
+
+def test_every_mask_can_be_built_inside(target):
+    def layer(q, k, v, lengths, keep):
+        tokens = q.shape[1]
+        either = masks.window(tokens // 4, 0) | masks.blocks(keep, 64) | masks.spans([[0, 9]], [[3, 50]], [1])
+        mask = masks.padded(k_lens=lengths) & either & masks.neighborhood(tokens, 3)
+        return target.attention(q, k, v, mask, return_lse=True)
+
+    graph = compiled(layer)
+    for tokens in (192, 320):
+        keep = target.tensor(torch.rand(tokens // 64, tokens // 64) < 0.3)
+        assert_same_passes(graph, layer, *target.inputs(2, tokens, tokens), target.tensor([tokens, 70]), keep)
+
+
+def test_a_mask_built_outside_follows_its_tensor(target):
+    cu = target.tensor([0, 10, 40])
+
+    def layer(q, k, v, mask):
+        return target.attention(q, k, v, mask, return_lse=True)
+
+    graph, mask = compiled(layer), masks.packed(cu)
+    for middle in (10, 25):
+        cu[1] = middle
+        assert_same_passes(graph, layer, *target.inputs(1, 40, 40), mask)
+
+
+def test_options_and_their_gradients(portable):
+    def layer(q, k, v):
+        # Taken from q, k and v, so that their gradients show in those.
+        bias, sinks, added = q[0, :, 0, :20], k[0, :3, :, 0], v[0, :, 0, 0]
+        options = {"scale": 0.3, "softcap": 5.0, "alibi_slopes": [0.1, 0.2], "dropout_p": 0.2, "return_lse": True}
+        return portable.attention(q, k, v, masks.dense(added) & masks.causal(), bias=bias, sinks=sinks, **options)
+
+    assert_same_passes(compiled(layer), layer, *portable.inputs(1, 12, 20))
+
+
+def test_checkpointing_inside_a_graph(target):
+    def layer(q, k, v):
+        return target.attention(q, k, v, masks.causal(), return_lse=True)
+
+    graph = compiled(lambda *qkv: checkpoint(layer, *qkv, use_reentrant=False))
+    assert_same_passes(graph, layer, *target.inputs(1, 40, 50))
+
+
+class Recorder(TorchDispatchMode):
+    """Keeps the arguments with which the package calls its operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "spanattn":
+            self.calls[operator] = (args, kwargs)
+        return operator(*args, **(kwargs or {}))
+
+
+def test_operators_pass_opcheck(target):
+    q, k, v = (t.transpose(0, 1).requires_grad_() for t in target.inputs(140, 1, 1, 4, 2, size=16, value_size=24))
+    options = {} if target.backend == "sm90" else {"sinks": target.randn(4).requires_grad_(), "softcap": 4.0}
+    with Recorder() as recorder:
+        mask = masks.packed(target.tensor([0, 9, 140])) & masks.causal() & masks.neighborhood(140, 2)
+        target.attention(q, k, v, mask, **options).sum().backward()
+    assert len(recorder.calls) == 3
+    for operator, (args, kwargs) in recorder.calls.items():
+        is_backward = operator is torch.ops.spanattn.attention_backward.default  # which has no gradient of its own
+        with torch.set_grad_enabled(not is_backward):
+            only = {"test_utils": ("test_schema", "test_faketensor")} if is_backward else {}
+            torch.library.opcheck(operator, args, kwargs, **only)
+
+
+def test_meta_tensors_give_shapes():
+    q, v = torch.empty(2, 9, 4, 8, device="meta").half(), torch.empty(2, 9, 2, 5, device="meta").half()
+    out, lse = spanattn.attention(q, q[:, :, :2], v, masks.causal(), return_lse=True, out_dtype=torch.float32)
+    assert (out.shape, out.dtype, lse.shape, lse.dtype) == ((2, 9, 4, 5), torch.float32, (2, 9, 4), torch.float32)

@@ -1,0 +1,77 @@
+"""`backends`, `explain`, and the warning that a fall-back gives."""
+
+import warnings
+
+import pytest
+import torch
+
+import spanattn
+from spanattn import masks
+
+
+def test_backends_lists_the_one_under_test_as_usable(target):
+    assert spanattn.Backend(target.backend, usable=True, reason="") in spanattn.backends()
+
+
+def test_backends_gives_a_reason_for_just_the_unusable_ones():
+    backends = spanattn.backends()
+    assert [backend.name for backend in backends] == ["sm90", "portable"]
+    assert all(backend.usable != bool(backend.reason) for backend in backends)
+    assert torch.cuda.is_available() or not backends[0].usable
+
+
+@pytest.mark.parametrize(
+    ("make_mask", "full", "partial"),
+    [
+        (lambda tensor: None, 16, 0),
+        (lambda tensor: masks.causal(), 6, 4),
+        (lambda tensor: masks.window(0, 0), 0, 4),
+        (lambda tensor: masks.blocks(tensor(torch.eye(4, dtype=torch.bool))), 4, 0),
+        (lambda tensor: masks.spans(tensor([[0, 256]]), tensor([[128, 300]])), 2, 2),
+    ],
+)
+def test_explain_counts_tiles(target, make_mask, full, partial):
+    q, k, v = target.inputs(2, 512, 512, heads=3, size=128)
+    explanation = spanattn.explain(q, k, v, make_mask(target.tensor), backend=target.backend)
+    assert (explanation.backend, explanation.tile_shape) == (target.backend, (128, 128))
+    counts = (explanation.full_tiles, explanation.partial_tiles, explanation.skipped_tiles)
+    assert counts == (6 * full, 6 * partial, 6 * (16 - full - partial))
+    assert target.backend in str(explanation)
+    assert f"{6 * (full + partial)} visited" in str(explanation)
+
+
+def test_explain_refuses_what_attention_refuses(target):
+    with pytest.raises(ValueError, match=r"^softcap"):
+        spanattn.explain(*target.inputs(1, 4, 4), softcap=-1)
+
+
+def test_the_host_runs_portable_without_a_warning():
+    q = torch.zeros(1, 4, 1, 64, dtype=torch.bfloat16)
+    explanation = spanattn.explain(q, q, q)
+    assert explanation.backend == "portable"
+    assert "sm90 cannot run on cpu" in explanation.reason
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        spanattn.attention(q.requires_grad_(), q, q).sum().backward()
+
+
+@pytest.mark.gpu
+def test_sm90_is_the_default_where_it_can_serve():
+    q = torch.randn(1, 200, 2, 64, dtype=torch.bfloat16, device="cuda")
+    assert spanattn.explain(q, q, q).backend == "sm90"
+    assert torch.equal(spanattn.attention(q, q, q), spanattn.attention(q, q, q, backend="sm90"))
+
+
+@pytest.mark.gpu
+def test_falling_back_from_sm90_warns_once_with_the_reason():
+    # No other test falls back for this reason.
+    q = torch.zeros(1, 4, 1, 304, dtype=torch.bfloat16, device="cuda")
+    explanation = spanattn.explain(q, q, q)
+    assert explanation.backend == "portable"
+    assert "head size 304" in explanation.reason
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for backend in ("portable", None, None):
+            spanattn.attention(q, q, q, backend=backend)
+            assert len(caught) == (backend is None)
+    assert explanation.reason in str(caught[0].message)
