@@ -175,8 +175,8 @@ SPANATTN_API const char* spanattn_last_error(void);
 /* SPANATTN_OK if the back end can run on the device; otherwise spanattn_last_error says why not. */
 SPANATTN_API spanattn_status spanattn_check_backend(int32_t backend, spanattn_device device);
 
-/* Validates a call and chooses its back end. Reads no tensor's memory. Of the outputs it needs only out.dtype, and
- * takes q's if that is absent. */
+/* Validates a call and chooses its back end. Reads no tensor's memory. If `out` has rank 0, the sizes hold for a
+ * contiguous one, aligned to 16 bytes, of out.dtype or else q's. */
 SPANATTN_API spanattn_status spanattn_prepare(const spanattn_call* call, spanattn_dispatch* dispatch);
 
 /* Writes the plan of the call's mask into call->plan, on call->stream. Lengths and spans are clamped to the tensors. */

@@ -136,9 +136,9 @@ spanattn_status spanattn_plan(const spanattn_call* call) {
 
 spanattn_status spanattn_forward(const spanattn_call* call) {
   return api::guarded([&] {
-    api::NativeCall native(call);
+    const api::NativeCall native(call);
     const spanattn_call& given = native.checked.given;
-    api::check_outputs(native.checked);
+    if (given.out.rank <= 0) spanattn::bad_value("out is absent; it must have q's shape with v's head size");
     api::check_buffer("workspace", given.workspace, given.workspace_bytes, native.requirements.workspace_bytes);
     if (native.checked.problem.q.vectors() == 0) return;
     native.backend->forward(native.checked.problem, native.plan, given.workspace);

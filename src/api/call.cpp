@@ -106,6 +106,19 @@ TokenTensor check_output(Argument output, std::span<const int64_t> shape, const 
   return token_tensor(output.tensor, q.rank == 4);
 }
 
+void check_outputs(CheckedCall& call) {
+  const spanattn_call& given = call.given;
+  std::array<int64_t, 4> sizes = std::to_array(given.q.shape);
+  sizes[given.q.rank - 1] = call.problem.v.size;
+  const auto shape = std::span(sizes).first(given.q.rank);
+  call.problem.out = check_output({"out", given.out}, shape, "q's shape with v's head size", given.q);
+  if (is_given(given.lse)) {
+    const Argument lse{"lse", given.lse};
+    lse.need_dtype({given.q.dtype == SPANATTN_FLOAT64 ? SPANATTN_FLOAT64 : SPANATTN_FLOAT32});
+    call.problem.lse = check_output(lse, shape.first(shape.size() - 1), "q's shape without its head size", given.q);
+  }
+}
+
 }  // namespace
 
 CheckedCall check_call(const spanattn_call* call) {
@@ -118,6 +131,7 @@ CheckedCall check_call(const spanattn_call* call) {
   problem.k = check_input({"k", given.k}, given.q);
   problem.v = check_input({"v", given.v}, given.q);
   check_shapes(problem);
+  problem.out = problem.q.contiguous(problem.v.size);
   problem.out.dtype = is_given(given.out) ? given.out.dtype : given.q.dtype;
   if (problem.out.dtype != given.q.dtype && problem.out.dtype != SPANATTN_FLOAT32) {
     bad_type("out_dtype is ", dtype_name(given.out.dtype), "; it must be q's, ", dtype_name(given.q.dtype), ", or float32");
@@ -134,20 +148,8 @@ CheckedCall check_call(const spanattn_call* call) {
   // Tickets are ints. A tile has at least 64 queries, but for the last of each of a sequence's two segments.
   const int64_t tiles = extent.batch * extent.queries / 64 + 2 * mask.sequences() + 2;
   if (tiles * extent.heads > INT32_MAX / 2) checked.features |= kHugeOutput;
+  if (given.out.rank > 0) check_outputs(checked);
   return checked;
-}
-
-void check_outputs(CheckedCall& call) {
-  const spanattn_call& given = call.given;
-  std::array<int64_t, 4> sizes = std::to_array(given.q.shape);
-  sizes[given.q.rank - 1] = call.problem.v.size;
-  const auto shape = std::span(sizes).first(given.q.rank);
-  call.problem.out = check_output({"out", given.out}, shape, "q's shape with v's head size", given.q);
-  if (is_given(given.lse)) {
-    const Argument lse{"lse", given.lse};
-    lse.need_dtype({given.q.dtype == SPANATTN_FLOAT64 ? SPANATTN_FLOAT64 : SPANATTN_FLOAT32});
-    call.problem.lse = check_output(lse, shape.first(shape.size() - 1), "q's shape without its head size", given.q);
-  }
 }
 
 void check_buffer(const char* name, const void* memory, size_t bytes, size_t needed) {

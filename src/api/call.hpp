@@ -21,12 +21,11 @@ enum Feature : uint8_t {
 
 struct CheckedCall {
   spanattn_call given;
-  Problem problem;  // of `out` it has only the dtype, until check_outputs
+  Problem problem;  // if the call has no `out` yet, a contiguous one without data stands in
   unsigned features = 0;
 };
 
 CheckedCall check_call(const spanattn_call* call);
-void check_outputs(CheckedCall& call);
 
 // `memory` must be aligned and hold `needed` bytes.
 void check_buffer(const char* name, const void* memory, size_t bytes, size_t needed);

@@ -26,6 +26,12 @@ struct TokenTensor {
   [[nodiscard]] SPANATTN_HD int64_t offset(int b, int token, int head) const {
     return b * batch_stride + token * token_stride + head * head_stride;
   }
+
+  // The layout of a new tensor like this one, with vectors of another size. It has no data yet.
+  [[nodiscard]] TokenTensor contiguous(int new_size) const {
+    const int64_t token = int64_t{heads} * new_size;
+    return {nullptr, dtype, batch, tokens, heads, new_size, token * tokens, token, new_size, 1};
+  }
 };
 
 struct Problem {

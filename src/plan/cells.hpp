@@ -14,40 +14,49 @@ struct CellBits {
   SPANATTN_HD CellBits operator|(CellBits other) const { return {{rows[0] | other.rows[0], rows[1] | other.rows[1]}}; }
 };
 
-class FragmentCells {
- public:
-  static constexpr int kRows = 16;
-  static constexpr int kMaxColumns = 128;
+inline constexpr int kFragmentRows = 16;
+inline constexpr int kMaxFragmentColumns = 128;
 
-  // The warp's rows start `first_row` into the item. Rows past its end repeat the last, which keeps every index valid.
-  SPANATTN_HD FragmentCells(const WorkItem& item, int first_row, int lane, int first_key, int tile_keys)
-      : item_(item), keys_(Interval{first_key, item.region.keys.end}.slice(0, tile_keys)), column_(2 * (lane % 4)) {
+// A lane's bits in those of `columns` that lie in the tile.
+SPANATTN_HD uint32_t column_bits(Interval columns, const TileVisit& tile, int lane) {
+  const auto left_of = [&](int column) {
+    const int count = greater(0, lesser(column, tile.columns));
+    return low_bits(2 * (count >> 3) + greater(0, lesser((count & 7) - 2 * (lane % 4), 2)));
+  };
+  return left_of(columns.end) & ~left_of(columns.begin);
+}
+
+// `first_row` is the warp's, counted from the rows that the visit was made for.
+SPANATTN_HD CellBits band_cells(const TileVisit& tile, int first_row, int lane) {
+  const auto bits_of = [&](int row) { return column_bits({row + tile.lower, row + tile.upper + 1}, tile, lane); };
+  return {{bits_of(first_row + lane / 4), bits_of(first_row + lane / 4 + 8)}};
+}
+
+class PatternCells {
+ public:
+  // `first_row` is the warp's, counted from the item's. Rows past its end repeat the last, which keeps indices valid.
+  SPANATTN_HD PatternCells(const WorkItem& item, const TileVisit& tile, int first_row, int lane)
+      : item_(item), tile_(tile), keys_{tile.first_key, tile.first_key + tile.columns}, lane_(lane) {
     const Interval queries = item.region.queries;
     const auto row_at = [&](int offset) { return queries.begin + lesser(first_row + offset, queries.size() - 1); };
-    warp_rows_ = {row_at(0), row_at(kRows - 1) + 1};
+    warp_rows_ = {row_at(0), row_at(kFragmentRows - 1) + 1};
     rows_[0] = row_at(lane / 4);
     rows_[1] = row_at(lane / 4 + 8);
   }
 
   template <class Team>
-  SPANATTN_HD CellBits visible(const Plan& plan, const Pattern& pattern, const TileVisit& tile, Team& warp) const {
-    const CellBits in_band = of(item_.region);
-    if ((tile.tests & TileVisit::kTestPattern) == 0) return in_band;
-    return in_band & pattern.evaluate([&](const Leaf& leaf, int index) {
-             if (leaf.kind == Leaf::Kind::kBlocks) return of(leaf.blocks);
-             if (leaf.kind == Leaf::Kind::kSpans) return of(plan, tile.spans, index, warp);
-             return of(leaf.band.within(item_.sequence));
-           });
+  SPANATTN_HD CellBits visible(const Plan& plan, const Pattern& pattern, Team& warp) const {
+    return pattern.evaluate([&](const Leaf& leaf, int index) {
+      if (leaf.kind == Leaf::Kind::kBlocks) return of(leaf.blocks);
+      if (leaf.kind == Leaf::Kind::kSpans) return of(plan, tile_.spans, index, warp);
+      return of(leaf.band.within(item_.sequence));
+    });
   }
 
  private:
-  // This thread's bits that lie left of a key.
-  [[nodiscard]] SPANATTN_HD uint32_t left_of(int key) const {
-    const int columns = greater(0, lesser(key, keys_.end) - keys_.begin);
-    return low_bits(2 * (columns >> 3) + greater(0, lesser((columns & 7) - column_, 2)));
+  [[nodiscard]] SPANATTN_HD uint32_t of(Interval keys) const {
+    return column_bits({keys.begin - keys_.begin, keys.end - keys_.begin}, tile_, lane_);
   }
-
-  [[nodiscard]] SPANATTN_HD uint32_t of(Interval keys) const { return left_of(keys.end) & ~left_of(keys.begin); }
 
   [[nodiscard]] SPANATTN_HD CellBits of(const Region& region) const {
     return {{of(region.full_keys({rows_[0], rows_[0] + 1})), of(region.full_keys({rows_[1], rows_[1] + 1}))}};
@@ -85,10 +94,11 @@ class FragmentCells {
   }
 
   const WorkItem& item_;
+  const TileVisit& tile_;
   Interval keys_;
   Interval warp_rows_;
   int rows_[2] = {0, 0};
-  int column_;
+  int lane_;
 };
 
 }  // namespace spanattn::plan

@@ -67,14 +67,19 @@ struct alignas(16) TileVisit {
   static constexpr uint32_t kTestBand = 1;  // also set where the sequence ends inside the tile
   static constexpr uint32_t kTestPattern = 2;
 
-  int first_key = 0;
   uint32_t tests = 0;
+  // The band in small numbers, counted from the tile's corner: lower <= column - row <= upper, and column < columns.
+  int lower = 0;
+  int upper = 0;
+  int columns = 0;
+  int first_key = 0;
   SpanList spans;
 };
 
 // Visits the item's tile_count key tiles in rising order. `rows` are those of its queries that the caller owns.
 template <class Visit>
 SPANATTN_HD void for_each_tile(const WorkItem& item, Interval rows, int tile_keys, const Visit& visit) {
+  constexpr int kFar = 1 << 20;  // outside any tile
   const Interval open = item.region.full_keys(rows);
   const int strip_count = item.strips == nullptr ? 1 : item.strip_count;
   for (int s = 0; s < strip_count; ++s) {
@@ -85,8 +90,13 @@ SPANATTN_HD void for_each_tile(const WorkItem& item, Interval rows, int tile_key
         const int first_key = item.region.keys.begin + (word * kTilesPerWord + bit) * tile_keys;
         const bool is_open = open.begin <= first_key && tile_keys <= open.end - first_key;
         const bool is_partial = (strip.partial >> bit & 1) != 0;
-        visit(TileVisit{first_key, (is_open ? 0 : TileVisit::kTestBand) | (is_partial ? TileVisit::kTestPattern : 0),
-                        strip.spans});
+        const int64_t corner = rows.begin - first_key;
+        visit(TileVisit{.tests = (is_open ? 0 : TileVisit::kTestBand) | (is_partial ? TileVisit::kTestPattern : 0),
+                        .lower = clamp_to(corner + item.region.lower, -kFar, kFar),
+                        .upper = clamp_to(corner + item.region.upper, -kFar, kFar),
+                        .columns = lesser(tile_keys, item.region.keys.end - first_key),
+                        .first_key = first_key,
+                        .spans = strip.spans});
       }
     }
   }

@@ -1,0 +1,70 @@
+cmake_minimum_required(VERSION 3.25)
+project(spanattn VERSION 0.1.0 LANGUAGES CXX)
+
+option(SPANATTN_CUDA "Build the GPU back end if nvcc is found" ON)
+option(SPANATTN_TESTS "Build the C++ tests" OFF)
+set(SPANATTN_KERNEL_FILTER "" CACHE STRING "Build only the kernels whose names match this expression, as Head128.*BFLOAT16")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+foreach(language CXX CUDA)
+  set(CMAKE_${language}_STANDARD 20)
+  set(CMAKE_${language}_STANDARD_REQUIRED ON)
+  set(CMAKE_${language}_VISIBILITY_PRESET hidden)
+endforeach()
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+
+if(SPANATTN_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(SPANATTN_CUDA AND CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+  find_package(CUDAToolkit 12.4 REQUIRED)
+else()
+  message(WARNING "Building without CUDA: the library will have no GPU back end.")
+endif()
+
+# Objects, so that the tests can reach what the shared library hides.
+add_library(spanattn_objects OBJECT
+  src/api/c_api.cpp
+  src/api/call.cpp
+  src/api/dispatch.cpp
+  src/api/expression.cpp
+  src/api/mask.cpp
+  src/api/views.cpp
+  src/plan/geometry.cpp
+  src/plan/host_planner.cpp
+  src/plan/neighborhood.cpp
+  src/plan/plan.cpp)
+target_include_directories(spanattn_objects PUBLIC include src)
+target_compile_definitions(spanattn_objects PRIVATE SPANATTN_VERSION="${PROJECT_VERSION}")
+# A fused multiply-add would move the neighbourhood mask's float32 comparisons.
+set_source_files_properties(src/plan/neighborhood.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+
+if(CUDAToolkit_FOUND)
+  include(cmake/Kernels.cmake)
+endif()
+
+add_library(spanattn SHARED)
+add_library(spanattn::spanattn ALIAS spanattn)
+target_link_libraries(spanattn PRIVATE spanattn_objects)
+target_include_directories(spanattn INTERFACE include)
+# Keeps the static CUDA runtime from meeting torch's.
+target_link_options(spanattn PRIVATE LINKER:--exclude-libs,ALL)
+
+include(GNUInstallDirs)
+install(TARGETS spanattn LIBRARY COMPONENT library)
+install(DIRECTORY include/ TYPE INCLUDE COMPONENT library)
+install(TARGETS spanattn LIBRARY DESTINATION spanattn COMPONENT python EXCLUDE_FROM_ALL)
+
+if(SPANATTN_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,68 @@
+#include "cuda/aligned.hpp"
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <algorithm>
+
+#include "cuda/runtime.hpp"
+
+namespace spanattn::cuda {
+namespace {
+
+constexpr int kAlignment = 16;
+
+int element_bytes(const TokenTensor& tensor) { return tensor.dtype == SPANATTN_FLOAT32 ? 4 : 2; }
+
+// A warp a vector.
+template <class Value>
+__global__ void copy_vectors(TokenTensor from, TokenTensor to, float sign) {
+  const int size = min(from.size, to.size);
+  for (int64_t n = int64_t{blockIdx.x} * blockDim.y + threadIdx.y; n < from.vectors(); n += gridDim.x * blockDim.y) {
+    const auto head = static_cast<int>(n % from.heads);
+    const auto flat_token = static_cast<int>(n / from.heads);
+    const int batch = flat_token / from.tokens;
+    const int token = flat_token % from.tokens;
+    const Value* source = static_cast<const Value*>(from.data) + from.offset(batch, token, head);
+    Value* target = static_cast<Value*>(to.data) + to.offset(batch, token, head);
+    for (int e = static_cast<int>(threadIdx.x); e < size; e += warpSize) {
+      target[e * to.element_stride] = Value(sign * static_cast<float>(source[e * from.element_stride]));
+    }
+  }
+}
+
+}  // namespace
+
+bool is_aligned(const TokenTensor& tensor) {
+  const auto steps_evenly = [&](int size, int64_t stride) {
+    constexpr int64_t kLargestStrideBytes = int64_t{1} << 40;  // TMA's
+    const int64_t bytes = stride * element_bytes(tensor);
+    return size == 1 || (bytes % kAlignment == 0 && bytes >= 0 && bytes < kLargestStrideBytes);
+  };
+  return reinterpret_cast<uintptr_t>(tensor.data) % kAlignment == 0 && (tensor.element_stride == 1 || tensor.size == 1) &&
+         steps_evenly(tensor.heads, tensor.head_stride) && steps_evenly(tensor.tokens, tensor.token_stride) &&
+         steps_evenly(tensor.batch, tensor.batch_stride);
+}
+
+bool is_aligned_and_whole(const TokenTensor& tensor) {
+  return is_aligned(tensor) && tensor.size * element_bytes(tensor) % kAlignment == 0;
+}
+
+TokenTensor take_padded_like(const TokenTensor& tensor, Arena& arena) {
+  const int unit = kAlignment / element_bytes(tensor);
+  TokenTensor padded = tensor.contiguous(ceil_div(tensor.size, unit) * unit);
+  padded.data = arena.take<std::byte>(padded.vectors() * padded.size * element_bytes(tensor));
+  return padded;
+}
+
+void copy_tensor(const TokenTensor& from, const TokenTensor& to, int sign, cudaStream_t stream) {
+  const dim3 block(32, 8);
+  const auto blocks = static_cast<unsigned>(std::min<int64_t>(ceil_div<int64_t>(from.vectors(), block.y), 1 << 16));
+  const auto kernel = from.dtype == SPANATTN_FLOAT32    ? copy_vectors<float>
+                      : from.dtype == SPANATTN_BFLOAT16 ? copy_vectors<nv_bfloat16>
+                                                        : copy_vectors<half>;
+  kernel<<<blocks, block, 0, stream>>>(from, to, static_cast<float>(sign));
+  check(cudaGetLastError(), "launching a copy");
+}
+
+}  // namespace spanattn::cuda

@@ -1,0 +1,31 @@
+// The device's teams for the planner's functions; SoloTeam in plan/host_device.hpp is the host's.
+#pragma once
+
+#include "cuda/ptx/basic.cuh"
+#include "plan/host_device.hpp"
+
+namespace spanattn::cuda {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr uint32_t kAllLanes = ~0U;
+
+struct WarpTeam {
+  SPANATTN_DEVICE static int rank() { return static_cast<int>(threadIdx.x % kWarpSize); }
+  SPANATTN_DEVICE static int size() { return kWarpSize; }
+  SPANATTN_DEVICE static uint32_t ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
+  SPANATTN_DEVICE static bool any(bool vote) { return __any_sync(kAllLanes, vote) != 0; }
+  SPANATTN_DEVICE static uint32_t or_all(uint32_t bits) { return __reduce_or_sync(kAllLanes, bits); }
+  SPANATTN_DEVICE static int min_all(int value) { return __reduce_min_sync(kAllLanes, value); }
+  SPANATTN_DEVICE static int max_all(int value) { return __reduce_max_sync(kAllLanes, value); }
+  template <class T>
+  SPANATTN_DEVICE static T broadcast(T value, int from) {
+    return __shfl_sync(kAllLanes, value, from);
+  }
+  // Tells the compiler that all lanes hold the same, so that it can use uniform registers and branches.
+  template <class T>
+  SPANATTN_DEVICE static T uniform(T value) {
+    return static_cast<T>(broadcast(static_cast<int>(value), 0));
+  }
+};
+
+}  // namespace spanattn::cuda

@@ -1,0 +1,112 @@
+// The planner's functions as kernels. Grids come from shapes, so the host never learns what the mask holds.
+#include "cuda/planner.hpp"
+
+#include <cub/block/block_scan.cuh>
+
+#include <algorithm>
+#include <bit>
+
+#include "cuda/common/teams.cuh"
+#include "cuda/runtime.hpp"
+#include "plan/strips.hpp"
+
+namespace spanattn::cuda {
+namespace {
+
+using plan::Plan;
+
+constexpr int kTeamThreads = 512;  // of the kernels that are one block
+constexpr int kGridThreads = 128;  // of the others
+
+struct BlockTeam {
+  SPANATTN_DEVICE static int rank() { return static_cast<int>(threadIdx.x); }
+  SPANATTN_DEVICE static int size() { return kTeamThreads; }
+  SPANATTN_DEVICE static void sync() { __syncthreads(); }
+
+  SPANATTN_DEVICE static int inclusive_max(int value, int& carry) {
+    using Scan = cub::BlockScan<int, kTeamThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+    __shared__ Scan::TempStorage storage;
+    Scan(storage).InclusiveScan(max(value, carry), value, [](int a, int b) { return max(a, b); }, carry);
+    sync();
+    return value;
+  }
+
+  SPANATTN_DEVICE static uint64_t exclusive_sum(uint64_t value, uint64_t& carry) {
+    using Scan = cub::BlockScan<uint64_t, kTeamThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+    __shared__ Scan::TempStorage storage;
+    uint64_t total = 0;
+    Scan(storage).ExclusiveSum(value, value, total);
+    sync();
+    carry += total;
+    return carry - total + value;
+  }
+};
+
+SPANATTN_DEVICE int64_t grid_thread() { return int64_t{blockIdx.x} * kGridThreads + threadIdx.x; }
+
+__global__ void make_segments(const __grid_constant__ Plan plan) {
+  BlockTeam team;
+  plan::make_segments(plan, team);
+}
+
+__global__ void count_spans(const __grid_constant__ Plan plan, plan::SpanSource source, int first_id, int parts) {
+  const int64_t index = grid_thread() / parts;
+  if (index >= source.count) return;
+  const plan::Span span = plan::read_span(source, static_cast<int>(index), plan.batch);
+  plan::count_span(plan, span, first_id + static_cast<int>(index), {static_cast<int>(threadIdx.x % parts), parts});
+}
+
+__global__ void scan_bins(const __grid_constant__ Plan plan) {
+  BlockTeam team;
+  plan::scan_bins(plan, team);
+}
+
+__global__ void bin_spans(const __grid_constant__ Plan plan, int parts) {
+  const int64_t id = grid_thread() / parts;
+  if (id < plan.span_count) plan::bin_span(plan, static_cast<int>(id), {static_cast<int>(threadIdx.x % parts), parts});
+}
+
+__global__ void plan_rows(const __grid_constant__ Plan plan, plan::Band band, const __grid_constant__ plan::Pattern pattern) {
+  WarpTeam team;
+  const int64_t row = grid_thread() / kWarpSize;
+  if (row < plan.pattern_heads * plan.pattern_rows) plan::plan_row(plan, band, pattern, row, team);
+}
+
+__global__ void order_rows(const __grid_constant__ Plan plan) {
+  if (grid_thread() < plan.pattern_heads * plan.pattern_rows) plan::order_row(plan, grid_thread());
+}
+
+}  // namespace
+
+void plan_on_device(const Problem& problem, const Plan& plan) {
+  const DeviceScope scope(problem.device.index);
+  const plan::Geometry& geometry = problem.geometry;
+  auto* stream = static_cast<cudaStream_t>(problem.stream);
+  const auto blocks_for = [](int64_t threads) { return static_cast<unsigned>(ceil_div<int64_t>(threads, kGridThreads)); };
+
+  if (!plan.batch.is_uniform()) make_segments<<<1, kTeamThreads, 0, stream>>>(plan);
+
+  // Few spans may be tall ones, and get a warp each; millions are blocks, and get a thread.
+  const int parts = std::clamp<int>(std::bit_floor((1U << 21) / std::max(plan.span_count, 1)), 1, kWarpSize);
+  if (plan.bin_count > 0) {
+    check(cudaMemsetAsync(plan.bin_ends, 0, (plan.bin_count + 1) * sizeof(*plan.bin_ends), stream), "clearing a plan");
+  }
+  int first_id = 0;
+  for (const plan::SpanSource& source : geometry.span_sources) {
+    if (source.count == 0) continue;
+    count_spans<<<blocks_for(int64_t{source.count} * parts), kGridThreads, 0, stream>>>(plan, source, first_id, parts);
+    first_id += source.count;
+  }
+  if (plan.bin_count > 0) {
+    scan_bins<<<1, kTeamThreads, 0, stream>>>(plan);
+    bin_spans<<<blocks_for(int64_t{plan.span_count} * parts), kGridThreads, 0, stream>>>(plan, parts);
+  }
+
+  if (const int64_t rows = plan.pattern_heads * plan.pattern_rows; rows > 0) {
+    plan_rows<<<blocks_for(rows * kWarpSize), kGridThreads, 0, stream>>>(plan, geometry.band, geometry.pattern);
+    order_rows<<<blocks_for(rows), kGridThreads, 0, stream>>>(plan);
+  }
+  check(cudaGetLastError(), "launching the planner");
+}
+
+}  // namespace spanattn::cuda

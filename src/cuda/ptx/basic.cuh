@@ -1,0 +1,67 @@
+// Arithmetic, and moves between fragments and shared memory.
+#pragma once
+
+#include <cstdint>
+
+#define SPANATTN_DEVICE __device__ __forceinline__
+
+namespace spanattn::ptx {
+
+// The 16-bit types. Their values live in registers only as packed pairs.
+enum class Element : uint8_t { kBfloat16, kFloat16 };
+
+SPANATTN_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+SPANATTN_DEVICE float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+SPANATTN_DEVICE float log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+SPANATTN_DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+template <Element kElement>
+SPANATTN_DEVICE uint32_t pack(float low, float high) {
+  uint32_t pair = 0;
+  if constexpr (kElement == Element::kBfloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+// A 16 x 16 matrix as four registers a lane. Lane l gives the address of row l % 16, column 8 (l / 16).
+SPANATTN_DEVICE void load_matrix(uint32_t (&to)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(address)
+               : "memory");
+}
+
+SPANATTN_DEVICE void store_matrix(uint32_t address, const uint32_t (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(from[0]),
+               "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
+// Stops the compiler from moving a register's uses across this point, or from reusing it before.
+SPANATTN_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+SPANATTN_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <class T, int kCount>
+SPANATTN_DEVICE void pin(T (&values)[kCount]) {
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) pin(values[n]);
+}
+
+}  // namespace spanattn::ptx

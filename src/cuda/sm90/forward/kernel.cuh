@@ -1,0 +1,55 @@
+// The forward kernel: deals its warps their roles.
+#pragma once
+
+#include "cuda/sm90/forward/consumer.cuh"
+#include "cuda/sm90/forward/producers.cuh"
+
+namespace spanattn::sm90 {
+
+// Persistent: one block for each multiprocessor, until the tickets run out.
+template <class T>
+__global__ void __launch_bounds__(T::kThreads, 1) forward_attention(const __grid_constant__ ForwardParams params) {
+  // The warpgroups share 504 registers a lane, or with three consumers 512.
+  constexpr int kProducerRegisters = T::kGroups == 2 ? 40 : 32;
+  constexpr int kConsumerRegisters = T::kGroups == 2 ? 232 : 160;
+
+  extern __shared__ __align__(1024) std::byte memory[];
+  auto& shared = *reinterpret_cast<ForwardShared<T>*>(memory);
+  // In a cluster, no block may start before, or leave while, the other can signal its barriers.
+  const auto sync_blocks = [] {
+    if constexpr (T::kBlocks > 1) ptx::sync_cluster();
+  };
+
+  if (threadIdx.x == 0) {
+    shared.init();
+    ptx::fence_barrier_init();
+  }
+  __syncthreads();
+  sync_blocks();
+
+  const int warp = WarpTeam::uniform(static_cast<int>(threadIdx.x / cuda::kWarpSize));
+  if (warp < 4) {
+    ptx::give_up_registers<kProducerRegisters>();
+    if (ptx::is_elected()) {
+      if (warp == 0 && T::block_rank() == 0) schedule_jobs<T>(params, shared.jobs);
+      if (warp == 1) load_queries<T>(params, shared);
+      if (warp == 2) load_keys<T>(params, shared);
+      if (warp == 3) load_values<T>(params, shared);
+    }
+    __syncwarp();
+    sync_blocks();
+  } else {
+    ptx::claim_registers<kConsumerRegisters>();
+    Consumer<T>(params, shared, warp - 4).run();
+    sync_blocks();
+  }
+}
+
+template <spanattn_dtype kDtype, const ForwardConfig& kConfig>
+ForwardKernel forward_kernel() {
+  using Traits = ForwardTraits<kDtype, kConfig>;
+  static_assert(sizeof(ForwardShared<Traits>) <= 227 * 1024);
+  return {kDtype, kConfig, reinterpret_cast<const void*>(forward_attention<Traits>), sizeof(ForwardShared<Traits>)};
+}
+
+}  // namespace spanattn::sm90

@@ -1,0 +1,105 @@
+// The producer warpgroup: one thread of each warp hands out jobs, or loads Q, K or V. None waits for another's tiles.
+#pragma once
+
+#include "cuda/sm90/forward/shared.cuh"
+
+namespace spanattn::sm90 {
+
+// Takes tickets as late as the loaders allow, so that "longest first" holds, and sends failed jobs round again.
+template <class T>
+SPANATTN_DEVICE void schedule_jobs(const ForwardParams& params, JobQueue<T>& jobs) {
+  const int clusters = static_cast<int>(gridDim.x / T::kBlocks);
+  const int tickets = params.order.count_tickets(params.plan);
+  int ticket = static_cast<int>(blockIdx.x / T::kBlocks);
+  uint32_t retired = 0;
+  bool last_had_tiles = false;
+  for (uint32_t issued = 0;; ++issued) {
+    if (issued > 0) jobs.await_want_after(issued - 1);
+    uint32_t failed = issued - retired == JobQueue<T>::kSlots ? jobs.retire(retired++) : 0;
+    if (failed == 0 && issued > 0 && ticket < tickets) {
+      ticket = params.taken_tickets == nullptr ? tickets : clusters + atomicAdd(params.taken_tickets, 1);
+    }
+    // Consumers finish a job only once they see the next, so an empty one must follow the last before it can retire.
+    const bool is_draining = ticket >= tickets && !last_had_tiles;
+    while (is_draining && failed == 0 && retired < issued) failed = jobs.retire(retired++);
+
+    Job job;
+    if (failed != 0) {
+      job = {jobs[retired - 1].item, Job::kCareful, failed};
+    } else if (ticket < tickets) {
+      job.item = params.order.item(params.plan, ticket);
+    } else if (is_draining) {
+      job.kind = Job::kStop;
+    }
+    last_had_tiles = job.item.tile_count > 0;
+    jobs.publish(issued, job);
+    if (job.kind == Job::kStop) return;
+  }
+}
+
+template <class T, class Load>
+SPANATTN_DEVICE void for_each_job(JobQueue<T>& jobs, const Load& load) {
+  for (uint32_t count = 0; jobs.await(count).kind != Job::kStop; ++count) {
+    load(jobs[count].item);
+    jobs.release(count, true);
+  }
+}
+
+template <class T>
+SPANATTN_DEVICE void load_queries(const ForwardParams& params, ForwardShared<T>& shared) {
+  ptx::prefetch_map(params.q_map);
+  uint32_t count = 0;
+  for_each_job(shared.jobs, [&](const plan::WorkItem& item) {
+    if (item.tile_count == 0) return;
+    const Tokens tokens{item.sequence.batch, item.head, T::block_rows(item)};
+    if constexpr (!T::kQInRegisters) {
+      // The buffer is busy until the previous job's last scores, so the consumers will be waiting for this load.
+      for (int panel = 0; panel < shared.q.kPanels; ++panel) ptx::tma_prefetch(params.q_map, tokens.box(panel, T::kBlockQueries));
+    }
+    shared.q_channel.await_room(count++);
+    shared.q.template load<1>(params.q_map, tokens, 0, shared.q_channel.filled[0]);
+  });
+}
+
+// Calls `load(the tile's tokens, its visit)` for each key tile of an item.
+template <class T, class Load>
+SPANATTN_DEVICE void for_each_key_tile(const ForwardParams& params, const plan::WorkItem& item, const Load& load) {
+  const int key_head = item.head / params.order.heads_per_key_head;
+  plan::for_each_tile(item, T::block_rows(item), T::kTileKeys, [&](const plan::TileVisit& visit) {
+    load(Tokens{item.sequence.batch, key_head, {visit.first_key, item.region.keys.end}}, visit);
+  });
+}
+
+template <class T>
+SPANATTN_DEVICE void load_keys(const ForwardParams& params, ForwardShared<T>& shared) {
+  // Tiles left when the next job is asked for: time for a ticket, a plan lookup and Q's trip from memory.
+  constexpr int kNotice = 3;
+  ptx::prefetch_map(params.k_map);
+  uint32_t count = 0;
+  for_each_job(shared.jobs, [&](const plan::WorkItem& item) {
+    int until_notice = item.tile_count - kNotice;
+    if (until_notice <= 0) shared.jobs.want_next();
+    for_each_key_tile<T>(params, item, [&](Tokens tokens, const plan::TileVisit& visit) {
+      const uint32_t slot = shared.k_channel.slot(count);
+      shared.k_channel.await_room(count++);
+      shared.visits[slot] = visit;
+      shared.k[slot].template load<T::kBlocks>(params.k_map, tokens, T::block_rank(), shared.k_channel.filled[slot]);
+      if (--until_notice == 0) shared.jobs.want_next();
+    });
+  });
+}
+
+template <class T>
+SPANATTN_DEVICE void load_values(const ForwardParams& params, ForwardShared<T>& shared) {
+  ptx::prefetch_map(params.v_map);
+  uint32_t count = 0;
+  for_each_job(shared.jobs, [&](const plan::WorkItem& item) {
+    for_each_key_tile<T>(params, item, [&](Tokens tokens, const plan::TileVisit&) {
+      const uint32_t slot = shared.v_channel.slot(count);
+      shared.v_channel.await_room(count++);
+      shared.v[slot].template load<T::kBlocks>(params.v_map, tokens, T::block_rank(), shared.v_channel.filled[slot]);
+    });
+  });
+}
+
+}  // namespace spanattn::sm90

@@ -1,0 +1,118 @@
+// Tiles in shared memory: loading them, and multiplying by them.
+#pragma once
+
+#include "cuda/common/fragments.cuh"
+#include "cuda/ptx/tma.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/sm90/config.hpp"
+
+namespace spanattn::sm90 {
+
+using cuda::Accumulator;
+using cuda::Operand;
+using cuda::WarpTeam;
+using plan::Interval;
+using ptx::Element;
+
+// Some tokens of one head.
+struct Tokens {
+  int batch;
+  int head;
+  Interval range;
+
+  // One panel of them, in a map of tensor_map.hpp whose boxes have `height` rows.
+  SPANATTN_DEVICE ptx::Coordinates box(int panel, int height) const {
+    return {panel * kPanelColumns, height - range.size(), range.end, head, batch};
+  }
+};
+
+// Panels of kRows x 64 16-bit values. In row r, the 16-byte chunk c lies at position c ^ (r % 8).
+template <int kRows, int kColumns>
+struct alignas(1024) SharedTile {
+  static constexpr int kPanels = kColumns / kPanelColumns;
+  static constexpr int kRowBytes = 2 * kPanelColumns;
+  static constexpr int kPanelBytes = kRows * kRowBytes;
+  static constexpr int kBytes = kPanels * kPanelBytes;
+
+  std::byte bytes[kBytes];
+
+  SPANATTN_DEVICE uint32_t address(int panel = 0, int row = 0) const {
+    return ptx::shared_address(bytes) + panel * kPanelBytes + row * kRowBytes;
+  }
+
+  // A lane's address for load_matrix and store_matrix, of 16 rows and the step-th 16 columns.
+  SPANATTN_DEVICE uint32_t matrix_address(int first_row, int step) const {
+    const int lane = WarpTeam::rank();
+    return address(step / 4, first_row + lane % 16) + ((step % 4 * 2 + lane / 16) ^ (lane % 8)) * 16;
+  }
+
+  SPANATTN_DEVICE ptx::Descriptor descriptor(int first_row = 0) const {
+    return ptx::Descriptor::at(address(0, first_row), kPanelBytes);
+  }
+  SPANATTN_DEVICE static constexpr uint32_t column_step_bytes(int step) { return step / 4 * kPanelBytes + step % 4 * 32; }
+  SPANATTN_DEVICE static constexpr uint32_t row_step_bytes(int step) { return step * 16 * kRowBytes; }
+
+  // By one thread of each of kBlocks blocks: each loads its share of the rows for all. Missing rows become zeros.
+  template <int kBlocks>
+  SPANATTN_DEVICE void load(const CUtensorMap& map, Tokens tokens, int block, ptx::Barrier& landed) {
+    constexpr int kShare = kRows / kBlocks;
+    tokens.range = tokens.range.slice(block * kShare, kShare);
+    landed.arrive_expecting(kBytes);
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      if constexpr (kBlocks == 1) {
+        ptx::tma_load(map, tokens.box(panel, kShare), address(panel), landed);
+      } else {
+        ptx::tma_multicast(map, tokens.box(panel, kShare), address(panel, block * kShare), landed, (1 << kBlocks) - 1);
+      }
+    }
+  }
+};
+
+// A warpgroup's 64 rows of a shared tile, as the left side of a product.
+template <int kRows, int kColumns>
+struct SharedRows {
+  const SharedTile<kRows, kColumns>& tile;
+  int first_row;
+};
+
+template <int kColumns>
+SPANATTN_DEVICE auto& step_of(const Operand<kColumns>& left, int step) {
+  return left.steps[step];
+}
+
+template <int kRows, int kColumns>
+SPANATTN_DEVICE ptx::Descriptor step_of(SharedRows<kRows, kColumns> left, int step) {
+  return left.tile.descriptor(left.first_row) + left.tile.column_step_bytes(step);
+}
+
+// Starts result = left right^T. Nothing may touch `result` or `left` until wgmma_wait has passed it.
+template <Element kElement, class Left, int kRows, int kColumns>
+SPANATTN_DEVICE void issue_product_transposed(Accumulator<kRows>& result, const Left& left, const SharedTile<kRows, kColumns>& right) {
+  const ptx::Descriptor first = right.descriptor();
+  ptx::pin(result.values);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kColumns / 16; ++step) {
+    ptx::wgmma<kElement, false>(result.values, step_of(left, step), first + right.column_step_bytes(step), step > 0);
+  }
+  ptx::wgmma_commit();
+  ptx::pin(result.values);
+}
+
+// Starts result = left right, or result += left right.
+template <Element kElement, int kRows, int kColumns>
+SPANATTN_DEVICE void issue_product(Accumulator<kColumns>& result, Operand<kRows>& left, const SharedTile<kRows, kColumns>& right, bool add) {
+  const ptx::Descriptor first = right.descriptor();
+  ptx::pin(result.values);
+  ptx::pin(left.steps);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kRows / 16; ++step) {
+    ptx::wgmma<kElement, true>(result.values, left.steps[step], first + right.row_step_bytes(step), add || step > 0);
+  }
+  ptx::wgmma_commit();
+  ptx::pin(result.values);
+}
+
+}  // namespace spanattn::sm90

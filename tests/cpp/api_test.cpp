@@ -1,0 +1,151 @@
+// The C ABI and its C++ header, as a C++ program uses them.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <spanattn/spanattn.hpp>
+
+#include <array>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+namespace spanattn::testing {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+using ::testing::Property;
+using ::testing::Throws;
+
+auto fails_with(spanattn_status status, const char* text) {
+  return Throws<Error>(AllOf(Property(&Error::status, status), Property(&Error::what, HasSubstr(text))));
+}
+
+class Call : public ::testing::Test {
+ protected:
+  spanattn_tensor floats(std::initializer_list<int64_t> shape) { return tensor(memory.data(), SPANATTN_FLOAT32, shape); }
+  void expect_refusal(spanattn_status status, const char* text) {
+    EXPECT_THAT([&] { prepare(valid); }, fails_with(status, text));
+  }
+
+  std::vector<float> memory = std::vector<float>(4096, 7);
+  spanattn_call valid = call(floats({2, 5, 4, 8}), floats({2, 7, 2, 8}), floats({2, 7, 2, 3}));
+};
+
+TEST_F(Call, OnTheHostGoesToPortableAndSaysWhy) {
+  const spanattn_dispatch dispatch = prepare(valid);
+  EXPECT_EQ(dispatch.backend, SPANATTN_PORTABLE);
+  EXPECT_EQ(dispatch.is_fallback, 0);
+  EXPECT_THAT(dispatch.reason, HasSubstr("sm90 cannot run on cpu"));
+}
+
+TEST_F(Call, ThatOnlyPythonCanRunWritesNothing) {
+  valid.out = floats({2, 5, 4, 3});
+  EXPECT_THAT([&] { forward(valid); }, fails_with(SPANATTN_UNSUPPORTED, "portable"));
+  EXPECT_THAT(memory, ::testing::Each(7));
+}
+
+TEST_F(Call, ForcingAnUnusableBackendFails) {
+  valid.backend = SPANATTN_SM90;
+  expect_refusal(SPANATTN_UNSUPPORTED, "sm90 cannot run on cpu");
+  valid.backend = 99;
+  expect_refusal(SPANATTN_BAD_VALUE, "backend is 99");
+}
+
+TEST_F(Call, NamesAValueTensorOfAnotherLength) {
+  valid.v = floats({2, 6, 2, 3});
+  expect_refusal(SPANATTN_BAD_VALUE, "v has 6 tokens but k has 7");
+}
+
+TEST_F(Call, NamesAMixedDtype) {
+  valid.k.dtype = SPANATTN_FLOAT16;
+  expect_refusal(SPANATTN_BAD_TYPE, "k is float16 but q is float32");
+}
+
+TEST_F(Call, NamesNullData) {
+  valid.q.data = nullptr;
+  expect_refusal(SPANATTN_BAD_VALUE, "q has shape [2, 5, 4, 8] but its data is null");
+}
+
+TEST_F(Call, NamesATensorOnAnotherDevice) {
+  valid.v.device = cuda_device(1);
+  expect_refusal(SPANATTN_BAD_VALUE, "v is on cuda:1");
+}
+
+TEST_F(Call, RefusesTooManyTokens) {
+  valid.q.shape[1] = int64_t{1} << 30;
+  expect_refusal(SPANATTN_BAD_VALUE, "under 2^31");
+}
+
+TEST_F(Call, RefusesAWrongOrBroadcastOutput) {
+  valid.out = floats({2, 5, 4, 8});
+  expect_refusal(SPANATTN_BAD_VALUE, "[2, 5, 4, 3]");
+  valid.out = floats({2, 5, 4, 3});
+  valid.out.strides[1] = 0;
+  expect_refusal(SPANATTN_BAD_VALUE, "out has a stride of 0");
+}
+
+TEST_F(Call, RefusesAScaleThatIsNotFinite) {
+  valid.scale = NAN;
+  EXPECT_NO_THROW(prepare(valid));
+  valid.has_scale = 1;
+  expect_refusal(SPANATTN_BAD_VALUE, "scale is nan");
+}
+
+TEST_F(Call, NeedsItsSize) {
+  valid.size = 0;
+  expect_refusal(SPANATTN_BAD_VALUE, "call.size is 0");
+  EXPECT_EQ(spanattn_forward(nullptr), SPANATTN_BAD_VALUE);
+}
+
+TEST_F(Call, FromALaterHeaderWorksUnlessItUsesNewFields) {
+  struct {
+    spanattn_call call;
+    int64_t later_option;
+  } later{valid, 0};
+  later.call.size = sizeof(later);
+  EXPECT_NO_THROW(prepare(later.call));
+  later.later_option = 1;
+  EXPECT_THAT([&] { prepare(later.call); }, fails_with(SPANATTN_BAD_VALUE, "does not have"));
+}
+
+TEST(Mask, MustBePostfix) {
+  for (const std::vector<spanattn_term>& expression :
+       {std::vector{terms::causal(), terms::both()}, std::vector{terms::causal(), terms::causal()}}) {
+    EXPECT_THAT([&] { count_tiles(mask(expression), {1, 8, 8, 1}); }, fails_with(SPANATTN_BAD_VALUE, "postfix"));
+  }
+}
+
+TEST(Mask, OnTheHostHasItsValuesChecked) {
+  std::array<int32_t, 3> offsets{0, 6, 4};
+  spanattn_mask packed = mask();
+  packed.cu_seqlens_q = packed.cu_seqlens_k = tensor(offsets.data(), SPANATTN_INT32, {3});
+  EXPECT_THAT([&] { check(spanattn_check_mask(&packed, {1, 8, 8, 1})); }, fails_with(SPANATTN_BAD_VALUE, "cu_seqlens_q[2] is 4 after 6"));
+  offsets[2] = 8;
+  EXPECT_EQ(spanattn_check_mask(&packed, {1, 8, 8, 1}), SPANATTN_OK);
+}
+
+TEST(Mask, CausalTilesAreATriangle) {
+  const std::array expression{terms::causal()};
+  const spanattn_tile_counts counts = count_tiles(mask(expression), {2, 1024, 1024, 3});
+  EXPECT_EQ(counts.partial, 2 * 3 * 8);
+  EXPECT_EQ(counts.full, 2 * 3 * 28);
+  EXPECT_EQ(counts.skipped, 2 * 3 * 28);
+}
+
+TEST(Mask, NeighborhoodKeepsLightX2VsBlocksAsFullTiles) {
+  constexpr int64_t kTokens = 32760;
+  constexpr int64_t kBlocks = 256;
+  std::vector<uint8_t> keep(kBlocks * kBlocks);
+  check(spanattn_neighborhood(kTokens, 21, nullptr, 0, 1, keep.data()));
+  EXPECT_EQ(std::reduce(keep.begin(), keep.end(), 0), 24211);
+
+  const std::array expression{terms::blocks(tensor(keep.data(), SPANATTN_BOOL, {kBlocks, kBlocks}))};
+  const spanattn_tile_counts counts = count_tiles(mask(expression), {1, kTokens, kTokens, 1});
+  int64_t in_the_short_last_column = 0;
+  for (int64_t row = 1; row <= kBlocks; ++row) in_the_short_last_column += keep[row * kBlocks - 1];
+  EXPECT_EQ(counts.partial, in_the_short_last_column);
+  EXPECT_EQ(counts.full + counts.partial, 24211);
+}
+
+}  // namespace
+}  // namespace spanattn::testing

@@ -1,0 +1,198 @@
+// The planner against brute force: plans are walked as a kernel walks them, lane by lane.
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <vector>
+
+#include "api/mask.hpp"
+#include "plan/cells.hpp"
+#include "plan/host_planner.hpp"
+#include "random_mask.hpp"
+
+namespace spanattn::testing {
+namespace {
+
+using plan::Geometry;
+using plan::Interval;
+using plan::Plan;
+using plan::TileShape;
+using plan::TileVisit;
+using plan::WorkItem;
+using Layout = Recipe::Layout;
+using Sees = std::function<bool(int batch, int head, int i, int j)>;
+
+constexpr std::array kTiles{TileShape{128, 128}, TileShape{256, 128}, TileShape{128, 80}, TileShape{64, 128},
+                            TileShape{16, 8},    TileShape{32, 16}};
+
+class HostPlan {
+ public:
+  // `squeeze` may lower capacities, to force the ways round an overflow.
+  HostPlan(const Geometry& geometry, TileShape tile, const std::function<void(Plan&)>& squeeze = {})
+      : memory_(Plan(geometry, tile, nullptr).bytes, std::byte{0xAB}), plan_(geometry, tile, memory_.data()) {
+    if (squeeze) squeeze(plan_);
+    plan::plan_on_host(geometry, plan_);
+  }
+  [[nodiscard]] const Plan& get() const { return plan_; }
+
+ private:
+  std::vector<std::byte> memory_;
+  Plan plan_;
+};
+
+std::vector<WorkItem> items_of(const Geometry& geometry, const Plan& plan, int cached_keys = 300) {
+  const plan::WorkOrder order{.band = geometry.band, .heads = geometry.heads, .cached_keys = cached_keys};
+  std::vector<WorkItem> items(order.count_tickets(plan));
+  for (size_t ticket = 0; ticket < items.size(); ++ticket) items[ticket] = order.item(plan, static_cast<int>(ticket));
+  return items;
+}
+
+// Calls `mark(row of the item, key)` for each cell that a kernel would keep in a tile.
+template <class Mark>
+void for_each_kept_cell(const Geometry& geometry, const Plan& plan, const WorkItem& item, const TileVisit& visit, Mark mark) {
+  SoloTeam team;
+  for (int first_row = 0; first_row < item.region.queries.size(); first_row += plan::kFragmentRows) {
+    for (int lane = 0; lane < 32; ++lane) {
+      plan::CellBits bits{{~0U, ~0U}};
+      if (visit.tests != 0) bits = plan::band_cells(visit, first_row, lane);
+      if ((visit.tests & TileVisit::kTestPattern) != 0) {
+        bits = bits & plan::PatternCells(item, visit, first_row, lane).visible(plan, geometry.pattern, team);
+      }
+      for (int n = 0; n < plan.tile.keys / 2; ++n) {
+        const int row = first_row + lane / 4 + n / 2 % 2 * 8;
+        const bool is_kept = (bits.rows[n / 2 % 2] >> (n / 4 * 2 + n % 2) & 1) != 0;
+        if (is_kept && row < item.region.queries.size()) mark(row, visit.first_key + n / 4 * 8 + lane % 4 * 2 + n % 2);
+      }
+    }
+  }
+}
+
+// Each query must be in one item a head, and each visible cell, and no other, be kept once.
+void expect_exact(const Geometry& geometry, const Plan& plan, const Sees& sees) {
+  const plan::Batch& batch = geometry.batch;
+  std::vector<int> owners(static_cast<size_t>(batch.rows) * geometry.heads * batch.queries);
+  for (const WorkItem& item : items_of(geometry, plan)) {
+    const Interval rows = item.region.queries;
+    std::vector<std::vector<int>> kept(rows.size(), std::vector<int>(batch.keys));
+    int tiles = 0;
+    plan::for_each_tile(item, rows, plan.tile.keys, [&](const TileVisit& visit) {
+      ++tiles;
+      for_each_kept_cell(geometry, plan, item, visit, [&](int row, int key) { ++kept.at(row).at(key); });
+    });
+    ASSERT_EQ(tiles, item.tile_count);
+    for (int i = rows.begin; i < rows.end; ++i) {
+      ++owners.at((item.sequence.batch * geometry.heads + item.head) * batch.queries + i);
+      for (int j = 0; j < batch.keys; ++j) {
+        ASSERT_EQ(kept[i - rows.begin][j], sees(item.sequence.batch, item.head, i, j) ? 1 : 0) << "cell " << i << ", " << j;
+      }
+    }
+  }
+  EXPECT_EQ(std::ranges::count(owners, 1), std::ssize(owners));
+}
+
+Geometry geometry_of(const RandomMask& mask) { return api::CheckedMask(mask.mask(), mask.extent()).geometry(); }
+
+// Each seed takes another tile shape and layout, and is also planned transposed.
+void expect_exact_for_seeds(int seeds, Recipe recipe, const std::function<void(Plan&)>& squeeze = {}) {
+  for (int seed = 0; seed < seeds && !::testing::Test::HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    recipe.layout = static_cast<Layout>(seed / kTiles.size() % 3);
+    const TileShape tile = kTiles[seed % kTiles.size()];
+    const RandomMask mask(seed, recipe);
+    const Geometry geometry = geometry_of(mask);
+    ASSERT_TRUE(geometry.is_exact);
+    expect_exact(geometry, HostPlan(geometry, tile, squeeze).get(), [&](int b, int h, int i, int j) { return mask.sees(b, h, i, j); });
+    const Geometry transposed = geometry.transposed();
+    expect_exact(transposed, HostPlan(transposed, tile, squeeze).get(), [&](int b, int h, int j, int i) { return mask.sees(b, h, i, j); });
+  }
+}
+
+TEST(Planner, SequencesAlone) { expect_exact_for_seeds(180, {.leaves = 0}); }
+TEST(Planner, UnionsOfSpans) { expect_exact_for_seeds(360, {.max_tokens = 400, .only_spans = true}); }
+TEST(Planner, UnionsOfManySpans) { expect_exact_for_seeds(108, {.max_tokens = 400, .max_spans = 300, .only_spans = true}); }
+TEST(Planner, SingleMasks) { expect_exact_for_seeds(360, {.max_tokens = 400}); }
+TEST(Planner, Combinations) { expect_exact_for_seeds(360, {.leaves = 3, .max_spans = 40}); }
+TEST(Planner, TheLongestExpressions) { expect_exact_for_seeds(108, {.max_tokens = 200, .leaves = plan::Pattern::kMaxLeaves}); }
+TEST(Planner, GarbageIsClamped) { expect_exact_for_seeds(360, {.leaves = 2, .max_spans = 40, .with_garbage = true}); }
+
+TEST(Planner, StaysExactWhenSpanListsOverflow) {
+  expect_exact_for_seeds(72, {.max_tokens = 400, .max_spans = 300, .only_spans = true},
+                         [](Plan& plan) { plan.list_capacity = std::min(plan.list_capacity, 150U); });
+}
+
+TEST(Planner, StaysExactWhenStripsOverflow) {
+  expect_exact_for_seeds(72, {.max_tokens = 900, .leaves = 2}, [](Plan& plan) { plan.strips_per_row = std::min(plan.strips_per_row, 2); });
+}
+
+// Exactness alone would allow visiting every tile.
+TEST(Planner, VisitsOnlyTilesThatSpansTouch) {
+  for (int seed = 0; seed < 120; ++seed) {
+    const RandomMask mask(seed, {.max_tokens = 600, .max_spans = seed % 2 == 0 ? 6 : 80, .only_spans = true});
+    const Geometry geometry = geometry_of(mask);
+    const TileShape tile = kTiles[seed / 2 % kTiles.size()];
+    const HostPlan plan(geometry, tile);
+    for (const WorkItem& item : items_of(geometry, plan.get())) {
+      plan::for_each_tile(item, item.region.queries, tile.keys, [&](const TileVisit& visit) {
+        int cells = 0;
+        for_each_kept_cell(geometry, plan.get(), item, visit, [&](int, int) { ++cells; });
+        EXPECT_GT(cells, 0) << "seed " << seed;
+      });
+    }
+  }
+}
+
+TEST(Planner, HandsOutLongerTilesFirst) {
+  for (int seed = 0; seed < 60; ++seed) {
+    const RandomMask mask(seed, {.max_tokens = 2000, .max_spans = 20, .only_spans = true});
+    Geometry geometry = geometry_of(mask);
+    geometry.batch.rows = 1;
+    const HostPlan plan(geometry, {64, 64});
+    EXPECT_TRUE(std::ranges::is_sorted(items_of(geometry, plan.get(), 1 << 20), std::greater{}, &WorkItem::tile_count));
+  }
+}
+
+TEST(Planner, CausalNeedsNoPlanAndStartsWithItsLongestTile) {
+  constexpr int kTokens = 1 << 20;
+  const std::array expression{terms::causal(), terms::band(-kTokens, 5), terms::both()};
+  const spanattn_mask causal = mask(expression);
+  const Geometry geometry = api::CheckedMask(&causal, {1, kTokens, kTokens, 1}).geometry();
+  const Plan plan(geometry, {128, 128}, nullptr);
+  EXPECT_EQ(plan.bytes, 0U);
+  const std::vector items = items_of(geometry, plan);
+  EXPECT_EQ(items.front().tile_count, kTokens / 128);
+  EXPECT_TRUE(std::ranges::is_sorted(items, std::greater{}, &WorkItem::tile_count));
+}
+
+TEST(Planner, ReachesTheLastTokenThatAnIntCanCount) {
+  constexpr int64_t kTokens = plan::kMaxTokens;
+  const std::array expression{terms::band(-200, 0)};
+  const spanattn_mask window = mask(expression);
+  const Geometry geometry = api::CheckedMask(&window, {1, 100, kTokens, 1}).geometry();
+  const Plan plan(geometry, {128, 128}, nullptr);
+  const WorkItem item = items_of(geometry, plan).at(0);
+  int cells = 0;
+  plan::for_each_tile(item, item.region.queries, 128, [&](const TileVisit& visit) {
+    for_each_kept_cell(geometry, plan, item, visit, [&](int row, int key) {
+      const int64_t behind = kTokens - 100 + row - key;
+      cells += behind >= 0 && behind <= 200 ? 1 : -1;
+    });
+  });
+  EXPECT_EQ(cells, 100 * 201);
+}
+
+TEST(Planner, OrdersMoreSequencesAndRowsThanOneWindow) {
+  std::vector<int64_t> offsets{0};
+  for (int s = 0; s < 3 * plan::kSortWindow; ++s) offsets.push_back(offsets.back() + (s == 5 ? 16 * 300 : s % 3));
+  const int64_t tokens = offsets.back();
+  std::array<int64_t, 2> everything{0, tokens};
+  const spanattn_tensor range = tensor(everything.data(), SPANATTN_INT64, {1, 2});
+  const std::array expression{terms::spans(range, range), terms::band(-3, 0), terms::both()};
+  spanattn_mask packed = mask(expression);
+  packed.cu_seqlens_q = packed.cu_seqlens_k = tensor(offsets.data(), SPANATTN_INT64, {std::ssize(offsets)});
+  const Geometry geometry = api::CheckedMask(&packed, {1, tokens, tokens, 1}).geometry();
+  expect_exact(geometry, HostPlan(geometry, {16, 8}).get(), [&](int, int, int i, int j) {
+    return j <= i && i - j <= 3 && std::ranges::upper_bound(offsets, i) == std::ranges::upper_bound(offsets, j);
+  });
+}
+
+}  // namespace
+}  // namespace spanattn::testing

@@ -1,0 +1,182 @@
+// Random masks in the C ABI's form, with a cell-by-cell reading of them that shares nothing with the planner.
+#pragma once
+
+#include <spanattn/spanattn.hpp>
+
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <random>
+#include <vector>
+
+namespace spanattn::testing {
+
+struct Recipe {
+  enum class Layout : uint8_t { kUniform, kPacked, kPadded };
+
+  int max_tokens = 300;
+  int leaves = 1;
+  int max_spans = 8;
+  bool only_spans = false;
+  bool with_garbage = false;  // values outside the tensors, as the device may hold
+  Layout layout = Layout::kUniform;
+};
+
+class RandomMask {
+ public:
+  RandomMask(unsigned seed, Recipe recipe) : random_(seed), recipe_(recipe) {
+    const bool is_packed = recipe.layout == Recipe::Layout::kPacked;
+    extent_ = {is_packed ? 1 : pick(1, 2), pick(1, recipe.max_tokens), pick(1, recipe.max_tokens), pick(1, 2)};
+    if (is_packed) {
+      const int64_t count = pick(1, 7);
+      mask_.cu_seqlens_q = view(offsets(count, extent_.queries), {count});
+      mask_.cu_seqlens_k = view(offsets(count, extent_.keys), {count});
+    } else if (recipe.layout == Recipe::Layout::kPadded) {
+      mask_.q_lens = view(positions(extent_.batch, extent_.queries), {extent_.batch});
+      mask_.k_lens = view(positions(extent_.batch, extent_.keys), {extent_.batch});
+    }
+    for (int leaves = 0, operands = 0; leaves < recipe.leaves || operands > 1;) {
+      const bool adds_leaf = leaves < recipe.leaves && (operands < 2 || pick(0, 1) == 0);
+      terms_.push_back(adds_leaf ? random_leaf() : pick(0, 2) == 0 ? terms::both() : terms::either());
+      leaves += adds_leaf ? 1 : 0;
+      operands += adds_leaf ? 1 : -1;
+    }
+    mask_.terms = terms_.data();
+    mask_.term_count = static_cast<int32_t>(terms_.size());
+  }
+
+  [[nodiscard]] const spanattn_mask* mask() const { return &mask_; }
+  [[nodiscard]] spanattn_extent extent() const { return extent_; }
+
+  [[nodiscard]] bool sees(int batch, int head, int64_t i, int64_t j) const {
+    const auto [q_begin, q_end, k_begin, k_end] = sequence_of(batch, i);
+    if (i < q_begin || i >= q_end || j < k_begin || j >= k_end) return false;
+    uint64_t stack = 1;
+    for (const spanattn_term& term : terms_) {
+      bool keeps = false;
+      if (term.kind == SPANATTN_AND || term.kind == SPANATTN_OR) {
+        keeps = term.kind == SPANATTN_AND ? (stack & 3) == 3 : (stack & 3) != 0;
+        stack >>= 2;
+      } else if (term.kind == SPANATTN_BAND) {
+        const int64_t offset = term.align == SPANATTN_TOP_LEFT ? (j - k_begin) - (i - q_begin) : (j - k_end) - (i - q_end);
+        keeps = term.lower <= offset && offset <= term.upper;
+      } else if (term.kind == SPANATTN_BLOCKS) {
+        const int64_t* strides = term.map.strides;
+        const int64_t plane = batch % term.map.shape[0] * strides[0] + head % term.map.shape[1] * strides[1];
+        keeps = static_cast<const uint8_t*>(term.map.data)[plane + i / term.block_queries * strides[2] + j / term.block_keys] != 0;
+      } else {
+        keeps = in_spans(term, i, j);
+      }
+      stack = stack << 1 | (keeps ? 1 : 0);
+    }
+    return (stack & 1) != 0;
+  }
+
+ private:
+  using Values = std::vector<int64_t>;
+
+  int64_t pick(int64_t lowest, int64_t highest) { return std::uniform_int_distribution(lowest, highest)(random_); }
+
+  static int64_t at(const spanattn_tensor& tensor, int64_t index, int64_t limit) {
+    return std::clamp<int64_t>(static_cast<const int64_t*>(tensor.data)[index], 0, limit);
+  }
+
+  Values& positions(int64_t count, int64_t limit) {
+    Values& values = integers_.emplace_back(count);
+    for (int64_t& value : values) {
+      value = pick(0, 3) == 0 ? pick(0, limit) / 16 * 16 : pick(0, limit);
+      if (recipe_.with_garbage && pick(0, 4) == 0) value = pick(0, 1) == 0 ? pick(-limit, 2 * limit) : pick(INT64_MIN, INT64_MAX);
+    }
+    return values;
+  }
+
+  Values& offsets(int64_t count, int64_t limit) {
+    Values& values = positions(count, limit);
+    if (!recipe_.with_garbage) std::ranges::sort(values);
+    return values;
+  }
+
+  Values& ranges(int64_t count, int64_t limit) {
+    Values& values = positions(2 * count, limit);
+    for (int64_t n = 0; n < count && !recipe_.with_garbage; ++n) {
+      std::sort(&values[2 * n], &values[2 * n] + 2);
+      if (count > 16) values[2 * n + 1] = std::min(values[2 * n + 1], values[2 * n] + pick(0, limit / 2));
+    }
+    return values;
+  }
+
+  static spanattn_tensor view(Values& values, std::initializer_list<int64_t> shape) {
+    return tensor(values.data(), SPANATTN_INT64, shape);
+  }
+
+  spanattn_term random_leaf() {
+    const int64_t kind = recipe_.only_spans ? 0 : pick(0, 2);
+    if (kind == 0) {
+      const int64_t count = pick(0, recipe_.max_spans);
+      return terms::spans(view(ranges(count, extent_.queries), {count, 2}), view(ranges(count, extent_.keys), {count, 2}),
+                          view(kinds(count), {count}));
+    }
+    if (kind == 1) {
+      const int64_t reach = recipe_.max_tokens / 2;
+      return terms::band(pick(0, 2) == 0 ? INT64_MIN : pick(-reach, reach / 4), pick(0, 2) == 0 ? INT64_MAX : pick(-reach / 4, reach),
+                         pick(0, 1) == 0 ? SPANATTN_TOP_LEFT : SPANATTN_BOTTOM_RIGHT);
+    }
+    constexpr std::array kBlockSizes{1, 7, 16, 32, 64, 128};
+    const int64_t queries = kBlockSizes[pick(0, 5)];
+    const int64_t keys = kBlockSizes[pick(0, 5)];
+    const std::array shape{pick(0, 1) == 0 ? 1 : extent_.batch, pick(0, 1) == 0 ? 1 : extent_.heads,
+                           (extent_.queries + queries - 1) / queries, (extent_.keys + keys - 1) / keys};
+    std::vector<uint8_t>& keep = maps_.emplace_back(shape[0] * shape[1] * shape[2] * shape[3]);
+    for (uint8_t& block : keep) block = static_cast<uint8_t>(pick(0, 1));
+    return terms::blocks(tensor(keep.data(), SPANATTN_BOOL, {shape[0], shape[1], shape[2], shape[3]}), queries, keys);
+  }
+
+  Values& kinds(int64_t count) {
+    Values& values = integers_.emplace_back(count);
+    for (int64_t& value : values) value = recipe_.with_garbage ? pick(-9, 9) : pick(0, 1) * pick(0, 3);
+    return values;
+  }
+
+  [[nodiscard]] std::array<int64_t, 4> sequence_of(int batch, int64_t i) const {
+    if (recipe_.layout == Recipe::Layout::kUniform) return {0, extent_.queries, 0, extent_.keys};
+    if (recipe_.layout == Recipe::Layout::kPadded) {
+      return {0, at(mask_.q_lens, batch, extent_.queries), 0, at(mask_.k_lens, batch, extent_.keys)};
+    }
+    int64_t q_begin = at(mask_.cu_seqlens_q, 0, extent_.queries);
+    int64_t k_begin = at(mask_.cu_seqlens_k, 0, extent_.keys);
+    for (int64_t s = 1; s < mask_.cu_seqlens_q.shape[0]; ++s) {
+      const int64_t q_end = std::max(q_begin, at(mask_.cu_seqlens_q, s, extent_.queries));
+      const int64_t k_end = std::max(k_begin, at(mask_.cu_seqlens_k, s, extent_.keys));
+      if (i < q_end) return {q_begin, q_end, k_begin, k_end};
+      q_begin = q_end;
+      k_begin = k_end;
+    }
+    return {};
+  }
+
+  [[nodiscard]] bool in_spans(const spanattn_term& term, int64_t i, int64_t j) const {
+    for (int64_t n = 0; n < term.q_ranges.shape[0]; ++n) {
+      const int64_t q_begin = at(term.q_ranges, 2 * n, extent_.queries);
+      const int64_t q_end = at(term.q_ranges, 2 * n + 1, extent_.queries);
+      if (i < q_begin || i >= q_end) continue;
+      const int64_t k_begin = at(term.k_ranges, 2 * n, extent_.keys);
+      const int64_t k_end = at(term.k_ranges, 2 * n + 1, extent_.keys);
+      const int64_t kind = static_cast<const int64_t*>(term.kinds.data)[n];
+      if (k_begin <= j && j < k_end && ((kind & 1) == 0 || j - k_end <= i - q_end) &&
+          ((kind & 2) == 0 || j - k_begin >= i - q_begin)) {
+        return true;
+      }
+    }
+    return false;
+  }
+
+  std::mt19937_64 random_;
+  Recipe recipe_;
+  spanattn_extent extent_{};
+  spanattn_mask mask_{.size = sizeof(spanattn_mask)};
+  std::vector<spanattn_term> terms_;
+  std::deque<Values> integers_;
+  std::deque<std::vector<uint8_t>> maps_;
+};
+
+}  // namespace spanattn::testing
