@@ -20,7 +20,7 @@ inline constexpr int kMaxFragmentColumns = 128;
 // A lane's bits in those of `columns` that lie in the tile.
 SPANATTN_HD uint32_t column_bits(Interval columns, const TileVisit& tile, int lane) {
   const auto left_of = [&](int column) {
-    const int count = greater(0, lesser(column, tile.columns));
+    const int count = greater(tile.columns.begin, lesser(column, tile.columns.end));
     return low_bits(2 * (count >> 3) + greater(0, lesser((count & 7) - 2 * (lane % 4), 2)));
   };
   return left_of(columns.end) & ~left_of(columns.begin);
@@ -36,7 +36,7 @@ class PatternCells {
  public:
   // `first_row` is the warp's, counted from the item's. Rows past its end repeat the last, which keeps indices valid.
   SPANATTN_HD PatternCells(const WorkItem& item, const TileVisit& tile, int first_row, int lane)
-      : item_(item), tile_(tile), keys_{tile.first_key, tile.first_key + tile.columns}, lane_(lane) {
+      : item_(item), tile_(tile), keys_{tile.first_key, tile.first_key + tile.columns.size()}, lane_(lane) {
     const Interval queries = item.region.queries;
     const auto row_at = [&](int offset) { return queries.begin + lesser(first_row + offset, queries.size() - 1); };
     warp_rows_ = {row_at(0), row_at(kFragmentRows - 1) + 1};
@@ -55,7 +55,8 @@ class PatternCells {
 
  private:
   [[nodiscard]] SPANATTN_HD uint32_t of(Interval keys) const {
-    return column_bits({keys.begin - keys_.begin, keys.end - keys_.begin}, tile_, lane_);
+    const auto column_of = [&](int key) { return lesser(key, keys_.end) - keys_.begin + tile_.columns.begin; };
+    return column_bits({column_of(keys.begin), column_of(keys.end)}, tile_, lane_);
   }
 
   [[nodiscard]] SPANATTN_HD CellBits of(const Region& region) const {

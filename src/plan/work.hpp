@@ -62,17 +62,18 @@ struct WorkOrder {
   }
 };
 
-// A key tile, and what must be tested in it.
+// A key tile, and what must be tested in it. A sequence's short last tile fills the last columns: that is the side on
+// which TMA can clip at a token other than the tensor's last.
 struct alignas(16) TileVisit {
   static constexpr uint32_t kTestBand = 1;  // also set where the sequence ends inside the tile
   static constexpr uint32_t kTestPattern = 2;
 
   uint32_t tests = 0;
-  // The band in small numbers, counted from the tile's corner: lower <= column - row <= upper, and column < columns.
+  // The band in small numbers, counted from the tile's corner: lower <= column - row <= upper.
   int lower = 0;
   int upper = 0;
-  int columns = 0;
-  int first_key = 0;
+  Interval columns;   // those that hold keys
+  int first_key = 0;  // in the first of them
   SpanList spans;
 };
 
@@ -90,11 +91,12 @@ SPANATTN_HD void for_each_tile(const WorkItem& item, Interval rows, int tile_key
         const int first_key = item.region.keys.begin + (word * kTilesPerWord + bit) * tile_keys;
         const bool is_open = open.begin <= first_key && tile_keys <= open.end - first_key;
         const bool is_partial = (strip.partial >> bit & 1) != 0;
-        const int64_t corner = rows.begin - first_key;
+        const int first_column = tile_keys - lesser(tile_keys, item.region.keys.end - first_key);
+        const int64_t corner = int64_t{rows.begin} - first_key + first_column;
         visit(TileVisit{.tests = (is_open ? 0 : TileVisit::kTestBand) | (is_partial ? TileVisit::kTestPattern : 0),
                         .lower = clamp_to(corner + item.region.lower, -kFar, kFar),
                         .upper = clamp_to(corner + item.region.upper, -kFar, kFar),
-                        .columns = lesser(tile_keys, item.region.keys.end - first_key),
+                        .columns = {first_column, tile_keys},
                         .first_key = first_key,
                         .spans = strip.spans});
       }

@@ -60,7 +60,7 @@ void for_each_kept_cell(const Geometry& geometry, const Plan& plan, const WorkIt
       for (int n = 0; n < plan.tile.keys / 2; ++n) {
         const int row = first_row + lane / 4 + n / 2 % 2 * 8;
         const bool is_kept = (bits.rows[n / 2 % 2] >> (n / 4 * 2 + n % 2) & 1) != 0;
-        if (is_kept && row < item.region.queries.size()) mark(row, visit.first_key + n / 4 * 8 + lane % 4 * 2 + n % 2);
+        if (is_kept && row < item.region.queries.size()) mark(row, visit.first_key + (n / 4 * 8 + lane % 4 * 2 + n % 2 - visit.columns.begin));
       }
     }
   }

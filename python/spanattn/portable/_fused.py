@@ -1,8 +1,11 @@
-"""Hands a call to the flash kernel that PyTorch ships for GPUs, where that means exactly what we do."""
+"""Hands a call to PyTorch's memory-efficient GPU kernel, where that means exactly what we do.
+
+Its flash kernel does not: it fuses the scaling of a score with the subtraction of the maximum, which fails on huge scores.
+"""
 
 import torch
 from torch import Tensor
-from torch.backends.cuda import SDPAParams, can_use_flash_attention
+from torch.backends.cuda import SDPAParams, can_use_efficient_attention
 
 from spanattn._options import Options
 from spanattn.masks._geometry import Geometry
@@ -12,7 +15,7 @@ from spanattn.portable._softmax import scale_of
 # The kernel maps batch rows and heads to axes of its grid, and loads 16 bytes at a time.
 _LONGEST_GRID_AXIS = 65535
 _ELEMENTS_A_LOAD = 8
-# It scales scores after it has found their maximum and hidden cells as -inf, in float32.
+# It multiplies by the scale in float32, and mishandles one that is not positive.
 _SAFE_SCALES = (2.0**-20, 1.0)
 
 
@@ -26,6 +29,7 @@ def fused_forward(q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: 
     scale = scale_of(q, options)
     if (
         not q.is_cuda
+        or q.dtype not in (torch.bfloat16, torch.float16)
         or (geometry.program and not is_causal)
         or any(tensor is not None for tensor in (*layout, options.bias, options.alibi_slopes, options.sinks))
         or options.softcap
@@ -38,11 +42,13 @@ def fused_forward(q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: 
         or not all(_is_aligned(tensor) for tensor in (q, k, v))
     ):
         return None
+    if k.shape[2] != q.shape[2]:
+        k, v = (tensor.repeat_interleave(q.shape[2] // k.shape[2], 2) for tensor in (k, v))
     q, k, v = (tensor.detach().transpose(1, 2) for tensor in (q, k, v))
-    if not can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, is_causal, True)):
+    if not can_use_efficient_attention(SDPAParams(q, k, v, None, 0.0, is_causal, False)):
         return None
     # The public function could choose another kernel, and only a global switch would stop it.
-    out: Tensor = torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=is_causal, scale=scale)[0]
+    out: Tensor = torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, None, False, is_causal=is_causal, scale=scale)[0]
     return out.transpose(1, 2).contiguous()
 
 

@@ -73,11 +73,11 @@ struct Accumulator {
     return {row_max(fmaxf(top[0][0], top[0][1])), row_max(fmaxf(top[1][0], top[1][1]))};
   }
 
-  // Of this thread's values. 0 x infinity is NaN, and NaN stays.
-  SPANATTN_DEVICE bool is_finite() {
+  // For this thread's values of each row: 0 if all are finite, otherwise NaN.
+  SPANATTN_DEVICE RowValues zero_if_finite() {
     float zero[2][2] = {};
     for_each([&](float& value, int row, int bit) { zero[row][bit % 2] = fmaf(value, 0, zero[row][bit % 2]); });
-    return zero[0][0] + zero[0][1] + zero[1][0] + zero[1][1] == 0;
+    return {zero[0][0] + zero[0][1], zero[1][0] + zero[1][1]};
   }
 
   template <Element kElement>

@@ -100,12 +100,12 @@ ForwardParams make_params(const Problem& problem, const plan::Plan& plan, const 
                        .order = work_order(problem),
                        .plan = plan,
                        .pattern = problem.geometry.pattern};
-  params.q_map = make_tensor_map(operands.q, config.block_queries());
+  params.q_map = make_plain_map(operands.q, config.block_queries());
   // A map that is never used must still be valid to prefetch.
   const bool has_keys = problem.k.tokens > 0;
-  params.k_map = has_keys ? make_tensor_map(operands.k, config.tile_keys / config.blocks) : params.q_map;
-  params.v_map = has_keys ? make_tensor_map(operands.v, config.tile_keys / config.blocks) : params.q_map;
-  if (operands.out.dtype != SPANATTN_FLOAT32) params.out_map = make_tensor_map(operands.out, kWarpRows);
+  params.k_map = has_keys ? make_clipping_map(operands.k, config.tile_keys / config.blocks) : params.q_map;
+  params.v_map = has_keys ? make_clipping_map(operands.v, config.tile_keys / config.blocks) : params.q_map;
+  if (operands.out.dtype != SPANATTN_FLOAT32) params.out_map = make_plain_map(operands.out, kWarpRows);
   return params;
 }
 

@@ -1,9 +1,6 @@
-// Tensor maps that clip at the end of a sequence.
+// Tensor maps of 16-bit tensors that cuda::is_aligned(), in boxes of `height` tokens by one panel.
 //
-// TMA clips a box at the edge of the tensor, so a sequence's last tile would load its neighbour's rows, and 0 x NaN
-// would carry them into the result. These maps address tokens twice, with the same stride: by a row that runs from 0 to
-// the box's height, and by the token at which those rows end. Starting at row `height - n` leaves n rows in bounds; the
-// rest load as zeros and are never stored. The base lies `height` rows before the tensor, but nothing there is touched.
+// Their dimensions are, innermost first: column, row, origin, head, batch. A box's tokens are its origin plus its rows.
 #pragma once
 
 #include <cuda.h>
@@ -12,8 +9,12 @@
 
 namespace spanattn::sm90 {
 
-// Of a 16-bit tensor that cuda::is_aligned(), in boxes of `height` tokens by one panel. The dimensions are, innermost
-// first: column, row, end token, head, batch.
-CUtensorMap make_tensor_map(const TokenTensor& tensor, int height);
+// The origin is always 0, so a box is clipped only where the tensor ends.
+CUtensorMap make_plain_map(const TokenTensor& tensor, int height);
+
+// For K and V, whose tiles must not hold a neighbouring sequence's rows: 0 x NaN would carry those into the result. The
+// origin is a tile's first token and rows run from 0 to `height`, so a box that starts at row -n loads n rows of zeros
+// and then the tokens. Putting the zeros last would need a base address before the tensor, on which loads can fault.
+CUtensorMap make_clipping_map(const TokenTensor& tensor, int height);
 
 }  // namespace spanattn::sm90

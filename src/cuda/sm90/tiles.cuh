@@ -14,15 +14,18 @@ using cuda::WarpTeam;
 using plan::Interval;
 using ptx::Element;
 
-// Some tokens of one head.
-struct Tokens {
+// Where a tile starts in a map of tensor_map.hpp.
+struct TilePosition {
   int batch;
   int head;
-  Interval range;
+  int row;
+  int origin = 0;
 
-  // One panel of them, in a map of tensor_map.hpp whose boxes have `height` rows.
-  SPANATTN_DEVICE ptx::Coordinates box(int panel, int height) const {
-    return {panel * kPanelColumns, height - range.size(), range.end, head, batch};
+  SPANATTN_DEVICE ptx::Coordinates box(int panel) const { return {panel * kPanelColumns, row, origin, head, batch}; }
+
+  // In a clipping map: the same tile from `rows` rows further down.
+  SPANATTN_DEVICE TilePosition below(int rows) const {
+    return {batch, head, lesser(row + rows, 0), origin + greater(row + rows, 0)};
   }
 };
 
@@ -52,18 +55,17 @@ struct alignas(1024) SharedTile {
   SPANATTN_DEVICE static constexpr uint32_t column_step_bytes(int step) { return step / 4 * kPanelBytes + step % 4 * 32; }
   SPANATTN_DEVICE static constexpr uint32_t row_step_bytes(int step) { return step * 16 * kRowBytes; }
 
-  // By one thread of each of kBlocks blocks: each loads its share of the rows for all. Missing rows become zeros.
+  // By one thread of each of kBlocks blocks: each loads its share of the rows for all.
   template <int kBlocks>
-  SPANATTN_DEVICE void load(const CUtensorMap& map, Tokens tokens, int block, ptx::Barrier& landed) {
-    constexpr int kShare = kRows / kBlocks;
-    tokens.range = tokens.range.slice(block * kShare, kShare);
+  SPANATTN_DEVICE void load(const CUtensorMap& map, TilePosition from, int block, ptx::Barrier& landed) {
+    const int first_row = block * (kRows / kBlocks);
     landed.arrive_expecting(kBytes);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       if constexpr (kBlocks == 1) {
-        ptx::tma_load(map, tokens.box(panel, kShare), address(panel), landed);
+        ptx::tma_load(map, from.box(panel), address(panel), landed);
       } else {
-        ptx::tma_multicast(map, tokens.box(panel, kShare), address(panel, block * kShare), landed, (1 << kBlocks) - 1);
+        ptx::tma_multicast(map, from.below(first_row).box(panel), address(panel, first_row), landed, (1 << kBlocks) - 1);
       }
     }
   }

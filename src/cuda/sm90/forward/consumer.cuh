@@ -142,10 +142,11 @@ class Consumer {
   SPANATTN_DEVICE void finish_job(uint32_t count, const cuda::RowTotals& totals) {
     const Job& job = shared_.jobs[count];
     out_.scale_rows(totals.inverse_sum);
-    if (WarpTeam::any(!out_.is_finite()) && WarpTeam::any(job.kind == Job::kFirstTry)) [[unlikely]] {
+    const WarpOutput<T> output(params_, job.item, first_row());
+    if (!output.is_finite(out_) && WarpTeam::any(job.kind == Job::kFirstTry)) [[unlikely]] {
       if (WarpTeam::rank() == 0) shared_.jobs.report_failure(count, cluster_warp());
     } else if (WarpTeam::any((job.warps >> cluster_warp() & 1) != 0)) {
-      WarpOutput<T>(params_, job.item, first_row()).store(out_, totals.lse, shared_.out[T::kOutPanels > 0 ? warp_ : 0]);
+      output.store(out_, totals.lse, shared_.out[T::kOutPanels > 0 ? warp_ : 0]);
     }
     release_job(count);
   }

@@ -13,13 +13,19 @@ class WarpOutput {
 
   // `first_row` counts from the item's first query.
   SPANATTN_DEVICE WarpOutput(const ForwardParams& params, const plan::WorkItem& item, int first_row)
-      : params_(params), tokens_{item.sequence.batch, item.head, item.region.queries.slice(first_row, kWarpRows)} {}
+      : params_(params), batch_(item.sequence.batch), head_(item.head), rows_(item.region.queries.slice(first_row, kWarpRows)) {}
+
+  // Of the rows that exist.
+  SPANATTN_DEVICE bool is_finite(Rows& out) const {
+    const cuda::RowValues zeros = out.zero_if_finite();
+    return !WarpTeam::any((has_row(0) && zeros[0] != 0) || (has_row(1) && zeros[1] != 0));
+  }
 
   SPANATTN_DEVICE void store(Rows& out, cuda::RowValues lse, typename ForwardShared<T>::OutTile& buffer) const {
     store_lse(lse);
     if (params_.out.dtype == SPANATTN_FLOAT32) {
       store_from_registers<float2>(out, [](float low, float high) { return float2{low, high}; });
-    } else if constexpr (T::kOutPanels == 0) {
+    } else if (T::kOutPanels == 0 || WarpTeam::any(rows_.size() < kWarpRows)) {
       store_from_registers<uint32_t>(out, [](float low, float high) { return ptx::pack<T::kElement>(low, high); });
     } else {
       store_through(buffer, out);
@@ -31,20 +37,22 @@ class WarpOutput {
     const TokenTensor& out = params_.out;
     const int per_chunk = out.dtype == SPANATTN_FLOAT32 ? 4 : 8;  // of 16 bytes, which divide the size and the strides
     const int chunks = out.size / per_chunk;
-    for (int n = WarpTeam::rank(); n < tokens_.range.size() * chunks; n += cuda::kWarpSize) {
-      const int64_t offset = out.offset(tokens_.batch, tokens_.range.begin + n / chunks, tokens_.head);
+    for (int n = WarpTeam::rank(); n < rows_.size() * chunks; n += cuda::kWarpSize) {
+      const int64_t offset = out.offset(batch_, rows_.begin + n / chunks, head_);
       static_cast<uint4*>(out.data)[(per_chunk == 4 ? offset >> 2 : offset >> 3) + n % chunks] = {};
     }
   }
 
  private:
+  SPANATTN_DEVICE static int index_of(int own_row) { return WarpTeam::rank() / 4 + 8 * own_row; }
+  SPANATTN_DEVICE bool has_row(int own_row) const { return index_of(own_row) < rows_.size(); }
+
   // Calls `visit(row, its offset in tensor)` for those of the thread's two rows that exist.
   template <class Visit>
   SPANATTN_DEVICE void for_own_rows(const TokenTensor& tensor, const Visit& visit) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const int index = WarpTeam::rank() / 4 + 8 * row;
-      if (index < tokens_.range.size()) visit(row, tensor.offset(tokens_.batch, tokens_.range.begin + index, tokens_.head));
+      if (has_row(row)) visit(row, tensor.offset(batch_, rows_.begin + index_of(row), head_));
     }
   }
 
@@ -83,7 +91,7 @@ class WarpOutput {
       if (WarpTeam::rank() == 0) {
 #pragma unroll
         for (int panel = 0; panel < Buffer::kPanels; ++panel) {
-          ptx::tma_store(params_.out_map, tokens_.box(first + panel, kWarpRows), buffer.address(panel));
+          ptx::tma_store(params_.out_map, TilePosition{batch_, head_, rows_.begin}.box(first + panel), buffer.address(panel));
         }
         ptx::commit_stores();
       }
@@ -91,7 +99,9 @@ class WarpOutput {
   }
 
   const ForwardParams& params_;
-  Tokens tokens_;
+  int batch_;
+  int head_;
+  Interval rows_;
 };
 
 }  // namespace spanattn::sm90

@@ -51,22 +51,23 @@ SPANATTN_DEVICE void load_queries(const ForwardParams& params, ForwardShared<T>&
   uint32_t count = 0;
   for_each_job(shared.jobs, [&](const plan::WorkItem& item) {
     if (item.tile_count == 0) return;
-    const Tokens tokens{item.sequence.batch, item.head, T::block_rows(item)};
+    // Rows past the item's end may hold anything: they touch no other row, and are never stored.
+    const TilePosition from{item.sequence.batch, item.head, T::block_rows(item).begin};
     if constexpr (!T::kQInRegisters) {
       // The buffer is busy until the previous job's last scores, so the consumers will be waiting for this load.
-      for (int panel = 0; panel < shared.q.kPanels; ++panel) ptx::tma_prefetch(params.q_map, tokens.box(panel, T::kBlockQueries));
+      for (int panel = 0; panel < shared.q.kPanels; ++panel) ptx::tma_prefetch(params.q_map, from.box(panel));
     }
     shared.q_channel.await_room(count++);
-    shared.q.template load<1>(params.q_map, tokens, 0, shared.q_channel.filled[0]);
+    shared.q.template load<1>(params.q_map, from, 0, shared.q_channel.filled[0]);
   });
 }
 
-// Calls `load(the tile's tokens, its visit)` for each key tile of an item.
+// Calls `load(the tile's position, its visit)` for each key tile of an item.
 template <class T, class Load>
 SPANATTN_DEVICE void for_each_key_tile(const ForwardParams& params, const plan::WorkItem& item, const Load& load) {
   const int key_head = item.head / params.order.heads_per_key_head;
   plan::for_each_tile(item, T::block_rows(item), T::kTileKeys, [&](const plan::TileVisit& visit) {
-    load(Tokens{item.sequence.batch, key_head, {visit.first_key, item.region.keys.end}}, visit);
+    load(TilePosition{item.sequence.batch, key_head, -visit.columns.begin, visit.first_key}, visit);
   });
 }
 
@@ -79,11 +80,11 @@ SPANATTN_DEVICE void load_keys(const ForwardParams& params, ForwardShared<T>& sh
   for_each_job(shared.jobs, [&](const plan::WorkItem& item) {
     int until_notice = item.tile_count - kNotice;
     if (until_notice <= 0) shared.jobs.want_next();
-    for_each_key_tile<T>(params, item, [&](Tokens tokens, const plan::TileVisit& visit) {
+    for_each_key_tile<T>(params, item, [&](TilePosition from, const plan::TileVisit& visit) {
       const uint32_t slot = shared.k_channel.slot(count);
       shared.k_channel.await_room(count++);
       shared.visits[slot] = visit;
-      shared.k[slot].template load<T::kBlocks>(params.k_map, tokens, T::block_rank(), shared.k_channel.filled[slot]);
+      shared.k[slot].template load<T::kBlocks>(params.k_map, from, T::block_rank(), shared.k_channel.filled[slot]);
       if (--until_notice == 0) shared.jobs.want_next();
     });
   });
@@ -94,10 +95,10 @@ SPANATTN_DEVICE void load_values(const ForwardParams& params, ForwardShared<T>& 
   ptx::prefetch_map(params.v_map);
   uint32_t count = 0;
   for_each_job(shared.jobs, [&](const plan::WorkItem& item) {
-    for_each_key_tile<T>(params, item, [&](Tokens tokens, const plan::TileVisit&) {
+    for_each_key_tile<T>(params, item, [&](TilePosition from, const plan::TileVisit&) {
       const uint32_t slot = shared.v_channel.slot(count);
       shared.v_channel.await_room(count++);
-      shared.v[slot].template load<T::kBlocks>(params.v_map, tokens, T::block_rank(), shared.v_channel.filled[slot]);
+      shared.v[slot].template load<T::kBlocks>(params.v_map, from, T::block_rank(), shared.v_channel.filled[slot]);
     });
   });
 }

@@ -1,0 +1,162 @@
+"""What is particular to the Hopper kernel: its configurations, its anchored softmax and its planner on the device."""
+
+import math
+
+import pytest
+import torch
+
+import reference
+import spanattn
+from checks import Expected, Target, assert_identical, assert_l2_close
+from spanattn import masks
+
+pytestmark = pytest.mark.gpu
+
+SM90 = Target("cuda", "sm90")
+HALF_DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+HEAD_SIZES = pytest.mark.parametrize(("size", "value_size"), [(64, 64), (128, 128), (192, 128), (256, 256)])
+
+
+def check_forward(q, k, v, mask=None, visible=None, **options):
+    return SM90.check(q, k, v, mask, visible, gradients=False, **options)
+
+
+@HALF_DTYPES
+@HEAD_SIZES
+@pytest.mark.parametrize("q_len", [2048, 2100, 2250])  # the last pair is whole, half empty, or ragged
+def test_long_unmasked_sequences(dtype, size, value_size, q_len):
+    check_forward(*SM90.inputs(2, q_len, 700, 12, 4, size, value_size, dtype))
+
+
+@HEAD_SIZES
+def test_long_packed_sequences_with_nan_between(size, value_size):
+    cu_q, cu_k = [3, 2300, 2300, 6400], [70, 71, 300, 1000]
+    inside = reference.packed(cu_q, cu_k, 6500, 1100)
+    q, k, v = SM90.inputs(1, 6500, 1100, 6, 2, size, value_size)
+    check_forward(q, k, v, masks.packed(SM90.tensor(cu_q), SM90.tensor(cu_k)), inside, inside=inside)
+
+
+@HEAD_SIZES
+@pytest.mark.parametrize("q_len", [5, 2100])
+def test_short_tiles_of_tensors_with_nothing_mapped_before_them(size, value_size, q_len):
+    torch.cuda.empty_cache()
+    inputs = SM90.inputs(1, q_len, 7, 16, 16, size, value_size)
+    # Each takes a mapping of its own.
+    placed = [x.new_empty(1 << 29)[: x.numel()].view(x.shape).copy_(x) for x in inputs]
+    check_forward(*placed)
+
+
+def test_long_unmasked_sequences_pair_their_tiles():
+    assert spanattn.explain(*SM90.inputs(1, 4096, 4096, size=128)).tile_shape == (256, 128)
+
+
+@HALF_DTYPES
+@HEAD_SIZES
+@pytest.mark.parametrize("q_len", [700, 2500])
+@pytest.mark.parametrize("jump", [30, 85, 200, 3000])
+def test_a_late_key_far_above_the_anchor(dtype, size, value_size, q_len, jump):
+    """Some rows need a new anchor, some a second try, and their neighbours neither."""
+    q, k, v = SM90.inputs(1, q_len, 600, 24, 24, size, value_size, dtype)
+    q[..., 0], k[..., 0] = 0, 0
+    k[:, 500, :, 0] = size**0.5
+    q[:, 5::97, ::2, 0] = jump
+    check_forward(q, k, v)
+
+
+@HALF_DTYPES
+@pytest.mark.parametrize("step", [3, 20, -20])
+def test_scores_that_move_at_every_tile(dtype, step):
+    q, k, v = SM90.inputs(1, 300, 2000, 4, 4, 64, dtype=dtype)
+    q[..., 0] = 8
+    k[..., 0] = (torch.arange(2000, device="cuda") // 128 * step)[:, None]
+    check_forward(q, k, v)
+
+
+def test_every_job_failing_under_a_mask():
+    q, k, v = SM90.inputs(2, 1500, 1500, 40, 40, 128, dtype=torch.bfloat16)
+    results = SM90.run(q, k, v, masks.causal(), scale=30.0)
+    Expected(q, k, v, reference.causal(1500, 1500), scale=30.0).assert_matches(results, unit_normal=False)
+
+
+def test_values_that_overflow_only_under_a_low_anchor():
+    q, k, v = SM90.inputs(1, 200, 300, 2, 2, 64, dtype=torch.bfloat16)
+    q[..., 0], k[..., 0] = 8, 0
+    k[:, 290, :, 0] = 12
+    assert_l2_close(SM90.attention(q, k, v * 2.0**118), Expected(q, k, v * 2.0**118).exact.out, torch.bfloat16)
+
+
+@pytest.mark.parametrize("gain", [1, 300])
+def test_a_sequence_has_the_same_bits_paired_or_not(gain):
+    q, k, v = SM90.inputs(1, 2600, 2600, 8, 8, 128, dtype=torch.bfloat16)
+    q[:, ::50] *= gain
+    alone = SM90.run(q[:, :2300], k[:, :2300], v[:, :2300], deterministic=True)
+    among_short_ones = SM90.run(q, k, v, masks.packed([0, 2300, 2400, 2500, 2600]), deterministic=True)
+    assert_identical(alone[:2], [result[:, :2300] for result in among_short_ones[:2]])
+
+
+@pytest.mark.parametrize("count", [33, 3000])
+def test_many_spans_on_the_device(count):
+    tokens = 5000
+    begins = torch.randint(0, tokens, (2, count))
+    ends = (begins + torch.randint(0, 200, (2, count))).clamp(max=tokens)
+    q_ranges, k_ranges = torch.stack([begins, ends], -1)
+    kinds = torch.randint(0, 4, (count,))
+    visible = reference.spans(q_ranges.tolist(), k_ranges.tolist(), kinds.tolist(), tokens, tokens)
+    mask = masks.spans(q_ranges.cuda(), k_ranges.cuda(), kinds.cuda())
+    check_forward(*SM90.inputs(1, tokens, tokens, size=128), mask, visible)
+
+
+def test_more_tall_spans_than_the_plan_can_list():
+    tokens, count = 8192, 8000
+    keys = torch.randint(0, 512, (count, 1)) // 3 * 3
+    q_ranges, k_ranges = torch.tensor([[100, tokens]]).repeat(count, 1), torch.cat([keys, keys + 1], 1)
+    visible = torch.zeros(tokens, 512, dtype=torch.bool)
+    visible[100:, keys[:, 0]] = True
+    check_forward(*SM90.inputs(1, tokens, 512), masks.spans(q_ranges.cuda(), k_ranges.cuda()), visible)
+
+
+def test_more_distinct_stretches_of_keys_than_a_row_has_strips():
+    keys = 128 * 32 * 80
+    k_ranges = [[begin + word % 31 * 128, begin + word % 31 * 128 + 50] for word, begin in enumerate(range(0, keys, 4096))]
+    q_ranges = [[0, 40]] * len(k_ranges)
+    visible = reference.spans(q_ranges, k_ranges, None, 50, keys)
+    check_forward(*SM90.inputs(1, 50, keys, 1), masks.spans(q_ranges, k_ranges), visible)
+
+
+def test_more_sequences_than_the_planner_has_threads():
+    offsets = torch.randint(0, 5, (1500,)).cumsum(0)
+    tokens = int(offsets[-1]) + 3
+    inside, visible = (
+        reference.packed(offsets.tolist(), offsets.tolist(), tokens, tokens, rule) for rule in (reference.everything, reference.causal)
+    )
+    check_forward(*SM90.inputs(1, tokens, tokens), masks.packed(offsets.cuda()) & masks.causal(), visible, inside=inside)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_garbage_on_the_device_is_clamped_as_on_portable(seed):
+    torch.manual_seed(seed)
+
+    def garbage(*shape):
+        wild = torch.randint(-(2**62), 2**62, shape, device="cuda")
+        return torch.where(torch.rand(shape, device="cuda") < 0.1, wild, torch.randint(-50, 750, shape, device="cuda"))
+
+    layout = masks.packed(garbage(6), garbage(6)) if seed % 2 else masks.padded(garbage(1), garbage(1))
+    mask = layout & (masks.spans(garbage(60, 2), garbage(60, 2), garbage(60)) | masks.window(3, 3))
+    check_forward(*SM90.inputs(1, 700, 650), mask, mask.to_dense(700, 650))
+
+
+@HEAD_SIZES
+def test_float32_output_is_not_rounded(size, value_size):
+    q, k, v = SM90.inputs(2, 300, 1, 3, 3, size, value_size - 2)
+    out = SM90.attention(q, k, v, masks.padded([300, 100]), out_dtype=torch.float32)
+    expected = v.float().repeat(1, 300, 1, 1)
+    expected[1, 100:] = 0
+    torch.testing.assert_close(out, expected, rtol=1e-6, atol=0)
+
+
+def test_nan_in_an_attended_key_survives_the_second_try():
+    q, k, v = SM90.inputs(1, 2500, 400, size=128)
+    k[0, 300, 1, 5] = math.nan
+    out = SM90.attention(q, k, v)
+    assert out[:, :, 1].isnan().all()
+    assert out[:, :, 0].isfinite().all()
