@@ -1,7 +1,7 @@
 # The CUDA sources, and one object file for each row of the kernel table.
 
 # Named as in src/cuda/sm90/config.hpp.
-set(forward_configs kHead64 kHead128 kHead128Paired kHead192 kHead192Paired kHead256 kHead256Paired)
+set(forward_configs kHead64 kHead64Sparse kHead128 kHead128Sparse kHead128Paired kHead192 kHead256)
 
 set(generated ${PROJECT_BINARY_DIR}/generated)
 set(table "")

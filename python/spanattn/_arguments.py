@@ -23,7 +23,9 @@ def read_inputs(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> tuple[Ten
                 "it must be [batch, tokens, heads, head size] or [tokens, heads, head size]"
             )
     if mask is not None and not isinstance(mask, Mask):
-        raise TypeError(f"mask is a {type(mask).__name__}; it must be one of spanattn.masks, such as masks.dense(tensor)")
+        raise TypeError(
+            f"mask is a {type(mask).__name__}; it must be one of spanattn.masks, such as masks.dense(tensor)"
+        )
     if torch._C._is_any_autocast_enabled() and not q.is_meta and torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v = (t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in (q, k, v))
@@ -43,8 +45,9 @@ def read_options(
     backend: str | None = None,
 ) -> Options:
     """All but the dropout seed."""
-    is_plain = scale is bias is alibi_slopes is sinks is out_dtype is backend is None
-    if is_plain and softcap == 0 and dropout_p == 0 and not deterministic:
+    has_tensors = bias is not None or alibi_slopes is not None or sinks is not None
+    has_choices = scale is not None or out_dtype is not None or backend is not None
+    if not (has_tensors or has_choices or deterministic) and softcap == 0 and dropout_p == 0:
         return DEFAULT_OPTIONS
     for name, value, kind in (("bias", bias, Tensor), ("out_dtype", out_dtype, torch.dtype), ("backend", backend, str)):
         if value is not None and not isinstance(value, kind):

@@ -77,7 +77,7 @@ def attention(  # type: ignore[misc]
             out, lse = _ops.eager_attention(q, k, v, placement, options)
         else:
             out, lse = _dispatch.forward(q, k, v, placement, options, return_lse)
-    return (out, lse) if return_lse else out  # type: ignore[no-any-return]
+    return (out, lse) if return_lse else out
 
 
 def _needs_operator(q: Tensor, k: Tensor, v: Tensor) -> bool:

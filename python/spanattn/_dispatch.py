@@ -59,12 +59,14 @@ def forward(
     if dispatch.workspace_bytes:
         workspace = q.new_empty(dispatch.workspace_bytes, dtype=torch.uint8)
         call.workspace, call.workspace_bytes = workspace.data_ptr(), dispatch.workspace_bytes
-    rows = tuple(q.shape)[:-1]
-    out = q.new_empty((*rows, v.shape[-1]), dtype=options.out_dtype)
+    if q.shape[-1] == v.shape[-1]:  # the quickest way to allocate
+        out = torch.empty_like(q, dtype=options.out_dtype, memory_format=torch.contiguous_format)
+    else:
+        out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=options.out_dtype)
     set_view(call, "out", out)
     lse = None
     if need_lse:
-        lse = q.new_empty(rows, dtype=torch.float32)
+        lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
         set_view(call, "lse", lse)
     check(library.spanattn_forward(call))
     return out, lse
@@ -91,15 +93,27 @@ def backward(
     options: Options,
     wanted: Sequence[bool],
 ) -> list[Tensor]:
-    """From (dout, dlse) and (q, k, v, out, lse): dq, dk, dv, then the wanted ones of bias, sinks and each dense mask."""
+    """From (dout, dlse) and (q, k, v, out, lse): dq, dk, dv, then those wanted of bias, sinks and dense masks."""
     q, k, v = saved[:3]
     if prepare(q, k, v, placement, options)[1].backend != _PORTABLE:
         _warn_once("sm90 has no backward kernel")
     has_batch = q.dim() == 4
-    dout, dlse, q, k, v, out, lse = (t if has_batch or t is None else t[None] for t in (*douts, *saved))
+    dout, q, k, v, out, lse = (t if has_batch else t[None] for t in (douts[0], *saved))
+    dlse = douts[1] if has_batch or douts[1] is None else douts[1][None]
     with torch.no_grad(), torch._C._DisableAutocast():
         dq, dk, dv, dbias, dsinks, ddense = portable.backward(
-            dout, dlse, q, k, v, out, lse, placement.geometry, options, bias_grad=wanted[0], sinks_grad=wanted[1], dense_grads=wanted[2:]
+            dout,
+            dlse,
+            q,
+            k,
+            v,
+            out,
+            lse,
+            placement.geometry,
+            options,
+            bias_grad=wanted[0],
+            sinks_grad=wanted[1],
+            dense_grads=wanted[2:],
         )
     return [*(t if has_batch else t[0] for t in (dq, dk, dv)), *(t for t in (dbias, dsinks, *ddense) if t is not None)]
 

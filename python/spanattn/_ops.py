@@ -122,5 +122,7 @@ def eager_attention(
     q: Tensor, k: Tensor, v: Tensor, placement: Placement | None, options: Options
 ) -> tuple[Tensor, Tensor]:
     _, tensors = encode(placement.terms if placement else ())
-    result: tuple[Tensor, Tensor] = _EagerAttention.apply(placement, options, q, k, v, options.bias, options.sinks, *tensors)
+    result: tuple[Tensor, Tensor] = _EagerAttention.apply(  # type: ignore[no-untyped-call]
+        placement, options, q, k, v, options.bias, options.sinks, *tensors
+    )
     return result

@@ -18,7 +18,8 @@ TokenTensor token_tensor(const spanattn_tensor& tensor, bool has_batch) {
     shape[axis + (has_batch ? 0 : 1)] = static_cast<int>(tensor.shape[axis]);
     strides[axis + (has_batch ? 0 : 1)] = tensor.strides[axis];
   }
-  return {tensor.data, tensor.dtype, shape[0], shape[1], shape[2], shape[3], strides[0], strides[1], strides[2], strides[3]};
+  return {tensor.data, tensor.dtype, shape[0],   shape[1],   shape[2],
+          shape[3],    strides[0],   strides[1], strides[2], strides[3]};
 }
 
 TokenTensor check_input(Argument input, const spanattn_tensor& q) {
@@ -60,7 +61,8 @@ int64_t check_per_head(Argument argument, const Problem& problem, const char* la
   argument.need_device(problem.device);
   argument.need_data();
   if (argument.from_end(1) != problem.q.heads) {
-    bad_value(argument.name, " has shape ", argument.shape(), "; it must be ", layout, " with ", problem.q.heads, " heads");
+    bad_value(argument.name, " has shape ", argument.shape(), "; it must be ", layout, " with ", problem.q.heads,
+              " heads");
   }
   return argument.tensor.rank == 2 ? argument.tensor.shape[0] : 1;
 }
@@ -94,7 +96,8 @@ unsigned check_options(const spanattn_call& call, const Problem& problem, spanat
          when(call.dropout_p > 0, kDropout);
 }
 
-TokenTensor check_output(Argument output, std::span<const int64_t> shape, const char* layout, const spanattn_tensor& q) {
+TokenTensor check_output(Argument output, std::span<const int64_t> shape, const char* layout,
+                         const spanattn_tensor& q) {
   output.need_shape(shape, layout);
   output.need_device(q.device);
   output.need_data();
@@ -134,7 +137,8 @@ CheckedCall check_call(const spanattn_call* call) {
   problem.out = problem.q.contiguous(problem.v.size);
   problem.out.dtype = is_given(given.out) ? given.out.dtype : given.q.dtype;
   if (problem.out.dtype != given.q.dtype && problem.out.dtype != SPANATTN_FLOAT32) {
-    bad_type("out_dtype is ", dtype_name(given.out.dtype), "; it must be q's, ", dtype_name(given.q.dtype), ", or float32");
+    bad_type("out_dtype is ", dtype_name(given.out.dtype), "; it must be q's, ", dtype_name(given.q.dtype),
+             ", or float32");
   }
   problem.scale = given.has_scale != 0 ? given.scale : 1 / std::sqrt(std::max(problem.q.size, 1));
 

@@ -63,8 +63,8 @@ void Argument::need_broadcast_to_scores(spanattn_extent extent) const {
   const std::array scores{extent.batch, extent.heads, extent.queries, extent.keys};
   for (int axis = 1; axis <= tensor.rank; ++axis) {
     if (from_end(axis) != 1 && from_end(axis) != scores[4 - axis]) {
-      bad_value(name, " has shape ", shape(), "; it must broadcast to [batch, heads, queries, keys] = ",
-                shape_text(scores));
+      bad_value(name, " has shape ", shape(),
+                "; it must broadcast to [batch, heads, queries, keys] = ", shape_text(scores));
     }
   }
 }

@@ -39,9 +39,9 @@ bool is_aligned(const TokenTensor& tensor) {
     const int64_t bytes = stride * element_bytes(tensor);
     return size == 1 || (bytes % kAlignment == 0 && bytes >= 0 && bytes < kLargestStrideBytes);
   };
-  return reinterpret_cast<uintptr_t>(tensor.data) % kAlignment == 0 && (tensor.element_stride == 1 || tensor.size == 1) &&
-         steps_evenly(tensor.heads, tensor.head_stride) && steps_evenly(tensor.tokens, tensor.token_stride) &&
-         steps_evenly(tensor.batch, tensor.batch_stride);
+  return reinterpret_cast<uintptr_t>(tensor.data) % kAlignment == 0 &&
+         (tensor.element_stride == 1 || tensor.size == 1) && steps_evenly(tensor.heads, tensor.head_stride) &&
+         steps_evenly(tensor.tokens, tensor.token_stride) && steps_evenly(tensor.batch, tensor.batch_stride);
 }
 
 bool is_aligned_and_whole(const TokenTensor& tensor) {

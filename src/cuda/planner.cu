@@ -66,7 +66,8 @@ __global__ void bin_spans(const __grid_constant__ Plan plan, int parts) {
   if (id < plan.span_count) plan::bin_span(plan, static_cast<int>(id), {static_cast<int>(threadIdx.x % parts), parts});
 }
 
-__global__ void plan_rows(const __grid_constant__ Plan plan, plan::Band band, const __grid_constant__ plan::Pattern pattern) {
+__global__ void plan_rows(const __grid_constant__ Plan plan, plan::Band band,
+                          const __grid_constant__ plan::Pattern pattern) {
   WarpTeam team;
   const int64_t row = grid_thread() / kWarpSize;
   if (row < plan.pattern_heads * plan.pattern_rows) plan::plan_row(plan, band, pattern, row, team);
@@ -82,7 +83,9 @@ void plan_on_device(const Problem& problem, const Plan& plan) {
   const DeviceScope scope(problem.device.index);
   const plan::Geometry& geometry = problem.geometry;
   auto* stream = static_cast<cudaStream_t>(problem.stream);
-  const auto blocks_for = [](int64_t threads) { return static_cast<unsigned>(ceil_div<int64_t>(threads, kGridThreads)); };
+  const auto blocks_for = [](int64_t threads) {
+    return static_cast<unsigned>(ceil_div<int64_t>(threads, kGridThreads));
+  };
 
   if (!plan.batch.is_uniform()) make_segments<<<1, kTeamThreads, 0, stream>>>(plan);
 

@@ -10,6 +10,7 @@ namespace spanattn::plan {
 struct CellBits {
   uint32_t rows[2] = {0, 0};
 
+  SPANATTN_HD static CellBits all() { return {{~0U, ~0U}}; }
   SPANATTN_HD CellBits operator&(CellBits other) const { return {{rows[0] & other.rows[0], rows[1] & other.rows[1]}}; }
   SPANATTN_HD CellBits operator|(CellBits other) const { return {{rows[0] | other.rows[0], rows[1] | other.rows[1]}}; }
 };

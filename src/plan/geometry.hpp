@@ -64,7 +64,7 @@ struct BlockMap {
 struct Leaf {
   enum class Kind : uint8_t {
     kBand,
-    kSpans,   // the spans that carry this leaf's index
+    kSpans,  // the spans that carry this leaf's index
     kBlocks,
     kOpaque,  // nothing is known: every tile is partial
   };

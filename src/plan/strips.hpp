@@ -40,9 +40,8 @@ class RowPlanner {
 
   SPANATTN_HD Row write_strips(const Band& band, const Pattern& pattern, Strip* strips) const {
     const Interval in_band = grid_.touching(band.within(sequence_).touched_keys(rows_));
-    const Interval tiles = in_band & grid_.touching(pattern.evaluate([&](const Leaf& leaf, int index) {
-      return reach(leaf, index);
-    }));
+    const Interval tiles =
+        in_band & grid_.touching(pattern.evaluate([&](const Leaf& leaf, int index) { return reach(leaf, index); }));
     const Interval words = words_of(tiles);
     Row row;
     Strip last;
@@ -51,7 +50,8 @@ class RowPlanner {
       const uint32_t visit = cover.touched & bits_in_word(tiles, word);
       if (visit == 0) continue;
       const uint32_t partial = visit & ~cover.full;
-      // Strips merge by what they say and never by where their lists fell, so that a plan's tiles are the same every time.
+      // Strips merge by what they say and never by where their lists fell, so that a plan's tiles are the same every
+      // time.
       const bool lists_own_spans = partial != 0 && near_.count > Plan::kShortList;
       if (last.words.end == word && last.visit == visit && last.partial == partial && !lists_own_spans) {
         ++last.words.end;
@@ -144,7 +144,8 @@ class RowPlanner {
       return count;
     };
     const int count = select(nullptr);
-    const uint64_t taken = team_.broadcast(team_.rank() == 0 ? fetch_add(plan_.bin_ends[plan_.bin_count], count) : 0, 0);
+    const uint64_t taken =
+        team_.broadcast(team_.rank() == 0 ? fetch_add(plan_.bin_ends[plan_.bin_count], count) : 0, 0);
     if (taken + count > plan_.list_capacity) return near_;
     const auto first = static_cast<uint32_t>(plan_.span_count + uint64_t{plan_.list_capacity} + taken);
     select(plan_.span_ids + first);

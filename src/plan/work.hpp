@@ -67,40 +67,62 @@ struct WorkOrder {
 struct alignas(16) TileVisit {
   static constexpr uint32_t kTestBand = 1;  // also set where the sequence ends inside the tile
   static constexpr uint32_t kTestPattern = 2;
+  static constexpr int kFar = 1 << 20;  // outside any tile
 
   uint32_t tests = 0;
+  uint32_t next_is_open = 0;  // if set, another tile follows and needs no tests
   // The band in small numbers, counted from the tile's corner: lower <= column - row <= upper.
-  int lower = 0;
-  int upper = 0;
+  int lower = -kFar;
+  int upper = kFar;
   Interval columns;   // those that hold keys
   int first_key = 0;  // in the first of them
   SpanList spans;
 };
 
-// Visits the item's tile_count key tiles in rising order. `rows` are those of its queries that the caller owns.
+// Visits some of an item's key tiles, in rising order. Those in `open` lie wholly inside the band for `rows`.
 template <class Visit>
-SPANATTN_HD void for_each_tile(const WorkItem& item, Interval rows, int tile_keys, const Visit& visit) {
-  constexpr int kFar = 1 << 20;  // outside any tile
-  const Interval open = item.region.full_keys(rows);
+SPANATTN_HD void for_each_tile_in(const WorkItem& item, Interval tiles, Interval open, Interval rows, int tile_keys,
+                                  const Visit& visit) {
   const int strip_count = item.strips == nullptr ? 1 : item.strip_count;
   for (int s = 0; s < strip_count; ++s) {
-    const Strip strip = item.strips == nullptr ? Strip{words_of(item.tiles), ~0U, 0, {}} : item.strips[s];
+    const Strip strip = item.strips == nullptr ? Strip{words_of(tiles), ~0U, 0, {}} : item.strips[s];
     for (int word = strip.words.begin; word < strip.words.end; ++word) {
-      for (uint32_t bits = strip.visit & bits_in_word(item.tiles, word); bits != 0; bits &= bits - 1) {
+      const uint32_t cut = ~bits_in_word(open, word);
+      for (uint32_t bits = strip.visit & bits_in_word(tiles, word); bits != 0; bits &= bits - 1) {
         const int bit = lowest_bit(bits);
         const int first_key = item.region.keys.begin + (word * kTilesPerWord + bit) * tile_keys;
-        const bool is_open = open.begin <= first_key && tile_keys <= open.end - first_key;
-        const bool is_partial = (strip.partial >> bit & 1) != 0;
-        const int first_column = tile_keys - lesser(tile_keys, item.region.keys.end - first_key);
-        const int64_t corner = int64_t{rows.begin} - first_key + first_column;
-        visit(TileVisit{.tests = (is_open ? 0 : TileVisit::kTestBand) | (is_partial ? TileVisit::kTestPattern : 0),
-                        .lower = clamp_to(corner + item.region.lower, -kFar, kFar),
-                        .upper = clamp_to(corner + item.region.upper, -kFar, kFar),
-                        .columns = {first_column, tile_keys},
-                        .first_key = first_key,
-                        .spans = strip.spans});
+        const uint32_t later = bits & (bits - 1);
+        TileVisit tile{
+            .tests = (cut >> bit & 1) * TileVisit::kTestBand | (strip.partial >> bit & 1) * TileVisit::kTestPattern,
+            .next_is_open = later & -later & ~(cut | strip.partial),
+            .columns = {0, tile_keys},
+            .first_key = first_key,
+            .spans = strip.spans};
+        if ((tile.tests & TileVisit::kTestBand) != 0) {
+          tile.columns.begin = tile_keys - lesser(tile_keys, item.region.keys.end - first_key);
+          const int64_t corner = int64_t{rows.begin} - first_key + tile.columns.begin;
+          tile.lower = clamp_to(corner + item.region.lower, -TileVisit::kFar, TileVisit::kFar);
+          tile.upper = clamp_to(corner + item.region.upper, -TileVisit::kFar, TileVisit::kFar);
+        }
+        visit(tile);
       }
     }
+  }
+}
+
+// Visits the item's tile_count key tiles. `rows` are those of its queries that the caller owns. The tiles at the band's
+// left edge come last: a kernel starts a row more cheaply on a tile that hides nothing.
+template <class Visit>
+SPANATTN_HD void for_each_tile(const WorkItem& item, Interval rows, int tile_keys, const Visit& visit) {
+  const KeyTiles grid{item.region.keys, tile_keys};
+  const Interval open = grid.inside(item.region.full_keys(rows)) & Interval{0, grid.keys.size() / tile_keys};
+  // From all the item's rows, since the blocks that share it must agree.
+  const Interval shared = grid.inside(item.region.full_keys(item.region.queries));
+  const int start = shared.empty() ? item.tiles.begin : shared.begin;
+  Interval tiles{start, item.tiles.end};
+  while (!tiles.empty()) {
+    for_each_tile_in(item, tiles, open, rows, tile_keys, visit);
+    tiles = tiles.end == start ? Interval{} : Interval{item.tiles.begin, start};
   }
 }
 

@@ -22,7 +22,9 @@ auto fails_with(spanattn_status status, const char* text) {
 
 class Call : public ::testing::Test {
  protected:
-  spanattn_tensor floats(std::initializer_list<int64_t> shape) { return tensor(memory.data(), SPANATTN_FLOAT32, shape); }
+  spanattn_tensor floats(std::initializer_list<int64_t> shape) {
+    return tensor(memory.data(), SPANATTN_FLOAT32, shape);
+  }
   void expect_refusal(spanattn_status status, const char* text) {
     EXPECT_THAT([&] { prepare(valid); }, fails_with(status, text));
   }
@@ -119,7 +121,8 @@ TEST(Mask, OnTheHostHasItsValuesChecked) {
   std::array<int32_t, 3> offsets{0, 6, 4};
   spanattn_mask packed = mask();
   packed.cu_seqlens_q = packed.cu_seqlens_k = tensor(offsets.data(), SPANATTN_INT32, {3});
-  EXPECT_THAT([&] { check(spanattn_check_mask(&packed, {1, 8, 8, 1})); }, fails_with(SPANATTN_BAD_VALUE, "cu_seqlens_q[2] is 4 after 6"));
+  EXPECT_THAT([&] { check(spanattn_check_mask(&packed, {1, 8, 8, 1})); },
+              fails_with(SPANATTN_BAD_VALUE, "cu_seqlens_q[2] is 4 after 6"));
   offsets[2] = 8;
   EXPECT_EQ(spanattn_check_mask(&packed, {1, 8, 8, 1}), SPANATTN_OK);
 }

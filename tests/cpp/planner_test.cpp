@@ -21,8 +21,8 @@ using plan::WorkItem;
 using Layout = Recipe::Layout;
 using Sees = std::function<bool(int batch, int head, int i, int j)>;
 
-constexpr std::array kTiles{TileShape{128, 128}, TileShape{256, 128}, TileShape{128, 80}, TileShape{64, 128},
-                            TileShape{16, 8},    TileShape{32, 16}};
+constexpr std::array kTiles{TileShape{128, 128}, TileShape{256, 128}, TileShape{128, 80},
+                            TileShape{64, 128},  TileShape{16, 8},    TileShape{32, 16}};
 
 class HostPlan {
  public:
@@ -48,11 +48,12 @@ std::vector<WorkItem> items_of(const Geometry& geometry, const Plan& plan, int c
 
 // Calls `mark(row of the item, key)` for each cell that a kernel would keep in a tile.
 template <class Mark>
-void for_each_kept_cell(const Geometry& geometry, const Plan& plan, const WorkItem& item, const TileVisit& visit, Mark mark) {
+void for_each_kept_cell(const Geometry& geometry, const Plan& plan, const WorkItem& item, const TileVisit& visit,
+                        Mark mark) {
   SoloTeam team;
   for (int first_row = 0; first_row < item.region.queries.size(); first_row += plan::kFragmentRows) {
     for (int lane = 0; lane < 32; ++lane) {
-      plan::CellBits bits{{~0U, ~0U}};
+      plan::CellBits bits = plan::CellBits::all();
       if (visit.tests != 0) bits = plan::band_cells(visit, first_row, lane);
       if ((visit.tests & TileVisit::kTestPattern) != 0) {
         bits = bits & plan::PatternCells(item, visit, first_row, lane).visible(plan, geometry.pattern, team);
@@ -60,7 +61,8 @@ void for_each_kept_cell(const Geometry& geometry, const Plan& plan, const WorkIt
       for (int n = 0; n < plan.tile.keys / 2; ++n) {
         const int row = first_row + lane / 4 + n / 2 % 2 * 8;
         const bool is_kept = (bits.rows[n / 2 % 2] >> (n / 4 * 2 + n % 2) & 1) != 0;
-        if (is_kept && row < item.region.queries.size()) mark(row, visit.first_key + (n / 4 * 8 + lane % 4 * 2 + n % 2 - visit.columns.begin));
+        if (is_kept && row < item.region.queries.size())
+          mark(row, visit.first_key + (n / 4 * 8 + lane % 4 * 2 + n % 2 - visit.columns.begin));
       }
     }
   }
@@ -74,15 +76,20 @@ void expect_exact(const Geometry& geometry, const Plan& plan, const Sees& sees) 
     const Interval rows = item.region.queries;
     std::vector<std::vector<int>> kept(rows.size(), std::vector<int>(batch.keys));
     int tiles = 0;
+    bool was_promised_open = false;
     plan::for_each_tile(item, rows, plan.tile.keys, [&](const TileVisit& visit) {
       ++tiles;
+      EXPECT_TRUE(!was_promised_open || visit.tests == 0);
+      was_promised_open = visit.next_is_open != 0;
       for_each_kept_cell(geometry, plan, item, visit, [&](int row, int key) { ++kept.at(row).at(key); });
     });
     ASSERT_EQ(tiles, item.tile_count);
+    ASSERT_FALSE(was_promised_open);
     for (int i = rows.begin; i < rows.end; ++i) {
       ++owners.at((item.sequence.batch * geometry.heads + item.head) * batch.queries + i);
       for (int j = 0; j < batch.keys; ++j) {
-        ASSERT_EQ(kept[i - rows.begin][j], sees(item.sequence.batch, item.head, i, j) ? 1 : 0) << "cell " << i << ", " << j;
+        ASSERT_EQ(kept[i - rows.begin][j], sees(item.sequence.batch, item.head, i, j) ? 1 : 0)
+            << "cell " << i << ", " << j;
       }
     }
   }
@@ -100,18 +107,24 @@ void expect_exact_for_seeds(int seeds, Recipe recipe, const std::function<void(P
     const RandomMask mask(seed, recipe);
     const Geometry geometry = geometry_of(mask);
     ASSERT_TRUE(geometry.is_exact);
-    expect_exact(geometry, HostPlan(geometry, tile, squeeze).get(), [&](int b, int h, int i, int j) { return mask.sees(b, h, i, j); });
+    expect_exact(geometry, HostPlan(geometry, tile, squeeze).get(),
+                 [&](int b, int h, int i, int j) { return mask.sees(b, h, i, j); });
     const Geometry transposed = geometry.transposed();
-    expect_exact(transposed, HostPlan(transposed, tile, squeeze).get(), [&](int b, int h, int j, int i) { return mask.sees(b, h, i, j); });
+    expect_exact(transposed, HostPlan(transposed, tile, squeeze).get(),
+                 [&](int b, int h, int j, int i) { return mask.sees(b, h, i, j); });
   }
 }
 
 TEST(Planner, SequencesAlone) { expect_exact_for_seeds(180, {.leaves = 0}); }
 TEST(Planner, UnionsOfSpans) { expect_exact_for_seeds(360, {.max_tokens = 400, .only_spans = true}); }
-TEST(Planner, UnionsOfManySpans) { expect_exact_for_seeds(108, {.max_tokens = 400, .max_spans = 300, .only_spans = true}); }
+TEST(Planner, UnionsOfManySpans) {
+  expect_exact_for_seeds(108, {.max_tokens = 400, .max_spans = 300, .only_spans = true});
+}
 TEST(Planner, SingleMasks) { expect_exact_for_seeds(360, {.max_tokens = 400}); }
 TEST(Planner, Combinations) { expect_exact_for_seeds(360, {.leaves = 3, .max_spans = 40}); }
-TEST(Planner, TheLongestExpressions) { expect_exact_for_seeds(108, {.max_tokens = 200, .leaves = plan::Pattern::kMaxLeaves}); }
+TEST(Planner, TheLongestExpressions) {
+  expect_exact_for_seeds(108, {.max_tokens = 200, .leaves = plan::Pattern::kMaxLeaves});
+}
 TEST(Planner, GarbageIsClamped) { expect_exact_for_seeds(360, {.leaves = 2, .max_spans = 40, .with_garbage = true}); }
 
 TEST(Planner, StaysExactWhenSpanListsOverflow) {
@@ -120,7 +133,8 @@ TEST(Planner, StaysExactWhenSpanListsOverflow) {
 }
 
 TEST(Planner, StaysExactWhenStripsOverflow) {
-  expect_exact_for_seeds(72, {.max_tokens = 900, .leaves = 2}, [](Plan& plan) { plan.strips_per_row = std::min(plan.strips_per_row, 2); });
+  expect_exact_for_seeds(72, {.max_tokens = 900, .leaves = 2},
+                         [](Plan& plan) { plan.strips_per_row = std::min(plan.strips_per_row, 2); });
 }
 
 // Exactness alone would allow visiting every tile.

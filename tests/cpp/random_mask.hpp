@@ -58,12 +58,14 @@ class RandomMask {
         keeps = term.kind == SPANATTN_AND ? (stack & 3) == 3 : (stack & 3) != 0;
         stack >>= 2;
       } else if (term.kind == SPANATTN_BAND) {
-        const int64_t offset = term.align == SPANATTN_TOP_LEFT ? (j - k_begin) - (i - q_begin) : (j - k_end) - (i - q_end);
+        const int64_t offset =
+            term.align == SPANATTN_TOP_LEFT ? (j - k_begin) - (i - q_begin) : (j - k_end) - (i - q_end);
         keeps = term.lower <= offset && offset <= term.upper;
       } else if (term.kind == SPANATTN_BLOCKS) {
         const int64_t* strides = term.map.strides;
         const int64_t plane = batch % term.map.shape[0] * strides[0] + head % term.map.shape[1] * strides[1];
-        keeps = static_cast<const uint8_t*>(term.map.data)[plane + i / term.block_queries * strides[2] + j / term.block_keys] != 0;
+        keeps = static_cast<const uint8_t*>(
+                    term.map.data)[plane + i / term.block_queries * strides[2] + j / term.block_keys] != 0;
       } else {
         keeps = in_spans(term, i, j);
       }
@@ -85,7 +87,8 @@ class RandomMask {
     Values& values = integers_.emplace_back(count);
     for (int64_t& value : values) {
       value = pick(0, 3) == 0 ? pick(0, limit) / 16 * 16 : pick(0, limit);
-      if (recipe_.with_garbage && pick(0, 4) == 0) value = pick(0, 1) == 0 ? pick(-limit, 2 * limit) : pick(INT64_MIN, INT64_MAX);
+      if (recipe_.with_garbage && pick(0, 4) == 0)
+        value = pick(0, 1) == 0 ? pick(-limit, 2 * limit) : pick(INT64_MIN, INT64_MAX);
     }
     return values;
   }
@@ -113,12 +116,13 @@ class RandomMask {
     const int64_t kind = recipe_.only_spans ? 0 : pick(0, 2);
     if (kind == 0) {
       const int64_t count = pick(0, recipe_.max_spans);
-      return terms::spans(view(ranges(count, extent_.queries), {count, 2}), view(ranges(count, extent_.keys), {count, 2}),
-                          view(kinds(count), {count}));
+      return terms::spans(view(ranges(count, extent_.queries), {count, 2}),
+                          view(ranges(count, extent_.keys), {count, 2}), view(kinds(count), {count}));
     }
     if (kind == 1) {
       const int64_t reach = recipe_.max_tokens / 2;
-      return terms::band(pick(0, 2) == 0 ? INT64_MIN : pick(-reach, reach / 4), pick(0, 2) == 0 ? INT64_MAX : pick(-reach / 4, reach),
+      return terms::band(pick(0, 2) == 0 ? INT64_MIN : pick(-reach, reach / 4),
+                         pick(0, 2) == 0 ? INT64_MAX : pick(-reach / 4, reach),
                          pick(0, 1) == 0 ? SPANATTN_TOP_LEFT : SPANATTN_BOTTOM_RIGHT);
     }
     constexpr std::array kBlockSizes{1, 7, 16, 32, 64, 128};

@@ -25,14 +25,14 @@ def check_forward(q, k, v, mask=None, visible=None, **options):
 @HEAD_SIZES
 @pytest.mark.parametrize("q_len", [2048, 2100, 2250])  # the last pair is whole, half empty, or ragged
 def test_long_unmasked_sequences(dtype, size, value_size, q_len):
-    check_forward(*SM90.inputs(2, q_len, 700, 12, 4, size, value_size, dtype))
+    check_forward(*SM90.inputs(2, q_len, 2077, 8, 4, size, value_size, dtype))
 
 
 @HEAD_SIZES
 def test_long_packed_sequences_with_nan_between(size, value_size):
-    cu_q, cu_k = [3, 2300, 2300, 6400], [70, 71, 300, 1000]
-    inside = reference.packed(cu_q, cu_k, 6500, 1100)
-    q, k, v = SM90.inputs(1, 6500, 1100, 6, 2, size, value_size)
+    cu_q, cu_k = [3, 2300, 2300, 6400], [70, 71, 300, 6100]
+    inside = reference.packed(cu_q, cu_k, 6500, 6200)
+    q, k, v = SM90.inputs(1, 6500, 6200, 4, 2, size, value_size)
     check_forward(q, k, v, masks.packed(SM90.tensor(cu_q), SM90.tensor(cu_k)), inside, inside=inside)
 
 
@@ -40,14 +40,20 @@ def test_long_packed_sequences_with_nan_between(size, value_size):
 @pytest.mark.parametrize("q_len", [5, 2100])
 def test_short_tiles_of_tensors_with_nothing_mapped_before_them(size, value_size, q_len):
     torch.cuda.empty_cache()
-    inputs = SM90.inputs(1, q_len, 7, 16, 16, size, value_size)
+    inputs = SM90.inputs(1, q_len, q_len + 2, 4, 4, size, value_size)
     # Each takes a mapping of its own.
     placed = [x.new_empty(1 << 29)[: x.numel()].view(x.shape).copy_(x) for x in inputs]
     check_forward(*placed)
 
 
-def test_long_unmasked_sequences_pair_their_tiles():
-    assert spanattn.explain(*SM90.inputs(1, 4096, 4096, size=128)).tile_shape == (256, 128)
+@pytest.mark.parametrize(("block_queries", "tile_queries"), [(256, 256), (128, 128)])
+def test_tiles_pair_where_their_rows_are_equal(block_queries, tile_queries):
+    q, k, v = SM90.inputs(1, 2100, 2100, 20, size=128)
+    keep = torch.rand(20, -(-2100 // block_queries), 33) < 0.5
+    mask = masks.blocks(keep.cuda(), (block_queries, 64))
+    assert spanattn.explain(q, k, v).tile_shape == (256, 128)
+    assert spanattn.explain(q, k, v, mask).tile_shape == (tile_queries, 128)
+    check_forward(q, k, v, mask, reference.blocks(keep, block_queries, 64, 2100, 2100))
 
 
 @HALF_DTYPES
@@ -56,11 +62,20 @@ def test_long_unmasked_sequences_pair_their_tiles():
 @pytest.mark.parametrize("jump", [30, 85, 200, 3000])
 def test_a_late_key_far_above_the_anchor(dtype, size, value_size, q_len, jump):
     """Some rows need a new anchor, some a second try, and their neighbours neither."""
-    q, k, v = SM90.inputs(1, q_len, 600, 24, 24, size, value_size, dtype)
+    q, k, v = SM90.inputs(1, q_len, q_len - 100, 16, 16, size, value_size, dtype)
     q[..., 0], k[..., 0] = 0, 0
     k[:, 500, :, 0] = size**0.5
     q[:, 5::97, ::2, 0] = jump
     check_forward(q, k, v)
+
+
+@HALF_DTYPES
+@HEAD_SIZES
+@pytest.mark.parametrize("shift", [-60, -9, 5, 25, 60])
+def test_scores_on_either_side_of_a_zero_anchor(dtype, size, value_size, shift):
+    q, k, v = SM90.inputs(1, 400, 900, 2, 2, size, value_size, dtype)
+    q[..., 0], k[..., 0] = shift, size**0.5
+    check_forward(q, k, v, masks.window(600, 0), reference.window(600, 0)(400, 900))
 
 
 @HALF_DTYPES
@@ -117,7 +132,9 @@ def test_more_tall_spans_than_the_plan_can_list():
 
 def test_more_distinct_stretches_of_keys_than_a_row_has_strips():
     keys = 128 * 32 * 80
-    k_ranges = [[begin + word % 31 * 128, begin + word % 31 * 128 + 50] for word, begin in enumerate(range(0, keys, 4096))]
+    k_ranges = [
+        [begin + word % 31 * 128, begin + word % 31 * 128 + 50] for word, begin in enumerate(range(0, keys, 4096))
+    ]
     q_ranges = [[0, 40]] * len(k_ranges)
     visible = reference.spans(q_ranges, k_ranges, None, 50, keys)
     check_forward(*SM90.inputs(1, 50, keys, 1), masks.spans(q_ranges, k_ranges), visible)
@@ -127,9 +144,12 @@ def test_more_sequences_than_the_planner_has_threads():
     offsets = torch.randint(0, 5, (1500,)).cumsum(0)
     tokens = int(offsets[-1]) + 3
     inside, visible = (
-        reference.packed(offsets.tolist(), offsets.tolist(), tokens, tokens, rule) for rule in (reference.everything, reference.causal)
+        reference.packed(offsets.tolist(), offsets.tolist(), tokens, tokens, rule)
+        for rule in (reference.everything, reference.causal)
     )
-    check_forward(*SM90.inputs(1, tokens, tokens), masks.packed(offsets.cuda()) & masks.causal(), visible, inside=inside)
+    check_forward(
+        *SM90.inputs(1, tokens, tokens), masks.packed(offsets.cuda()) & masks.causal(), visible, inside=inside
+    )
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -155,7 +175,7 @@ def test_float32_output_is_not_rounded(size, value_size):
 
 
 def test_nan_in_an_attended_key_survives_the_second_try():
-    q, k, v = SM90.inputs(1, 2500, 400, size=128)
+    q, k, v = SM90.inputs(1, 2500, 2400, size=128)
     k[0, 300, 1, 5] = math.nan
     out = SM90.attention(q, k, v)
     assert out[:, :, 1].isnan().all()

@@ -132,7 +132,9 @@ def test_repeats_are_bitwise_equal():
             assert_identical(SM90.run(q, k, v, make_mask()), first)
 
 
-@pytest.mark.parametrize("mask", [None, masks.causal(), masks.packed([0, 5000, 8192])], ids=["none", "causal", "packed"])
+@pytest.mark.parametrize(
+    "mask", [None, masks.causal(), masks.packed([0, 5000, 8192])], ids=["none", "causal", "packed"]
+)
 def test_forward_takes_under_two_percent_of_its_inputs(mask):
     q, k, v = SM90.inputs(1, 8192, 8192, 8, size=128)
     before = torch.cuda.memory_allocated()

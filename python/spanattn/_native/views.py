@@ -1,7 +1,7 @@
 """Tensors as the library's flat views."""
 
-from ctypes import Structure
-from functools import cache
+from ctypes import Structure, sizeof
+from functools import lru_cache
 from struct import Struct
 
 import torch
@@ -19,8 +19,14 @@ _DTYPES = {
     torch.bool: 7,
 }
 _MAX_RANK = 4
-# One packing call a tensor: setting ctypes fields one by one would be most of a small call's time.
-_PACKERS = [Struct("P4i" + f"{rank}q{8 * (_MAX_RANK - rank)}x" * 2).pack_into for rank in range(_MAX_RANK + 1)]
+# Setting ctypes fields one by one would be most of a small call's time, so a view is written as bytes.
+_pack_view = Struct(f"P{sizeof(abi.View) - abi.View.dtype.offset}s").pack_into
+_OFFSETS = {
+    name: getattr(struct, name).offset
+    for struct in (abi.Call, abi.Mask, abi.Term)
+    for name, kind, *_ in struct._fields_
+    if kind is abi.View
+}
 
 
 def dtype_code(name: str, dtype: torch.dtype) -> int:
@@ -29,7 +35,6 @@ def dtype_code(name: str, dtype: torch.dtype) -> int:
     return _DTYPES[dtype]
 
 
-@cache
 def device_code(device: torch.device) -> tuple[int, int]:
     if device.type == "cpu":
         return abi.HOST, 0
@@ -39,17 +44,14 @@ def device_code(device: torch.device) -> tuple[int, int]:
 
 
 def set_view(struct: Structure, field: str, tensor: Tensor) -> None:
-    """The caller keeps `tensor` alive. Of a tensor with too many dimensions the library needs only their number."""
-    shape, strides = tensor.shape, tensor.stride()
-    rank = len(strides)
-    packed_rank = rank if rank <= _MAX_RANK else 0
-    _PACKERS[packed_rank](
-        struct,
-        getattr(type(struct), field).offset,
-        tensor.data_ptr(),
-        dtype_code(field, tensor.dtype),
-        rank,
-        *device_code(tensor.device),
-        *(shape if packed_rank else ()),
-        *strides[:packed_rank],
-    )
+    """The caller keeps `tensor` alive."""
+    dtype = _DTYPES.get(tensor.dtype) or dtype_code(field, tensor.dtype)
+    tail = _view_tail(dtype, tensor.device, tensor.shape, tensor.stride())
+    _pack_view(struct, _OFFSETS[field], tensor.data_ptr(), tail)
+
+
+@lru_cache(maxsize=1024)
+def _view_tail(dtype: int, device: torch.device, shape: torch.Size, strides: tuple[int, ...]) -> bytes:
+    """All of a view but its pointer. Of a tensor with too many dimensions the library needs only their number."""
+    view = abi.View(None, dtype, len(shape), device_code(device), tuple(shape[:_MAX_RANK]), strides[:_MAX_RANK])
+    return bytes(view)[abi.View.dtype.offset :]

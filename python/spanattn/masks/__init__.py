@@ -38,7 +38,7 @@ def causal(align: Literal["bottom_right", "top_left"] = "bottom_right") -> Mask:
 
 
 def window(left: int | None, right: int | None) -> Mask:
-    """`-left <= j - (i + Sk - Sq) <= right` inside each sequence. `None` is unbounded; a negative bound is an offset."""
+    """`-left <= j - (i + Sk - Sq) <= right` inside each sequence. `None` is unbounded; a negative bound shifts."""
     return _mask(Term(BAND, (-_reach("left", left), _reach("right", right), BOTTOM_RIGHT)))
 
 
@@ -80,7 +80,7 @@ def dense(mask: Values) -> Mask:
 def neighborhood(
     tokens: int, num_frames: int, *, coefficient: Sequence[float] | None = None, min_width: float = 1.0
 ) -> Mask:
-    """LightX2V's video mask over `tokens` queries and keys: its original rule, or with `coefficient` its current one."""
+    """LightX2V's video mask over `tokens` queries and keys: the original rule, or today's with `coefficient`."""
     tokens, num_frames = _integer("tokens", tokens), _integer("num_frames", num_frames)
     widths = None if coefficient is None else [float(value) for value in coefficient]
     keep = torch.ops.spanattn.neighborhood(tokens, num_frames, widths, float(min_width))

@@ -53,7 +53,7 @@ def _shortest(lengths: Sequence[Tensor | None]) -> Tensor | None:
 
 
 def _common_sequences(first: list[Tensor], second: list[Tensor]) -> list[Tensor]:
-    """The offsets of the sequences that two packings share: each is a sequence of one, cut by a sequence of the other."""
+    """The offsets of the sequences that two packings share: each is one's sequence cut by the other's."""
     (q_a, k_a), (q_b, k_b) = ([offsets.long().contiguous() for offsets in packing] for packing in (first, second))
     cuts = torch.cat([q_a, q_b]).clamp(q_a[0].maximum(q_b[0]), q_a[-1].minimum(q_b[-1])).sort().values
     a, b = (torch.searchsorted(q[1:], cuts[:-1], right=True).clamp(max=len(q) - 1) for q in (q_a, q_b))

@@ -1,6 +1,6 @@
 """Hands a call to PyTorch's memory-efficient GPU kernel, where that means exactly what we do.
 
-Its flash kernel does not: it fuses the scaling of a score with the subtraction of the maximum, which fails on huge scores.
+Its flash kernel does not: it scales a score and subtracts the maximum in one step, which fails on huge scores.
 """
 
 import torch
@@ -48,7 +48,9 @@ def fused_forward(q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: 
     if not can_use_efficient_attention(SDPAParams(q, k, v, None, 0.0, is_causal, False)):
         return None
     # The public function could choose another kernel, and only a global switch would stop it.
-    out: Tensor = torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, None, False, is_causal=is_causal, scale=scale)[0]
+    out: Tensor = torch.ops.aten._scaled_dot_product_efficient_attention(
+        q, k, v, None, False, is_causal=is_causal, scale=scale
+    )[0]
     return out.transpose(1, 2).contiguous()
 
 

@@ -64,11 +64,12 @@ struct Accumulator {
     }
   }
 
+  template <int kFirstColumns = kColumns>
   SPANATTN_DEVICE RowValues row_maxima() {
     // Two chains a row, to halve the latency.
     float top[2][2] = {{values[0], values[1]}, {values[2], values[3]}};
     for_each([&](float& value, int row, int bit) {
-      if (bit >= 2) top[row][bit % 2] = fmaxf(top[row][bit % 2], value);
+      if (bit >= 2 && bit < kFirstColumns / 4) top[row][bit % 2] = fmaxf(top[row][bit % 2], value);
     });
     return {row_max(fmaxf(top[0][0], top[0][1])), row_max(fmaxf(top[1][0], top[1][1]))};
   }

@@ -1,9 +1,10 @@
 // Streaming softmax over a warp's 16 rows, without a running maximum.
 //
 // Softmax is exact for any reference that is subtracted from a row's scores; the maximum only keeps the exponentials in
-// range. So the first visible tile's maximum becomes the row's anchor, and stays until a tile's sum shows that the
-// probabilities have outgrown their type; they are then scaled back, while still float32. That leaves the main loop a
-// multiply-add, an exponential and an add for each score.
+// range. So a large score of the first visible tile becomes the row's anchor, and stays until a tile's sum shows that
+// the probabilities have outgrown their type; they are then scaled back, while still float32. That leaves the main loop
+// a multiply-add, an exponential and an add for each score. Most rows' scores are small enough for an anchor of zero,
+// which spares each score a register read: the tensor cores leave few.
 //
 // Two things defeat an anchor: a score 2^127 times above it, and scores so large that `score * scale` rounds coarsely.
 // Both leave the row's sum infinite or NaN, and the caller repeats the row with `careful` set: a true running maximum,
@@ -35,9 +36,12 @@ struct RowTotals {
 template <Element kElement>
 class RowSoftmax {
  public:
-  SPANATTN_DEVICE void start(bool careful) {
+  // A lone tile gains nothing from an anchor of zero, and without one a lone key has a probability of exactly 1.
+  SPANATTN_DEVICE void start(bool careful, bool is_lone_tile) {
+    prefers_zero_ = !is_lone_tile;
     is_careful_ = careful;
     needs_maximum_ = true;
+    is_at_zero_ = false;
     for (int row = 0; row < 2; ++row) {
       anchor_[row] = careful ? 0 : kNoAnchor;
       peak_[row] = careful ? -INFINITY : 0;
@@ -45,29 +49,60 @@ class RowSoftmax {
     }
   }
 
-  // Turns a tile's raw scores, hidden ones being minus infinity, into unnormalised probabilities.
+  // While this holds, each tile must go through find_reference() first.
+  SPANATTN_DEVICE bool needs_maximum() const { return needs_maximum_; }
+
+  // Takes a tile's raw scores, hidden ones being minus infinity.
   template <int kColumns>
-  SPANATTN_DEVICE Rescale advance(Accumulator<kColumns>& scores, Scale scale) {
-    Rescale rescale;
-    if (needs_maximum_) [[unlikely]] {
-      const RowValues top = scores.row_maxima();
-      if (is_careful_) [[unlikely]] {
-        rescale = follow_maximum(scores, top, scale);
-      } else {
-        drop_anchors(top, scale);
+  SPANATTN_DEVICE Rescale find_reference(Accumulator<kColumns>& scores, Scale scale) {
+    const RowValues top = scores.row_maxima();
+    if (is_careful_) return follow_maximum(scores, top, scale);
+    drop_anchors(top, scale);
+    return {};
+  }
+
+  // In place of find_reference(), on a first try's first tile if that hides nothing. Any score will do as an anchor,
+  // and the first keys are where language models put their largest.
+  template <int kColumns>
+  SPANATTN_DEVICE void anchor_on_open_tile(Accumulator<kColumns>& scores, Scale scale) {
+    drop_anchors(scores.template row_maxima<kSampledColumns>(), scale);
+  }
+
+  // Whether every row of the warp is anchored at zero.
+  SPANATTN_DEVICE bool is_at_zero() const { return is_at_zero_; }
+
+  // Turns a tile's scores into unnormalised probabilities. `kAtZero` changes no bit, and needs is_at_zero().
+  template <bool kAtZero, int kColumns>
+  SPANATTN_DEVICE void exponentiate(Accumulator<kColumns>& scores, Scale scale) {
+    scores.for_each([&](float& score, int row, int bit) {
+      score = ptx::exp2(kAtZero ? score * scale.base2 : fmaf(score, scale.base2, -anchor_[row]));
+      tile_sum_[row] = bit == 0 ? score : tile_sum_[row] + score;
+    });
+    for (int row = 0; row < 2; ++row) sum_[row] += tile_sum_[row];
+  }
+
+  // Whether the tile's probabilities are too large for their type; raise_anchors() must then follow.
+  SPANATTN_DEVICE bool has_outgrown() const {
+    return WarpTeam::any(fmaxf(tile_sum_[0], tile_sum_[1]) > kLargestTileSum);
+  }
+
+  // Returns what the tile's probabilities and the outputs so far must be multiplied by.
+  SPANATTN_DEVICE RowValues raise_anchors() {
+    // A thread sums at most 2^5 probabilities. Leaving that much keeps the largest at 1 or more, clear of float16's
+    // subnormals.
+    constexpr float kKeptBinades = 5;
+    is_at_zero_ = false;
+    RowValues factor{1, 1};
+    for (int row = 0; row < 2; ++row) {
+      const float largest = row_max(tile_sum_[row]);
+      if (largest > kLargestTileSum) {
+        const float anchor = largest < INFINITY ? anchor_[row] + floorf(ptx::log2(largest)) - kKeptBinades : NAN;
+        factor[row] = ptx::exp2(anchor_[row] - anchor);
+        sum_[row] *= factor[row];
+        anchor_[row] = anchor;
       }
     }
-    RowValues tile_sum{};
-    scores.for_each([&](float& score, int row, int bit) {
-      score = ptx::exp2(fmaf(score, scale.base2, -anchor_[row]));
-      tile_sum[row] = bit == 0 ? score : tile_sum[row] + score;
-    });
-    for (int row = 0; row < 2; ++row) sum_[row] += tile_sum[row];
-    if (WarpTeam::any(fmaxf(tile_sum[0], tile_sum[1]) > kLargestTileSum)) [[unlikely]] {
-      rescale = raise_anchors(tile_sum);
-      scores.scale_rows(rescale.factor);
-    }
-    return rescale;
+    return factor;
   }
 
   SPANATTN_DEVICE RowTotals totals(Scale scale) const {
@@ -83,38 +118,29 @@ class RowSoftmax {
   }
 
  private:
+  static constexpr int kSampledColumns = 32;
   static constexpr float kLn2 = 0.693147180559945F;
   // With this anchor a row's hidden scores give zeros, not NaN.
   static constexpr float kNoAnchor = INFINITY;
   // Beyond this, rounding moves the anchor by more than a quarter of a binade.
   static constexpr float kLargestAnchor = 0x1p22F;
-  // bfloat16 has float32's range, and leaves the rest of it for the next jump.
-  static constexpr float kLargestTileSum = kElement == Element::kBfloat16 ? 0x1p24F : 0x1p15F;
+  // bfloat16 has float32's range; this leaves it room for the next jump, and float32 room for the products with V.
+  static constexpr bool kIsWide = kElement == Element::kBfloat16;
+  static constexpr float kLargestTileSum = kIsWide ? 0x1p48F : 0x1p15F;
+  // An anchor between these becomes zero. The lower keeps the probabilities that matter clear of the subnormals.
+  static constexpr float kLowestZeroAnchor = kIsWide ? -16 : -1;
+  static constexpr float kHighestZeroAnchor = kIsWide ? 40 : 9;
   static constexpr float kLargestRowSum = 0x1p126F;
 
   SPANATTN_DEVICE void drop_anchors(RowValues top, Scale scale) {
     for (int row = 0; row < 2; ++row) {
-      const float anchor = top[row] * scale.base2;
-      if (anchor_[row] == kNoAnchor && top[row] != -INFINITY) anchor_[row] = fabsf(anchor) < kLargestAnchor ? anchor : NAN;
+      const float score = top[row] * scale.base2;
+      const bool is_near_zero = prefers_zero_ && kLowestZeroAnchor < score && score < kHighestZeroAnchor;
+      const float anchor = is_near_zero ? 0 : fabsf(score) < kLargestAnchor ? score : NAN;
+      if (anchor_[row] == kNoAnchor && top[row] != -INFINITY) anchor_[row] = anchor;
     }
     needs_maximum_ = WarpTeam::any(anchor_[0] == kNoAnchor || anchor_[1] == kNoAnchor);
-  }
-
-  SPANATTN_DEVICE Rescale raise_anchors(RowValues tile_sum) {
-    // A thread sums at most 2^5 probabilities. Leaving that much keeps the largest at 1 or more, clear of float16's
-    // subnormals.
-    constexpr float kKeptBinades = 5;
-    Rescale rescale{true};
-    for (int row = 0; row < 2; ++row) {
-      const float largest = row_max(tile_sum[row]);
-      if (largest > kLargestTileSum) {
-        const float anchor = largest < INFINITY ? anchor_[row] + floorf(ptx::log2(largest)) - kKeptBinades : NAN;
-        rescale.factor[row] = ptx::exp2(anchor_[row] - anchor);
-        sum_[row] *= rescale.factor[row];
-        anchor_[row] = anchor;
-      }
-    }
-    return rescale;
+    is_at_zero_ = !WarpTeam::any(anchor_[0] != 0 || anchor_[1] != 0);
   }
 
   template <int kColumns>
@@ -134,8 +160,11 @@ class RowSoftmax {
   RowValues anchor_;  // in scaled base-2 units; 0 when careful
   RowValues peak_;    // the raw running maximum when careful; otherwise 0
   RowValues sum_;     // of this thread's columns
+  RowValues tile_sum_;
   bool is_careful_;
   bool needs_maximum_;
+  bool prefers_zero_;
+  bool is_at_zero_;
 };
 
 }  // namespace spanattn::cuda

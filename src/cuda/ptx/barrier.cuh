@@ -35,16 +35,21 @@ class Barrier {
   }
 
   // Until the phase of this parity has ended. `kFromCluster`: also acquires what other blocks published.
+  // With a time limit the thread sleeps until woken; without one it polls, and takes issue slots from its neighbours.
   template <bool kFromCluster = false>
   SPANATTN_DEVICE void wait(uint32_t parity) const {
     if constexpr (kFromCluster) {
-      asm volatile("{ .reg .pred p; W: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], %1; @!p bra W; }" ::
-                       "r"(address()), "r"(parity)
-                   : "memory");
+      asm volatile(
+          "{ .reg .pred p; W: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], %1, 1000000; @!p bra "
+          "W; }" ::"r"(address()),
+          "r"(parity)
+          : "memory");
     } else {
-      asm volatile("{ .reg .pred p; W: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra W; }" ::"r"(address()),
-                   "r"(parity)
-                   : "memory");
+      asm volatile(
+          "{ .reg .pred p; W: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 1000000; @!p bra W; }" ::"r"(
+              address()),
+          "r"(parity)
+          : "memory");
     }
   }
 
@@ -63,11 +68,19 @@ SPANATTN_DEVICE bool is_elected() {
 
 // Named barriers; __syncthreads() has number 0.
 SPANATTN_DEVICE void sync_named(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads)); }
-SPANATTN_DEVICE void arrive_named(int name, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads)); }
+SPANATTN_DEVICE void arrive_named(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads));
+}
 
 SPANATTN_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 SPANATTN_DEVICE void fence_cluster() { asm volatile("fence.acq_rel.cluster;" ::: "memory"); }
 SPANATTN_DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// A kernel launched with programmatic serialisation may start while the one before it runs. This waits for that one's
+// end, and lets the next start as early in turn.
+SPANATTN_DEVICE void await_previous_kernel() {
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
 
 // The same variable in another block of the cluster.
 template <class T>

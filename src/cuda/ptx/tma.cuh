@@ -16,13 +16,15 @@ struct Coordinates {
 
 SPANATTN_DEVICE void tma_load(const CUtensorMap& map, Coordinates at, uint32_t to, Barrier& landed) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%6], [%5, {%0, %1, %2, %3, %4}], [%7];" ::
-          SPANATTN_COORDINATES(at), "l"(&map), "r"(to), "r"(landed.address())
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%6], [%5, {%0, %1, %2, %3, %4}], "
+      "[%7];" ::SPANATTN_COORDINATES(at),
+      "l"(&map), "r"(to), "r"(landed.address())
       : "memory");
 }
 
 // To the same address and barrier in each block whose bit is set.
-SPANATTN_DEVICE void tma_multicast(const CUtensorMap& map, Coordinates at, uint32_t to, Barrier& landed, uint16_t blocks) {
+SPANATTN_DEVICE void tma_multicast(const CUtensorMap& map, Coordinates at, uint32_t to, Barrier& landed,
+                                   uint16_t blocks) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
       "[%6], [%5, {%0, %1, %2, %3, %4}], [%7], %8;" ::SPANATTN_COORDINATES(at),
@@ -31,19 +33,24 @@ SPANATTN_DEVICE void tma_multicast(const CUtensorMap& map, Coordinates at, uint3
 }
 
 SPANATTN_DEVICE void tma_prefetch(const CUtensorMap& map, Coordinates at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%5, {%0, %1, %2, %3, %4}];" ::SPANATTN_COORDINATES(at), "l"(&map)
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%5, {%0, %1, %2, %3, %4}];" ::SPANATTN_COORDINATES(at),
+               "l"(&map)
                : "memory");
 }
 
 SPANATTN_DEVICE void tma_store(const CUtensorMap& map, Coordinates at, uint32_t from) {
-  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%5, {%0, %1, %2, %3, %4}], [%6];" ::
-                   SPANATTN_COORDINATES(at), "l"(&map), "r"(from)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%5, {%0, %1, %2, %3, %4}], [%6];" ::SPANATTN_COORDINATES(
+          at),
+      "l"(&map), "r"(from)
+      : "memory");
 }
 
 #undef SPANATTN_COORDINATES
 
-SPANATTN_DEVICE void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+SPANATTN_DEVICE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
 
 SPANATTN_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 

@@ -18,13 +18,28 @@
 namespace spanattn::sm90 {
 namespace {
 
+// Within each sequence.
+bool tiles_are_equal(const plan::Geometry& geometry) {
+  return geometry.band == plan::Band{} && geometry.pattern.empty();
+}
+
 // A pair of blocks loads each K and V tile once, but visits the key tiles that either needs, and idles one block where
-// a sequence has an odd number of query tiles. It pays where all rows of a long sequence see the same.
-bool wants_pairs(const Problem& problem) {
+// a sequence has an odd number of query tiles. Pairing is the only choice that depends on the batch, and changes no
+// bit.
+Purpose purpose_of(const Problem& problem) {
   constexpr int kLongSequence = 2048;
   const plan::Geometry& geometry = problem.geometry;
   const int sequences = geometry.batch.is_packed ? geometry.batch.packed_sequences : 1;
-  return geometry.band == plan::Band{} && geometry.pattern.empty() && problem.q.tokens / kLongSequence >= sequences;
+  const auto is_pair_aligned = [&](const plan::Leaf& leaf) {
+    return leaf.kind == plan::Leaf::Kind::kBlocks && !geometry.batch.is_packed &&
+           leaf.blocks.block.queries % kHead128Paired.tile().queries == 0;
+  };
+  const bool rows_are_equal =
+      geometry.band == plan::Band{} &&
+      std::all_of(geometry.pattern.leaves, geometry.pattern.leaves + geometry.pattern.leaf_count(), is_pair_aligned);
+  const bool is_long = std::min(problem.q.tokens, problem.k.tokens) / kLongSequence >= sequences;
+  if (rows_are_equal && is_long && problem.q.size > kHead64.head_size) return Purpose::kEqualRows;
+  return geometry.pattern.empty() ? Purpose::kAny : Purpose::kSparse;
 }
 
 // The narrowest kernel that holds the problem's heads.
@@ -32,11 +47,13 @@ const ForwardKernel& choose_kernel(const Problem& problem) {
   static const std::array kernels{
 #include "sm90_forward_kernels.inc"
   };
-  const int blocks = wants_pairs(problem) ? 2 : 1;
+  const Purpose purpose = purpose_of(problem);
   const auto misfit = [&](const ForwardKernel& kernel) {
     const ForwardConfig& config = kernel.config;
-    const bool holds = kernel.dtype == problem.q.dtype && config.head_size >= problem.q.size && config.value_size >= problem.v.size;
-    return std::array{holds ? 0 : 1, config.head_size, config.blocks == blocks ? 0 : 1};
+    const bool holds =
+        kernel.dtype == problem.q.dtype && config.head_size >= problem.q.size && config.value_size >= problem.v.size;
+    return std::array{holds ? 0 : 1, config.head_size, config.purpose == purpose ? 0 : 1,
+                      config.purpose == Purpose::kAny ? 0 : 1};
   };
   const ForwardKernel& best = *std::ranges::min_element(kernels, {}, misfit);
   if (misfit(best)[0] != 0) {
@@ -69,7 +86,9 @@ struct Operands {
     const int64_t most_tickets = plan::Plan(problem.geometry, config.tile(), nullptr).max_rows * problem.q.heads;
     const int processors = cuda::device_attribute(cudaDevAttrMultiProcessorCount, problem.device.index);
     clusters = static_cast<int>(std::min<int64_t>(most_tickets, processors / config.blocks));
-    if (most_tickets > clusters) taken_tickets = arena.take<int>(1);
+    // Equal jobs are as well dealt in rotation, which spares a launch to clear the counter.
+    const bool jobs_are_equal = tiles_are_equal(problem.geometry) && problem.geometry.batch.is_uniform();
+    if (most_tickets > clusters && !jobs_are_equal) taken_tickets = arena.take<int>(1);
     workspace_bytes = arena.used();
   }
 
@@ -83,14 +102,14 @@ plan::WorkOrder work_order(const Problem& problem) {
   // Sharing the cache among heads only serves to put long tiles first, so equal tiles go one key head at a time.
   constexpr int kCacheBytes = 16 << 20;
   const plan::Geometry& geometry = problem.geometry;
-  const bool tiles_are_equal = geometry.band == plan::Band{} && geometry.pattern.empty();
   return {.band = geometry.band,
           .heads = problem.q.heads,
           .heads_per_key_head = problem.q.heads / problem.k.heads,
-          .cached_keys = tiles_are_equal ? 0 : kCacheBytes / (2 * (problem.k.size + problem.v.size))};
+          .cached_keys = tiles_are_equal(geometry) ? 0 : kCacheBytes / (2 * (problem.k.size + problem.v.size))};
 }
 
-ForwardParams make_params(const Problem& problem, const plan::Plan& plan, const Operands& operands, const ForwardConfig& config) {
+ForwardParams make_params(const Problem& problem, const plan::Plan& plan, const Operands& operands,
+                          const ForwardConfig& config) {
   const double scale = sign_of_scale(problem) == 0 ? 1 : std::abs(problem.scale);
   ForwardParams params{.out = operands.out,
                        .lse = problem.lse,
@@ -122,13 +141,16 @@ void allow_shared_memory(const ForwardKernel& kernel, int device) {
 
 void launch(const ForwardKernel& kernel, ForwardParams& params, int clusters, cudaStream_t stream) {
   const auto blocks = static_cast<unsigned>(kernel.config.blocks);
-  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {blocks, 1, 1}}};
+  std::array attributes{
+      cudaLaunchAttribute{.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                          .val = {.programmaticStreamSerializationAllowed = 1}},
+      cudaLaunchAttribute{.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {blocks, 1, 1}}}};
   const cudaLaunchConfig_t shape{.gridDim = dim3(clusters * blocks),
                                  .blockDim = dim3(kernel.config.threads()),
                                  .dynamicSmemBytes = static_cast<size_t>(kernel.shared_bytes),
                                  .stream = stream,
-                                 .attrs = &cluster,
-                                 .numAttrs = blocks > 1 ? 1U : 0U};
+                                 .attrs = attributes.data(),
+                                 .numAttrs = blocks > 1 ? 2U : 1U};
   void* arguments = &params;
   cuda::check(cudaLaunchKernelExC(&shape, kernel.function, &arguments), "launching the attention kernel");
 }

@@ -10,9 +10,20 @@ inline constexpr int kPanelColumns = 64;
 inline constexpr int kWarpRows = 16;
 inline constexpr int kGroupRows = 64;
 
+// What the consumer warpgroups do in strict rotation, to keep them out of step with each other.
+enum class Turns : uint8_t { kNone, kProducts, kSoftmax };
+
+// The masks that a configuration is tuned for. Every kernel is exact for every mask.
+enum class Purpose : uint8_t {
+  kAny,
+  kSparse,     // a pattern of blocks or spans
+  kEqualRows,  // long sequences whose neighbouring query tiles visit the same key tiles
+};
+
 struct ForwardConfig {
   int head_size;  // smaller ones are filled with zeros on load
   int value_size;
+  Purpose purpose = Purpose::kAny;
   int tile_keys = 128;
   int groups = 2;  // consumer warpgroups, of 64 queries each
   int blocks = 1;  // of a cluster; they share K and V, and each has its own queries
@@ -21,30 +32,61 @@ struct ForwardConfig {
   int out_panels;  // of each warp's buffer for TMA stores; with none, rows are stored straight from registers
   bool q_in_registers = false;
   bool chains_jobs = false;  // issues a job's first scores before the previous job's last values
-  bool takes_turns = false;  // the warpgroups issue their products in strict rotation
+  Turns turns = Turns::kNone;
 
   [[nodiscard]] constexpr int block_queries() const { return groups * kGroupRows; }
   [[nodiscard]] constexpr int threads() const { return 128 * (groups + 1); }
   [[nodiscard]] constexpr plan::TileShape tile() const { return {blocks * block_queries(), tile_keys}; }
-
-  // The same kernel as a cluster of two.
-  [[nodiscard]] constexpr ForwardConfig paired() const {
-    ForwardConfig config = *this;
-    config.blocks = 2;
-    config.takes_turns = true;
-    return config;
-  }
 };
 
-inline constexpr ForwardConfig kHead64{
-    .head_size = 64, .value_size = 64, .key_stages = 4, .value_stages = 4, .out_panels = 1, .q_in_registers = true, .chains_jobs = true};
-inline constexpr ForwardConfig kHead128{
-    .head_size = 128, .value_size = 128, .out_panels = 2, .q_in_registers = true, .chains_jobs = true};
-inline constexpr ForwardConfig kHead192{.head_size = 192, .value_size = 128, .out_panels = 1};
-inline constexpr ForwardConfig kHead256{.head_size = 256, .value_size = 256, .tile_keys = 80, .out_panels = 0};
+// Each choice won on the workload of `spanattn bench` that is named beside it; docs/architecture.md has the reasons.
 
-inline constexpr ForwardConfig kHead128Paired = kHead128.paired();
-inline constexpr ForwardConfig kHead192Paired = kHead192.paired();
-inline constexpr ForwardConfig kHead256Paired = kHead256.paired();
+// d64-causal: with so little work for the tensor cores, a third warpgroup fills the others' gaps.
+inline constexpr ForwardConfig kHead64{.head_size = 64,
+                                       .value_size = 64,
+                                       .groups = 3,
+                                       .key_stages = 4,
+                                       .value_stages = 4,
+                                       .out_panels = 1,
+                                       .turns = Turns::kProducts};
+// 192 queries would straddle a map's blocks.
+inline constexpr ForwardConfig kHead64Sparse{.head_size = 64,
+                                             .value_size = 64,
+                                             .purpose = Purpose::kSparse,
+                                             .key_stages = 4,
+                                             .value_stages = 4,
+                                             .out_panels = 1,
+                                             .q_in_registers = true,
+                                             .chains_jobs = true,
+                                             .turns = Turns::kSoftmax};
+
+// mha128-4k-causal and window-1k.
+inline constexpr ForwardConfig kHead128{.head_size = 128,
+                                        .value_size = 128,
+                                        .out_panels = 2,
+                                        .q_in_registers = true,
+                                        .chains_jobs = true,
+                                        .turns = Turns::kProducts};
+// nbhd-480p.
+inline constexpr ForwardConfig kHead128Sparse{.head_size = 128,
+                                              .value_size = 128,
+                                              .purpose = Purpose::kSparse,
+                                              .out_panels = 2,
+                                              .q_in_registers = true,
+                                              .chains_jobs = true};
+// wan-480p. Pairs gained nothing at the larger head sizes.
+inline constexpr ForwardConfig kHead128Paired{.head_size = 128,
+                                              .value_size = 128,
+                                              .purpose = Purpose::kEqualRows,
+                                              .blocks = 2,
+                                              .out_panels = 2,
+                                              .q_in_registers = true,
+                                              .chains_jobs = true,
+                                              .turns = Turns::kProducts};
+
+// Neither has the registers for Q, nor the shared memory for more.
+inline constexpr ForwardConfig kHead192{
+    .head_size = 192, .value_size = 128, .out_panels = 1, .turns = Turns::kProducts};
+inline constexpr ForwardConfig kHead256{.head_size = 256, .value_size = 256, .tile_keys = 80, .out_panels = 0};
 
 }  // namespace spanattn::sm90

@@ -15,7 +15,7 @@ struct ForwardParams {
   TokenTensor lse;
   float scale;       // positive
   float scale_log2;  // scale * log2(e)
-  // Starts at zero and counts the tickets taken after each cluster's first. Null if there are none.
+  // Starts at zero and counts the tickets taken after each cluster's first. If null, tickets are dealt in rotation.
   int* taken_tickets;
   plan::WorkOrder order;
   plan::Plan plan;

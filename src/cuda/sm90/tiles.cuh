@@ -43,6 +43,11 @@ struct alignas(1024) SharedTile {
     return ptx::shared_address(bytes) + panel * kPanelBytes + row * kRowBytes;
   }
 
+  SPANATTN_DEVICE uint4 chunk(int row, int index) const {
+    return *reinterpret_cast<const uint4*>(bytes + index / 8 * kPanelBytes + row * kRowBytes +
+                                           (index % 8 ^ row % 8) * 16);
+  }
+
   // A lane's address for load_matrix and store_matrix, of 16 rows and the step-th 16 columns.
   SPANATTN_DEVICE uint32_t matrix_address(int first_row, int step) const {
     const int lane = WarpTeam::rank();
@@ -52,7 +57,9 @@ struct alignas(1024) SharedTile {
   SPANATTN_DEVICE ptx::Descriptor descriptor(int first_row = 0) const {
     return ptx::Descriptor::at(address(0, first_row), kPanelBytes);
   }
-  SPANATTN_DEVICE static constexpr uint32_t column_step_bytes(int step) { return step / 4 * kPanelBytes + step % 4 * 32; }
+  SPANATTN_DEVICE static constexpr uint32_t column_step_bytes(int step) {
+    return step / 4 * kPanelBytes + step % 4 * 32;
+  }
   SPANATTN_DEVICE static constexpr uint32_t row_step_bytes(int step) { return step * 16 * kRowBytes; }
 
   // By one thread of each of kBlocks blocks: each loads its share of the rows for all.
@@ -65,7 +72,8 @@ struct alignas(1024) SharedTile {
       if constexpr (kBlocks == 1) {
         ptx::tma_load(map, from.box(panel), address(panel), landed);
       } else {
-        ptx::tma_multicast(map, from.below(first_row).box(panel), address(panel, first_row), landed, (1 << kBlocks) - 1);
+        ptx::tma_multicast(map, from.below(first_row).box(panel), address(panel, first_row), landed,
+                           (1 << kBlocks) - 1);
       }
     }
   }
@@ -90,7 +98,8 @@ SPANATTN_DEVICE ptx::Descriptor step_of(SharedRows<kRows, kColumns> left, int st
 
 // Starts result = left right^T. Nothing may touch `result` or `left` until wgmma_wait has passed it.
 template <Element kElement, class Left, int kRows, int kColumns>
-SPANATTN_DEVICE void issue_product_transposed(Accumulator<kRows>& result, const Left& left, const SharedTile<kRows, kColumns>& right) {
+SPANATTN_DEVICE void issue_product_transposed(Accumulator<kRows>& result, const Left& left,
+                                              const SharedTile<kRows, kColumns>& right) {
   const ptx::Descriptor first = right.descriptor();
   ptx::pin(result.values);
   ptx::wgmma_fence();
@@ -102,16 +111,17 @@ SPANATTN_DEVICE void issue_product_transposed(Accumulator<kRows>& result, const 
   ptx::pin(result.values);
 }
 
-// Starts result = left right, or result += left right.
+// Starts result += left right.
 template <Element kElement, int kRows, int kColumns>
-SPANATTN_DEVICE void issue_product(Accumulator<kColumns>& result, Operand<kRows>& left, const SharedTile<kRows, kColumns>& right, bool add) {
+SPANATTN_DEVICE void issue_product(Accumulator<kColumns>& result, Operand<kRows>& left,
+                                   const SharedTile<kRows, kColumns>& right) {
   const ptx::Descriptor first = right.descriptor();
   ptx::pin(result.values);
   ptx::pin(left.steps);
   ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kRows / 16; ++step) {
-    ptx::wgmma<kElement, true>(result.values, left.steps[step], first + right.row_step_bytes(step), add || step > 0);
+    ptx::wgmma<kElement, true>(result.values, left.steps[step], first + right.row_step_bytes(step), true);
   }
   ptx::wgmma_commit();
   ptx::pin(result.values);

@@ -2,6 +2,9 @@
 //
 // A step issues one tile's scores S = Q K^T and the previous tile's O += P V together, and runs the softmax of S while
 // the tensor cores are on the second product. Where jobs chain, the previous tile may be the previous job's last.
+//
+// A warpgroup's chain from one S to the next takes about as long as both warpgroups' products, so every cycle on it
+// counts. Work goes where the warp would idle: behind the products' issue, and among the exponentials.
 #pragma once
 
 #include "cuda/sm90/forward/output.cuh"
@@ -14,26 +17,37 @@ class Consumer {
   SPANATTN_DEVICE Consumer(const ForwardParams& params, ForwardShared<T>& shared, int warp)
       : params_(params), shared_(shared), warp_(warp) {}
 
+  // Two flat loops: nested any deeper, ptxas no longer sees that they are uniform, and the counters take registers.
   SPANATTN_DEVICE void run() {
     if (group() == T::kGroups - 1) pass_turn();
     bool values_pending = false;  // the previous job's last
     for (;; ++job_) {
-      const bool stops = WarpTeam::uniform(shared_.jobs.await(job_).kind) == Job::kStop;
-      tiles_left_ = own_tiles();
+      const Job::Kind kind = take_job();
       if (tiles_left_ == 0) {
         if (values_pending) drain(job_ - 1);
         values_pending = false;
-        if (stops) break;
+        if (kind == Job::kStop) break;
         sit_out();
         continue;
       }
       if (values_pending) {
-        step<Step::kHandover>();
+        step<Step::kHandover>(kind);
       } else {
-        step<Step::kFirst>();
+        step<Step::kFirst>(kind);
       }
 #pragma unroll 1
-      while (tiles_left_ > 0) step<Step::kSteady>();
+      while (tiles_left_ > 0) {
+        if (!next_is_open_ && !turns_out_open()) {
+          step<Step::kMasked>(kind);
+        } else if (!softmax_.is_at_zero()) {
+          step<Step::kOpen>(kind);
+        } else {
+#pragma unroll 1
+          do {
+            step<Step::kOpenAtZero>(kind);
+          } while (next_is_open_ && softmax_.is_at_zero());
+        }
+      }
       values_pending = T::kChainsJobs;
       if (!values_pending) drain(job_);
     }
@@ -42,45 +56,69 @@ class Consumer {
 
  private:
   enum class Step {
-    kFirst,     // a job's first tile, with nothing before it
-    kSteady,    // any later tile
-    kHandover,  // a job's first tile, with the previous job's last
-  };
-
-  struct Hidden {
-    bool any = false;
-    plan::CellBits visible;
+    kFirst,       // a job's first tile, with nothing before it
+    kHandover,    // a job's first tile, with the previous job's last
+    kMasked,      // any later tile
+    kOpen,        // a later tile that is known to need neither a mask nor a maximum
+    kOpenAtZero,  // the same, with every anchor zero: the main loop
   };
 
   template <Step kStep>
-  SPANATTN_DEVICE void step() {
-    constexpr bool kOpensJob = kStep != Step::kSteady;
-    if constexpr (kOpensJob) open_job();
+  SPANATTN_DEVICE void step(Job::Kind kind) {
+    constexpr bool kOpensJob = kStep == Step::kFirst || kStep == Step::kHandover;
+    constexpr bool kHasValues = kStep != Step::kFirst;
+    constexpr bool kIsOpen = kStep == Step::kOpen || kStep == Step::kOpenAtZero;
     --tiles_left_;
 
-    const Hidden hidden = await_keys();
-    take_turn();
-    issue_scores();
-    if constexpr (kStep != Step::kFirst) issue_values();
-    pass_turn();
+    if constexpr (kOpensJob) shared_.q_channel.await(queries_++);
+    shared_.k_channel.await(tile_);
+    const plan::TileVisit& visit = shared_.visits[shared_.k_channel.slot(tile_)];
+    plan::CellBits visible = plan::CellBits::all();
+    if (!kIsOpen && !params_.pattern.empty()) visible = pattern_cells(visit);
+
+    take_turn<Turns::kProducts>();
+    issue_scores<kOpensJob>();
+    if constexpr (kHasValues) issue_values();
+    pass_turn<Turns::kProducts>();
 
     cuda::RowTotals previous_job;
     if constexpr (kStep == Step::kHandover) previous_job = softmax_.totals(scale());
-    if constexpr (kOpensJob) softmax_.start(WarpTeam::uniform(shared_.jobs[job_].kind) == Job::kCareful);
+    if constexpr (kOpensJob) softmax_.start(kind == Job::kCareful, tiles_left_ == 0);
+    if constexpr (kOpensJob && T::kQInRegisters) load_queries();
+    const bool is_masked = kStep == Step::kMasked || (kOpensJob && WarpTeam::any(visit.tests != 0));
+    if (is_masked) visible = visible & plan::band_cells(visit, warp_ * kWarpRows, WarpTeam::rank());
+    next_is_open_ = WarpTeam::any(visit.next_is_open != 0);
 
-    ptx::wgmma_wait<kStep == Step::kFirst ? 0 : 1>();
+    take_turn<Turns::kSoftmax>();
+    ptx::wgmma_wait<kHasValues ? 1 : 0>();
     ptx::pin(scores_.values);
     shared_.k_channel.release(tile_);
     if constexpr (!T::kQInRegisters || kOpensJob) shared_.q_channel.release(0, T::kQInRegisters || tiles_left_ == 0);
-    if (hidden.any) [[unlikely]] scores_.hide_all_but(hidden.visible);
-    const cuda::Rescale rescale = softmax_.advance(scores_, scale());
+
+    cuda::Rescale rescale;
+    if (kOpensJob && !is_masked && kind != Job::kCareful) {
+      softmax_.anchor_on_open_tile(scores_, scale());
+    } else if (!kIsOpen && softmax_.needs_maximum()) {
+      scores_.hide_all_but(visible);
+      rescale = softmax_.find_reference(scores_, scale());
+      next_is_open_ = next_is_open_ && !softmax_.needs_maximum();
+    }
+    // Without a branch, so that it runs among the exponentials.
+    if constexpr (kStep == Step::kMasked) scores_.hide_all_but(visible);
+    softmax_.template exponentiate<kStep == Step::kOpenAtZero>(scores_, scale());
+    // This branch also stops ptxas from hoisting the wait for P V above the exponentials.
+    if (softmax_.has_outgrown()) {
+      rescale = {true, softmax_.raise_anchors()};
+      scores_.scale_rows(rescale.factor);
+    }
     ptx::pin(scores_.values);
 
-    if constexpr (kStep != Step::kFirst) await_values();
-    if (kStep == Step::kSteady && rescale.is_needed) [[unlikely]] out_.scale_rows(rescale.factor);
+    if constexpr (kHasValues) await_values();
+    pass_turn<Turns::kSoftmax>();
     scores_.template round_into<T::kElement>(probabilities_);
+    if (!kOpensJob && rescale.is_needed) out_.scale_rows(rescale.factor);
     if constexpr (kStep == Step::kHandover) finish_job(job_ - 1, previous_job);
-    out_has_sums_ = !kOpensJob;
+    if constexpr (kOpensJob) out_ = {};
     ++tile_;
   }
 
@@ -92,43 +130,52 @@ class Consumer {
     finish_job(job, totals);
   }
 
-  SPANATTN_DEVICE void open_job() {
-    shared_.q_channel.await(queries_++);
-    if constexpr (T::kQInRegisters) {
-#pragma unroll
-      for (int step = 0; step < q_.kSteps; ++step) ptx::load_matrix(q_.steps[step], shared_.q.matrix_address(warp_ * kWarpRows, step));
-    }
+  // Sets tiles_left_, to 0 if the job has no rows for this warpgroup.
+  SPANATTN_DEVICE Job::Kind take_job() {
+    const Job& job = shared_.jobs.await(job_);
+    const Job::Kind kind = job.kind;
+    const int rows = job.item.region.queries.size();
+    const int tiles = job.item.tile_count;
+    tiles_left_ = WarpTeam::uniform(T::block_rank() * T::kBlockQueries + group() * kGroupRows < rows ? tiles : 0);
+    return WarpTeam::uniform(kind);
   }
 
-  // The mask is worked out here, before the scores take their registers.
-  SPANATTN_DEVICE Hidden await_keys() const {
+  // The loader announces most open tiles with the tile before them; this asks about the others.
+  SPANATTN_DEVICE bool turns_out_open() const {
     shared_.k_channel.await(tile_);
-    const plan::TileVisit& visit = shared_.visits[shared_.k_channel.slot(tile_)];
-    Hidden hidden;
-    if (WarpTeam::any(visit.tests != 0)) [[unlikely]] {
-      WarpTeam warp;
-      hidden.visible = plan::band_cells(visit, warp_ * kWarpRows, warp.rank());
-      if (warp.any((visit.tests & plan::TileVisit::kTestPattern) != 0)) [[unlikely]] {
-        const plan::PatternCells cells(shared_.jobs[job_].item, visit, first_row(), warp.rank());
-        hidden.visible = hidden.visible & cells.visible(params_.plan, params_.pattern, warp);
-      }
-      hidden.any = warp.any((hidden.visible.rows[0] & hidden.visible.rows[1]) != low_bits(T::kTileKeys / 4));
-    }
-    return hidden;
+    return !WarpTeam::any(shared_.visits[shared_.k_channel.slot(tile_)].tests != 0) && !softmax_.needs_maximum();
   }
 
+  SPANATTN_DEVICE void load_queries() {
+#pragma unroll
+    for (int step = 0; step < q_.kSteps; ++step) {
+      ptx::load_matrix(q_.steps[step], shared_.q.matrix_address(warp_ * kWarpRows, step));
+    }
+  }
+
+  // Before the products are issued, because it needs the scores' registers.
+  SPANATTN_DEVICE plan::CellBits pattern_cells(const plan::TileVisit& visit) const {
+    WarpTeam warp;
+    if (!warp.any((visit.tests & plan::TileVisit::kTestPattern) != 0)) return plan::CellBits::all();
+    return plan::PatternCells(shared_.jobs[job_].item, visit, first_row(), warp.rank())
+        .visible(params_.plan, params_.pattern, warp);
+  }
+
+  // A job's first tile reads Q from shared memory, which spares it the wait for load_queries().
+  template <bool kOpensJob>
   SPANATTN_DEVICE void issue_scores() {
     const auto& keys = shared_.k[shared_.k_channel.slot(tile_)];
-    if constexpr (T::kQInRegisters) {
+    if constexpr (T::kQInRegisters && !kOpensJob) {
       issue_product_transposed<T::kElement>(scores_, q_, keys);
     } else {
-      issue_product_transposed<T::kElement>(scores_, SharedRows<T::kBlockQueries, T::kHeadSize>{shared_.q, group() * kGroupRows}, keys);
+      const SharedRows<T::kBlockQueries, T::kHeadSize> queries{shared_.q, group() * kGroupRows};
+      issue_product_transposed<T::kElement>(scores_, queries, keys);
     }
   }
 
   SPANATTN_DEVICE void issue_values() {
     shared_.v_channel.await(tile_ - 1);
-    issue_product<T::kElement>(out_, probabilities_, shared_.v[shared_.v_channel.slot(tile_ - 1)], out_has_sums_);
+    issue_product<T::kElement>(out_, probabilities_, shared_.v[shared_.v_channel.slot(tile_ - 1)]);
   }
 
   SPANATTN_DEVICE void await_values() {
@@ -140,13 +187,14 @@ class Consumer {
 
   // Stores the warp's rows, or asks for a careful second try if any is not finite. Each row is stored exactly once.
   SPANATTN_DEVICE void finish_job(uint32_t count, const cuda::RowTotals& totals) {
-    const Job& job = shared_.jobs[count];
     out_.scale_rows(totals.inverse_sum);
+    WarpOutput<T>::stage(out_, out_buffer());
+    const Job& job = shared_.jobs[count];
     const WarpOutput<T> output(params_, job.item, first_row());
-    if (!output.is_finite(out_) && WarpTeam::any(job.kind == Job::kFirstTry)) [[unlikely]] {
+    if (!output.is_finite(out_) && WarpTeam::any(job.kind == Job::kFirstTry)) {
       if (WarpTeam::rank() == 0) shared_.jobs.report_failure(count, cluster_warp());
     } else if (WarpTeam::any((job.warps >> cluster_warp() & 1) != 0)) {
-      output.store(out_, totals.lse, shared_.out[T::kOutPanels > 0 ? warp_ : 0]);
+      output.store(out_, totals.lse, out_buffer());
     }
     release_job(count);
   }
@@ -172,29 +220,26 @@ class Consumer {
     release_job(job_);
   }
 
-  SPANATTN_DEVICE int own_tiles() const {
-    const plan::WorkItem& item = shared_.jobs[job_].item;
-    const int group_row = T::block_rank() * T::kBlockQueries + group() * kGroupRows;
-    return WarpTeam::uniform(group_row < item.region.queries.size() ? item.tile_count : 0);
-  }
-
   SPANATTN_DEVICE void release_job(uint32_t count) {
     __syncwarp();
     shared_.jobs.release(count, WarpTeam::rank() == 0);
   }
 
   // Named barrier 1 + g is warpgroup g's turn: it waits there, and the warpgroup before it arrives.
+  template <Turns kAt = T::kTurns>
   SPANATTN_DEVICE void take_turn() const {
-    if constexpr (T::kTakesTurns) ptx::sync_named(1 + group(), 256);
+    if constexpr (kAt == T::kTurns && kAt != Turns::kNone) ptx::sync_named(1 + group(), 256);
   }
+  template <Turns kAt = T::kTurns>
   SPANATTN_DEVICE void pass_turn() const {
-    if constexpr (T::kTakesTurns) ptx::arrive_named(1 + (group() + 1) % T::kGroups, 256);
+    if constexpr (kAt == T::kTurns && kAt != Turns::kNone) ptx::arrive_named(1 + (group() + 1) % T::kGroups, 256);
   }
 
   SPANATTN_DEVICE int group() const { return warp_ >> 2; }
   SPANATTN_DEVICE int cluster_warp() const { return T::block_rank() * T::kConsumerWarps + warp_; }
   SPANATTN_DEVICE int first_row() const { return cluster_warp() * kWarpRows; }
   SPANATTN_DEVICE cuda::Scale scale() const { return {params_.scale, params_.scale_log2}; }
+  SPANATTN_DEVICE auto& out_buffer() const { return shared_.out[T::kOutPanels > 0 ? warp_ : 0]; }
 
   const ForwardParams& params_;
   ForwardShared<T>& shared_;
@@ -205,7 +250,7 @@ class Consumer {
   uint32_t queries_ = 0;
   uint32_t tile_ = 0;
   int tiles_left_ = 0;
-  bool out_has_sums_ = false;
+  bool next_is_open_ = false;
 
   Operand<T::kHeadSize> q_;
   Accumulator<T::kTileKeys> scores_;

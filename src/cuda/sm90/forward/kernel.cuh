@@ -21,22 +21,24 @@ __global__ void __launch_bounds__(T::kThreads, 1) forward_attention(const __grid
   };
 
   if (threadIdx.x == 0) {
+    ptx::prefetch_map(params.q_map);
+    ptx::prefetch_map(params.k_map);
+    ptx::prefetch_map(params.v_map);
     shared.init();
     ptx::fence_barrier_init();
   }
   __syncthreads();
   sync_blocks();
+  ptx::await_previous_kernel();
 
   const int warp = WarpTeam::uniform(static_cast<int>(threadIdx.x / cuda::kWarpSize));
   if (warp < 4) {
     ptx::give_up_registers<kProducerRegisters>();
-    if (ptx::is_elected()) {
-      if (warp == 0 && T::block_rank() == 0) schedule_jobs<T>(params, shared.jobs);
-      if (warp == 1) load_queries<T>(params, shared);
-      if (warp == 2) load_keys<T>(params, shared);
-      if (warp == 3) load_values<T>(params, shared);
-    }
-    __syncwarp();
+    if (!ptx::is_elected()) return;
+    if (warp == 0 && T::block_rank() == 0) schedule_jobs<T>(params, shared.jobs);
+    if (warp == 1) load_queries<T>(params, shared);
+    if (warp == 2) load_keys<T>(params, shared);
+    if (warp == 3) load_values<T>(params, shared);
     sync_blocks();
   } else {
     ptx::claim_registers<kConsumerRegisters>();

@@ -10,26 +10,46 @@ template <class T>
 class WarpOutput {
  public:
   using Rows = Accumulator<T::kValueSize>;
+  using Buffer = typename ForwardShared<T>::OutTile;
 
   // `first_row` counts from the item's first query.
   SPANATTN_DEVICE WarpOutput(const ForwardParams& params, const plan::WorkItem& item, int first_row)
-      : params_(params), batch_(item.sequence.batch), head_(item.head), rows_(item.region.queries.slice(first_row, kWarpRows)) {}
+      : params_(params),
+        batch_(item.sequence.batch),
+        head_(item.head),
+        rows_(item.region.queries.slice(first_row, kWarpRows)) {}
 
   // Of the rows that exist.
   SPANATTN_DEVICE bool is_finite(Rows& out) const {
     const cuda::RowValues zeros = out.zero_if_finite();
-    return !WarpTeam::any((has_row(0) && zeros[0] != 0) || (has_row(1) && zeros[1] != 0));
+    const uint32_t faults = (zeros[0] != 0 ? 1 : 0) | (zeros[1] != 0 ? 2 : 0);
+    return !WarpTeam::any((faults & ((has_row(0) ? 1 : 0) | (has_row(1) ? 2 : 0))) != 0);
   }
 
-  SPANATTN_DEVICE void store(Rows& out, cuda::RowValues lse, typename ForwardShared<T>::OutTile& buffer) const {
-    store_lse(lse);
+  // Fills the buffer from this panel on. Doing the first well before store() hides the wait in its fence.
+  SPANATTN_DEVICE static void stage(const Rows& out, Buffer& buffer, int first_panel = 0) {
+    if constexpr (T::kOutPanels > 0) {
+      ptx::await_stores_read();
+      __syncwarp();
+#pragma unroll
+      for (int step = 0; step < 4 * Buffer::kPanels; ++step) {
+        uint32_t matrix[4];
+        out.template round_step<T::kElement>(4 * first_panel + step, matrix);
+        ptx::store_matrix(buffer.matrix_address(0, step), matrix);
+      }
+    }
+  }
+
+  // After stage().
+  SPANATTN_DEVICE void store(const Rows& out, cuda::RowValues lse, Buffer& buffer) const {
     if (params_.out.dtype == SPANATTN_FLOAT32) {
       store_from_registers<float2>(out, [](float low, float high) { return float2{low, high}; });
-    } else if (T::kOutPanels == 0 || WarpTeam::any(rows_.size() < kWarpRows)) {
+    } else if constexpr (T::kOutPanels == 0) {
       store_from_registers<uint32_t>(out, [](float low, float high) { return ptx::pack<T::kElement>(low, high); });
     } else {
       store_through(buffer, out);
     }
+    store_lse(lse);
   }
 
   SPANATTN_DEVICE void store_keyless() const {
@@ -58,7 +78,8 @@ class WarpOutput {
 
   SPANATTN_DEVICE void store_lse(cuda::RowValues lse) const {
     if (params_.lse.data == nullptr || WarpTeam::rank() % 4 != 0) return;
-    for_own_rows(params_.lse, [&](int row, int64_t offset) { static_cast<float*>(params_.lse.data)[offset] = lse[row]; });
+    for_own_rows(params_.lse,
+                 [&](int row, int64_t offset) { static_cast<float*>(params_.lse.data)[offset] = lse[row]; });
   }
 
   template <class Pair, class MakePair>
@@ -74,27 +95,35 @@ class WarpOutput {
     });
   }
 
-  template <class Buffer>
   SPANATTN_DEVICE void store_through(Buffer& buffer, const Rows& out) const {
 #pragma unroll
     for (int first = 0; first < T::kValueSize / kPanelColumns; first += Buffer::kPanels) {
-      ptx::await_stores_read();
-      __syncwarp();
-#pragma unroll
-      for (int step = 0; step < 4 * Buffer::kPanels; ++step) {
-        uint32_t matrix[4];
-        out.template round_step<T::kElement>(4 * first + step, matrix);
-        ptx::store_matrix(buffer.matrix_address(0, step), matrix);
-      }
+      if (first > 0) stage(out, buffer, first);
       ptx::fence_async_proxy();
       __syncwarp();
-      if (WarpTeam::rank() == 0) {
+      if (WarpTeam::any(rows_.size() < kWarpRows)) {
+        copy_rows(buffer, first);
+      } else if (WarpTeam::rank() == 0) {
 #pragma unroll
         for (int panel = 0; panel < Buffer::kPanels; ++panel) {
-          ptx::tma_store(params_.out_map, TilePosition{batch_, head_, rows_.begin}.box(first + panel), buffer.address(panel));
+          ptx::tma_store(params_.out_map, TilePosition{batch_, head_, rows_.begin}.box(first + panel),
+                         buffer.address(panel));
         }
         ptx::commit_stores();
       }
+    }
+  }
+
+  // Where the sequence ends inside the warp's rows, TMA would write on into the next.
+  SPANATTN_DEVICE void copy_rows(const Buffer& buffer, int first_panel) const {
+    constexpr int kChunks = 8 * Buffer::kPanels;  // of 16 bytes, in a row
+    const int chunk = WarpTeam::rank() % kChunks;
+    const int column = first_panel * kPanelColumns + 8 * chunk;
+#pragma unroll 1
+    for (int row = WarpTeam::rank() / kChunks; row < rows_.size() && column < params_.out.size;
+         row += cuda::kWarpSize / kChunks) {
+      const int64_t offset = params_.out.offset(batch_, rows_.begin + row, head_) + column;
+      static_cast<uint4*>(params_.out.data)[offset >> 3] = buffer.chunk(row, chunk);
     }
   }
 

@@ -17,7 +17,7 @@ SPANATTN_DEVICE void schedule_jobs(const ForwardParams& params, JobQueue<T>& job
     if (issued > 0) jobs.await_want_after(issued - 1);
     uint32_t failed = issued - retired == JobQueue<T>::kSlots ? jobs.retire(retired++) : 0;
     if (failed == 0 && issued > 0 && ticket < tickets) {
-      ticket = params.taken_tickets == nullptr ? tickets : clusters + atomicAdd(params.taken_tickets, 1);
+      ticket = clusters + (params.taken_tickets == nullptr ? ticket : atomicAdd(params.taken_tickets, 1));
     }
     // Consumers finish a job only once they see the next, so an empty one must follow the last before it can retire.
     const bool is_draining = ticket >= tickets && !last_had_tiles;
@@ -47,7 +47,6 @@ SPANATTN_DEVICE void for_each_job(JobQueue<T>& jobs, const Load& load) {
 
 template <class T>
 SPANATTN_DEVICE void load_queries(const ForwardParams& params, ForwardShared<T>& shared) {
-  ptx::prefetch_map(params.q_map);
   uint32_t count = 0;
   for_each_job(shared.jobs, [&](const plan::WorkItem& item) {
     if (item.tile_count == 0) return;
@@ -75,7 +74,6 @@ template <class T>
 SPANATTN_DEVICE void load_keys(const ForwardParams& params, ForwardShared<T>& shared) {
   // Tiles left when the next job is asked for: time for a ticket, a plan lookup and Q's trip from memory.
   constexpr int kNotice = 3;
-  ptx::prefetch_map(params.k_map);
   uint32_t count = 0;
   for_each_job(shared.jobs, [&](const plan::WorkItem& item) {
     int until_notice = item.tile_count - kNotice;
@@ -92,7 +90,6 @@ SPANATTN_DEVICE void load_keys(const ForwardParams& params, ForwardShared<T>& sh
 
 template <class T>
 SPANATTN_DEVICE void load_values(const ForwardParams& params, ForwardShared<T>& shared) {
-  ptx::prefetch_map(params.v_map);
   uint32_t count = 0;
   for_each_job(shared.jobs, [&](const plan::WorkItem& item) {
     for_each_key_tile<T>(params, item, [&](TilePosition from, const plan::TileVisit&) {

@@ -21,7 +21,7 @@ struct ForwardTraits {
   static constexpr int kOutPanels = kConfig.out_panels;
   static constexpr bool kQInRegisters = kConfig.q_in_registers;
   static constexpr bool kChainsJobs = kConfig.chains_jobs;
-  static constexpr bool kTakesTurns = kConfig.takes_turns;
+  static constexpr Turns kTurns = kConfig.turns;
   static constexpr int kBlockQueries = kConfig.block_queries();
   static constexpr int kThreads = kConfig.threads();
   static constexpr int kConsumerWarps = 4 * kGroups;

@@ -1,0 +1,45 @@
+# Every target sets up what it needs, in .venv and build/.
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+CXX_SOURCES := $(shell find include src tests/cpp -name '*.h' -o -name '*.hpp' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+
+.PHONY: demo test library lint format test-cpp test-python
+
+demo: library
+	.venv/bin/spanattn demo
+
+test: lint test-cpp test-python
+
+.venv/ready: requirements-dev.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet -r requirements-dev.txt
+	@# Installs the Python files in place; `library` builds what they load.
+	.venv/bin/pip install --quiet --no-deps --editable . --config-settings wheel.cmake=false
+	touch $@
+
+library: .venv/ready
+	.venv/bin/cmake -S . -B build -G Ninja --log-level=WARNING $(CMAKE_ARGS)
+	.venv/bin/cmake --build build --parallel $(JOBS) --target spanattn
+	.venv/bin/cmake --install build --component python --prefix python
+
+test-cpp lint: CMAKE_ARGS += -DSPANATTN_TESTS=ON
+
+lint: library
+	.venv/bin/clang-format --dry-run --Werror $(CXX_SOURCES)
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/run-clang-tidy.py -quiet -j $(JOBS) -p build '\.cpp$$'
+
+format: .venv/ready
+	.venv/bin/clang-format -i $(CXX_SOURCES)
+	.venv/bin/ruff format
+
+test-cpp: library
+	.venv/bin/cmake --build build --parallel $(JOBS)
+	.venv/bin/ctest --test-dir build --output-on-failure --parallel $(JOBS)
+
+test-python: library
+	.venv/bin/pytest -q

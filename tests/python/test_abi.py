@@ -1,0 +1,58 @@
+"""Python's copy of the C ABI against the header, as a C compiler reads it."""
+
+import ctypes
+import subprocess
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+import spanattn
+from spanattn._native import abi, views
+from spanattn.masks import _neighborhood, _terms
+
+STRUCTS = {
+    "device": abi.Device,
+    "tensor": abi.View,
+    "term": abi.Term,
+    "mask": abi.Mask,
+    "call": abi.Call,
+    "dispatch": abi.Dispatch,
+    "extent": abi.Extent,
+    "tile_counts": abi.TileCounts,
+}
+
+
+def assert_holds_in_c(claims):
+    source = "#include <spanattn/spanattn.h>\n" + "".join(f'_Static_assert({c}, "{c}");\n' for c in claims)
+    include = Path(__file__).parents[2] / "include"
+    command = ["cc", "-std=c11", "-pedantic-errors", "-fsyntax-only", f"-I{include}", "-xc", "-"]
+    compiled = subprocess.run(command, input=source, text=True, capture_output=True)
+    assert compiled.returncode == 0, compiled.stderr
+
+
+def test_structs_have_the_compilers_layout():
+    claims = []
+    for name, struct in STRUCTS.items():
+        claims.append(f"sizeof(spanattn_{name}) == {ctypes.sizeof(struct)}")
+        for field, kind in struct._fields_:
+            claims.append(f"offsetof(spanattn_{name}, {field}) == {getattr(struct, field).offset}")
+            claims.append(f"sizeof(((spanattn_{name}*)0)->{field}) == {ctypes.sizeof(kind)}")
+    assert_holds_in_c(claims)
+
+
+def test_constants_have_the_headers_values():
+    dtypes = ("bfloat16", "float16", "float32", "float64", "int32", "int64", "bool")
+    constants = {
+        **{name: views.dtype_code(name, getattr(torch, name)) for name in dtypes},
+        **{name: getattr(abi, name) for name in ("HOST", "CUDA", "OTHER_DEVICE")},
+        **{name: getattr(_terms, name) for name in ("BAND", "SPANS", "BLOCKS", "DENSE", "AND", "OR")},
+        **{name: getattr(_terms, name) for name in ("BOTTOM_RIGHT", "TOP_LEFT")},
+        **abi.BACKEND_IDS,
+        "NEIGHBORHOOD_BLOCK": _neighborhood.BLOCK,
+    }
+    assert_holds_in_c(f"SPANATTN_{name.upper()} == {value}" for name, value in constants.items())
+
+
+def test_the_library_and_the_package_have_one_version():
+    assert spanattn.__version__ == version("spanattn")
