@@ -7,7 +7,7 @@
 #ifndef SPANATTN_SPANATTN_H
 #define SPANATTN_SPANATTN_H
 
-/* NOLINTBEGIN(modernize-*,performance-enum-size): this header is C. */
+/* NOLINTBEGIN(modernize-*,performance-enum-size,readability-identifier-naming): this header is C. */
 #include <stddef.h>
 #include <stdint.h>
 
@@ -203,6 +203,6 @@ SPANATTN_API spanattn_status spanattn_neighborhood(int64_t tokens, int64_t frame
 #ifdef __cplusplus
 }
 #endif
-/* NOLINTEND(modernize-*,performance-enum-size) */
+/* NOLINTEND(modernize-*,performance-enum-size,readability-identifier-naming) */
 
 #endif

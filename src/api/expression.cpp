@@ -83,7 +83,7 @@ class Emitter {
   void emit(Node& node) {  // NOLINT(misc-no-recursion): no deeper than Pattern::kMaxLeaves
     if (node.operands.empty()) return emit_leaf(node);
     // Largest first: a later operand has at most half the leaves, so the stack grows with their logarithm.
-    std::ranges::stable_sort(node.operands, std::greater{}, &Node::leaves);
+    std::ranges::sort(node.operands, std::greater{}, &Node::leaves);
     for (Node& operand : node.operands) {
       emit(operand);
       if (&operand == &node.operands.front()) continue;

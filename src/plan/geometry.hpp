@@ -88,7 +88,7 @@ struct Pattern {
 
   // `value_of(leaf, its index)` gives a value that has & and |.
   template <class ValueOf>
-  SPANATTN_HD auto evaluate(const ValueOf& value_of) const {
+  [[nodiscard]] SPANATTN_HD auto evaluate(const ValueOf& value_of) const {
     // A stack that shifts: indexing it would push it out of a GPU's registers.
     decltype(value_of(leaves[0], 0)) top{}, second{}, third{}, fourth{};
     for (int step = 0, leaf = 0; step < step_count; ++step) {

@@ -70,7 +70,7 @@ struct alignas(16) TileVisit {
   static constexpr int kFar = 1 << 20;  // outside any tile
 
   uint32_t tests = 0;
-  uint32_t next_is_open = 0;  // if set, another tile follows and needs no tests
+  uint32_t next_is_open = 0;  // whether another tile follows and needs no tests
   // The band in small numbers, counted from the tile's corner: lower <= column - row <= upper.
   int lower = -kFar;
   int upper = kFar;
@@ -91,10 +91,8 @@ SPANATTN_HD void for_each_tile_in(const WorkItem& item, Interval tiles, Interval
       for (uint32_t bits = strip.visit & bits_in_word(tiles, word); bits != 0; bits &= bits - 1) {
         const int bit = lowest_bit(bits);
         const int first_key = item.region.keys.begin + (word * kTilesPerWord + bit) * tile_keys;
-        const uint32_t later = bits & (bits - 1);
         TileVisit tile{
             .tests = (cut >> bit & 1) * TileVisit::kTestBand | (strip.partial >> bit & 1) * TileVisit::kTestPattern,
-            .next_is_open = later & -later & ~(cut | strip.partial),
             .columns = {0, tile_keys},
             .first_key = first_key,
             .spans = strip.spans};
@@ -119,11 +117,17 @@ SPANATTN_HD void for_each_tile(const WorkItem& item, Interval rows, int tile_key
   // From all the item's rows, since the blocks that share it must agree.
   const Interval shared = grid.inside(item.region.full_keys(item.region.queries));
   const int start = shared.empty() ? item.tiles.begin : shared.begin;
+  TileVisit held{.first_key = -1};  // until the next is known
   Interval tiles{start, item.tiles.end};
   while (!tiles.empty()) {
-    for_each_tile_in(item, tiles, open, rows, tile_keys, visit);
+    for_each_tile_in(item, tiles, open, rows, tile_keys, [&](const TileVisit& next) {
+      held.next_is_open = next.tests == 0 ? 1 : 0;
+      if (held.first_key >= 0) visit(held);
+      held = next;
+    });
     tiles = tiles.end == start ? Interval{} : Interval{item.tiles.begin, start};
   }
+  if (held.first_key >= 0) visit(held);
 }
 
 }  // namespace spanattn::plan

@@ -79,7 +79,7 @@ void expect_exact(const Geometry& geometry, const Plan& plan, const Sees& sees) 
     bool was_promised_open = false;
     plan::for_each_tile(item, rows, plan.tile.keys, [&](const TileVisit& visit) {
       ++tiles;
-      EXPECT_TRUE(!was_promised_open || visit.tests == 0);
+      EXPECT_EQ(was_promised_open, tiles > 1 && visit.tests == 0);
       was_promised_open = visit.next_is_open != 0;
       for_each_kept_cell(geometry, plan, item, visit, [&](int row, int key) { ++kept.at(row).at(key); });
     });

@@ -82,8 +82,10 @@ class RowSoftmax {
   }
 
   // Whether the tile's probabilities are too large for their type; raise_anchors() must then follow.
+  template <bool kAtZero>
   SPANATTN_DEVICE bool has_outgrown() const {
-    return WarpTeam::any(fmaxf(tile_sum_[0], tile_sum_[1]) > kLargestTileSum);
+    if constexpr (kAtZero && kIsWide) return false;
+    return WarpTeam::any(fmaxf(watched_sum(0), watched_sum(1)) > kLargestTileSum);
   }
 
   // Returns what the tile's probabilities and the outputs so far must be multiplied by.
@@ -94,7 +96,7 @@ class RowSoftmax {
     is_at_zero_ = false;
     RowValues factor{1, 1};
     for (int row = 0; row < 2; ++row) {
-      const float largest = row_max(tile_sum_[row]);
+      const float largest = row_max(watched_sum(row));
       if (largest > kLargestTileSum) {
         const float anchor = largest < INFINITY ? anchor_[row] + floorf(ptx::log2(largest)) - kKeptBinades : NAN;
         factor[row] = ptx::exp2(anchor_[row] - anchor);
@@ -132,6 +134,9 @@ class RowSoftmax {
   static constexpr float kHighestZeroAnchor = kIsWide ? 40 : 9;
   static constexpr float kLargestRowSum = 0x1p126F;
 
+  // In bfloat16 a row at zero stays there, which frees the main loop of the test: it is exact up to scores of about 80.
+  SPANATTN_DEVICE float watched_sum(int row) const { return kIsWide && anchor_[row] == 0 ? 0 : tile_sum_[row]; }
+
   SPANATTN_DEVICE void drop_anchors(RowValues top, Scale scale) {
     for (int row = 0; row < 2; ++row) {
       const float score = top[row] * scale.base2;
@@ -145,7 +150,7 @@ class RowSoftmax {
 
   template <int kColumns>
   SPANATTN_DEVICE Rescale follow_maximum(Accumulator<kColumns>& scores, RowValues top, Scale scale) {
-    Rescale rescale{true};
+    Rescale rescale;
     for (int row = 0; row < 2; ++row) {
       const float peak = fmaxf(peak_[row], top[row]);
       top[row] = peak == -INFINITY ? 0 : peak;
@@ -154,6 +159,7 @@ class RowSoftmax {
       peak_[row] = peak;
     }
     scores.for_each([&](float& score, int row, int) { score -= top[row]; });
+    rescale.is_needed = WarpTeam::any(rescale.factor[0] != 1 || rescale.factor[1] != 1);
     return rescale;
   }
 

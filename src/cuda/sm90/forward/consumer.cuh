@@ -37,7 +37,7 @@ class Consumer {
       }
 #pragma unroll 1
       while (tiles_left_ > 0) {
-        if (!next_is_open_ && !turns_out_open()) {
+        if (!next_is_open_) {
           step<Step::kMasked>(kind);
         } else if (!softmax_.is_at_zero()) {
           step<Step::kOpen>(kind);
@@ -99,7 +99,8 @@ class Consumer {
     if (kOpensJob && !is_masked && kind != Job::kCareful) {
       softmax_.anchor_on_open_tile(scores_, scale());
     } else if (!kIsOpen && softmax_.needs_maximum()) {
-      scores_.hide_all_but(visible);
+      if (WarpTeam::any((visible.rows[0] & visible.rows[1]) != low_bits(T::kTileKeys / 4)))
+        scores_.hide_all_but(visible);
       rescale = softmax_.find_reference(scores_, scale());
       next_is_open_ = next_is_open_ && !softmax_.needs_maximum();
     }
@@ -107,7 +108,7 @@ class Consumer {
     if constexpr (kStep == Step::kMasked) scores_.hide_all_but(visible);
     softmax_.template exponentiate<kStep == Step::kOpenAtZero>(scores_, scale());
     // This branch also stops ptxas from hoisting the wait for P V above the exponentials.
-    if (softmax_.has_outgrown()) {
+    if (softmax_.template has_outgrown<kStep == Step::kOpenAtZero>()) {
       rescale = {true, softmax_.raise_anchors()};
       scores_.scale_rows(rescale.factor);
     }
@@ -138,12 +139,6 @@ class Consumer {
     const int tiles = job.item.tile_count;
     tiles_left_ = WarpTeam::uniform(T::block_rank() * T::kBlockQueries + group() * kGroupRows < rows ? tiles : 0);
     return WarpTeam::uniform(kind);
-  }
-
-  // The loader announces most open tiles with the tile before them; this asks about the others.
-  SPANATTN_DEVICE bool turns_out_open() const {
-    shared_.k_channel.await(tile_);
-    return !WarpTeam::any(shared_.visits[shared_.k_channel.slot(tile_)].tests != 0) && !softmax_.needs_maximum();
   }
 
   SPANATTN_DEVICE void load_queries() {
