@@ -116,6 +116,16 @@ typedef struct spanattn_mask {
   spanattn_tensor k_lens;
 } spanattn_mask;
 
+/* Each has the shape and dtype of the tensor that it is the gradient of. */
+typedef struct spanattn_gradients {
+  uint32_t size;
+  spanattn_tensor dout;
+  spanattn_tensor dlse; /* optional */
+  spanattn_tensor dq;
+  spanattn_tensor dk;
+  spanattn_tensor dv;
+} spanattn_gradients;
+
 typedef struct spanattn_call {
   uint32_t size;
   int32_t backend;     /* spanattn_backend */
@@ -124,11 +134,16 @@ typedef struct spanattn_call {
   spanattn_tensor v;   /* [(batch), keys, key heads, value size] */
   spanattn_tensor out; /* [(batch), queries, heads, value size], in q's dtype or float32 */
   spanattn_tensor lse; /* optional: [(batch), queries, heads], float32, natural log */
+  /* Optional, with lse: [(batch), queries, heads, 2], float32. The forward pass writes lse here in two parts whose
+   * meaning is the back end's own. Without them, gradients lose accuracy once lse exceeds a few thousand. */
+  spanattn_tensor lse_parts;
   spanattn_tensor bias;
   spanattn_tensor alibi_slopes;
   spanattn_tensor sinks;
   const spanattn_mask* mask; /* optional; its tensors lie on q's device */
-  double scale;              /* read if has_scale; otherwise 1 / sqrt(head size) */
+  /* Makes this a call of the backward pass, which reads out, in q's dtype, and lse or else lse_parts. */
+  const spanattn_gradients* gradients;
+  double scale; /* read if has_scale; otherwise 1 / sqrt(head size) */
   double softcap;
   double dropout_p;
   int32_t has_scale;
@@ -144,7 +159,7 @@ typedef struct spanattn_call {
 typedef struct spanattn_dispatch {
   uint32_t size;
   int32_t backend; /* spanattn_backend, never AUTO */
-  /* A plan serves every call that has the same mask, batch, queries, keys and tile shape. */
+  /* A plan serves every call that has the same pass, mask, batch, queries, keys and tile shape. */
   int32_t tile_queries;
   int32_t tile_keys;
   size_t plan_bytes; /* 0: the mask needs no plan */
@@ -184,6 +199,9 @@ SPANATTN_API spanattn_status spanattn_plan(const spanattn_call* call);
 
 /* Writes every element of out and lse, on call->stream. */
 SPANATTN_API spanattn_status spanattn_forward(const spanattn_call* call);
+
+/* Writes every element of dq, dk and dv, on call->stream. */
+SPANATTN_API spanattn_status spanattn_backward(const spanattn_call* call);
 
 /* Validates a mask's shapes, and the values of those of its tensors that lie on the host. */
 SPANATTN_API spanattn_status spanattn_check_mask(const spanattn_mask* mask, spanattn_extent extent);

@@ -112,6 +112,7 @@ inline spanattn_dispatch prepare(const spanattn_call& call) {
 
 inline void make_plan(const spanattn_call& call) { check(spanattn_plan(&call)); }
 inline void forward(const spanattn_call& call) { check(spanattn_forward(&call)); }
+inline void backward(const spanattn_call& call) { check(spanattn_backward(&call)); }
 
 inline spanattn_tile_counts count_tiles(const spanattn_mask& mask, spanattn_extent extent, int32_t tile_queries = 128,
                                         int32_t tile_keys = 128) {

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from spanattn._options import DEFAULT_OPTIONS, Options, lse_dtype
+from spanattn._streams import to_device
 from spanattn.masks import Mask
 
 PerHead = Tensor | Sequence[Any]
@@ -26,6 +27,8 @@ def read_inputs(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> tuple[Ten
         raise TypeError(
             f"mask is a {type(mask).__name__}; it must be one of spanattn.masks, such as masks.dense(tensor)"
         )
+    if torch.autograd.forward_ad._current_level >= 0:
+        raise RuntimeError("spanattn.attention has no forward-mode derivative; call it outside jvp and dual_level")
     if torch._C._is_any_autocast_enabled() and not q.is_meta and torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
         q, k, v = (t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in (q, k, v))
@@ -81,10 +84,16 @@ def _number(name: str, value: float | Tensor) -> float:
 
 
 def _per_head(name: str, values: PerHead | None, q: Tensor) -> Tensor | None:
-    if values is None or isinstance(values, Tensor):
-        return values
+    if values is None:
+        return None
+    if isinstance(values, Tensor):
+        return _on_device_of(q, values) if values.is_cpu else values
     try:
         tensor = torch.tensor(values, dtype=lse_dtype(q.dtype), device="cpu")
     except (TypeError, ValueError):
         raise TypeError(f"{name} is {values!r}; it must be a tensor or a list of numbers") from None
-    return tensor.to(q.device, non_blocking=True)
+    return _on_device_of(q, tensor)
+
+
+def _on_device_of(q: Tensor, tensor: Tensor) -> Tensor:
+    return tensor.to(q.device) if torch.compiler.is_compiling() else to_device(tensor, q.device)

@@ -67,7 +67,7 @@ def attention(  # type: ignore[misc]
         options = options._replace(dropout_seed=seed)
 
     if _needs_operator(q, k, v):
-        out, lse = torch.ops.spanattn.attention(q, k, v, *encode(mask._terms if mask is not None else ()), *options)
+        out, lse, _ = torch.ops.spanattn.attention(q, k, v, *encode(mask._terms if mask is not None else ()), *options)
     else:
         placement = None if mask is None else mask._placement(q, k)
         if torch.is_grad_enabled() and any(
@@ -76,7 +76,7 @@ def attention(  # type: ignore[misc]
         ):
             out, lse = _ops.eager_attention(q, k, v, placement, options)
         else:
-            out, lse = _dispatch.forward(q, k, v, placement, options, return_lse)
+            out, lse, _ = _dispatch.forward(q, k, v, placement, options, return_lse)
     return (out, lse) if return_lse else out
 
 

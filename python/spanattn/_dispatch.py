@@ -1,8 +1,9 @@
 """Running a call on real tensors: the library validates it and chooses a back end."""
 
 import warnings
-from collections.abc import Sequence
-from ctypes import sizeof
+from collections.abc import Callable, Sequence
+from ctypes import pointer, sizeof
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,46 +20,38 @@ from spanattn.masks._placement import Placement
 
 _PORTABLE = abi.BACKEND_IDS["portable"]
 _CALL_SIZE, _DISPATCH_SIZE = sizeof(abi.Call), sizeof(abi.Dispatch)
-_warned: set[str] = set()
+_WRITTEN_GRADIENTS = ("dq", "dk", "dv")
+_warned: set[bytes] = set()
+
+
+class Results(NamedTuple):
+    out: Tensor
+    lse: Tensor | None = None
+    lse_parts: Tensor | None = None  # for the backward pass
 
 
 def prepare(
     q: Tensor, k: Tensor, v: Tensor, placement: Placement | None, options: Options
 ) -> tuple[abi.Call, abi.Dispatch]:
-    call = abi.Call(_CALL_SIZE)
-    set_view(call, "q", q)
-    set_view(call, "k", k)
-    set_view(call, "v", v)
-    if placement is not None:
-        call.mask = placement.address
-    if options is not DEFAULT_OPTIONS:
-        _set_options(call, options)
-    dispatch = abi.Dispatch(_DISPATCH_SIZE)
-    check(library.spanattn_prepare(call, dispatch))
-    return call, dispatch
+    call = _describe(q, k, v, placement, options)
+    return call, _choose(call)
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, placement: Placement | None, options: Options, need_lse: bool
-) -> tuple[Tensor, Tensor | None]:
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    placement: Placement | None,
+    options: Options,
+    need_lse: bool,
+    need_parts: bool = False,
+) -> Results:
     call, dispatch = prepare(q, k, v, placement, options)
-    if dispatch.backend == _PORTABLE:
-        if dispatch.is_fallback:
-            _warn_once(dispatch.reason.decode())
-        return _portable_forward(q, k, v, placement.geometry if placement else Geometry(), options, need_lse)
+    parts = q.new_empty((*q.shape[:-1], 2), dtype=torch.float32) if need_parts else None
+    if _goes_to_portable(dispatch):
+        out, lse = _portable_forward(q, k, v, placement.geometry if placement else Geometry(), options, need_lse)
+        return Results(out, lse, None if parts is None else parts.zero_())
 
-    call.stream = current_stream(q.device)
-    if placement is not None and dispatch.plan_bytes:
-        tile = (dispatch.tile_queries, dispatch.tile_keys)
-        if tile in placement.plans:
-            placement.plans[tile].receive()
-        else:
-            placement.plans[tile] = Handoff([make_plan(q, call, dispatch)], q.device)
-        plan = placement.plans[tile].tensors[0]
-        call.plan, call.plan_bytes = plan.data_ptr(), plan.numel()
-    if dispatch.workspace_bytes:
-        workspace = q.new_empty(dispatch.workspace_bytes, dtype=torch.uint8)
-        call.workspace, call.workspace_bytes = workspace.data_ptr(), dispatch.workspace_bytes
     if q.shape[-1] == v.shape[-1]:  # the quickest way to allocate
         out = torch.empty_like(q, dtype=options.out_dtype, memory_format=torch.contiguous_format)
     else:
@@ -68,54 +61,97 @@ def forward(
     if need_lse:
         lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
         set_view(call, "lse", lse)
-    check(library.spanattn_forward(call))
-    return out, lse
+    if parts is not None:
+        set_view(call, "lse_parts", parts)
+    _run(library.spanattn_forward, q, call, dispatch, placement)
+    return Results(out, lse, parts)
 
 
-def make_plan(q: Tensor, call: abi.Call, dispatch: abi.Dispatch) -> Tensor:
-    plan = q.new_empty(dispatch.plan_bytes, dtype=torch.uint8)
-    call.plan, call.plan_bytes, call.stream = plan.data_ptr(), dispatch.plan_bytes, current_stream(q.device)
-    check(library.spanattn_plan(call))
-    return plan
+def backward(
+    douts: tuple[Tensor, Tensor | None],
+    saved: Sequence[Tensor],
+    placement: Placement | None,
+    options: Options,
+    wanted: Sequence[bool],
+) -> list[Tensor]:
+    """From (dout, dlse) and (q, k, v, out, lse, lse_parts): dq, dk, dv, then the wanted of bias, sinks, dense masks."""
+    call, dispatch, views = prepare_backward(douts, saved, placement, options)
+    if _goes_to_portable(dispatch):
+        del views
+        return _portable_backward(douts, saved[:5], placement.geometry if placement else Geometry(), options, wanted)
+    _run(library.spanattn_backward, saved[0], call, dispatch, placement)
+    return [views[name] for name in _WRITTEN_GRADIENTS]
+
+
+def prepare_backward(
+    douts: tuple[Tensor, Tensor | None], saved: Sequence[Tensor], placement: Placement | None, options: Options
+) -> tuple[abi.Call, abi.Dispatch, dict[str, Tensor]]:
+    """Also returns the tensors that the call points into, by their fields' names."""
+    (dout, dlse), (q, k, v, out, lse, lse_parts) = douts, saved
+    options = options._replace(
+        backend=options.backend if options.backend == "portable" else None,  # a forced one may lack this pass
+        deterministic=options.deterministic or torch.are_deterministic_algorithms_enabled(),
+    )
+    call, gradients = _describe(q, k, v, placement, options), abi.Gradients(sizeof(abi.Gradients))
+    call.gradients = pointer(gradients)
+    views = {"out": out.to(q.dtype), "lse": lse, "lse_parts": lse_parts, "dout": dout.to(q.dtype)}
+    if dlse is not None:
+        views["dlse"] = dlse
+    for name, tensor in zip(_WRITTEN_GRADIENTS, (q, k, v), strict=True):
+        views[name] = torch.empty_like(tensor, memory_format=torch.contiguous_format)
+    for name, tensor in views.items():
+        set_view(gradients if hasattr(gradients, name) else call, name, tensor)
+    return call, _choose(call), views
 
 
 def plan_only(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor | None:
     """Places and plans the mask afresh, for timing the planner. None if the call needs no plan."""
     placement = Placement(mask._terms, Extent.of(q, k), q.device)
     call, dispatch = prepare(q, k, v, placement, DEFAULT_OPTIONS)
-    return make_plan(q, call, dispatch) if dispatch.plan_bytes else None
+    return _make_plan(q, call, dispatch) if dispatch.plan_bytes else None
 
 
-def backward(
-    douts: tuple[Tensor, Tensor | None],
-    saved: tuple[Tensor, Tensor, Tensor, Tensor, Tensor],
-    placement: Placement,
-    options: Options,
-    wanted: Sequence[bool],
-) -> list[Tensor]:
-    """From (dout, dlse) and (q, k, v, out, lse): dq, dk, dv, then those wanted of bias, sinks and dense masks."""
-    q, k, v = saved[:3]
-    if prepare(q, k, v, placement, options)[1].backend != _PORTABLE:
-        _warn_once("sm90 has no backward kernel")
-    has_batch = q.dim() == 4
-    dout, q, k, v, out, lse = (t if has_batch else t[None] for t in (douts[0], *saved))
-    dlse = douts[1] if has_batch or douts[1] is None else douts[1][None]
-    with torch.no_grad(), torch._C._DisableAutocast():
-        dq, dk, dv, dbias, dsinks, ddense = portable.backward(
-            dout,
-            dlse,
-            q,
-            k,
-            v,
-            out,
-            lse,
-            placement.geometry,
-            options,
-            bias_grad=wanted[0],
-            sinks_grad=wanted[1],
-            dense_grads=wanted[2:],
-        )
-    return [*(t if has_batch else t[0] for t in (dq, dk, dv)), *(t for t in (dbias, dsinks, *ddense) if t is not None)]
+def _describe(q: Tensor, k: Tensor, v: Tensor, placement: Placement | None, options: Options) -> abi.Call:
+    call = abi.Call(_CALL_SIZE)
+    set_view(call, "q", q)
+    set_view(call, "k", k)
+    set_view(call, "v", v)
+    if placement is not None:
+        call.mask = placement.address
+    if options is not DEFAULT_OPTIONS:
+        _set_options(call, options)
+    return call
+
+
+def _choose(call: abi.Call) -> abi.Dispatch:
+    dispatch = abi.Dispatch(_DISPATCH_SIZE)
+    check(library.spanattn_prepare(call, dispatch))
+    return dispatch
+
+
+def _run(
+    function: Callable[[abi.Call], int], q: Tensor, call: abi.Call, dispatch: abi.Dispatch, placement: Placement | None
+) -> None:
+    call.stream = current_stream(q.device)
+    if placement is not None and dispatch.plan_bytes:
+        key = (bool(call.gradients), dispatch.tile_queries, dispatch.tile_keys)
+        if key in placement.plans:
+            placement.plans[key].receive()
+        else:
+            placement.plans[key] = Handoff([_make_plan(q, call, dispatch)], q.device)
+        plan = placement.plans[key].tensors[0]
+        call.plan, call.plan_bytes = plan.data_ptr(), plan.numel()
+    if dispatch.workspace_bytes:
+        workspace = q.new_empty(dispatch.workspace_bytes, dtype=torch.uint8)
+        call.workspace, call.workspace_bytes = workspace.data_ptr(), dispatch.workspace_bytes
+    check(function(call))
+
+
+def _make_plan(q: Tensor, call: abi.Call, dispatch: abi.Dispatch) -> Tensor:
+    plan = q.new_empty(dispatch.plan_bytes, dtype=torch.uint8)
+    call.plan, call.plan_bytes, call.stream = plan.data_ptr(), dispatch.plan_bytes, current_stream(q.device)
+    check(library.spanattn_plan(call))
+    return plan
 
 
 def _set_options(call: abi.Call, options: Options) -> None:
@@ -144,7 +180,39 @@ def _portable_forward(
         return out[0].detach(), None if lse is None else lse[0].detach()
 
 
-def _warn_once(reason: str) -> None:
-    if reason not in _warned:
-        _warned.add(reason)
-        warnings.warn(f"spanattn falls back to its slow portable back end: {reason}", stacklevel=2)
+def _portable_backward(
+    douts: tuple[Tensor, Tensor | None],
+    saved: Sequence[Tensor],
+    geometry: Geometry,
+    options: Options,
+    wanted: Sequence[bool],
+) -> list[Tensor]:
+    has_batch = saved[0].dim() == 4
+    dout, q, k, v, out, lse = (t if has_batch else t[None] for t in (douts[0], *saved))
+    dlse = douts[1] if has_batch or douts[1] is None else douts[1][None]
+    with torch.no_grad(), torch._C._DisableAutocast():
+        dq, dk, dv, dbias, dsinks, ddense = portable.backward(
+            dout,
+            dlse,
+            q,
+            k,
+            v,
+            out,
+            lse,
+            geometry,
+            options,
+            bias_grad=wanted[0],
+            sinks_grad=wanted[1],
+            dense_grads=wanted[2:],
+        )
+    return [*(t if has_batch else t[0] for t in (dq, dk, dv)), *(t for t in (dbias, dsinks, *ddense) if t is not None)]
+
+
+def _goes_to_portable(dispatch: abi.Dispatch) -> bool:
+    """Warns, once for each reason, if that is a fallback."""
+    if dispatch.backend != _PORTABLE:
+        return False
+    if dispatch.is_fallback and dispatch.reason not in _warned:
+        _warned.add(dispatch.reason)
+        warnings.warn(f"spanattn falls back to its slow portable back end: {dispatch.reason.decode()}", stacklevel=2)
+    return True

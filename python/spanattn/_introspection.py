@@ -11,6 +11,7 @@ from spanattn._arguments import read_inputs, read_options
 from spanattn._native import abi
 from spanattn._native.library import check, last_error, library
 from spanattn._native.views import device_code
+from spanattn._options import lse_dtype
 from spanattn.masks import Mask
 from spanattn.masks._geometry import Extent
 from spanattn.masks._native_mask import native_mask
@@ -18,6 +19,7 @@ from spanattn.masks._placement import Placement
 
 # What the tiles are counted in for a back end that has no plans of its own.
 _NOMINAL_TILE = (128, 128)
+_BACKEND_NAMES = {backend: name for name, backend in abi.BACKEND_IDS.items()}
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,13 @@ class Explanation:
     skipped_tiles: int
     plan_bytes: int
     workspace_bytes: int
+    backward_backend: str  # all but these two describe the forward pass
+    backward_reason: str
 
     def __str__(self) -> str:
         return (
             f"back end: {self.backend} ({self.reason})\n"
+            f"gradients: {self.backward_backend} ({self.backward_reason})\n"
             f"tiles of {self.tile_shape[0]} queries x {self.tile_shape[1]} keys: "
             f"{self.full_tiles + self.partial_tiles:,} visited ({self.partial_tiles:,} of them partial), "
             f"{self.skipped_tiles:,} skipped\n"
@@ -66,7 +71,14 @@ def explain(
     """What `attention` would do with the same arguments. Waits for the device if the mask's tensors lie there."""
     q, k, v = read_inputs(q, k, v, mask)
     placement = None if mask is None else mask._placement(q, k)
-    _, dispatch = _dispatch.prepare(q, k, v, placement, read_options(q, **options))
+    settings = read_options(q, **options)
+    _, dispatch = _dispatch.prepare(q, k, v, placement, settings)
+    # Broadcast stand-ins: the library reads none of them.
+    out, lse, parts = (
+        q.new_empty((), dtype=dtype).expand(*q.shape[:-1], *tail)
+        for dtype, tail in ((q.dtype, v.shape[-1:]), (lse_dtype(q.dtype), ()), (torch.float32, (2,)))
+    )
+    _, backward, _ = _dispatch.prepare_backward((out, None), (q, k, v, out, lse, parts), placement, settings)
     tile = (dispatch.tile_queries, dispatch.tile_keys) if dispatch.tile_queries else _NOMINAL_TILE
 
     extent = Extent.of(q, k)
@@ -74,7 +86,7 @@ def explain(
     counts = abi.TileCounts()
     check(library.spanattn_count_tiles(native_mask(on_host.geometry), abi.Extent(*extent), *tile, counts))
     return Explanation(
-        backend=next(name for name, backend in abi.BACKEND_IDS.items() if backend == dispatch.backend),
+        backend=_BACKEND_NAMES[dispatch.backend],
         reason=dispatch.reason.decode(),
         tile_shape=tile,
         full_tiles=counts.full,
@@ -82,4 +94,6 @@ def explain(
         skipped_tiles=counts.skipped,
         plan_bytes=dispatch.plan_bytes,
         workspace_bytes=dispatch.workspace_bytes,
+        backward_backend=_BACKEND_NAMES[backward.backend],
+        backward_reason=backward.reason.decode(),
     )

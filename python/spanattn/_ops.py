@@ -20,38 +20,40 @@ _MASK_AND_OPTIONS = (
 _OPTION_TENSORS = 4
 
 _registry = torch.library.Library("spanattn", "FRAGMENT")
-_registry.define(f"attention(Tensor q, Tensor k, Tensor v, {_MASK_AND_OPTIONS}) -> (Tensor, Tensor)")
+# The results are out, lse, and lse in the two parts that the backward pass reads.
+_registry.define(f"attention(Tensor q, Tensor k, Tensor v, {_MASK_AND_OPTIONS}) -> (Tensor, Tensor, Tensor)")
 # `wanted` is for bias, sinks and each dense mask; the result is dq, dk, dv and the wanted gradients.
 _registry.define(
-    "attention_backward(Tensor dout, Tensor? dlse, Tensor out, Tensor lse, bool[] wanted, "
+    "attention_backward(Tensor dout, Tensor? dlse, Tensor out, Tensor lse, Tensor lse_parts, bool[] wanted, "
     f"Tensor q, Tensor k, Tensor v, {_MASK_AND_OPTIONS}) -> Tensor[]"
 )
 
 
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, code: list[int], tensors: list[Tensor], *options: Any
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Tensor | None, ...]:
     placement = Placement(decode(code, tensors), Extent.of(q, k), q.device) if code else None
-    return _dispatch.forward(q, k, v, placement, Options(*options), need_lse=True)
+    return tuple(_dispatch.forward(q, k, v, placement, Options(*options), need_lse=True, need_parts=True))
 
 
-def _attention_fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def _attention_fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=Options(*rest[2:]).out_dtype)
-    return out, q.new_empty(q.shape[:-1], dtype=lse_dtype(q.dtype))
+    lse = q.new_empty(q.shape[:-1], dtype=lse_dtype(q.dtype))
+    return out, lse, q.new_empty((*lse.shape, 2), dtype=torch.float32)
 
 
 def _attention_backward(
-    dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, wanted: list[bool], *inputs: Any
+    dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, parts: Tensor, wanted: list[bool], *inputs: Any
 ) -> list[Tensor]:
     q, k, v, code, tensors, *options = inputs
     placement = Placement(decode(code, tensors), Extent.of(q, k), q.device)
-    gradients = _dispatch.backward((dout, dlse), (q, k, v, out, lse), placement, Options(*options), wanted)
+    gradients = _dispatch.backward((dout, dlse), (q, k, v, out, lse, parts), placement, Options(*options), wanted)
     # A dense mask may lie on the host.
     return [grad.to(tensor.device) for grad, tensor in zip(gradients, _differentiated(wanted, inputs), strict=True)]
 
 
 def _attention_backward_fake(
-    dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, wanted: list[bool], *inputs: Any
+    dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, parts: Tensor, wanted: list[bool], *inputs: Any
 ) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in _differentiated(wanted, inputs)]
 
@@ -63,32 +65,39 @@ def _differentiated(wanted: Sequence[bool], inputs: Sequence[Any]) -> list[Tenso
     return [q, k, v, *(t for t, is_wanted in zip(optional, wanted, strict=True) if is_wanted and t is not None)]
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
     q, k, v, code, tensors, *options = inputs
     ctx.code, ctx.numbers = code, options[_OPTION_TENSORS:]
+    ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*output, q, k, v, *options[:_OPTION_TENSORS], *tensors)
 
 
 def _gradients(
-    ctx: Any, dout: Tensor | None, dlse: Tensor | None, needs: Sequence[bool]
+    ctx: Any, dout: Tensor | None, dlse: Tensor | None, needs: Sequence[bool], placement: Placement | None = None
 ) -> tuple[list[Tensor | None], list[Tensor | None]]:
     """Those of (q, k, v, bias, sinks), and those of the mask's tensors. `needs` is for bias, sinks and the latter."""
-    out, lse, q, k, v, *rest = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        raise RuntimeError("spanattn.attention has no second derivative; differentiate it without create_graph=True")
+    out, lse, parts, q, k, v, *rest = ctx.saved_tensors
     options, tensors = (*rest[:_OPTION_TENSORS], *ctx.numbers), rest[_OPTION_TENSORS:]
     terms = decode(ctx.code, tensors)
     is_dense = [term.kind == DENSE for term in terms for tensor in term.tensors if tensor is not None]
     wanted = [need for need, is_listed in zip(needs, (True, True, *is_dense), strict=True) if is_listed]
     dout = torch.zeros_like(out) if dout is None else dout
-    dq, dk, dv, *others = torch.ops.spanattn.attention_backward(
-        dout, dlse, out, lse, wanted, q, k, v, ctx.code, tensors, *options
-    )
+    if placement is None:
+        dq, dk, dv, *others = torch.ops.spanattn.attention_backward(
+            dout, dlse, out, lse, parts, wanted, q, k, v, ctx.code, tensors, *options
+        )
+    else:
+        saved = (q, k, v, out, lse, parts)
+        dq, dk, dv, *others = _dispatch.backward((dout, dlse), saved, placement, Options(*options), wanted)
     dbias, dsinks, *dmask = [others.pop(0) if need else None for need in needs]
     return [dq, dk, dv, dbias, dsinks], dmask
 
 
-def _operator_backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
-    mask_needs, bias_need, _, sinks_need = ctx.needs_input_grad[4:8]
+def _operator_backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> tuple[Any, ...]:
+    mask_needs, bias_need, _slopes_need, sinks_need = ctx.needs_input_grad[4:8]
     (dq, dk, dv, dbias, dsinks), dmask = _gradients(ctx, dout, dlse, [bias_need, sinks_need, *(mask_needs or ())])
     return dq, dk, dv, None if ctx.code else [], dmask, dbias, None, dsinks, *[None] * (len(ctx.numbers) + 1)
 
@@ -104,17 +113,18 @@ class _EagerAttention(torch.autograd.Function):
     """The operator's formula round a placed mask, which an operator cannot take, so that layers share its plans."""
 
     @staticmethod
-    def forward(ctx: Any, placement: Placement | None, options: Options, *inputs: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, placement: Placement | None, options: Options, *inputs: Any) -> tuple[Tensor | None, ...]:
         q, k, v = inputs[:3]
-        out, lse = _dispatch.forward(q, k, v, placement, options, need_lse=True)
-        assert lse is not None
-        _save(ctx, (q, k, v, *encode(placement.terms if placement else ()), *options), (out, lse))
-        return out, lse
+        results = _dispatch.forward(q, k, v, placement, options, need_lse=True, need_parts=True)
+        _save(ctx, (q, k, v, *encode(placement.terms if placement else ()), *options), results)
+        ctx.placement = placement
+        return tuple(results)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-        gradients, dmask = _gradients(ctx, dout, dlse, ctx.needs_input_grad[5:])
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        # Compiled autograd needs the operator.
+        placement = None if torch.compiler.is_compiling() else ctx.placement
+        gradients, dmask = _gradients(ctx, dout, dlse, ctx.needs_input_grad[5:], placement)
         return None, None, *gradients, *dmask
 
 
@@ -122,7 +132,7 @@ def eager_attention(
     q: Tensor, k: Tensor, v: Tensor, placement: Placement | None, options: Options
 ) -> tuple[Tensor, Tensor]:
     _, tensors = encode(placement.terms if placement else ())
-    result: tuple[Tensor, Tensor] = _EagerAttention.apply(  # type: ignore[no-untyped-call]
+    out, lse, _ = _EagerAttention.apply(  # type: ignore[no-untyped-call]
         placement, options, q, k, v, options.bias, options.sinks, *tensors
     )
-    return result
+    return out, lse

@@ -18,13 +18,21 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def unexpanded(tensor: Tensor) -> Tensor:
+    """One slice of each broadcast axis: copying this and expanding it keeps a shared map shared, and planned once."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]
+
+
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     if not (tensor.is_cpu and device.type == "cuda"):
         return tensor.to(device)
-    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)
+    source = tensor if tensor.requires_grad else unexpanded(tensor)
+    pinned = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=True).copy_(source)
     if is_capturing(device):
         _captured_sources.append(pinned)
-    return pinned.to(device, non_blocking=True)
+    return pinned.to(device, non_blocking=True).expand(tensor.shape)
 
 
 class Handoff:

@@ -38,12 +38,12 @@ spanattn_status guarded(const Work& work) {
 struct NativeCall {
   explicit NativeCall(const spanattn_call* call) : checked(check_call(call)) {
     const Choice choice = choose_backend(checked);
-    if (choice.backend->forward == nullptr) {
+    if (choice.backend->plan == nullptr) {
       throw Failure(SPANATTN_UNSUPPORTED,
                     join("this call needs the portable back end, which only the Python package has: ", choice.reason));
     }
     backend = choice.backend;
-    requirements = backend->requirements(checked.problem);
+    requirements = backend->pass_for(checked.problem).requirements(checked.problem);
     plan = plan::Plan(checked.problem.geometry, requirements.tile, checked.given.plan);
     check_buffer("plan", checked.given.plan, checked.given.plan_bytes, plan.bytes);
   }
@@ -54,6 +54,17 @@ struct NativeCall {
   plan::Plan plan;
 };
 
+void run(const spanattn_call* call, bool is_backward) {
+  const NativeCall native(call);
+  const spanattn_call& given = native.checked.given;
+  const Problem& problem = native.checked.problem;
+  if (problem.is_backward != is_backward)
+    bad_value("call.gradients must be given to spanattn_backward, and to it alone");
+  if (given.out.rank <= 0) bad_value("out is absent; it must have q's shape with v's head size");
+  check_buffer("workspace", given.workspace, given.workspace_bytes, native.requirements.workspace_bytes);
+  native.backend->pass_for(problem).run(problem, native.plan, given.workspace);
+}
+
 void prepare(const spanattn_call* call, spanattn_dispatch* dispatch) {
   if (dispatch == nullptr || dispatch->size < sizeof(spanattn_dispatch)) {
     bad_value("dispatch must point to a struct whose size is set");
@@ -63,8 +74,8 @@ void prepare(const spanattn_call* call, spanattn_dispatch* dispatch) {
   spanattn_dispatch result{
       .size = dispatch->size, .backend = choice.backend->id, .is_fallback = choice.is_fallback ? 1 : 0};
   choice.reason.copy(result.reason, sizeof(result.reason) - 1);
-  if (choice.backend->requirements != nullptr) {
-    const Requirements requirements = choice.backend->requirements(checked.problem);
+  if (choice.backend->plan != nullptr) {
+    const Requirements requirements = choice.backend->pass_for(checked.problem).requirements(checked.problem);
     result.tile_queries = requirements.tile.queries;
     result.tile_keys = requirements.tile.keys;
     result.plan_bytes = plan::Plan(checked.problem.geometry, requirements.tile, nullptr).bytes;
@@ -135,14 +146,11 @@ spanattn_status spanattn_plan(const spanattn_call* call) {
 }
 
 spanattn_status spanattn_forward(const spanattn_call* call) {
-  return api::guarded([&] {
-    const api::NativeCall native(call);
-    const spanattn_call& given = native.checked.given;
-    if (given.out.rank <= 0) spanattn::bad_value("out is absent; it must have q's shape with v's head size");
-    api::check_buffer("workspace", given.workspace, given.workspace_bytes, native.requirements.workspace_bytes);
-    if (native.checked.problem.q.vectors() == 0) return;
-    native.backend->forward(native.checked.problem, native.plan, given.workspace);
-  });
+  return api::guarded([&] { api::run(call, false); });
+}
+
+spanattn_status spanattn_backward(const spanattn_call* call) {
+  return api::guarded([&] { api::run(call, true); });
 }
 
 spanattn_status spanattn_check_mask(const spanattn_mask* mask, spanattn_extent extent) {

@@ -68,9 +68,9 @@ int64_t check_per_head(Argument argument, const Problem& problem, const char* la
 }
 
 unsigned check_options(const spanattn_call& call, const Problem& problem, spanattn_extent extent, int64_t sequences) {
-  if (!std::isfinite(problem.scale)) bad_value("scale is ", call.scale, "; it must be finite");
-  if (!std::isfinite(call.softcap) || call.softcap < 0) {
-    bad_value("softcap is ", call.softcap, "; it must be finite and positive, or 0 for none");
+  if (call.has_scale != 0 && !std::isfinite(call.scale)) bad_value("scale is ", call.scale, "; it must be finite");
+  if (std::isnan(call.softcap) || call.softcap < 0 || call.softcap > FLT_MAX) {
+    bad_value("softcap is ", call.softcap, "; it must be positive and finite in float32, or 0 for none");
   }
   if (std::isnan(call.dropout_p) || call.dropout_p < 0 || call.dropout_p >= 1) {
     bad_value("dropout_p is ", call.dropout_p, "; it must be at least 0 and below 1");
@@ -93,33 +93,53 @@ unsigned check_options(const spanattn_call& call, const Problem& problem, spanat
   const auto when = [](bool is_used, Feature feature) { return is_used ? unsigned{feature} : 0U; };
   return when(is_given(call.bias), kBias) | when(call.softcap > 0, kSoftcap) |
          when(is_given(call.alibi_slopes), kAlibi) | when(is_given(call.sinks), kSinks) |
-         when(call.dropout_p > 0, kDropout);
+         when(call.dropout_p > 0, kDropout) | when(call.deterministic != 0, kDeterministic) |
+         when(problem.q.heads < problem.k.heads, kNoQueryHeads);
 }
 
-TokenTensor check_output(Argument output, std::span<const int64_t> shape, const char* layout,
-                         const spanattn_tensor& q) {
-  output.need_shape(shape, layout);
-  output.need_device(q.device);
-  output.need_data();
-  for (int axis = 0; axis < output.tensor.rank; ++axis) {
-    if (output.tensor.strides[axis] == 0 && shape[axis] > 1 && std::ranges::min(shape) > 0) {
-      bad_value(output.name, " has a stride of 0; each of its elements needs memory of its own");
+enum class Access : uint8_t { kRead, kWrite };
+
+TokenTensor check_shaped(Argument argument, int dtype, std::span<const int64_t> shape, const char* layout,
+                         const spanattn_tensor& q, Access access) {
+  argument.need_shape(shape, layout);
+  argument.need_dtype({dtype});
+  argument.need_device(q.device);
+  argument.need_data();
+  for (int axis = 0; axis < argument.tensor.rank && access == Access::kWrite; ++axis) {
+    if (argument.tensor.strides[axis] == 0 && shape[axis] > 1 && std::ranges::min(shape) > 0) {
+      bad_value(argument.name, " has a stride of 0; each of its elements needs memory of its own");
     }
   }
-  return token_tensor(output.tensor, q.rank == 4);
+  return token_tensor(argument.tensor, q.rank == 4);
 }
 
-void check_outputs(CheckedCall& call) {
-  const spanattn_call& given = call.given;
-  std::array<int64_t, 4> sizes = std::to_array(given.q.shape);
-  sizes[given.q.rank - 1] = call.problem.v.size;
-  const auto shape = std::span(sizes).first(given.q.rank);
-  call.problem.out = check_output({"out", given.out}, shape, "q's shape with v's head size", given.q);
-  if (is_given(given.lse)) {
-    const Argument lse{"lse", given.lse};
-    lse.need_dtype({given.q.dtype == SPANATTN_FLOAT64 ? SPANATTN_FLOAT64 : SPANATTN_FLOAT32});
-    call.problem.lse = check_output(lse, shape.first(shape.size() - 1), "q's shape without its head size", given.q);
-  }
+void check_results(const spanattn_call& call, Problem& problem) {
+  const Access access = problem.is_backward ? Access::kRead : Access::kWrite;
+  std::array<int64_t, 4> sizes = std::to_array(call.q.shape);
+  const auto shape = std::span(sizes).first(call.q.rank);
+  shape.back() = problem.v.size;
+  const int out_dtype = problem.is_backward ? call.q.dtype : problem.out.dtype;
+  problem.out = check_shaped({"out", call.out}, out_dtype, shape, "q's shape with v's head size", call.q, access);
+  if (!is_given(call.lse) && !is_given(call.lse_parts) && !problem.is_backward) return;
+  const int lse_dtype = call.q.dtype == SPANATTN_FLOAT64 ? SPANATTN_FLOAT64 : SPANATTN_FLOAT32;
+  problem.lse = check_shaped({"lse", call.lse}, lse_dtype, shape.first(shape.size() - 1),
+                             "q's shape without its head size", call.q, access);
+  if (!is_given(call.lse_parts)) return;
+  shape.back() = 2;
+  problem.lse_parts = check_shaped({"lse_parts", call.lse_parts}, SPANATTN_FLOAT32, shape,
+                                   "lse's shape and a last size of 2", call.q, access);
+}
+
+void check_gradients(const spanattn_call& call, Problem& problem) {
+  const spanattn_gradients gradients = read_struct("gradients", call.gradients);
+  const auto gradient_of = [&](const spanattn_tensor& tensor, Argument gradient, Access access) {
+    return check_shaped(gradient, tensor.dtype, shape_of(tensor), "its tensor's shape", call.q, access);
+  };
+  problem.dout = gradient_of(call.out, {"dout", gradients.dout}, Access::kRead);
+  if (is_given(gradients.dlse)) problem.dlse = gradient_of(call.lse, {"dlse", gradients.dlse}, Access::kRead);
+  problem.dq = gradient_of(call.q, {"dq", gradients.dq}, Access::kWrite);
+  problem.dk = gradient_of(call.k, {"dk", gradients.dk}, Access::kWrite);
+  problem.dv = gradient_of(call.v, {"dv", gradients.dv}, Access::kWrite);
 }
 
 }  // namespace
@@ -130,6 +150,7 @@ CheckedCall check_call(const spanattn_call* call) {
   Problem& problem = checked.problem;
   problem.device = given.q.device;
   problem.stream = given.stream;
+  problem.is_backward = given.gradients != nullptr;
   problem.q = check_input({"q", given.q}, given.q);
   problem.k = check_input({"k", given.k}, given.q);
   problem.v = check_input({"v", given.v}, given.q);
@@ -140,19 +161,21 @@ CheckedCall check_call(const spanattn_call* call) {
     bad_type("out_dtype is ", dtype_name(given.out.dtype), "; it must be q's, ", dtype_name(given.q.dtype),
              ", or float32");
   }
-  problem.scale = given.has_scale != 0 ? given.scale : 1 / std::sqrt(std::max(problem.q.size, 1));
+  problem.scale = Scale(given.has_scale != 0 ? given.scale : 1 / std::sqrt(std::max(problem.q.size, 1)));
 
   const spanattn_extent extent{problem.q.batch, problem.q.tokens, problem.k.tokens, problem.q.heads};
   const CheckedMask mask(given.mask, extent);
   mask.need_device(problem.device);
-  problem.geometry = mask.geometry();
+  problem.geometry = problem.is_backward ? mask.geometry().transposed() : mask.geometry();
 
   checked.features = check_options(given, problem, extent, mask.sequences());
   if (!problem.geometry.is_exact) checked.features |= mask.has_dense_term() ? kDenseMask : kLongExpression;
   // Tickets are ints. A tile has at least 64 queries, but for the last of each of a sequence's two segments.
-  const int64_t tiles = extent.batch * extent.queries / 64 + 2 * mask.sequences() + 2;
+  const int64_t tiles =
+      extent.batch * (problem.is_backward ? extent.keys : extent.queries) / 64 + 2 * mask.sequences() + 2;
   if (tiles * extent.heads > INT32_MAX / 2) checked.features |= kHugeOutput;
-  if (given.out.rank > 0) check_outputs(checked);
+  if (given.out.rank > 0 || problem.is_backward) check_results(given, problem);
+  if (problem.is_backward) check_gradients(given, problem);
   return checked;
 }
 

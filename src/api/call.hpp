@@ -8,7 +8,7 @@
 namespace spanattn::api {
 
 // What a call can ask for that a back end may lack. Bits of a set.
-enum Feature : uint8_t {
+enum Feature : uint16_t {
   kBias = 1 << 0,
   kSoftcap = 1 << 1,
   kAlibi = 1 << 2,
@@ -17,6 +17,8 @@ enum Feature : uint8_t {
   kDenseMask = 1 << 5,
   kLongExpression = 1 << 6,
   kHugeOutput = 1 << 7,
+  kDeterministic = 1 << 8,
+  kNoQueryHeads = 1 << 9,
 };
 
 struct CheckedCall {

@@ -10,29 +10,37 @@
 namespace spanattn::api {
 namespace {
 
+constexpr Pass kAnything{.min_head_size = 0, .max_head_size = INT32_MAX, .features = ~0U};
+
 // In order of preference; the last serves everything.
 constexpr std::array kBackends{
+#ifdef SPANATTN_WITH_CUDA
     Backend{.id = SPANATTN_SM90,
             .name = "sm90",
             .dtypes = 1U << SPANATTN_BFLOAT16 | 1U << SPANATTN_FLOAT16,
-            .min_head_size = 1,
-            .max_head_size = 256,
-            .features = 0,
-#ifdef SPANATTN_WITH_CUDA
             .why_unusable = sm90::why_unusable,
-            .requirements = sm90::requirements,
             .plan = cuda::plan_on_device,
-            .forward = sm90::forward},
+            .forward = {.min_head_size = 1,
+                        .max_head_size = 256,
+                        .features = kDeterministic | kNoQueryHeads,
+                        .requirements = sm90::forward_requirements,
+                        .run = sm90::forward},
+            .backward = {.min_head_size = 1,
+                         .max_head_size = 128,
+                         .features = 0,
+                         .requirements = sm90::backward_requirements,
+                         .run = sm90::backward}},
 #else
+    Backend{.id = SPANATTN_SM90,
+            .name = "sm90",
             .why_unusable = [](spanattn_device) { return std::string("this library was built without CUDA"); }},
 #endif
     Backend{.id = SPANATTN_PORTABLE,
             .name = "portable",
             .dtypes = ~0U,
-            .min_head_size = 0,
-            .max_head_size = INT32_MAX,
-            .features = ~0U,
-            .why_unusable = [](spanattn_device) { return std::string(); }},
+            .why_unusable = [](spanattn_device) { return std::string(); },
+            .forward = kAnything,
+            .backward = kAnything},
 };
 
 constexpr std::array kFeatureNames{
@@ -43,19 +51,22 @@ constexpr std::array kFeatureNames{
     std::pair{kDropout, "dropout"},
     std::pair{kDenseMask, "a dense mask"},
     std::pair{kLongExpression, "a mask that combines more than 15 others"},
-    std::pair{kHugeOutput, "2^30 tiles of queries"},
+    std::pair{kHugeOutput, "2^30 tiles"},
+    std::pair{kDeterministic, "deterministic=True"},
+    std::pair{kNoQueryHeads, "a q without heads"},
 };
 
 // Empty if the back end has all that the call asks for.
 std::string what_it_lacks(const Backend& backend, const CheckedCall& call) {
   const Problem& problem = call.problem;
+  const Pass& pass = backend.pass_for(problem);
   if ((backend.dtypes >> problem.q.dtype & 1) == 0) return dtype_name(problem.q.dtype);
   for (const int size : {problem.q.size, problem.v.size}) {
-    if (size < backend.min_head_size || size > backend.max_head_size) return join("head size ", size);
+    if (size < pass.min_head_size || size > pass.max_head_size) return join("head size ", size);
   }
   std::string lacking;
   for (const auto& [feature, name] : kFeatureNames) {
-    if ((call.features & ~backend.features & feature) != 0) lacking += join(lacking.empty() ? "" : " or ", name);
+    if ((call.features & ~pass.features & feature) != 0) lacking += join(lacking.empty() ? "" : " or ", name);
   }
   return lacking;
 }
@@ -76,7 +87,8 @@ Choice choose_backend(const CheckedCall& call) {
     if (const std::string why = backend.why_unusable(call.problem.device); !why.empty()) {
       choice.reason = join(backend.name, " cannot run on ", device_name(call.problem.device), ": ", why);
     } else if (const std::string lacking = what_it_lacks(backend, call); !lacking.empty()) {
-      choice.reason = join(backend.name, " does not support ", lacking);
+      choice.reason =
+          join(backend.name, " does not support ", lacking, call.problem.is_backward ? " in the backward pass" : "");
       choice.is_fallback = true;
     } else {
       choice.backend = &backend;

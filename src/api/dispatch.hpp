@@ -8,20 +8,27 @@
 
 namespace spanattn::api {
 
+// What a back end can do in one pass.
+struct Pass {
+  int min_head_size;
+  int max_head_size;
+  unsigned features;
+  // Null for a back end that runs outside the library.
+  Requirements (*requirements)(const Problem& problem) = nullptr;
+  void (*run)(const Problem& problem, const plan::Plan& plan, void* workspace) = nullptr;
+};
+
 struct Backend {
   spanattn_backend id;
   const char* name;
   unsigned dtypes;  // bit n is spanattn_dtype n
-  int min_head_size;
-  int max_head_size;
-  unsigned features;
-
   // Empty if it can run on the device.
   std::string (*why_unusable)(spanattn_device device);
-  // Null for a back end that runs outside the library.
-  Requirements (*requirements)(const Problem& problem) = nullptr;
   void (*plan)(const Problem& problem, const plan::Plan& plan) = nullptr;
-  void (*forward)(const Problem& problem, const plan::Plan& plan, void* workspace) = nullptr;
+  Pass forward;
+  Pass backward;
+
+  [[nodiscard]] const Pass& pass_for(const Problem& problem) const { return problem.is_backward ? backward : forward; }
 };
 
 struct Choice {

@@ -3,7 +3,11 @@
 
 #include <spanattn/spanattn.h>
 
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
 #include <cstdint>
+#include <numbers>
 
 #include "plan/geometry.hpp"
 
@@ -34,11 +38,31 @@ struct TokenTensor {
   }
 };
 
+// A finite scale as float32 kernels take it.
+struct Scale {
+  Scale() = default;
+  explicit Scale(double scale) {
+    const auto magnitude = [](double value) { return static_cast<float>(std::min<double>(std::abs(value), FLT_MAX)); };
+    if (magnitude(scale) == 0) return;
+    sign = scale < 0 ? -1 : 1;
+    natural = magnitude(scale);
+    base2 = magnitude(scale * std::numbers::log2e);
+  }
+
+  [[nodiscard]] SPANATTN_HD float with_sign() const { return sign * natural; }
+
+  float sign = 0;     // 1, 0 or -1
+  float natural = 1;  // positive
+  float base2 = 1;    // natural * log2(e)
+};
+
+// A tensor that the call lacks has null data. lse and dlse have vectors of size 1.
 struct Problem {
-  TokenTensor q, k, v, out;
-  TokenTensor lse;  // of size 1; its data may be null
-  double scale = 0;
-  plan::Geometry geometry;
+  bool is_backward = false;
+  TokenTensor q, k, v, out, lse, lse_parts;
+  TokenTensor dout, dlse, dq, dk, dv;
+  Scale scale;
+  plan::Geometry geometry;  // transposed for the backward pass
   spanattn_device device{};
   void* stream = nullptr;
 };

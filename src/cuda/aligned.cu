@@ -31,8 +31,6 @@ __global__ void copy_vectors(TokenTensor from, TokenTensor to, float sign) {
   }
 }
 
-}  // namespace
-
 bool is_aligned(const TokenTensor& tensor) {
   const auto steps_evenly = [&](int size, int64_t stride) {
     constexpr int64_t kLargestStrideBytes = int64_t{1} << 40;  // TMA's
@@ -44,10 +42,6 @@ bool is_aligned(const TokenTensor& tensor) {
          steps_evenly(tensor.tokens, tensor.token_stride) && steps_evenly(tensor.batch, tensor.batch_stride);
 }
 
-bool is_aligned_and_whole(const TokenTensor& tensor) {
-  return is_aligned(tensor) && tensor.size * element_bytes(tensor) % kAlignment == 0;
-}
-
 TokenTensor take_padded_like(const TokenTensor& tensor, Arena& arena) {
   const int unit = kAlignment / element_bytes(tensor);
   TokenTensor padded = tensor.contiguous(ceil_div(tensor.size, unit) * unit);
@@ -55,13 +49,31 @@ TokenTensor take_padded_like(const TokenTensor& tensor, Arena& arena) {
   return padded;
 }
 
-void copy_tensor(const TokenTensor& from, const TokenTensor& to, int sign, cudaStream_t stream) {
+}  // namespace
+
+TokenTensor readable_copy(const TokenTensor& tensor, Arena& workspace) {
+  TokenTensor copy = take_padded_like(tensor, workspace);
+  copy.size = tensor.size;  // the padding is never written, so it must not be read
+  return copy;
+}
+
+TokenTensor readable(const TokenTensor& tensor, Arena& workspace) {
+  return is_aligned(tensor) ? tensor : readable_copy(tensor, workspace);
+}
+
+TokenTensor writable(const TokenTensor& tensor, Arena& workspace) {
+  const bool is_whole = tensor.size * element_bytes(tensor) % kAlignment == 0;
+  return is_whole && is_aligned(tensor) ? tensor : take_padded_like(tensor, workspace);
+}
+
+void copy_unless_same(const TokenTensor& from, const TokenTensor& to, void* stream, float sign) {
+  if (from.data == to.data || from.vectors() == 0) return;
   const dim3 block(32, 8);
   const auto blocks = static_cast<unsigned>(std::min<int64_t>(ceil_div<int64_t>(from.vectors(), block.y), 1 << 16));
   const auto kernel = from.dtype == SPANATTN_FLOAT32    ? copy_vectors<float>
                       : from.dtype == SPANATTN_BFLOAT16 ? copy_vectors<nv_bfloat16>
                                                         : copy_vectors<half>;
-  kernel<<<blocks, block, 0, stream>>>(from, to, static_cast<float>(sign));
+  kernel<<<blocks, block, 0, static_cast<cudaStream_t>(stream)>>>(from, to, sign);
   check(cudaGetLastError(), "launching a copy");
 }
 

@@ -35,11 +35,13 @@ SPANATTN_HD CellBits band_cells(const TileVisit& tile, int first_row, int lane) 
 
 class PatternCells {
  public:
-  // `first_row` is the warp's, counted from the item's. Rows past its end repeat the last, which keeps indices valid.
+  // `first_row` is the warp's, counted from the item's. Rows outside it repeat its nearest, which keeps indices valid.
   SPANATTN_HD PatternCells(const WorkItem& item, const TileVisit& tile, int first_row, int lane)
       : item_(item), tile_(tile), keys_{tile.first_key, tile.first_key + tile.columns.size()}, lane_(lane) {
     const Interval queries = item.region.queries;
-    const auto row_at = [&](int offset) { return queries.begin + lesser(first_row + offset, queries.size() - 1); };
+    const auto row_at = [&](int offset) {
+      return queries.begin + greater(0, lesser(first_row + offset, queries.size() - 1));
+    };
     warp_rows_ = {row_at(0), row_at(kFragmentRows - 1) + 1};
     rows_[0] = row_at(lane / 4);
     rows_[1] = row_at(lane / 4 + 8);

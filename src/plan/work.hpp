@@ -20,13 +20,14 @@ struct WorkItem {
 // group, through query tiles from longest to shortest.
 struct WorkOrder {
   Band band;
-  int heads = 1;
+  int heads = 1;  // counted in tickets, as is the next
   int heads_per_key_head = 1;
-  int cached_keys = 0;  // summed over a group's key heads
+  int heads_per_ticket = 1;  // the backward pass takes all of a key head's query heads together
+  int cached_keys = 0;       // summed over a group's key heads
 
   [[nodiscard]] SPANATTN_HD int count_tickets(const Plan& plan) const { return count_rows(plan) * heads; }
 
-  [[nodiscard]] SPANATTN_HD WorkItem item(const Plan& plan, int ticket) const {
+  [[nodiscard]] SPANATTN_HD WorkItem item(const Plan& plan, int ticket, int member = 0) const {
     const Segment segment = segment_of(plan, ticket / heads);
     const Sequence& sequence = segment.sequence;
     const int query_tiles = ceil_div(sequence.queries.size(), plan.tile.queries);
@@ -40,12 +41,13 @@ struct WorkOrder {
     const int width = lesser(group_heads, heads - heads_after);
     const int shorter_tiles = in_group / width;
 
-    WorkItem item{.sequence = sequence, .head = heads - 1 - heads_after - in_group % width};
+    const int first_head = (heads - 1 - heads_after - in_group % width) * heads_per_ticket;
+    WorkItem item{.sequence = sequence, .head = first_head + member};
     item.region = band.within(sequence);
     const int64_t first_row = plan.row_index(segment, item.head);
     int query_tile = shorter_tiles;
     if (plan.pattern_heads > 0) {
-      query_tile = plan.row_order[first_row + query_tiles - 1 - shorter_tiles];
+      query_tile = plan.row_order[plan.row_index(segment, first_head) + query_tiles - 1 - shorter_tiles];
     } else if (item.region.upper >= sequence.keys.end - 1 - sequence.queries.begin) {
       query_tile = query_tiles - 1 - shorter_tiles;  // open to the right: no later tile is longer
     }

@@ -33,13 +33,15 @@ def main():
         [*shapes, (2055, 2049, 128, 128)], itertools.cycle((torch.bfloat16, torch.float16, torch.bfloat16))
     ):
         q, k, v = (
-            torch.randn(n, heads, d, device="cuda").to(dtype)
+            torch.randn(n, heads, d, device="cuda").to(dtype).requires_grad_(size <= 128)
             for n, heads, d in ((queries, 2, size), (keys, 1, size), (keys, 1, value_size))
         )
         # The huge scale sends jobs round again.
         for mask, options in itertools.product(cases(queries, keys), ({}, {"scale": -1e7, "out_dtype": torch.float32})):
             out, _ = spanattn.attention(q, k, v, mask, return_lse=True, backend="sm90", **options)
             assert out.isfinite().all()
+            if out.requires_grad:
+                torch.autograd.grad(out, (q, k, v), torch.randn_like(out))
             calls += 1
     print(calls, "calls")
 

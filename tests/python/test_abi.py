@@ -16,6 +16,7 @@ STRUCTS = {
     "tensor": abi.View,
     "term": abi.Term,
     "mask": abi.Mask,
+    "gradients": abi.Gradients,
     "call": abi.Call,
     "dispatch": abi.Dispatch,
     "extent": abi.Extent,

@@ -183,3 +183,11 @@ def test_tensors_on_another_device(target, name):
     other = "cuda" if target.device == "cpu" else "cpu"
     with pytest.raises(ValueError, match=f"^{name} is on {other}"):
         attend(target, **{name: target.randn(*SHAPES.get(name, (3, 5))).to(other)})
+
+
+def test_derivatives_that_do_not_exist_raise_rather_than_vanish(target):
+    q, k, v = target.inputs(1, 8, 8)
+    with pytest.raises(RuntimeError, match="second derivative"):
+        torch.autograd.grad(target.attention(q.requires_grad_(), k, v).sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="forward-mode"):
+        torch.func.jvp(lambda x: target.attention(x, k, v), (q,), (q,))

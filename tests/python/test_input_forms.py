@@ -166,3 +166,10 @@ def test_results_can_be_changed_in_place(target):
     out = target.attention(q.requires_grad_(), k, v)
     expected = 2 * out
     assert torch.equal(out.mul_(2), expected)
+
+
+def test_slopes_and_sinks_may_lie_on_the_host(portable):
+    q, k, v = portable.inputs(1, 20, 30)
+    values = torch.tensor([0.5, 0.25])
+    expected = portable.attention(q, k, v, alibi_slopes=values.to(q.device), sinks=values.to(q.device))
+    assert torch.equal(portable.attention(q, k, v, alibi_slopes=values, sinks=values.tolist()), expected)

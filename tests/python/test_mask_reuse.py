@@ -83,3 +83,10 @@ def test_backward_repeats_over_a_retained_graph(target):
     out = target.attention(q, k, v, masks.packed([0, 20, 150]) & masks.causal(), deterministic=True)
     dout = torch.randn_like(out)
     assert_identical(*(torch.autograd.grad(out, (q, k, v), dout, retain_graph=True) for _ in range(2)))
+
+
+def test_a_union_of_bands_is_planned_for_each_shape(target):
+    mask = masks.window(2, 0) | masks.window(-200, 300)
+    for tokens in (700, 150, 900):
+        visible = reference.window(2, 0)(tokens, tokens) | reference.window(-200, 300)(tokens, tokens)
+        target.check(*target.inputs(1, tokens, tokens), mask, visible)

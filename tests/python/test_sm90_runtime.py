@@ -160,7 +160,6 @@ def test_rows_further_apart_than_32_bits_reach():
     assert torch.equal(SM90.attention(q, k, v), SM90.attention(q.contiguous(), k, v))
 
 
-@pytest.mark.filterwarnings("ignore:spanattn falls back")
 def test_gradients_of_rows_further_apart_than_32_bits_reach():
     wide = torch.empty(410_923, 9728, device="cuda", dtype=torch.bfloat16)
     dout = wide[:, : 16 * 96].unflatten(1, (16, 96)).normal_()

@@ -39,12 +39,17 @@ class Mask(Structure):
     )
 
 
+class Gradients(Structure):
+    _fields_ = (("size", c_uint32), *((name, View) for name in ("dout", "dlse", "dq", "dk", "dv")))
+
+
 class Call(Structure):
     _fields_ = (
         ("size", c_uint32),
         ("backend", c_int32),
-        *((name, View) for name in ("q", "k", "v", "out", "lse", "bias", "alibi_slopes", "sinks")),
+        *((name, View) for name in ("q", "k", "v", "out", "lse", "lse_parts", "bias", "alibi_slopes", "sinks")),
         ("mask", c_void_p),
+        ("gradients", POINTER(Gradients)),
         *((name, c_double) for name in ("scale", "softcap", "dropout_p")),
         ("has_scale", c_int32),
         ("deterministic", c_int32),

@@ -23,7 +23,7 @@ _MAX_RANK = 4
 _pack_view = Struct(f"P{sizeof(abi.View) - abi.View.dtype.offset}s").pack_into
 _OFFSETS = {
     name: getattr(struct, name).offset
-    for struct in (abi.Call, abi.Mask, abi.Term)
+    for struct in (abi.Call, abi.Gradients, abi.Mask, abi.Term)
     for name, kind, *_ in struct._fields_
     if kind is abi.View
 }

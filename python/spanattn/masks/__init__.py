@@ -55,7 +55,7 @@ def spans(q_ranges: Values, k_ranges: Values, kinds: Values | None = None) -> Ma
 
 
 def blocks(keep: Values, block_size: int | tuple[int, int] = 128) -> Mask:
-    """The blocks that are true or nonzero in `keep`, `[(B), (H), ceil(Sq / bq), ceil(Sk / bk)]`.
+    """The blocks that are true in the boolean or integer `keep`, `[(B), (H), ceil(Sq / bq), ceil(Sk / bk)]`.
 
     `block_size` is one number or `(bq, bk)`.
     """

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from spanattn._native import abi
 from spanattn._native.library import check, library
-from spanattn._streams import Handoff, is_capturing, to_device
+from spanattn._streams import Handoff, is_capturing, to_device, unexpanded
 from spanattn.masks._geometry import Extent, Geometry
 from spanattn.masks._native_mask import native_mask
-from spanattn.masks._terms import BLOCKS, DENSE, PACKED, PADDED, Term
+from spanattn.masks._terms import AND, BAND, BLOCKS, DENSE, PACKED, PADDED, Term
 
 # One mask seldom meets more shapes and devices than this at a time.
 _KEPT_PLACEMENTS = 16
@@ -26,7 +26,7 @@ class Placement:
         self.geometry = Geometry.of(self.terms)
         self._native = native_mask(self.geometry)
         self.address = addressof(self._native)
-        self.plans: dict[tuple[int, int], Handoff] = {}
+        self.plans: dict[tuple[bool, int, int], Handoff] = {}  # by pass and tile shape
 
     def tensors(self) -> list[Tensor]:
         return [t for t in (*self.geometry[:4], *(t for term in self.terms for t in term.tensors)) if t is not None]
@@ -39,9 +39,9 @@ class Placements:
         self._terms = terms
         self._watched = watched
         self._kept: dict[object, tuple[list[int], Placement, Handoff]] = {}
-        # Bands alone are the same everywhere.
+        # An intersection of bands has no tensors and needs no plan, so it is the same everywhere.
         self._universal = None
-        if all(tensor is None for term in terms for tensor in term.tensors):
+        if all(term.kind in (BAND, AND) for term in terms):
             self._universal = Placement(terms, Extent(0, 0, 0, 0), torch.device("cpu"))
 
     def get(self, q: Tensor, k: Tensor) -> Placement:
@@ -86,9 +86,7 @@ def _own_copy(kind: int, tensor: Tensor) -> Tensor:
     if kind == DENSE:
         return tensor
     if kind == BLOCKS:
-        # A map that is expanded over heads or batch rows stays one map, planned once.
-        shared = [slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride()[:-2]]
-        return tensor[tuple(shared)].to(torch.bool, copy=True).expand(tensor.shape)
+        return unexpanded(tensor).to(torch.bool, copy=True).expand(tensor.shape)
     return tensor.to(torch.int32 if tensor.dtype == torch.int32 else torch.int64, copy=True)
 
 

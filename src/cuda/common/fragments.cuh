@@ -54,12 +54,12 @@ struct Accumulator {
   }
 
   // By selection, not addition: a hidden score may be anything.
-  SPANATTN_DEVICE void hide_all_but(plan::CellBits visible) {
+  SPANATTN_DEVICE void hide_all_but(plan::CellBits visible, float hidden = -INFINITY) {
     // Row by row, so that one instruction can turn several bits into predicates.
 #pragma unroll
     for (int own_row = 0; own_row < 2; ++own_row) {
       for_each([&](float& value, int row, int bit) {
-        if (row == own_row && (visible.rows[row] >> bit & 1) == 0) value = -INFINITY;
+        if (row == own_row && (visible.rows[row] >> bit & 1) == 0) value = hidden;
       });
     }
   }
@@ -79,6 +79,17 @@ struct Accumulator {
     float zero[2][2] = {};
     for_each([&](float& value, int row, int bit) { zero[row][bit % 2] = fmaf(value, 0, zero[row][bit % 2]); });
     return {zero[0][0] + zero[0][1], zero[1][0] + zero[1][1]};
+  }
+
+  // Stores this thread's share of a row's first `columns`, an even number.
+  template <class Pair, class MakePair>
+  SPANATTN_DEVICE void store_row(int row, Pair* pairs, int columns, const MakePair& make_pair) const {
+    const int own = WarpTeam::rank() % 4;
+#pragma unroll
+    for (int n = 0; n < kColumns / 8; ++n) {
+      if (8 * n < columns - 2 * own)
+        (pairs + own)[4 * n] = make_pair(values[4 * n + 2 * row], values[4 * n + 2 * row + 1]);
+    }
   }
 
   template <Element kElement>

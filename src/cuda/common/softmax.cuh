@@ -6,21 +6,17 @@
 // a multiply-add, an exponential and an add for each score. Most rows' scores are small enough for an anchor of zero,
 // which spares each score a register read: the tensor cores leave few.
 //
-// Two things defeat an anchor: a score 2^127 times above it, and scores so large that `score * scale` rounds coarsely.
+// Two things defeat an anchor: a score 2^127 times above it, and scores so large that an anchor rounds coarsely.
 // Both leave the row's sum infinite or NaN, and the caller repeats the row with `careful` set: a true running maximum,
 // subtracted before scaling.
 //
 // The warp branches as one, but each row decides for itself, so no row's bits depend on its neighbours.
 #pragma once
 
+#include "core/problem.hpp"
 #include "cuda/common/fragments.cuh"
 
 namespace spanattn::cuda {
-
-struct Scale {
-  float natural;  // positive
-  float base2;    // natural * log2(e)
-};
 
 // What the outputs so far must be multiplied by.
 struct Rescale {
@@ -28,9 +24,11 @@ struct Rescale {
   RowValues factor{1, 1};
 };
 
+// A row's sum of exponentials is exp(peak * scale) * 2^log_sum.
 struct RowTotals {
   RowValues inverse_sum;  // 0 for a row that saw no key; NaN for one that failed
-  RowValues lse;
+  RowValues log_sum;
+  RowValues peak;  // 0 on a first try
 };
 
 template <Element kElement>
@@ -107,28 +105,29 @@ class RowSoftmax {
     return factor;
   }
 
-  SPANATTN_DEVICE RowTotals totals(Scale scale) const {
+  template <bool kIsFirstTry = false>
+  SPANATTN_DEVICE RowTotals totals() const {
     RowTotals totals;
     for (int row = 0; row < 2; ++row) {
       const float sum = row_sum(sum_[row]);
       const float inverse = ptx::reciprocal(sum < kLargestRowSum ? sum : NAN);
-      const float lse = fmaf(peak_[row], scale.natural, (anchor_[row] + ptx::log2(sum)) * kLn2);
+      const float log_sum = anchor_[row] + ptx::log2(sum);
       totals.inverse_sum[row] = sum == 0 ? 0 : inverse;
-      totals.lse[row] = sum == 0 ? -INFINITY : lse;
+      totals.log_sum[row] = sum == 0 ? -INFINITY : log_sum;
+      totals.peak[row] = kIsFirstTry || sum == 0 ? 0 : peak_[row];
     }
     return totals;
   }
 
  private:
   static constexpr int kSampledColumns = 32;
-  static constexpr float kLn2 = 0.693147180559945F;
   // With this anchor a row's hidden scores give zeros, not NaN.
   static constexpr float kNoAnchor = INFINITY;
-  // Beyond this, rounding moves the anchor by more than a quarter of a binade.
-  static constexpr float kLargestAnchor = 0x1p22F;
   // bfloat16 has float32's range; this leaves it room for the next jump, and float32 room for the products with V.
   static constexpr bool kIsWide = kElement == Element::kBfloat16;
   static constexpr float kLargestTileSum = kIsWide ? 0x1p48F : 0x1p15F;
+  // Beyond this, the rounding of log_sum would show in the backward pass's probabilities.
+  static constexpr float kLargestAnchor = kIsWide ? 0x1p13F : 0x1p10F;
   // An anchor between these becomes zero. The lower keeps the probabilities that matter clear of the subnormals.
   static constexpr float kLowestZeroAnchor = kIsWide ? -16 : -1;
   static constexpr float kHighestZeroAnchor = kIsWide ? 40 : 9;

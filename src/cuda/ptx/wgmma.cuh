@@ -44,8 +44,9 @@ struct Descriptor {
 
 // An asm statement must spell out each of its N / 2 accumulators, as text and as operands.
 // clang-format off
-#define SPANATTN_TEXT_64 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
+#define SPANATTN_TEXT_32 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define SPANATTN_TEXT_64 SPANATTN_TEXT_32 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define SPANATTN_TEXT_80 SPANATTN_TEXT_64 \
   ", %32, %33, %34, %35, %36, %37, %38, %39"
@@ -59,8 +60,8 @@ struct Descriptor {
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define SPANATTN_SUMS_16(n) "+f"(d[n]), "+f"(d[(n) + 1]), "+f"(d[(n) + 2]), "+f"(d[(n) + 3]), \
                             "+f"(d[(n) + 4]), "+f"(d[(n) + 5]), "+f"(d[(n) + 6]), "+f"(d[(n) + 7])
-#define SPANATTN_SUMS_64(n) SPANATTN_SUMS_16(n), SPANATTN_SUMS_16((n) + 8), \
-                            SPANATTN_SUMS_16((n) + 16), SPANATTN_SUMS_16((n) + 24)
+#define SPANATTN_SUMS_32(n) SPANATTN_SUMS_16(n), SPANATTN_SUMS_16((n) + 8)
+#define SPANATTN_SUMS_64(n) SPANATTN_SUMS_32(n), SPANATTN_SUMS_32((n) + 16)
 #define SPANATTN_SUMS_80(n) SPANATTN_SUMS_64(n), SPANATTN_SUMS_16((n) + 32)
 #define SPANATTN_SUMS_128(n) SPANATTN_SUMS_64(n), SPANATTN_SUMS_64((n) + 32)
 #define SPANATTN_SUMS_256(n) SPANATTN_SUMS_128(n), SPANATTN_SUMS_128((n) + 64)
@@ -73,13 +74,14 @@ struct Descriptor {
   if constexpr (kElement == Element::kBfloat16) { SPANATTN_WGMMA_OF("bf16", __VA_ARGS__); }            \
   else { SPANATTN_WGMMA_OF("f16", __VA_ARGS__); }
 
-// d = a b, or d += a b. `b` is stored as N rows of 16, or if transposed as 16 rows of N; `a` is in shared memory or in
-// registers. The macro's other arguments number the operands that follow the accumulators.
+// d = a b, or d += a b. `b` is stored as N rows of 16, or if transposed as 16 rows of N; `a` is in registers, or likewise
+// in shared memory. The macro's other arguments number the operands that follow the accumulators.
 #define SPANATTN_DEFINE_WGMMA(N, ADD, TRANSPOSED, B, A0, A1, A2, A3)                                   \
-  template <Element kElement, bool kTransposed>                                                        \
+  template <Element kElement, bool kTransposed, bool kATransposed = false>                             \
   SPANATTN_DEVICE void wgmma(float (&d)[(N) / 2], Descriptor a, Descriptor b, bool add) {              \
-    SPANATTN_WGMMA(N, ADD, A0 ", " B ", p, 1, 1, 0, " TRANSPOSED,                                      \
-                   "r"(int{add}), "n"(int{kTransposed}), "l"(b.bits()), "l"(a.bits()))                 \
+    SPANATTN_WGMMA(N, ADD, A0 ", " B ", p, 1, 1, " A1 ", " TRANSPOSED,                                \
+                   "r"(int{add}), "n"(int{kTransposed}), "l"(b.bits()), "l"(a.bits()),                 \
+                   "n"(int{kATransposed}))                                                             \
   }                                                                                                    \
   template <Element kElement, bool kTransposed>                                                        \
   SPANATTN_DEVICE void wgmma(float (&d)[(N) / 2], const uint32_t (&a)[4], Descriptor b, bool add) {    \
@@ -89,6 +91,7 @@ struct Descriptor {
   }
 // clang-format on
 
+SPANATTN_DEFINE_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
 SPANATTN_DEFINE_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
 SPANATTN_DEFINE_WGMMA(80, "%40", "%41", "%42", "%43", "%44", "%45", "%46")
 SPANATTN_DEFINE_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")

@@ -9,7 +9,11 @@
 namespace spanattn::sm90 {
 
 std::string why_unusable(spanattn_device device);
-Requirements requirements(const Problem& problem);
+
+Requirements forward_requirements(const Problem& problem);
 void forward(const Problem& problem, const plan::Plan& plan, void* workspace);
+
+Requirements backward_requirements(const Problem& problem);
+void backward(const Problem& problem, const plan::Plan& plan, void* workspace);
 
 }  // namespace spanattn::sm90

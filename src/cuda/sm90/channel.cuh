@@ -5,16 +5,16 @@
 
 namespace spanattn::sm90 {
 
-// A ring of slots from one writer to readers in kBlocks blocks. Both sides count the values from 0 over the whole
+// A ring of slots from writers to readers in kBlocks blocks. Both sides count the values from 0 over the whole
 // kernel, and name a value by that count.
 template <int kSlots, int kBlocks = 1>
 struct Channel {
   ptx::Barrier filled[kSlots];
   ptx::Barrier emptied[kSlots];
 
-  SPANATTN_DEVICE void init(int reading_warps_per_block) {
+  SPANATTN_DEVICE void init(int reading_warps_per_block, int writers = 1) {
     for (int slot = 0; slot < kSlots; ++slot) {
-      filled[slot].init(1);
+      filled[slot].init(writers);
       emptied[slot].init(reading_warps_per_block * kBlocks);
     }
   }

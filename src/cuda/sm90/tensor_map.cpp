@@ -4,7 +4,7 @@
 
 #include "core/error.hpp"
 #include "cuda/runtime.hpp"
-#include "cuda/sm90/config.hpp"
+#include "cuda/sm90/layout.hpp"
 
 namespace spanattn::sm90 {
 namespace {

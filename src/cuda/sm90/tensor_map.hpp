@@ -1,4 +1,4 @@
-// Tensor maps of 16-bit tensors that cuda::is_aligned(), in boxes of `height` tokens by one panel.
+// Tensor maps of 16-bit tensors from cuda::readable(), in boxes of `height` tokens by one panel.
 //
 // Their dimensions are, innermost first: column, row, origin, head, batch. A box's tokens are its origin plus its rows.
 #pragma once

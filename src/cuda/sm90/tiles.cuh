@@ -4,7 +4,7 @@
 #include "cuda/common/fragments.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/wgmma.cuh"
-#include "cuda/sm90/config.hpp"
+#include "cuda/sm90/layout.hpp"
 
 namespace spanattn::sm90 {
 
@@ -51,7 +51,8 @@ struct alignas(1024) SharedTile {
   // A lane's address for load_matrix and store_matrix, of 16 rows and the step-th 16 columns.
   SPANATTN_DEVICE uint32_t matrix_address(int first_row, int step) const {
     const int lane = WarpTeam::rank();
-    return address(step / 4, first_row + lane % 16) + ((step % 4 * 2 + lane / 16) ^ (lane % 8)) * 16;
+    const uint32_t first = address(0, first_row + lane % 16) + (lane / 16 ^ lane % 8) * 16;
+    return (first ^ step % 4 * 32) + step / 4 * kPanelBytes;
   }
 
   SPANATTN_DEVICE ptx::Descriptor descriptor(int first_row = 0) const {
@@ -122,6 +123,22 @@ SPANATTN_DEVICE void issue_product(Accumulator<kColumns>& result, Operand<kRows>
 #pragma unroll
   for (int step = 0; step < kRows / 16; ++step) {
     ptx::wgmma<kElement, true>(result.values, left.steps[step], first + right.row_step_bytes(step), true);
+  }
+  ptx::wgmma_commit();
+  ptx::pin(result.values);
+}
+
+// Starts result = left^T right, for as many of right's columns as the result has, within one panel.
+template <Element kElement, int kWidth, int kRows, int kColumns>
+SPANATTN_DEVICE void issue_transposed_product(Accumulator<kWidth>& result, const SharedTile<kRows, kGroupRows>& left,
+                                              const SharedTile<kRows, kColumns>& right, int first_column) {
+  const ptx::Descriptor columns = right.descriptor() + right.column_step_bytes(first_column / 16);
+  ptx::pin(result.values);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kRows / 16; ++step) {
+    ptx::wgmma<kElement, true, true>(result.values, left.descriptor() + left.row_step_bytes(step),
+                                     columns + right.row_step_bytes(step), step > 0);
   }
   ptx::wgmma_commit();
   ptx::pin(result.values);

@@ -15,8 +15,6 @@ from spanattn.cli.bench.timing import Method, Stopwatch, shuffled_turns
 
 # A peer did not promise our accuracy, and is called wrong only when it is well outside it.
 _PEER_LENIENCE = 2
-# `explain` describes the forward pass; every back end's gradients come from this one.
-_BACKWARD_BACKEND = "portable"
 
 
 @dataclass(frozen=True)
@@ -74,10 +72,8 @@ def _ours(problem: Problem) -> Contender:
 
 
 def _backend(problem: Problem) -> str:
-    if problem.backward:
-        return _BACKWARD_BACKEND
     mask = problem.pattern.mask()
-    return spanattn.explain(
+    explanation = spanattn.explain(
         problem.q,
         problem.k,
         problem.v,
@@ -85,7 +81,8 @@ def _backend(problem: Problem) -> str:
         scale=problem.scale,
         dropout_p=problem.dropout_p,
         deterministic=problem.deterministic,
-    ).backend
+    )
+    return explanation.backward_backend if problem.backward else explanation.backend
 
 
 def _check(prepare: Callable[[Problem], Contender], problem: Problem, reference: Reference) -> tuple[Contender, float]:

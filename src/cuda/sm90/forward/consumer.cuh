@@ -48,7 +48,8 @@ class Consumer {
           } while (next_is_open_ && softmax_.is_at_zero());
         }
       }
-      values_pending = T::kChainsJobs;
+      // A careful job's totals would take two more registers through a handover.
+      values_pending = T::kChainsJobs && kind == Job::kFirstTry;
       if (!values_pending) drain(job_);
     }
     ptx::await_stores_read();
@@ -74,7 +75,8 @@ class Consumer {
     shared_.k_channel.await(tile_);
     const plan::TileVisit& visit = shared_.visits[shared_.k_channel.slot(tile_)];
     plan::CellBits visible = plan::CellBits::all();
-    if (!kIsOpen && !params_.pattern.empty()) visible = pattern_cells(visit);
+    // Before the products are issued, because it needs the scores' registers.
+    if (!kIsOpen) visible = pattern_cells(params_.schedule, shared_.jobs[job_].item, visit, first_row());
 
     take_turn<Turns::kProducts>();
     issue_scores<kOpensJob>();
@@ -82,7 +84,7 @@ class Consumer {
     pass_turn<Turns::kProducts>();
 
     cuda::RowTotals previous_job;
-    if constexpr (kStep == Step::kHandover) previous_job = softmax_.totals(scale());
+    if constexpr (kStep == Step::kHandover) previous_job = softmax_.template totals<true>();
     if constexpr (kOpensJob) softmax_.start(kind == Job::kCareful, tiles_left_ == 0);
     if constexpr (kOpensJob && T::kQInRegisters) load_queries();
     const bool is_masked = kStep == Step::kMasked || (kOpensJob && WarpTeam::any(visit.tests != 0));
@@ -97,16 +99,16 @@ class Consumer {
 
     cuda::Rescale rescale;
     if (kOpensJob && !is_masked && kind != Job::kCareful) {
-      softmax_.anchor_on_open_tile(scores_, scale());
+      softmax_.anchor_on_open_tile(scores_, params_.scale);
     } else if (!kIsOpen && softmax_.needs_maximum()) {
       if (WarpTeam::any((visible.rows[0] & visible.rows[1]) != low_bits(T::kTileKeys / 4)))
         scores_.hide_all_but(visible);
-      rescale = softmax_.find_reference(scores_, scale());
+      rescale = softmax_.find_reference(scores_, params_.scale);
       next_is_open_ = next_is_open_ && !softmax_.needs_maximum();
     }
     // Without a branch, so that it runs among the exponentials.
     if constexpr (kStep == Step::kMasked) scores_.hide_all_but(visible);
-    softmax_.template exponentiate<kStep == Step::kOpenAtZero>(scores_, scale());
+    softmax_.template exponentiate<kStep == Step::kOpenAtZero>(scores_, params_.scale);
     // This branch also stops ptxas from hoisting the wait for P V above the exponentials.
     if (softmax_.template has_outgrown<kStep == Step::kOpenAtZero>()) {
       rescale = {true, softmax_.raise_anchors()};
@@ -126,7 +128,7 @@ class Consumer {
   // Ends a job that no other follows at once.
   SPANATTN_DEVICE void drain(uint32_t job) {
     issue_values();
-    const cuda::RowTotals totals = softmax_.totals(scale());
+    const cuda::RowTotals totals = softmax_.totals();
     await_values();
     finish_job(job, totals);
   }
@@ -146,14 +148,6 @@ class Consumer {
     for (int step = 0; step < q_.kSteps; ++step) {
       ptx::load_matrix(q_.steps[step], shared_.q.matrix_address(warp_ * kWarpRows, step));
     }
-  }
-
-  // Before the products are issued, because it needs the scores' registers.
-  SPANATTN_DEVICE plan::CellBits pattern_cells(const plan::TileVisit& visit) const {
-    WarpTeam warp;
-    if (!warp.any((visit.tests & plan::TileVisit::kTestPattern) != 0)) return plan::CellBits::all();
-    return plan::PatternCells(shared_.jobs[job_].item, visit, first_row(), warp.rank())
-        .visible(params_.plan, params_.pattern, warp);
   }
 
   // A job's first tile reads Q from shared memory, which spares it the wait for load_queries().
@@ -189,7 +183,7 @@ class Consumer {
     if (!output.is_finite(out_) && WarpTeam::any(job.kind == Job::kFirstTry)) {
       if (WarpTeam::rank() == 0) shared_.jobs.report_failure(count, cluster_warp());
     } else if (WarpTeam::any((job.warps >> cluster_warp() & 1) != 0)) {
-      output.store(out_, totals.lse, out_buffer());
+      output.store(out_, totals, out_buffer());
     }
     release_job(count);
   }
@@ -233,7 +227,6 @@ class Consumer {
   SPANATTN_DEVICE int group() const { return warp_ >> 2; }
   SPANATTN_DEVICE int cluster_warp() const { return T::block_rank() * T::kConsumerWarps + warp_; }
   SPANATTN_DEVICE int first_row() const { return cluster_warp() * kWarpRows; }
-  SPANATTN_DEVICE cuda::Scale scale() const { return {params_.scale, params_.scale_log2}; }
   SPANATTN_DEVICE auto& out_buffer() const { return shared_.out[T::kOutPanels > 0 ? warp_ : 0]; }
 
   const ForwardParams& params_;

@@ -41,7 +41,7 @@ class WarpOutput {
   }
 
   // After stage().
-  SPANATTN_DEVICE void store(const Rows& out, cuda::RowValues lse, Buffer& buffer) const {
+  SPANATTN_DEVICE void store(const Rows& out, const cuda::RowTotals& totals, Buffer& buffer) const {
     if (params_.out.dtype == SPANATTN_FLOAT32) {
       store_from_registers<float2>(out, [](float low, float high) { return float2{low, high}; });
     } else if constexpr (T::kOutPanels == 0) {
@@ -49,11 +49,11 @@ class WarpOutput {
     } else {
       store_through(buffer, out);
     }
-    store_lse(lse);
+    store_lse(totals);
   }
 
   SPANATTN_DEVICE void store_keyless() const {
-    store_lse({-INFINITY, -INFINITY});
+    store_lse({.log_sum = {-INFINITY, -INFINITY}});
     const TokenTensor& out = params_.out;
     const int per_chunk = out.dtype == SPANATTN_FLOAT32 ? 4 : 8;  // of 16 bytes, which divide the size and the strides
     const int chunks = out.size / per_chunk;
@@ -76,22 +76,25 @@ class WarpOutput {
     }
   }
 
-  SPANATTN_DEVICE void store_lse(cuda::RowValues lse) const {
+  SPANATTN_DEVICE void store_lse(const cuda::RowTotals& totals) const {
+    constexpr float kLn2 = 0.693147180559945F;
     if (params_.lse.data == nullptr || WarpTeam::rank() % 4 != 0) return;
-    for_own_rows(params_.lse,
-                 [&](int row, int64_t offset) { static_cast<float*>(params_.lse.data)[offset] = lse[row]; });
+    for_own_rows(params_.lse, [&](int row, int64_t offset) {
+      static_cast<float*>(params_.lse.data)[offset] =
+          fmaf(totals.peak[row], params_.scale.natural, totals.log_sum[row] * kLn2);
+    });
+    if (params_.lse_parts.data == nullptr) return;
+    for_own_rows(params_.lse_parts, [&](int row, int64_t offset) {
+      float* parts = static_cast<float*>(params_.lse_parts.data) + offset;
+      parts[0] = totals.peak[row];
+      parts[params_.lse_parts.element_stride] = totals.log_sum[row];
+    });
   }
 
   template <class Pair, class MakePair>
   SPANATTN_DEVICE void store_from_registers(const Rows& out, const MakePair& make_pair) const {
-    const int own_pair = WarpTeam::rank() % 4;
-    const int columns = params_.out.size - 2 * own_pair;
     for_own_rows(params_.out, [&](int row, int64_t offset) {
-      Pair* pairs = static_cast<Pair*>(params_.out.data) + (offset >> 1) + own_pair;
-#pragma unroll
-      for (int n = 0; n < T::kValueSize / 8; ++n) {
-        if (8 * n < columns) pairs[4 * n] = make_pair(out.values[4 * n + 2 * row], out.values[4 * n + 2 * row + 1]);
-      }
+      out.store_row(row, static_cast<Pair*>(params_.out.data) + (offset >> 1), params_.out.size, make_pair);
     });
   }
 

@@ -7,18 +7,16 @@ namespace spanattn::sm90 {
 
 // Takes tickets as late as the loaders allow, so that "longest first" holds, and sends failed jobs round again.
 template <class T>
-SPANATTN_DEVICE void schedule_jobs(const ForwardParams& params, JobQueue<T>& jobs) {
+SPANATTN_DEVICE void schedule_jobs(const Schedule& schedule, JobQueue<T>& jobs) {
   const int clusters = static_cast<int>(gridDim.x / T::kBlocks);
-  const int tickets = params.order.count_tickets(params.plan);
+  const int tickets = schedule.order.count_tickets(schedule.plan);
   int ticket = static_cast<int>(blockIdx.x / T::kBlocks);
   uint32_t retired = 0;
   bool last_had_tiles = false;
   for (uint32_t issued = 0;; ++issued) {
     if (issued > 0) jobs.await_want_after(issued - 1);
     uint32_t failed = issued - retired == JobQueue<T>::kSlots ? jobs.retire(retired++) : 0;
-    if (failed == 0 && issued > 0 && ticket < tickets) {
-      ticket = clusters + (params.taken_tickets == nullptr ? ticket : atomicAdd(params.taken_tickets, 1));
-    }
+    if (failed == 0 && issued > 0 && ticket < tickets) ticket = next_ticket(schedule, ticket, clusters);
     // Consumers finish a job only once they see the next, so an empty one must follow the last before it can retire.
     const bool is_draining = ticket >= tickets && !last_had_tiles;
     while (is_draining && failed == 0 && retired < issued) failed = jobs.retire(retired++);
@@ -27,21 +25,13 @@ SPANATTN_DEVICE void schedule_jobs(const ForwardParams& params, JobQueue<T>& job
     if (failed != 0) {
       job = {jobs[retired - 1].item, Job::kCareful, failed};
     } else if (ticket < tickets) {
-      job.item = params.order.item(params.plan, ticket);
+      job.item = schedule.order.item(schedule.plan, ticket);
     } else if (is_draining) {
       job.kind = Job::kStop;
     }
     last_had_tiles = job.item.tile_count > 0;
     jobs.publish(issued, job);
     if (job.kind == Job::kStop) return;
-  }
-}
-
-template <class T, class Load>
-SPANATTN_DEVICE void for_each_job(JobQueue<T>& jobs, const Load& load) {
-  for (uint32_t count = 0; jobs.await(count).kind != Job::kStop; ++count) {
-    load(jobs[count].item);
-    jobs.release(count, true);
   }
 }
 
@@ -64,7 +54,7 @@ SPANATTN_DEVICE void load_queries(const ForwardParams& params, ForwardShared<T>&
 // Calls `load(the tile's position, its visit)` for each key tile of an item.
 template <class T, class Load>
 SPANATTN_DEVICE void for_each_key_tile(const ForwardParams& params, const plan::WorkItem& item, const Load& load) {
-  const int key_head = item.head / params.order.heads_per_key_head;
+  const int key_head = item.head / params.schedule.order.heads_per_key_head;
   plan::for_each_tile(item, T::block_rows(item), T::kTileKeys, [&](const plan::TileVisit& visit) {
     load(TilePosition{item.sequence.batch, key_head, -visit.columns.begin, visit.first_key}, visit);
   });
@@ -72,11 +62,9 @@ SPANATTN_DEVICE void for_each_key_tile(const ForwardParams& params, const plan::
 
 template <class T>
 SPANATTN_DEVICE void load_keys(const ForwardParams& params, ForwardShared<T>& shared) {
-  // Tiles left when the next job is asked for: time for a ticket, a plan lookup and Q's trip from memory.
-  constexpr int kNotice = 3;
   uint32_t count = 0;
   for_each_job(shared.jobs, [&](const plan::WorkItem& item) {
-    int until_notice = item.tile_count - kNotice;
+    int until_notice = item.tile_count - JobQueue<T>::kNotice;
     if (until_notice <= 0) shared.jobs.want_next();
     for_each_key_tile<T>(params, item, [&](TilePosition from, const plan::TileVisit& visit) {
       const uint32_t slot = shared.k_channel.slot(count);

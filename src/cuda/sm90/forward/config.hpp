@@ -1,14 +1,10 @@
 // The forward kernels' configurations. cmake/Kernels.cmake compiles each for each dtype.
 #pragma once
 
+#include "cuda/sm90/layout.hpp"
 #include "plan/region.hpp"
 
 namespace spanattn::sm90 {
-
-// A tile lies in shared memory as panels of this many 16-bit columns: 128 bytes, the widest swizzle.
-inline constexpr int kPanelColumns = 64;
-inline constexpr int kWarpRows = 16;
-inline constexpr int kGroupRows = 64;
 
 // What the consumer warpgroups do in strict rotation, to keep them out of step with each other.
 enum class Turns : uint8_t { kNone, kProducts, kSoftmax };

@@ -4,29 +4,21 @@
 #include <cuda.h>
 
 #include "core/problem.hpp"
-#include "cuda/sm90/config.hpp"
-#include "plan/work.hpp"
+#include "cuda/sm90/forward/config.hpp"
+#include "cuda/sm90/schedule.hpp"
 
 namespace spanattn::sm90 {
 
 struct ForwardParams {
   CUtensorMap q_map, k_map, v_map, out_map;  // see tensor_map.hpp
-  TokenTensor out;
-  TokenTensor lse;
-  float scale;       // positive
-  float scale_log2;  // scale * log2(e)
-  // Starts at zero and counts the tickets taken after each cluster's first. If null, tickets are dealt in rotation.
-  int* taken_tickets;
-  plan::WorkOrder order;
-  plan::Plan plan;
-  plan::Pattern pattern;
+  TokenTensor out, lse, lse_parts;
+  Scale scale;  // its sign is in q
+  Schedule schedule;
 };
 
 struct ForwardKernel {
-  int dtype;
+  KernelImage image;
   ForwardConfig config;
-  const void* function;
-  int shared_bytes;
 };
 
 // Defined by one object file for each kernel.

@@ -1,0 +1,43 @@
+// The backward kernel: deals its warps their roles.
+#pragma once
+
+#include "cuda/sm90/backward/consumer.cuh"
+#include "cuda/sm90/backward/producers.cuh"
+
+namespace spanattn::sm90 {
+
+template <class T>
+__global__ void __launch_bounds__(T::kThreads, 1) backward_attention(const __grid_constant__ BackwardParams params) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  auto& shared = *reinterpret_cast<BackwardShared<T>*>(memory);
+  if (threadIdx.x == 0) {
+    shared.init();
+    ptx::fence_barrier_init();
+  }
+  __syncthreads();
+  ptx::await_previous_kernel();
+
+  const int warp = WarpTeam::uniform(static_cast<int>(threadIdx.x / cuda::kWarpSize));
+  if (warp < 4) {
+    ptx::give_up_registers<40>();
+    if (warp == 3) return stream_statistics<T>(shared);
+    if (!ptx::is_elected()) return;
+    if (warp == 0) schedule_key_tiles<T>(params.schedule, shared.jobs);
+    if (warp == 1) load_key_tiles<T>(params, shared);
+    if (warp == 2) stream_queries<T>(params, shared);
+  } else {
+    ptx::claim_registers<232>();
+    BackwardConsumer<T>(params, shared, warp - 4).run();
+  }
+}
+
+template <spanattn_dtype kDtype, const BackwardConfig& kConfig>
+BackwardKernel backward_kernel() {
+  using Traits = BackwardTraits<kDtype, kConfig>;
+  static_assert(sizeof(BackwardShared<Traits>) <= 227 * 1024);
+  return {{kDtype, reinterpret_cast<const void*>(backward_attention<Traits>), sizeof(BackwardShared<Traits>),
+           Traits::kThreads, Traits::kBlocks},
+          kConfig};
+}
+
+}  // namespace spanattn::sm90
