@@ -70,8 +70,8 @@ __global__ void write_statistics(Sources from, QueryRows rows) {
   if (!exists) return;
 
   const int64_t index = rows.index(at.batch, at.head, at.query);
-  auto* sums = reinterpret_cast<float4*>(rows.dq_sums + index * rows.width);
-  sums[threadIdx.x] = sums[threadIdx.x + blockDim.x] = {};
+  for (int half = 0; half < 2; ++half)
+    reinterpret_cast<float4*>(rows.dq_sums_of(at.batch, at.head, at.query, half))[threadIdx.x] = {};
   if (at.column != 0) return;
   RowStatistics row{.delta = from.dlse.data == nullptr ? delta : delta - *at.in<float>(from.dlse)};
   if (from.lse_parts.data == nullptr) {
@@ -88,7 +88,9 @@ template <class Value>
 __global__ void write_dq(QueryRows rows, TokenTensor dq, float scale) {
   const Position at(rows);
   if (at.batch >= dq.batch || at.column >= dq.size) return;
-  const float* sixteen = rows.dq_sums + rows.index(at.batch, at.head, at.query) * rows.width + at.column / 16 * 16;
+  const int half = at.column < rows.width / 2 ? 0 : 1;
+  const float* sixteen = rows.dq_sums_of(at.batch, at.head, at.query, half) +
+                         QueryRows::sixteen_at((at.column - half * rows.width / 2) / 16, at.query);
   Chunk<Value> chunk;
 #pragma unroll
   for (int t = 0; t < 4; ++t) {
@@ -112,12 +114,12 @@ void launch_over_rows(void (*kernel)(Arguments...), const Problem& problem, cons
 }  // namespace
 
 void prepare_rows(const Problem& problem, const TokenTensor& out, const TokenTensor& dout, const QueryRows& rows) {
-  launch_over_rows(out.dtype == SPANATTN_BFLOAT16 ? write_statistics<nv_bfloat16> : write_statistics<half>, problem,
+  launch_over_rows(out.dtype == SPANATTN_BFLOAT16 ? write_statistics<nv_bfloat16> : write_statistics<nv_half>, problem,
                    rows, Sources{out, dout, problem.lse, problem.lse_parts, problem.dlse, problem.scale.sign}, rows);
 }
 
 void finish_dq(const Problem& problem, const QueryRows& rows, const TokenTensor& dq) {
-  launch_over_rows(dq.dtype == SPANATTN_BFLOAT16 ? write_dq<nv_bfloat16> : write_dq<half>, problem, rows, rows, dq,
+  launch_over_rows(dq.dtype == SPANATTN_BFLOAT16 ? write_dq<nv_bfloat16> : write_dq<nv_half>, problem, rows, rows, dq,
                    problem.scale.with_sign());
 }
 

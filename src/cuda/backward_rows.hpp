@@ -8,12 +8,11 @@ namespace spanattn::cuda {
 
 // P = exp2((q.k - peak) * scale * log2(e) - offset), and dS = P (dP - delta).
 struct alignas(16) RowStatistics {
-  float offset;
+  float offset;  // infinite for a query that saw no key
   float delta;
   float peak;  // 0 but for scores too large for an lse in one float
 };
 
-// Both arrays are [batch, heads, queries].
 struct QueryRows {
   QueryRows(const TokenTensor& q, int width, Arena& workspace)
       : statistics(workspace.take<RowStatistics>(q.vectors())),
@@ -26,10 +25,17 @@ struct QueryRows {
     return (int64_t{batch} * heads + head) * queries + query;
   }
 
-  RowStatistics* statistics;
-  // `width` floats a row, not yet scaled. Of each 16, position 4t + 2h + e holds column 8h + 2t + e: the four that a
-  // thread of a tensor-core fragment has lie together, and are added with one instruction.
-  float* dq_sums;
+  // `half` of the columns, as each of two warpgroups has; the next query's follow at once.
+  [[nodiscard]] SPANATTN_HD float* dq_sums_of(int batch, int head, int query, int half) const {
+    return dq_sums + index(batch, head, 0) * width + (int64_t{half} * queries + query) * (width / 2);
+  }
+
+  // Where a half row's n-th 16 columns start. Odd queries swap neighbours, so that two rows fill different banks of
+  // shared memory. Among the 16, position 4t + 2h + e holds column 8h + 2t + e: a thread's four lie together.
+  SPANATTN_HD static int sixteen_at(int n, int query) { return 16 * (n ^ (query & 1)); }
+
+  RowStatistics* statistics;  // [batch, heads, queries]
+  float* dq_sums;             // not yet scaled
   int heads;
   int queries;
   int width;  // 64 or 128

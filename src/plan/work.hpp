@@ -22,8 +22,9 @@ struct WorkOrder {
   Band band;
   int heads = 1;  // counted in tickets, as is the next
   int heads_per_key_head = 1;
-  int heads_per_ticket = 1;  // the backward pass takes all of a key head's query heads together
-  int cached_keys = 0;       // summed over a group's key heads
+  int heads_per_ticket = 1;    // the backward pass takes all of a key head's query heads together
+  int cached_keys = 0;         // summed over a group's key heads
+  int least_last_tickets = 0;  // of a segment's last group, whose short items must fill the last wave
 
   [[nodiscard]] SPANATTN_HD int count_tickets(const Plan& plan) const { return count_rows(plan) * heads; }
 
@@ -34,11 +35,14 @@ struct WorkOrder {
     const int key_heads = lesser(cached_keys / greater(sequence.keys.size(), 1), heads / heads_per_key_head);
     const int group_heads = greater(key_heads, 1) * heads_per_key_head;
 
-    // Counted from the end, so that the last group is a whole one: its short items fill the last wave.
+    const int last_heads = lesser(greater(group_heads, ceil_div(least_last_tickets, query_tiles)), heads);
+
+    // Counted from the end, so that the last group is a whole one.
     const int from_end = (segment.first_row + query_tiles) * heads - 1 - ticket;
-    const int heads_after = from_end / (group_heads * query_tiles) * group_heads;
+    const int before_last = from_end - last_heads * query_tiles;
+    const int heads_after = before_last < 0 ? 0 : last_heads + before_last / (group_heads * query_tiles) * group_heads;
     const int in_group = from_end - heads_after * query_tiles;
-    const int width = lesser(group_heads, heads - heads_after);
+    const int width = before_last < 0 ? last_heads : lesser(group_heads, heads - heads_after);
     const int shorter_tiles = in_group / width;
 
     const int first_head = (heads - 1 - heads_after - in_group % width) * heads_per_ticket;

@@ -40,7 +40,8 @@ class HostPlan {
 };
 
 std::vector<WorkItem> items_of(const Geometry& geometry, const Plan& plan, int cached_keys = 300) {
-  const plan::WorkOrder order{.band = geometry.band, .heads = geometry.heads, .cached_keys = cached_keys};
+  const plan::WorkOrder order{
+      .band = geometry.band, .heads = geometry.heads, .cached_keys = cached_keys, .least_last_tickets = 3};
   std::vector<WorkItem> items(order.count_tickets(plan));
   for (size_t ticket = 0; ticket < items.size(); ++ticket) items[ticket] = order.item(plan, static_cast<int>(ticket));
   return items;
@@ -161,6 +162,26 @@ TEST(Planner, HandsOutLongerTilesFirst) {
     geometry.batch.rows = 1;
     const HostPlan plan(geometry, {64, 64});
     EXPECT_TRUE(std::ranges::is_sorted(items_of(geometry, plan.get(), 1 << 20), std::greater{}, &WorkItem::tile_count));
+  }
+}
+
+TEST(Planner, DealsEachHeadsTilesOnceHoweverHeadsAreGrouped) {
+  constexpr int kHeads = 30;
+  constexpr int kRows = 7;
+  const Plan plan(api::CheckedMask(nullptr, {2, kRows * 16, 100, kHeads}).geometry(), {16, 16}, nullptr);
+  for (int seed = 0; seed < 200; ++seed) {
+    const int per_ticket = seed % 2 == 0 ? 1 : 3;
+    const plan::WorkOrder order{.heads = kHeads / per_ticket,
+                                .heads_per_key_head = 3 / per_ticket,
+                                .heads_per_ticket = per_ticket,
+                                .cached_keys = seed % 11 * 100,
+                                .least_last_tickets = seed};
+    std::vector<int> dealt(2 * kHeads * kRows);
+    for (int n = 0; n < order.count_tickets(plan) * per_ticket; ++n) {
+      const WorkItem item = order.item(plan, n / per_ticket, n % per_ticket);
+      ++dealt.at((item.sequence.batch * kHeads + item.head) * kRows + item.region.queries.begin / 16);
+    }
+    EXPECT_EQ(std::ranges::count(dealt, 1), std::ssize(dealt)) << "seed " << seed;
   }
 }
 

@@ -119,6 +119,14 @@ def assert_identical(first, second):
         assert (a is None and b is None) or torch.equal(a, b), f"result {index} differs"
 
 
+def assert_repeats(first, second):
+    """Two sequences that end in dq, dk and dv are identical, but for the order in which sm90 sums dq."""
+    assert_identical([*first[:-3], *first[-2:]], [*second[:-3], *second[-2:]])
+    is_unordered = first[-3].is_cuda and first[-3].element_size() == 2
+    last_bit = torch.finfo(first[-3].dtype).eps if is_unordered else 0
+    torch.testing.assert_close(first[-3], second[-3], rtol=last_bit, atol=1e-6 * largest(first[-3]) * is_unordered)
+
+
 def differentiate(function, q, k, v, dout=None, dlse=None):
     """The `Results` of a function from q, k and v to `(out, lse)`."""
     if dout is None:

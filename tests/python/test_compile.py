@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import spanattn
-from checks import assert_identical, differentiate
+from checks import assert_repeats, differentiate
 from spanattn import masks
 
 
@@ -27,7 +27,7 @@ def assert_same_passes(first, second, q, k, v, *rest):
         torch.manual_seed(0)
         return differentiate(lambda *qkv: function(*qkv, *rest), q, k, v, dout, dlse)
 
-    assert_identical(passes(first), passes(second))
+    assert_repeats(passes(first), passes(second))
 
 
 def test_one_graph_serves_changing_packed_lengths(target):

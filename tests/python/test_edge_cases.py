@@ -89,9 +89,11 @@ def test_nan_stays_in_its_own_sequence(target, dtype, poisoned, poison):
     mask = masks.packed(target.tensor([0, 50, 70, 260]))
     inputs = dict(zip("qkv", target.inputs(None, 260, 260, dtype=dtype), strict=True))
     inputs["dout"] = torch.randn_like(inputs["q"])
-    clean = target.run(mask=mask, deterministic=True, **inputs)
+    # sm90's kernel sums at most two terms into these dq, in which order does not matter.
+    deterministic = target.backend != "sm90"
+    clean = target.run(mask=mask, deterministic=deterministic, **inputs)
     inputs[poisoned][60, :, :] = poison
-    results = target.run(mask=mask, deterministic=True, **inputs)
+    results = target.run(mask=mask, deterministic=deterministic, **inputs)
     for others in (slice(0, 50), slice(70, None)):
         assert_identical([result[others] for result in results], [result[others] for result in clean])
     for name in {"q": ["out", "dk"], "k": ["out", "dq"], "v": ["out", "dq"], "dout": ["dq", "dk", "dv"]}[poisoned]:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import reference
-from checks import assert_identical
+from checks import assert_identical, assert_repeats
 from spanattn import masks
 
 # How each mask is made from one tensor, and two values of that tensor.
@@ -42,7 +42,7 @@ def test_backward_uses_the_mask_that_forward_saw(target, kind):
     out = target.attention(q, k, v, mask)
     tensor.copy_(torch.tensor(after))
     target.attention(q, k, v, mask)
-    assert_identical(torch.autograd.grad(out, (q, k, v), dout), target.run(q, k, v, make(before), dout=dout)[2:])
+    assert_repeats(torch.autograd.grad(out, (q, k, v), dout), target.run(q, k, v, make(before), dout=dout)[2:])
 
 
 def test_backward_refuses_a_dense_mask_that_has_changed(portable):

@@ -54,13 +54,6 @@ SPANATTN_DEVICE void store_matrix(uint32_t address, const uint32_t (&from)[4]) {
                : "memory");
 }
 
-// One atomic add of four floats (sm90).
-SPANATTN_DEVICE void add_to_global(float* to, float4 values) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)), "f"(values.x),
-               "f"(values.y), "f"(values.z), "f"(values.w)
-               : "memory");
-}
-
 // `value`, but for its lowest bit. The compiler must take the result to change with `counter`.
 SPANATTN_DEVICE int blur_lowest_bit(int value, uint32_t counter) {
   asm volatile("{ .reg .b32 t; shr.u32 t, %1, 31; or.b32 %0, %0, t; }" : "+r"(value) : "r"(counter));

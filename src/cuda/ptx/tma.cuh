@@ -48,6 +48,14 @@ SPANATTN_DEVICE void tma_store(const CUtensorMap& map, Coordinates at, uint32_t 
 
 #undef SPANATTN_COORDINATES
 
+// Adds contiguous floats atomically. It is committed and awaited as a store.
+SPANATTN_DEVICE void bulk_add(float* to, uint32_t from, uint32_t bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(__cvta_generic_to_global(to)),
+      "r"(from), "r"(bytes)
+      : "memory");
+}
+
 SPANATTN_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }

@@ -55,7 +55,8 @@ Schedule Launch::schedule(const plan::Plan& plan) const {
                     .heads = heads,
                     .heads_per_key_head = heads / problem_.k.heads,
                     .heads_per_ticket = heads_per_ticket_,
-                    .cached_keys = tiles_are_equal(geometry) ? 0 : static_cast<int>(kCacheBytes / streamed_bytes)},
+                    .cached_keys = tiles_are_equal(geometry) ? 0 : static_cast<int>(kCacheBytes / streamed_bytes),
+                    .least_last_tickets = tiles_are_equal(geometry) ? 0 : 2 * clusters_},
           .plan = plan,
           .pattern = geometry.pattern};
 }

@@ -48,6 +48,12 @@ struct alignas(1024) SharedTile {
                                            (index % 8 ^ row % 8) * 16);
   }
 
+  SPANATTN_DEVICE void clear_row(int row) {
+#pragma unroll 1
+    for (int n = 0; n < 8 * kPanels; ++n)
+      reinterpret_cast<uint4*>(bytes + n / 8 * kPanelBytes + row * kRowBytes)[n % 8] = {};
+  }
+
   // A lane's address for load_matrix and store_matrix, of 16 rows and the step-th 16 columns.
   SPANATTN_DEVICE uint32_t matrix_address(int first_row, int step) const {
     const int lane = WarpTeam::rank();

@@ -33,7 +33,9 @@ class BackwardConsumer {
         for (int n = 1; n < tiles; ++n) step<true>();
         Accumulator<kDqColumns> dq;
         issue_dq(dq);
-        finish_dq<0>(dq);
+        stage_dq<0>(dq);
+        publish_staged();
+        add_staged_dq();
       }
       if (++member == heads) {
         member = 0;
@@ -45,6 +47,7 @@ class BackwardConsumer {
       __syncwarp();
       shared_.jobs.release(job_, WarpTeam::rank() == 0);
     }
+    ptx::await_stores_read();
   }
 
  private:
@@ -89,9 +92,12 @@ class BackwardConsumer {
     Accumulator<kDqColumns> dq;
     if constexpr (kOwesDq) issue_dq(dq);
     issue_product<T::kElement>(dv_, probabilities, shared_.dout[slot]);
-    share(rounded_slopes);
+    stage_slopes(rounded_slopes);
     issue_product<T::kElement>(dk_, rounded_slopes, shared_.q[slot]);
-    if constexpr (kOwesDq) finish_dq<2>(dq);
+    if constexpr (kOwesDq) stage_dq<2>(dq);
+    publish_staged();
+    shared_.slope_channel.filled[shared_.slope_channel.slot(tile_)].arrive_if(WarpTeam::rank() == 0);
+    if constexpr (kOwesDq) add_staged_dq();
 
     ptx::wgmma_wait<0>();
     ptx::pin(dk_.values);
@@ -117,16 +123,18 @@ class BackwardConsumer {
            plan::band_cells(visit, first_row_, WarpTeam::rank());
   }
 
-  SPANATTN_DEVICE void share(const Operand<kQueries>& slopes) {
+  SPANATTN_DEVICE void stage_slopes(const Operand<kQueries>& slopes) {
     const uint32_t slot = shared_.slope_channel.slot(tile_);
     shared_.slope_channel.await_room(tile_);
 #pragma unroll
     for (int step = 0; step < slopes.kSteps; ++step) {
       ptx::store_matrix(shared_.slopes[slot].matrix_address(warp_ * kWarpRows, step), slopes.steps[step]);
     }
+  }
+
+  SPANATTN_DEVICE static void publish_staged() {
     ptx::fence_async_proxy();
     __syncwarp();
-    shared_.slope_channel.filled[slot].arrive_if(WarpTeam::rank() == 0);
   }
 
   // For the tile before tile_.
@@ -137,24 +145,36 @@ class BackwardConsumer {
   }
 
   template <int kStillPending>
-  SPANATTN_DEVICE void finish_dq(Accumulator<kDqColumns>& dq) {
+  SPANATTN_DEVICE void stage_dq(Accumulator<kDqColumns>& dq) {
+    ptx::await_stores_read();
+    __syncwarp();
     ptx::wgmma_wait<kStillPending>();
     ptx::pin(dq.values);
     shared_.slope_channel.release(tile_ - 1);
     const int lane = WarpTeam::rank();
-    const int query = owed_padding_.begin + warp_ % 4 * kWarpRows + lane / 4;
-    float* sums = params_.rows.dq_sums + params_.rows.index(item().sequence.batch, item().head, query) * T::kHeadSize +
-                  group() * kDqColumns + lane % 4 * 4;
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      if (query + 8 * row < owed_padding_.end) continue;
+    for (int step = 0; step < kDqColumns / 16; ++step) {
+      const int position = cuda::QueryRows::sixteen_at(step, first_dq_query() + lane / 4) + lane % 4 * 4;
 #pragma unroll
-      for (int step = 0; step < kDqColumns / 16; ++step) {
+      for (int row = 0; row < 2; ++row) {
         const float* own = dq.values + 8 * step + 2 * row;
-        ptx::add_to_global(sums + 8 * row * T::kHeadSize + 16 * step, {own[0], own[1], own[4], own[5]});
+        *reinterpret_cast<float4*>(&shared_.dq[warp_][lane / 4 + 8 * row][position]) = {own[0], own[1], own[4], own[5]};
       }
     }
   }
+
+  // By the copy engine: atomics from registers would hold up every other use of shared memory.
+  SPANATTN_DEVICE void add_staged_dq() const {
+    const int padding = greater(owed_padding_.end - first_dq_query(), 0);
+    if (WarpTeam::rank() == 0 && padding < kWarpRows) {
+      ptx::bulk_add(params_.rows.dq_sums_of(item().sequence.batch, item().head, first_dq_query() + padding, group()),
+                    ptx::shared_address(shared_.dq[warp_][padding]),
+                    (kWarpRows - padding) * kDqColumns * sizeof(float));
+      ptx::commit_stores();
+    }
+  }
+
+  SPANATTN_DEVICE int first_dq_query() const { return owed_padding_.begin + warp_ % 4 * kWarpRows; }
 
   SPANATTN_DEVICE void store(const Accumulator<T::kHeadSize>& gradient, const TokenTensor& tensor) const {
     const int head = item().head / params_.schedule.order.heads_per_ticket;

@@ -53,8 +53,8 @@ SPANATTN_DEVICE void stream_queries(const BackwardParams& params, BackwardShared
       const TilePosition from{item.sequence.batch, item.head, -visit.columns.begin, visit.first_key};
       const uint32_t slot =
           take_slot(params.rows.statistics + params.rows.index(from.batch, from.head, from.origin), visit);
-      shared.q[slot].template load<1>(params.q_map, from, 0, shared.query_channel.filled[slot]);
-      shared.dout[slot].template load<1>(params.dout_map, from, 0, shared.query_channel.filled[slot]);
+      shared.q[slot].template load<1>(params.q_map, from, 0, shared.slot_loaded[slot]);
+      shared.dout[slot].template load<1>(params.dout_map, from, 0, shared.slot_loaded[slot]);
       if (--until_notice == 0) shared.jobs.want_next();
     });
   });
@@ -81,6 +81,15 @@ SPANATTN_DEVICE void stream_statistics(BackwardShared<T>& shared) {
     }
     has_peaks = WarpTeam::any(has_peaks);
     if (WarpTeam::rank() == 0) notes.has_peaks = has_peaks;
+
+    // A query that saw no key may hold anything, and 0 x NaN would carry that into dK and dV.
+    shared.slot_loaded[slot].wait(shared.query_channel.parity(count));
+    for (int row = WarpTeam::rank(); row < T::kTileQueries; row += cuda::kWarpSize) {
+      if (notes.offset[row] != INFINITY) continue;
+      shared.q[slot].clear_row(row);
+      shared.dout[slot].clear_row(row);
+      ptx::fence_async_proxy();
+    }
     __syncwarp();
     shared.query_channel.filled[slot].arrive_if(WarpTeam::rank() == 0);
   }

@@ -19,8 +19,7 @@ struct BackwardTraits {
   static constexpr int kThreads = 128 * (kGroups + 1);
   static constexpr int kLoaders = 2;
   static constexpr int kBlocks = 1;
-  // dS is read a step after it is written, and a third slot lets the warpgroups drift a step apart.
-  static constexpr int kSlopeStages = 3;
+  static constexpr int kSlopeStages = 2;
 
   SPANATTN_DEVICE static int block_rank() { return 0; }
   // Like a sequence's last queries, its last keys fill the end of their tile; this many rows of zeros come first.
@@ -42,19 +41,23 @@ template <class T>
 struct BackwardShared {
   SharedTile<T::kBlockKeys, T::kHeadSize> k, v;
   SharedTile<T::kTileQueries, T::kHeadSize> q[T::kQueryStages], dout[T::kQueryStages];
-  SharedTile<T::kBlockKeys, T::kTileQueries> slopes[T::kSlopeStages];  // dS, transposed
+  SharedTile<T::kBlockKeys, T::kTileQueries> slopes[T::kSlopeStages];             // dS, transposed
+  alignas(16) float dq[T::kConsumerWarps][kWarpRows][T::kHeadSize / T::kGroups];  // each warp's own
   QueryTileNotes<T::kTileQueries> notes[T::kQueryStages];
 
   // All are emptied by all consumer warps.
-  Channel<1> key_channel;                    // k and v, from their loader; counts tickets
-  Channel<T::kQueryStages> query_channel;    // q, dout and the notes' statistics, from their loaders
-  Channel<T::kSlopeStages> slope_channel;    // from all consumer warps
-  ptx::Barrier slot_taken[T::kQueryStages];  // from the loader of q to that of the statistics
+  Channel<1> key_channel;                  // k and v, from their loader; counts tickets
+  Channel<T::kQueryStages> query_channel;  // q, dout and notes, from the statistics' warp
+  Channel<T::kSlopeStages> slope_channel;  // from all consumer warps
+  // To the statistics' warp: from the loader of q and dout, and from the TMA.
+  ptx::Barrier slot_taken[T::kQueryStages];
+  ptx::Barrier slot_loaded[T::kQueryStages];
   JobQueue<T> jobs;
 
   SPANATTN_DEVICE void init() {
     key_channel.init(T::kConsumerWarps, 2);
-    query_channel.init(T::kConsumerWarps, 3);
+    query_channel.init(T::kConsumerWarps);
+    for (ptx::Barrier& barrier : slot_loaded) barrier.init(2);
     for (ptx::Barrier& barrier : slot_taken) barrier.init(1);
     slope_channel.init(T::kConsumerWarps, T::kConsumerWarps);
     jobs.init();
