@@ -3,6 +3,7 @@ PYTHON ?= python3
 JOBS ?= $(shell nproc)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
+CUDA_ROOT = $(shell dirname $$(dirname $$(command -v nvcc || echo .)))
 CXX_SOURCES := $(shell find include src tests/cpp -name '*.h' -o -name '*.hpp' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: demo test library lint format test-cpp test-python
@@ -32,6 +33,10 @@ lint: library
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	.venv/bin/run-clang-tidy.py -quiet -j $(JOBS) -p build '\.cpp$$'
+	@# clang cannot read nvcc's flags, nor see that inline assembly writes to its operands.
+	if command -v nvcc; then .venv/bin/clang-tidy --quiet --config-file=.clang-tidy --checks=-misc-const-correctness \
+	  src/cuda/*.cu build/generated/*128_SPANATTN_BFLOAT16.cu -- -x cuda --cuda-host-only -Wno-unknown-cuda-version \
+	  --cuda-path=$(CUDA_ROOT) -isystem $(CUDA_ROOT)/include/cccl -std=c++20 -Iinclude -Isrc; fi
 
 format: .venv/ready
 	.venv/bin/clang-format -i $(CXX_SOURCES)

@@ -4,6 +4,7 @@
 #include <cuda_fp16.h>
 
 #include <cmath>
+#include <numbers>
 
 #include "cuda/common/teams.cuh"
 #include "cuda/runtime.hpp"
@@ -59,13 +60,12 @@ SPANATTN_DEVICE float partial_dot(const Value* a, const Value* b, int count) {
 
 template <class Value>
 __global__ void write_statistics(Sources from, QueryRows rows) {
-  constexpr float kLog2E = 1.44269504088896F;
   const Position at(rows);
   const bool exists = at.batch < from.out.batch;
   float delta = exists ? partial_dot(at.in<Value>(from.out) + at.column, at.in<Value>(from.dout) + at.column,
                                      from.out.size - at.column)
                        : 0;
-  for (unsigned distance = blockDim.x / 2; distance > 0; distance /= 2)
+  for (int distance = static_cast<int>(blockDim.x / 2); distance > 0; distance /= 2)
     delta += __shfl_xor_sync(kAllLanes, delta, distance);
   if (!exists) return;
 
@@ -75,7 +75,7 @@ __global__ void write_statistics(Sources from, QueryRows rows) {
   if (at.column != 0) return;
   RowStatistics row{.delta = from.dlse.data == nullptr ? delta : delta - *at.in<float>(from.dlse)};
   if (from.lse_parts.data == nullptr) {
-    row.offset = *at.in<float>(from.lse) * kLog2E;
+    row.offset = *at.in<float>(from.lse) * std::numbers::log2e_v<float>;
   } else {
     row.peak = from.sign * at.in<float>(from.lse_parts)[0];
     row.offset = at.in<float>(from.lse_parts)[from.lse_parts.element_stride];

@@ -90,7 +90,7 @@ void plan_on_device(const Problem& problem, const Plan& plan) {
   if (!plan.batch.is_uniform()) make_segments<<<1, kTeamThreads, 0, stream>>>(plan);
 
   // Few spans may be tall ones, and get a warp each; millions are blocks, and get a thread.
-  const int parts = std::clamp<int>(std::bit_floor((1U << 21) / std::max(plan.span_count, 1)), 1, kWarpSize);
+  const int parts = clamp_to(std::bit_floor((1U << 21) / std::max(plan.span_count, 1)), 1, kWarpSize);
   if (plan.bin_count > 0) {
     check(cudaMemsetAsync(plan.bin_ends, 0, (plan.bin_count + 1) * sizeof(*plan.bin_ends), stream), "clearing a plan");
   }

@@ -93,6 +93,18 @@ TEST_F(Call, RefusesAScaleThatIsNotFinite) {
   expect_refusal(SPANATTN_BAD_VALUE, "scale is nan");
 }
 
+TEST_F(Call, OfTheBackwardPassNeedsTheForwardResultsAndWholeGradients) {
+  spanattn_gradients gradients{
+      .size = sizeof(gradients), .dout = floats({2, 5, 4, 3}), .dq = valid.q, .dk = valid.k, .dv = valid.v};
+  valid.gradients = &gradients;
+  valid.out = gradients.dout;
+  expect_refusal(SPANATTN_BAD_VALUE, "lse is absent");
+  valid.lse = floats({2, 5, 4});
+  EXPECT_NO_THROW(prepare(valid));
+  gradients.dk = floats({2, 7, 4, 8});
+  expect_refusal(SPANATTN_BAD_VALUE, "dk has shape [2, 7, 4, 8]");
+}
+
 TEST_F(Call, NeedsItsSize) {
   valid.size = 0;
   expect_refusal(SPANATTN_BAD_VALUE, "call.size is 0");

@@ -51,11 +51,25 @@ class Target(NamedTuple):
         dirty_allocator(q, k, v, q[..., 0].float())
         return differentiate(lambda *qkv: self.attention(*qkv, mask, return_lse=True, **options), q, k, v, dout, dlse)
 
-    def check(self, q, k, v, mask=None, visible=None, *, inside=None, gradients=True, plain_options=None, **options):
+    def check(
+        self,
+        q,
+        k,
+        v,
+        mask=None,
+        visible=None,
+        *,
+        inside=None,
+        gradients=True,
+        plain_options=None,
+        is_tiny=False,
+        **options,
+    ):
         """Asserts that the mask's results are those of the plain mask `visible`, and returns them.
 
         `inside` is the plain mask of the sequences alone; tokens that take no part in it are filled with NaN.
-        `plain_options` are the reference's options, where they differ from the package's.
+        `plain_options` are the reference's options, where they differ from the package's. `is_tiny` says that
+        there are too few rows for a relative L2 error to be a statistic; the bound on the largest error still holds.
         """
         dout = torch.randn(*q.shape[:-1], v.shape[-1], device=q.device).to(q.dtype) if gradients else None
         expected = Expected(q, k, v, visible, dout, **(options if plain_options is None else plain_options))
@@ -63,7 +77,7 @@ class Target(NamedTuple):
             q, dout = (None if tensor is None else with_nan(tensor, ~inside.any(3)) for tensor in (q, dout))
             k, v = (with_nan(tensor, ~inside.any(2)) for tensor in (k, v))
         results = self.run(q, k, v, mask, dout=dout, **options)
-        expected.assert_matches(results)
+        expected.assert_matches(results, unit_normal=not is_tiny)
         return results
 
 

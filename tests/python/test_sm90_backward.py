@@ -8,7 +8,7 @@ import torch
 
 import reference
 import spanattn
-from checks import Expected, Target, assert_identical, assert_l2_close
+from checks import FEWEST_FOR_L2, Expected, Target, assert_identical, assert_l2_close
 from spanattn import masks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:spanattn falls back")]
@@ -50,7 +50,9 @@ def test_a_seeded_sample_of_calls(seed):
         size, value_size = rng.choice([(64, 64), (128, 128), (128, 128), (40, 96), (20, 12)])
         dtype = rng.choice([torch.bfloat16, torch.float16])
         q, k, v = SM90.inputs(batch, queries, keys, heads, rng.choice([1, 2, heads]), size, value_size, dtype)
-        SM90.check(q * rng.choice([1, 4]), k, v, mask, visible, inside=inside)
+        # The rounding of `out` moves all of a row's dq together, so rows are the samples; a lone key gives no dq.
+        rows = (visible.expand(batch, heads, queries, keys).sum(-1) > 1).sum()
+        SM90.check(q * rng.choice([1, 4]), k, v, mask, visible, inside=inside, is_tiny=rows < FEWEST_FOR_L2)
 
 
 @pytest.mark.parametrize("size", [64, 128])

@@ -21,7 +21,7 @@ SPANATTN_DEVICE plan::CellBits pattern_cells(const Schedule& schedule, const pla
 }
 
 struct Job {
-  enum Kind : int { kFirstTry, kCareful, kStop };
+  enum Kind : int { kFirstTry, kCareful, kStop };  // NOLINT(performance-enum-size): it has a word to itself
 
   plan::WorkItem item;
   Kind kind = kFirstTry;

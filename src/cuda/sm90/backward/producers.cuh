@@ -10,7 +10,8 @@ template <class T>
 SPANATTN_DEVICE void schedule_key_tiles(const Schedule& schedule, JobQueue<T>& jobs) {
   const int tickets = schedule.order.count_tickets(schedule.plan);
   int ticket = static_cast<int>(blockIdx.x);
-  for (uint32_t issued = 0, member = 0;; ++issued, ++member) {
+  int member = 0;
+  for (uint32_t issued = 0;; ++issued, ++member) {
     if (issued > 0) jobs.await_want_after(issued - 1);
     if (issued >= JobQueue<T>::kSlots) jobs.retire(issued - JobQueue<T>::kSlots);
     if (member == schedule.order.heads_per_ticket) {

@@ -56,7 +56,7 @@ class Consumer {
   }
 
  private:
-  enum class Step {
+  enum class Step : uint8_t {
     kFirst,       // a job's first tile, with nothing before it
     kHandover,    // a job's first tile, with the previous job's last
     kMasked,      // any later tile

@@ -1,6 +1,8 @@
 // Writing one warp's 16 rows of a job. No barrier wider than the warp is needed.
 #pragma once
 
+#include <numbers>
+
 #include "cuda/common/softmax.cuh"
 #include "cuda/sm90/forward/shared.cuh"
 
@@ -77,11 +79,10 @@ class WarpOutput {
   }
 
   SPANATTN_DEVICE void store_lse(const cuda::RowTotals& totals) const {
-    constexpr float kLn2 = 0.693147180559945F;
     if (params_.lse.data == nullptr || WarpTeam::rank() % 4 != 0) return;
     for_own_rows(params_.lse, [&](int row, int64_t offset) {
       static_cast<float*>(params_.lse.data)[offset] =
-          fmaf(totals.peak[row], params_.scale.natural, totals.log_sum[row] * kLn2);
+          fmaf(totals.peak[row], params_.scale.natural, totals.log_sum[row] * std::numbers::ln2_v<float>);
     });
     if (params_.lse_parts.data == nullptr) return;
     for_own_rows(params_.lse_parts, [&](int row, int64_t offset) {
