@@ -32,7 +32,7 @@ lint: library
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
-	.venv/bin/run-clang-tidy.py -quiet -j $(JOBS) -p build '\.cpp$$'
+	.venv/bin/run-clang-tidy.py -quiet -j $(JOBS) -p build '$(CURDIR)/(src|tests)/.*\.cpp$$'
 	@# clang cannot read nvcc's flags, nor see that inline assembly writes to its operands.
 	if command -v nvcc; then .venv/bin/clang-tidy --quiet --config-file=.clang-tidy --checks=-misc-const-correctness \
 	  src/cuda/*.cu build/generated/*128_SPANATTN_BFLOAT16.cu -- -x cuda --cuda-host-only -Wno-unknown-cuda-version \

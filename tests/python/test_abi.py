@@ -57,3 +57,11 @@ def test_constants_have_the_headers_values():
 
 def test_the_library_and_the_package_have_one_version():
     assert spanattn.__version__ == version("spanattn")
+
+
+def test_the_example_of_the_docs_compiles():
+    root = Path(__file__).parents[2]
+    example = (root / "docs" / "c-api.md").read_text().split("```cpp\n")[1].split("```")[0]
+    command = ["c++", "-std=c++20", "-Wall", "-Wextra", "-Werror", "-fsyntax-only", f"-I{root}/include", "-xc++", "-"]
+    compiled = subprocess.run(command, input=example, text=True, capture_output=True)
+    assert compiled.returncode == 0, compiled.stderr

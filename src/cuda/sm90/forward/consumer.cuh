@@ -17,7 +17,7 @@ class Consumer {
   SPANATTN_DEVICE Consumer(const ForwardParams& params, ForwardShared<T>& shared, int warp)
       : params_(params), shared_(shared), warp_(warp) {}
 
-  // Two flat loops: nested any deeper, ptxas no longer sees that they are uniform, and the counters take registers.
+  // One loop over jobs: with chained jobs in an inner one, ptxas no longer sees that the counters are uniform.
   SPANATTN_DEVICE void run() {
     if (group() == T::kGroups - 1) pass_turn();
     bool values_pending = false;  // the previous job's last
