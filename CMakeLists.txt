@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26)
 project(spanattn VERSION 0.1.0 LANGUAGES CXX)
 
 option(SPANATTN_CUDA "Build the GPU back end if nvcc is found" ON)

@@ -78,7 +78,7 @@ def backward(
     call, dispatch, views = prepare_backward(douts, saved, placement, options)
     if _goes_to_portable(dispatch):
         del views
-        return _portable_backward(douts, saved[:5], placement.geometry if placement else Geometry(), options, wanted)
+        return _portable_backward(douts, saved[:3], placement.geometry if placement else Geometry(), options, wanted)
     _run(library.spanattn_backward, saved[0], call, dispatch, placement)
     return [views[name] for name in _WRITTEN_GRADIENTS]
 
@@ -182,13 +182,13 @@ def _portable_forward(
 
 def _portable_backward(
     douts: tuple[Tensor, Tensor | None],
-    saved: Sequence[Tensor],
+    inputs: Sequence[Tensor],
     geometry: Geometry,
     options: Options,
     wanted: Sequence[bool],
 ) -> list[Tensor]:
-    has_batch = saved[0].dim() == 4
-    dout, q, k, v, out, lse = (t if has_batch else t[None] for t in (douts[0], *saved))
+    has_batch = inputs[0].dim() == 4
+    dout, q, k, v = (t if has_batch else t[None] for t in (douts[0], *inputs))
     dlse = douts[1] if has_batch or douts[1] is None else douts[1][None]
     with torch.no_grad(), torch._C._DisableAutocast():
         dq, dk, dv, dbias, dsinks, ddense = portable.backward(
@@ -197,8 +197,6 @@ def _portable_backward(
             q,
             k,
             v,
-            out,
-            lse,
             geometry,
             options,
             bias_grad=wanted[0],

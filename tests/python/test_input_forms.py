@@ -173,3 +173,8 @@ def test_slopes_and_sinks_may_lie_on_the_host(portable):
     values = torch.tensor([0.5, 0.25])
     expected = portable.attention(q, k, v, alibi_slopes=values.to(q.device), sinks=values.to(q.device))
     assert torch.equal(portable.attention(q, k, v, alibi_slopes=values, sinks=values.tolist()), expected)
+
+
+def test_a_reversed_numpy_array_is_a_map_like_any_other():
+    keep = torch.eye(3, dtype=torch.bool)
+    assert torch.equal(masks.blocks(keep.numpy()[::-1], 1).to_dense(3, 3)[0, 0], keep.flip(0))

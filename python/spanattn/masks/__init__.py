@@ -1,5 +1,6 @@
 """Masks: which keys each query sees. `i` is a query's position, `j` a key's, `Sq` and `Sk` a sequence's lengths."""
 
+import copy
 import operator
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -95,7 +96,8 @@ def _tensor(name: str, values: Values) -> Tensor:
     if isinstance(values, Tensor):
         return values
     try:
-        return torch.tensor(values, device="cpu")
+        # torch refuses a reversed view of a NumPy array, but not a copy of it.
+        return torch.tensor(values if isinstance(values, (list, tuple)) else copy.copy(values), device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} must be a tensor or a rectangular list of numbers: {error}") from None
 

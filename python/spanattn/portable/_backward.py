@@ -33,8 +33,6 @@ def backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    out: Tensor,
-    lse: Tensor,
     geometry: Geometry,
     options: Options,
     *,
@@ -44,7 +42,7 @@ def backward(
 ) -> Gradients:
     """The gradients of any back end's forward pass.
 
-    `out` and `lse` are not read. A tile holds whole rows, so it finds both sums again for the price of a reduction,
+    It needs neither `out` nor `lse`. A tile holds whole rows, so it finds both sums again for the price of a reduction,
     free of the rounding that would spoil the gradients of peaked or huge scores.
     """
     tiling, scale = Tiling(q, v, geometry, options), scale_of(q, options)
