@@ -14,7 +14,6 @@ from spanattn._native.views import device_code
 from spanattn._options import lse_dtype
 from spanattn.masks import Mask
 from spanattn.masks._geometry import Extent
-from spanattn.masks._native_mask import native_mask
 from spanattn.masks._placement import Placement
 
 # What the tiles are counted in for a back end that has no plans of its own.
@@ -84,7 +83,7 @@ def explain(
     extent = Extent.of(q, k)
     on_host = Placement(() if mask is None else mask._terms, extent, torch.device("cpu"))
     counts = abi.TileCounts()
-    check(library.spanattn_count_tiles(native_mask(on_host.geometry), abi.Extent(*extent), *tile, counts))
+    check(library.spanattn_count_tiles(on_host.native, abi.Extent(*extent), *tile, counts))
     return Explanation(
         backend=_BACKEND_NAMES[dispatch.backend],
         reason=dispatch.reason.decode(),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spanattn.masks._terms import PACKED, PADDED, Term
+from spanattn.masks._terms import LAYOUTS, PACKED, PADDED, Term
 
 
 class Extent(NamedTuple):
@@ -37,7 +37,7 @@ class Geometry(NamedTuple):
     @staticmethod
     def of(terms: Sequence[Term]) -> "Geometry":
         """Intersects the terms' layouts, whose tensors lie on one device. A single layout costs no operation."""
-        program = tuple(term for term in terms if term.kind not in (PACKED, PADDED))
+        program = tuple(term for term in terms if term.kind not in LAYOUTS)
         paddings = [term.tensors for term in terms if term.kind == PADDED]
         q_lengths, k_lengths = (_shortest([padding[side] for padding in paddings]) for side in (0, 1))
         packings = [[t for t in term.tensors if t is not None] for term in terms if term.kind == PACKED]

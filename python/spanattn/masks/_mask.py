@@ -8,7 +8,7 @@ from torch import Tensor
 from spanattn.masks import _picture, _raster
 from spanattn.masks._geometry import Extent, Geometry
 from spanattn.masks._placement import Placement, Placements, place
-from spanattn.masks._terms import AND, BLOCKS, DENSE, OR, PACKED, PADDED, Term
+from spanattn.masks._terms import AND, BLOCKS, DENSE, LAYOUTS, OR, PACKED, PADDED, Term
 
 
 class Mask:
@@ -65,7 +65,7 @@ class Mask:
         return self._placements.get(q, k)
 
     def _has_expression(self) -> bool:
-        return any(term.kind not in (PACKED, PADDED) for term in self._terms)
+        return any(term.kind not in LAYOUTS for term in self._terms)
 
     def _resolve(self, q_len: int, k_len: int, device: torch.device) -> tuple[Geometry, Extent]:
         """The mask without a call: its own tensors say how many batch rows and heads there are."""

@@ -12,7 +12,7 @@ from spanattn._native.library import check, library
 from spanattn._streams import Handoff, is_capturing, to_device, unexpanded
 from spanattn.masks._geometry import Extent, Geometry
 from spanattn.masks._native_mask import native_mask
-from spanattn.masks._terms import AND, BAND, BLOCKS, DENSE, PACKED, PADDED, Term
+from spanattn.masks._terms import AND, BAND, BLOCKS, DENSE, LAYOUTS, Term
 
 # One mask seldom meets more shapes and devices than this at a time.
 _KEPT_PLACEMENTS = 16
@@ -24,8 +24,8 @@ class Placement:
     def __init__(self, terms: Sequence[Term], extent: Extent, device: torch.device) -> None:
         self.terms = place(terms, extent, device)
         self.geometry = Geometry.of(self.terms)
-        self._native = native_mask(self.geometry)
-        self.address = addressof(self._native)
+        self.native = native_mask(self.geometry)
+        self.address = addressof(self.native)
         self.plans: dict[tuple[bool, int, int], Handoff] = {}  # by pass and tile shape
 
     def tensors(self) -> list[Tensor]:
@@ -53,10 +53,11 @@ class Placements:
         # Copies made in inference mode could not be saved for a backward pass.
         key = (extent, device, torch.is_inference_mode_enabled())
         versions = [tensor._version for tensor in self._watched]
-        kept_versions, placement, handoff = self._kept.get(key, (None, None, None))
-        if placement is not None and handoff is not None and kept_versions == versions:
-            handoff.receive()
-            return placement
+        if kept := self._kept.get(key):
+            kept_versions, placement, handoff = kept
+            if kept_versions == versions:
+                handoff.receive()
+                return placement
         placement = Placement(self._terms, extent, device)
         if len(self._kept) >= _KEPT_PLACEMENTS:
             self._kept.clear()
@@ -69,8 +70,8 @@ def place(terms: Sequence[Term], extent: Extent, device: torch.device) -> tuple[
     own = [_each_tensor(term, _own_copy) for term in terms]
     must_read = os.environ.get("SPANATTN_CHECK") == "1" and not is_capturing(device)
     checked = [_each_tensor(term, _host_copy) for term in own] if must_read else own
-    layouts = [[term] for term in checked if term.kind in (PACKED, PADDED)]
-    expression = [term for term in checked if term.kind not in (PACKED, PADDED)]
+    layouts = [[term] for term in checked if term.kind in LAYOUTS]
+    expression = [term for term in checked if term.kind not in LAYOUTS]
     for part in filter(None, [*layouts, expression]):
         check(library.spanattn_check_mask(native_mask(Geometry.of(part)), abi.Extent(*extent)))
     return tuple(_each_tensor(term, lambda _, tensor: to_device(tensor, device)) for term in own)

@@ -14,6 +14,8 @@ AND = 4
 OR = 5
 PACKED = 6  # tensors (q offsets, k offsets)
 PADDED = 7  # tensors (q lengths or None, k lengths or None)
+# These cut the batch into sequences; the others form the expression.
+LAYOUTS = (PACKED, PADDED)
 
 # A band's shift is a sequence's keys less its queries, or zero.
 BOTTOM_RIGHT = 0
