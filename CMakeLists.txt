@@ -38,6 +38,7 @@ add_library(spanattn_objects OBJECT
   src/api/dispatch.cpp
   src/api/expression.cpp
   src/api/mask.cpp
+  src/api/options.cpp
   src/api/views.cpp
   src/plan/geometry.cpp
   src/plan/host_planner.cpp

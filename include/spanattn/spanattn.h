@@ -116,14 +116,20 @@ typedef struct spanattn_mask {
   spanattn_tensor k_lens;
 } spanattn_mask;
 
-/* Each has the shape and dtype of the tensor that it is the gradient of. */
+/* Each has the shape of the tensor that it is the gradient of, and unless said otherwise its dtype. */
 typedef struct spanattn_gradients {
   uint32_t size;
   spanattn_tensor dout;
   spanattn_tensor dlse; /* optional */
-  spanattn_tensor dq;
+  spanattn_tensor dq;   /* these three may also be float32 */
   spanattn_tensor dk;
   spanattn_tensor dv;
+  /* Optional, float32 and contiguous. `dmasks` has none, or one for each DENSE term in order; any may be absent. */
+  spanattn_tensor dbias;
+  spanattn_tensor dsinks;
+  const spanattn_tensor* dmasks;
+  int32_t dmask_count;
+  int32_t accumulate; /* adds to the gradients, which must then all be float32 */
 } spanattn_gradients;
 
 typedef struct spanattn_call {
@@ -141,7 +147,8 @@ typedef struct spanattn_call {
   spanattn_tensor alibi_slopes;
   spanattn_tensor sinks;
   const spanattn_mask* mask; /* optional; its tensors lie on q's device */
-  /* Makes this a call of the backward pass, which reads out, in q's dtype, and lse or else lse_parts. */
+  /* Makes this a call of the backward pass, which reads out, in q's dtype, and lse or else lse_parts. Without
+   * lse_parts, out and lse may be merged over more keys than the call has. */
   const spanattn_gradients* gradients;
   double scale; /* read if has_scale; otherwise 1 / sqrt(head size) */
   double softcap;
@@ -154,6 +161,8 @@ typedef struct spanattn_call {
   size_t plan_bytes;
   void* workspace;
   size_t workspace_bytes;
+  spanattn_tensor dropout_seed; /* int64 [1] on q's device, the same in both passes; needed to run if dropout_p > 0 */
+  int64_t threads;              /* for tensors on the host; 0 is OpenMP's default */
 } spanattn_call;
 
 typedef struct spanattn_dispatch {
@@ -200,13 +209,13 @@ SPANATTN_API spanattn_status spanattn_plan(const spanattn_call* call);
 /* Writes every element of out and lse, on call->stream. */
 SPANATTN_API spanattn_status spanattn_forward(const spanattn_call* call);
 
-/* Writes every element of dq, dk and dv, on call->stream. */
+/* Writes every element of the gradients, on call->stream. */
 SPANATTN_API spanattn_status spanattn_backward(const spanattn_call* call);
 
 /* Validates a mask's shapes, and the values of those of its tensors that lie on the host. */
 SPANATTN_API spanattn_status spanattn_check_mask(const spanattn_mask* mask, spanattn_extent extent);
 
-/* Plans a mask whose tensors lie on the host, and counts its tiles. Dense terms count as partial everywhere. */
+/* Plans a mask whose tensors lie on the host, and counts its tiles. */
 SPANATTN_API spanattn_status spanattn_count_tiles(const spanattn_mask* mask, spanattn_extent extent,
                                                   int32_t tile_queries, int32_t tile_keys,
                                                   spanattn_tile_counts* counts);

@@ -1,5 +1,6 @@
 """The one call."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 import torch
@@ -7,8 +8,9 @@ from torch import Tensor
 
 from spanattn import _dispatch, _ops
 from spanattn._arguments import PerHead, read_inputs, read_options
+from spanattn._options import Options
 from spanattn.masks import Mask
-from spanattn.masks._terms import encode
+from spanattn.masks._terms import DENSE, encode
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -62,9 +64,7 @@ def attention(  # type: ignore[misc]
     q, k, v = read_inputs(q, k, v, mask)
     options = read_options(q, scale, bias, softcap, alibi_slopes, sinks, dropout_p, deterministic, out_dtype, backend)
     if options.dropout_p > 0:
-        # Drawn outside the operator, which so stays a pure function that checkpointing and graphs can replay.
-        seed = torch.randint(-(1 << 63), (1 << 63) - 1, (1,), dtype=torch.int64, device=q.device)
-        options = options._replace(dropout_seed=seed)
+        options = with_fresh_seed(options, q.device)
 
     if _needs_operator(q, k, v):
         out, lse, _ = torch.ops.spanattn.attention(q, k, v, *encode(mask._terms if mask is not None else ()), *options)
@@ -78,6 +78,46 @@ def attention(  # type: ignore[misc]
         else:
             out, lse, _ = _dispatch.forward(q, k, v, placement, options, return_lse)
     return (out, lse) if return_lse else out
+
+
+def with_fresh_seed(options: Options, device: torch.device) -> Options:
+    """Drawn outside the operator, which so stays a pure function that checkpointing and graphs can replay."""
+    return options._replace(
+        dropout_seed=torch.randint(-(1 << 63), (1 << 63) - 1, (1,), dtype=torch.int64, device=device)
+    )
+
+
+def attention_with_seed(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, options: Options) -> tuple[Tensor, Tensor]:
+    """`out` and `lse` outside autograd, for callers that run the backward pass themselves."""
+    out, lse, _ = _dispatch.forward(q, k, v, None if mask is None else mask._placement(q, k), options, need_lse=True)
+    assert lse is not None
+    return out, lse
+
+
+def attention_gradients(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    mask: Mask | None,
+    options: Options,
+    *,
+    dlse: Tensor | None = None,
+    into: Sequence[Tensor] | None = None,
+    accumulate: bool = False,
+) -> list[Tensor]:
+    """These keys' part of dq, and their dk and dv, from an `out` and `lse` that may be merged over more keys.
+
+    `into` are three tensors to write to, in q's dtype or float32; with `accumulate`, float32 ones to add to.
+    """
+    if accumulate and into is None:
+        raise ValueError("accumulate needs the tensors to add to; pass them as `into`")
+    placement = None if mask is None else mask._placement(q, k)
+    wanted = [False] * (2 + sum(term.kind == DENSE for term in (() if mask is None else mask._terms)))
+    saved = _dispatch.Saved(q, k, v, out, lse, None)
+    return _dispatch.backward((dout, dlse), saved, placement, options, wanted, into, accumulate)
 
 
 def _needs_operator(q: Tensor, k: Tensor, v: Tensor) -> bool:

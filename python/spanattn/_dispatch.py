@@ -11,12 +11,13 @@ from torch import Tensor
 from spanattn import portable
 from spanattn._native import abi
 from spanattn._native.library import check, library
-from spanattn._native.views import dtype_code, set_view
+from spanattn._native.views import dtype_code, set_view, view_of
 from spanattn._options import DEFAULT_OPTIONS, Options
 from spanattn._streams import Handoff, current_stream
 from spanattn.masks import Mask
 from spanattn.masks._geometry import Extent, Geometry
 from spanattn.masks._placement import Placement
+from spanattn.masks._terms import DENSE
 
 _PORTABLE = abi.BACKEND_IDS["portable"]
 _CALL_SIZE, _DISPATCH_SIZE = sizeof(abi.Call), sizeof(abi.Dispatch)
@@ -28,6 +29,17 @@ class Results(NamedTuple):
     out: Tensor
     lse: Tensor | None = None
     lse_parts: Tensor | None = None  # for the backward pass
+
+
+class Saved(NamedTuple):
+    """Without `lse_parts`, `out` and `lse` may be merged over more keys than `k` has."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: Tensor
+    lse: Tensor
+    lse_parts: Tensor | None
 
 
 def prepare(
@@ -69,38 +81,63 @@ def forward(
 
 def backward(
     douts: tuple[Tensor, Tensor | None],
-    saved: Sequence[Tensor],
+    saved: Saved,
     placement: Placement | None,
     options: Options,
     wanted: Sequence[bool],
+    into: Sequence[Tensor] | None = None,
+    accumulate: bool = False,
 ) -> list[Tensor]:
-    """From (dout, dlse) and (q, k, v, out, lse, lse_parts): dq, dk, dv, then the wanted of bias, sinks, dense masks."""
-    call, dispatch, views = prepare_backward(douts, saved, placement, options)
+    """From (dout, dlse): dq, dk, dv, then the wanted of the gradients of bias, sinks and each dense mask."""
+    geometry = placement.geometry if placement else Geometry()
+    sources = (options.bias, options.sinks, *(term.tensors[0] for term in geometry.program if term.kind == DENSE))
+    sources = tuple(tensor if is_wanted else None for tensor, is_wanted in zip(sources, wanted, strict=True))
+    call, dispatch, views = prepare_backward(douts, saved, placement, options, sources, into, accumulate)
     if _goes_to_portable(dispatch):
         del views
-        return _portable_backward(douts, saved[:3], placement.geometry if placement else Geometry(), options, wanted)
-    _run(library.spanattn_backward, saved[0], call, dispatch, placement)
-    return [views[name] for name in _WRITTEN_GRADIENTS]
+        gradients = _portable_backward(douts, saved, geometry, options, wanted, keep_wide=into is not None)
+        for n, target in enumerate(into or ()):
+            gradients[n] = target.add_(gradients[n]) if accumulate else target.copy_(gradients[n])
+        return gradients
+    _run(library.spanattn_backward, saved.q, call, dispatch, placement)
+    others = [views[n].to(tensor.dtype) for n, tensor in enumerate(sources) if tensor is not None]
+    return [*(views[name] for name in _WRITTEN_GRADIENTS), *others]
 
 
 def prepare_backward(
-    douts: tuple[Tensor, Tensor | None], saved: Sequence[Tensor], placement: Placement | None, options: Options
-) -> tuple[abi.Call, abi.Dispatch, dict[str, Tensor]]:
-    """Also returns the tensors that the call points into, by their fields' names."""
+    douts: tuple[Tensor, Tensor | None],
+    saved: Saved,
+    placement: Placement | None,
+    options: Options,
+    sources: Sequence[Tensor | None] = (),
+    into: Sequence[Tensor] | None = None,
+    accumulate: bool = False,
+) -> tuple[abi.Call, abi.Dispatch, dict[str | int, Tensor]]:
+    """`sources` are bias, sinks and each dense mask, or None for one whose gradient is not wanted.
+
+    Also returns the tensors that the call points into, by their fields' names or their sources' places.
+    """
     (dout, dlse), (q, k, v, out, lse, lse_parts) = douts, saved
     options = options._replace(
         backend=options.backend if options.backend == "portable" else None,  # a forced one may lack this pass
         deterministic=options.deterministic or torch.are_deterministic_algorithms_enabled(),
     )
     call, gradients = _describe(q, k, v, placement, options), abi.Gradients(sizeof(abi.Gradients))
-    call.gradients = pointer(gradients)
-    views = {"out": out.to(q.dtype), "lse": lse, "lse_parts": lse_parts, "dout": dout.to(q.dtype)}
-    if dlse is not None:
-        views["dlse"] = dlse
-    for name, tensor in zip(_WRITTEN_GRADIENTS, (q, k, v), strict=True):
-        views[name] = torch.empty_like(tensor, memory_format=torch.contiguous_format)
-    for name, tensor in views.items():
-        set_view(gradients if hasattr(gradients, name) else call, name, tensor)
+    call.gradients, gradients.accumulate = pointer(gradients), accumulate
+    named = {"out": out.to(q.dtype), "lse": lse, "lse_parts": lse_parts, "dout": dout.to(q.dtype), "dlse": dlse}
+    into = into or [torch.empty_like(tensor, memory_format=torch.contiguous_format) for tensor in (q, k, v)]
+    views: dict[str | int, Tensor] = {}
+    for name, tensor in (*named.items(), *zip(_WRITTEN_GRADIENTS, into, strict=True)):
+        if tensor is not None:
+            views[name] = tensor
+            set_view(gradients if hasattr(gradients, name) else call, name, tensor)
+    if any(tensor is not None for tensor in sources):
+        sums = {n: q.new_empty(t.shape, dtype=torch.float32) for n, t in enumerate(sources) if t is not None}
+        views.update(sums.items())
+        gradients.dbias, gradients.dsinks, *dmasks = (
+            view_of(sums[n]) if n in sums else abi.View() for n in range(len(sources))
+        )
+        gradients.dmasks, gradients.dmask_count = (abi.View * len(dmasks))(*dmasks), len(dmasks)
     return call, _choose(call), views
 
 
@@ -155,7 +192,7 @@ def _make_plan(q: Tensor, call: abi.Call, dispatch: abi.Dispatch) -> Tensor:
 
 
 def _set_options(call: abi.Call, options: Options) -> None:
-    for field in ("bias", "alibi_slopes", "sinks"):
+    for field in ("bias", "alibi_slopes", "sinks", "dropout_seed"):
         if (tensor := getattr(options, field)) is not None:
             set_view(call, field, tensor)
     if options.backend is not None:
@@ -182,13 +219,14 @@ def _portable_forward(
 
 def _portable_backward(
     douts: tuple[Tensor, Tensor | None],
-    inputs: Sequence[Tensor],
+    saved: Saved,
     geometry: Geometry,
     options: Options,
     wanted: Sequence[bool],
+    keep_wide: bool,
 ) -> list[Tensor]:
-    has_batch = inputs[0].dim() == 4
-    dout, q, k, v = (t if has_batch else t[None] for t in (douts[0], *inputs))
+    has_batch = saved.q.dim() == 4
+    dout, q, k, v, out, lse = (t if has_batch else t[None] for t in (douts[0], *saved[:5]))
     dlse = douts[1] if has_batch or douts[1] is None else douts[1][None]
     with torch.no_grad(), torch._C._DisableAutocast():
         dq, dk, dv, dbias, dsinks, ddense = portable.backward(
@@ -202,6 +240,8 @@ def _portable_backward(
             bias_grad=wanted[0],
             sinks_grad=wanted[1],
             dense_grads=wanted[2:],
+            merged=(out, lse) if saved.lse_parts is None else None,
+            keep_wide=keep_wide,
         )
     return [*(t if has_batch else t[0] for t in (dq, dk, dv)), *(t for t in (dbias, dsinks, *ddense) if t is not None)]
 

@@ -77,7 +77,9 @@ def explain(
         q.new_empty((), dtype=dtype).expand(*q.shape[:-1], *tail)
         for dtype, tail in ((q.dtype, v.shape[-1:]), (lse_dtype(q.dtype), ()), (torch.float32, (2,)))
     )
-    _, backward, _ = _dispatch.prepare_backward((out, None), (q, k, v, out, lse, parts), placement, settings)
+    _, backward, _ = _dispatch.prepare_backward(
+        (out, None), _dispatch.Saved(q, k, v, out, lse, parts), placement, settings
+    )
     tile = (dispatch.tile_queries, dispatch.tile_keys) if dispatch.tile_queries else _NOMINAL_TILE
 
     extent = Extent.of(q, k)

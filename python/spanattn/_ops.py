@@ -47,7 +47,8 @@ def _attention_backward(
 ) -> list[Tensor]:
     q, k, v, code, tensors, *options = inputs
     placement = Placement(decode(code, tensors), Extent.of(q, k), q.device)
-    gradients = _dispatch.backward((dout, dlse), (q, k, v, out, lse, parts), placement, Options(*options), wanted)
+    saved = _dispatch.Saved(q, k, v, out, lse, parts)
+    gradients = _dispatch.backward((dout, dlse), saved, placement, Options(*options), wanted)
     # A dense mask may lie on the host.
     return [grad.to(tensor.device) for grad, tensor in zip(gradients, _differentiated(wanted, inputs), strict=True)]
 
@@ -90,7 +91,7 @@ def _gradients(
             dout, dlse, out, lse, parts, wanted, q, k, v, ctx.code, tensors, *options
         )
     else:
-        saved = (q, k, v, out, lse, parts)
+        saved = _dispatch.Saved(q, k, v, out, lse, parts)
         dq, dk, dv, *others = _dispatch.backward((dout, dlse), saved, placement, Options(*options), wanted)
     dbias, dsinks, *dmask = [others.pop(0) if need else None for need in needs]
     return [dq, dk, dv, dbias, dsinks], dmask

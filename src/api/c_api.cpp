@@ -61,6 +61,7 @@ void run(const spanattn_call* call, bool is_backward) {
   if (problem.is_backward != is_backward)
     bad_value("call.gradients must be given to spanattn_backward, and to it alone");
   if (given.out.rank <= 0) bad_value("out is absent; it must have q's shape with v's head size");
+  if (given.dropout_p > 0 && !is_given(given.dropout_seed)) bad_value("dropout_seed is absent; dropout_p needs one");
   check_buffer("workspace", given.workspace, given.workspace_bytes, native.requirements.workspace_bytes);
   native.backend->pass_for(problem).run(problem, native.plan, given.workspace);
 }

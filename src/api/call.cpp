@@ -1,9 +1,9 @@
 #include "api/call.hpp"
 
 #include <array>
-#include <cmath>
 
 #include "api/mask.hpp"
+#include "api/options.hpp"
 #include "api/views.hpp"
 #include "plan/arena.hpp"
 
@@ -54,49 +54,6 @@ void check_shapes(const Problem& problem) {
   }
 }
 
-// [heads], or a matrix of such rows. Returns how many rows.
-int64_t check_per_head(Argument argument, const Problem& problem, const char* layout) {
-  argument.need_floating();
-  argument.need_rank(1, 2, layout);
-  argument.need_device(problem.device);
-  argument.need_data();
-  if (argument.from_end(1) != problem.q.heads) {
-    bad_value(argument.name, " has shape ", argument.shape(), "; it must be ", layout, " with ", problem.q.heads,
-              " heads");
-  }
-  return argument.tensor.rank == 2 ? argument.tensor.shape[0] : 1;
-}
-
-unsigned check_options(const spanattn_call& call, const Problem& problem, spanattn_extent extent, int64_t sequences) {
-  if (call.has_scale != 0 && !std::isfinite(call.scale)) bad_value("scale is ", call.scale, "; it must be finite");
-  if (std::isnan(call.softcap) || call.softcap < 0 || call.softcap > FLT_MAX) {
-    bad_value("softcap is ", call.softcap, "; it must be positive and finite in float32, or 0 for none");
-  }
-  if (std::isnan(call.dropout_p) || call.dropout_p < 0 || call.dropout_p >= 1) {
-    bad_value("dropout_p is ", call.dropout_p, "; it must be at least 0 and below 1");
-  }
-  if (is_given(call.bias)) {
-    const Argument bias{"bias", call.bias};
-    bias.need_floating();
-    bias.need_broadcast_to_scores(extent);
-    bias.need_device(problem.device);
-    bias.need_data();
-  }
-  if (is_given(call.alibi_slopes)) {
-    const int64_t rows = check_per_head({"alibi_slopes", call.alibi_slopes}, problem, "[heads] or [sequences, heads]");
-    if (rows != 1 && rows != sequences) {
-      bad_value("alibi_slopes has ", rows, " rows; it must have one for each of the ", sequences, " sequences");
-    }
-  }
-  if (is_given(call.sinks)) check_per_head({"sinks", call.sinks}, problem, "[heads] or [n, heads]");
-
-  const auto when = [](bool is_used, Feature feature) { return is_used ? unsigned{feature} : 0U; };
-  return when(is_given(call.bias), kBias) | when(call.softcap > 0, kSoftcap) |
-         when(is_given(call.alibi_slopes), kAlibi) | when(is_given(call.sinks), kSinks) |
-         when(call.dropout_p > 0, kDropout) | when(call.deterministic != 0, kDeterministic) |
-         when(problem.q.heads < problem.k.heads, kNoQueryHeads);
-}
-
 enum class Access : uint8_t { kRead, kWrite };
 
 TokenTensor check_shaped(Argument argument, int dtype, std::span<const int64_t> shape, const char* layout,
@@ -130,16 +87,21 @@ void check_results(const spanattn_call& call, Problem& problem) {
                                    "lse's shape and a last size of 2", call.q, access);
 }
 
-void check_gradients(const spanattn_call& call, Problem& problem) {
-  const spanattn_gradients gradients = read_struct("gradients", call.gradients);
-  const auto gradient_of = [&](const spanattn_tensor& tensor, Argument gradient, Access access) {
-    return check_shaped(gradient, tensor.dtype, shape_of(tensor), "its tensor's shape", call.q, access);
+void check_gradients(const spanattn_call& call, const spanattn_gradients& gradients, Problem& problem) {
+  problem.accumulates = gradients.accumulate != 0;
+  const auto incoming = [&](const spanattn_tensor& tensor, Argument gradient) {
+    return check_shaped(gradient, tensor.dtype, shape_of(tensor), "its tensor's shape", call.q, Access::kRead);
   };
-  problem.dout = gradient_of(call.out, {"dout", gradients.dout}, Access::kRead);
-  if (is_given(gradients.dlse)) problem.dlse = gradient_of(call.lse, {"dlse", gradients.dlse}, Access::kRead);
-  problem.dq = gradient_of(call.q, {"dq", gradients.dq}, Access::kWrite);
-  problem.dk = gradient_of(call.k, {"dk", gradients.dk}, Access::kWrite);
-  problem.dv = gradient_of(call.v, {"dv", gradients.dv}, Access::kWrite);
+  const auto outgoing = [&](const spanattn_tensor& tensor, Argument gradient) {
+    const bool is_widened = problem.accumulates || gradient.tensor.dtype == SPANATTN_FLOAT32;
+    const int dtype = is_widened && tensor.dtype != SPANATTN_FLOAT64 ? SPANATTN_FLOAT32 : tensor.dtype;
+    return check_shaped(gradient, dtype, shape_of(tensor), "its tensor's shape", call.q, Access::kWrite);
+  };
+  problem.dout = incoming(call.out, {"dout", gradients.dout});
+  if (is_given(gradients.dlse)) problem.dlse = incoming(call.lse, {"dlse", gradients.dlse});
+  problem.dq = outgoing(call.q, {"dq", gradients.dq});
+  problem.dk = outgoing(call.k, {"dk", gradients.dk});
+  problem.dv = outgoing(call.v, {"dv", gradients.dv});
 }
 
 }  // namespace
@@ -161,21 +123,23 @@ CheckedCall check_call(const spanattn_call* call) {
     bad_type("out_dtype is ", dtype_name(given.out.dtype), "; it must be q's, ", dtype_name(given.q.dtype),
              ", or float32");
   }
-  problem.scale = Scale(given.has_scale != 0 ? given.scale : 1 / std::sqrt(std::max(problem.q.size, 1)));
 
   const spanattn_extent extent{problem.q.batch, problem.q.tokens, problem.k.tokens, problem.q.heads};
   const CheckedMask mask(given.mask, extent);
   mask.need_device(problem.device);
   problem.geometry = problem.is_backward ? mask.geometry().transposed() : mask.geometry();
 
-  checked.features = check_options(given, problem, extent, mask.sequences());
-  if (!problem.geometry.is_exact) checked.features |= mask.has_dense_term() ? kDenseMask : kLongExpression;
+  checked.features = check_options(given, mask, problem);
   // Tickets are ints. A tile has at least 64 queries, but for the last of each of a sequence's two segments.
   const int64_t tiles =
       extent.batch * (problem.is_backward ? extent.keys : extent.queries) / 64 + 2 * mask.sequences() + 2;
   if (tiles * extent.heads > INT32_MAX / 2) checked.features |= kHugeOutput;
   if (given.out.rank > 0 || problem.is_backward) check_results(given, problem);
-  if (problem.is_backward) check_gradients(given, problem);
+  if (problem.is_backward) {
+    const spanattn_gradients gradients = read_struct("gradients", given.gradients);
+    check_gradients(given, gradients, problem);
+    checked.features |= check_option_gradients(given, gradients, mask, problem);
+  }
   return checked;
 }
 

@@ -3,23 +3,9 @@
 
 #include <spanattn/spanattn.h>
 
-#include "core/problem.hpp"
+#include "core/backend.hpp"
 
 namespace spanattn::api {
-
-// What a call can ask for that a back end may lack. Bits of a set.
-enum Feature : uint16_t {
-  kBias = 1 << 0,
-  kSoftcap = 1 << 1,
-  kAlibi = 1 << 2,
-  kSinks = 1 << 3,
-  kDropout = 1 << 4,
-  kDenseMask = 1 << 5,
-  kLongExpression = 1 << 6,
-  kHugeOutput = 1 << 7,
-  kDeterministic = 1 << 8,
-  kNoQueryHeads = 1 << 9,
-};
 
 struct CheckedCall {
   spanattn_call given;

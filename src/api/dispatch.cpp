@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "api/views.hpp"
-#include "cuda/planner.hpp"
 #include "cuda/sm90/backend.hpp"
 
 namespace spanattn::api {
@@ -12,36 +11,23 @@ namespace {
 
 constexpr Pass kAnything{.min_head_size = 0, .max_head_size = INT32_MAX, .features = ~0U};
 
-// In order of preference; the last serves everything.
-constexpr std::array kBackends{
+constexpr Backend kPortable{.id = SPANATTN_PORTABLE,
+                            .name = "portable",
+                            .dtypes = ~0U,
+                            .why_unusable = [](spanattn_device) { return std::string(); },
+                            .forward = kAnything,
+                            .backward = kAnything};
+
 #ifdef SPANATTN_WITH_CUDA
-    Backend{.id = SPANATTN_SM90,
-            .name = "sm90",
-            .dtypes = 1U << SPANATTN_BFLOAT16 | 1U << SPANATTN_FLOAT16,
-            .why_unusable = sm90::why_unusable,
-            .plan = cuda::plan_on_device,
-            .forward = {.min_head_size = 1,
-                        .max_head_size = 256,
-                        .features = kDeterministic | kNoQueryHeads,
-                        .requirements = sm90::forward_requirements,
-                        .run = sm90::forward},
-            .backward = {.min_head_size = 1,
-                         .max_head_size = 128,
-                         .features = 0,
-                         .requirements = sm90::backward_requirements,
-                         .run = sm90::backward}},
+using sm90::kSm90;
 #else
-    Backend{.id = SPANATTN_SM90,
-            .name = "sm90",
-            .why_unusable = [](spanattn_device) { return std::string("this library was built without CUDA"); }},
+constexpr Backend kSm90{.id = SPANATTN_SM90, .name = "sm90", .why_unusable = [](spanattn_device) {
+                          return std::string("this library was built without CUDA");
+                        }};
 #endif
-    Backend{.id = SPANATTN_PORTABLE,
-            .name = "portable",
-            .dtypes = ~0U,
-            .why_unusable = [](spanattn_device) { return std::string(); },
-            .forward = kAnything,
-            .backward = kAnything},
-};
+
+// In order of preference; the last serves everything.
+constexpr std::array kBackends{kSm90, kPortable};
 
 constexpr std::array kFeatureNames{
     std::pair{kBias, "bias"},
@@ -50,10 +36,11 @@ constexpr std::array kFeatureNames{
     std::pair{kSinks, "sinks"},
     std::pair{kDropout, "dropout"},
     std::pair{kDenseMask, "a dense mask"},
-    std::pair{kLongExpression, "a mask that combines more than 15 others"},
+    std::pair{kLongExpression, "a mask that combines more than 15 others, or 4 dense ones"},
     std::pair{kHugeOutput, "2^30 tiles"},
     std::pair{kDeterministic, "deterministic=True"},
     std::pair{kNoQueryHeads, "a q without heads"},
+    std::pair{kOrderedBiasGradient, "deterministic=True with the gradient of a broadcast bias or mask"},
 };
 
 // Empty if the back end has all that the call asks for.

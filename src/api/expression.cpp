@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "api/mask.hpp"
+#include "api/views.hpp"
 
 namespace spanattn::api {
 namespace {
@@ -64,15 +65,12 @@ Node combine(int kind, Node left, Node right) {
 }
 
 plan::BlockMap block_map(const spanattn_term& term) {
-  const spanattn_tensor& map = term.map;
-  const auto stride = [&](int from_end) {
-    return map.rank >= from_end && map.shape[map.rank - from_end] > 1 ? map.strides[map.rank - from_end] : 0;
-  };
+  const CellTensor map = cell_tensor(term.map);
   return {.data = static_cast<const uint8_t*>(map.data),
-          .batch_stride = stride(4),
-          .head_stride = stride(3),
-          .query_stride = stride(2),
-          .key_stride = stride(1),
+          .batch_stride = map.batch_stride,
+          .head_stride = map.head_stride,
+          .query_stride = map.query_stride,
+          .key_stride = map.key_stride,
           .block = {clamp_to(term.block_queries, 1, plan::kMaxTokens), clamp_to(term.block_keys, 1, plan::kMaxTokens)}};
 }
 
@@ -111,6 +109,9 @@ class Emitter {
                                           .count = static_cast<int>(term->q_ranges.shape[0]),
                                           .leaf = leaves_});
       }
+    } else if (!node.terms.empty() && geometry_.dense_masks.size() < plan::kMaxDenseMasks) {
+      leaf = {.kind = Leaf::Kind::kDense, .dense = static_cast<uint8_t>(geometry_.dense_masks.size())};
+      geometry_.dense_masks.push_back(cell_tensor(node.terms.front()->map));
     } else {
       geometry_.is_exact = false;
     }

@@ -197,8 +197,12 @@ int64_t CheckedMask::sequences() const {
   return is_given(mask_.cu_seqlens_q) ? mask_.cu_seqlens_q.shape[0] - 1 : extent_.batch;
 }
 
-bool CheckedMask::has_dense_term() const {
-  return std::ranges::any_of(terms_, [](const spanattn_term& term) { return term.kind == SPANATTN_DENSE; });
+std::vector<spanattn_tensor> CheckedMask::dense_masks() const {
+  std::vector<spanattn_tensor> masks;
+  for (const spanattn_term& term : terms_) {
+    if (term.kind == SPANATTN_DENSE) masks.push_back(term.map);
+  }
+  return masks;
 }
 
 plan::Geometry CheckedMask::geometry() const {

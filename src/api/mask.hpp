@@ -20,7 +20,9 @@ class CheckedMask {
   void check_values() const;
 
   [[nodiscard]] int64_t sequences() const;
-  [[nodiscard]] bool has_dense_term() const;
+  [[nodiscard]] spanattn_extent extent() const { return extent_; }
+  // In the order of their terms.
+  [[nodiscard]] std::vector<spanattn_tensor> dense_masks() const;
   [[nodiscard]] plan::Geometry geometry() const;
 
  private:

@@ -33,6 +33,14 @@ std::span<const int64_t> shape_of(const spanattn_tensor& tensor) {
   return std::span(tensor.shape).first(std::clamp(tensor.rank, 0, 4));
 }
 
+CellTensor cell_tensor(const spanattn_tensor& tensor) {
+  const auto stride = [&](int from_end) {
+    const int axis = tensor.rank - from_end;
+    return axis >= 0 && tensor.shape[axis] > 1 ? tensor.strides[axis] : 0;
+  };
+  return {tensor.data, tensor.dtype, stride(4), stride(3), stride(2), stride(1)};
+}
+
 void Argument::need_rank(int lowest, int highest, const char* layout) const {
   if (!is_given(tensor)) bad_value(name, " is absent; it must be ", layout);
   if (tensor.rank < lowest || tensor.rank > highest) {
@@ -76,8 +84,7 @@ void Argument::need_device(spanattn_device device) const {
 }
 
 void Argument::need_data() const {
-  const bool is_empty = std::ranges::any_of(shape_of(tensor), [](int64_t size) { return size == 0; });
-  if (tensor.data == nullptr && !is_empty && tensor.device.type != SPANATTN_OTHER_DEVICE) {
+  if (tensor.data == nullptr && !is_empty() && tensor.device.type != SPANATTN_OTHER_DEVICE) {
     bad_value(name, " has shape ", shape(), " but its data is null");
   }
 }

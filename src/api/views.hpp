@@ -4,27 +4,41 @@
 #include <spanattn/spanattn.h>
 
 #include <algorithm>
+#include <cstddef>
 #include <cstring>
 #include <initializer_list>
 #include <span>
 #include <string>
 
 #include "core/error.hpp"
+#include "plan/numbers.hpp"
 
 namespace spanattn::api {
 
-// Copies a struct that may come from a later header. Fields that this library lacks must be zero: none is ignored.
+// A struct's size in the first header that had it.
+template <class Struct>
+inline constexpr size_t kFirstSize = sizeof(Struct);
+template <>
+inline constexpr size_t kFirstSize<spanattn_call> = offsetof(spanattn_call, dropout_seed);
+template <>
+inline constexpr size_t kFirstSize<spanattn_gradients> = offsetof(spanattn_gradients, dbias);
+
+// Copies a struct that may come from another version's header. Fields that it lacks are zero. Those that this library
+// lacks must be zero: none is ignored.
 template <class Struct>
 Struct read_struct(const char* name, const Struct* given) {
   if (given == nullptr) bad_value(name, " is null");
-  if (given->size < sizeof(Struct)) {
+  if (given->size < kFirstSize<Struct>) {
     bad_value(name, ".size is ", given->size, "; set it to the struct's size, ", sizeof(Struct));
   }
   const std::span bytes(reinterpret_cast<const char*>(given), given->size);
-  if (!std::ranges::all_of(bytes.subspan(sizeof(Struct)), [](char byte) { return byte == 0; })) {
+  const size_t known = std::min(bytes.size(), sizeof(Struct));
+  if (!std::ranges::all_of(bytes.subspan(known), [](char byte) { return byte == 0; })) {
     bad_value(name, " sets fields that this version of spanattn does not have");
   }
-  return *given;
+  Struct copy{};
+  std::memcpy(&copy, given, known);
+  return copy;
 }
 
 inline bool is_given(const spanattn_tensor& tensor) { return tensor.dtype != SPANATTN_ABSENT; }
@@ -33,6 +47,8 @@ const char* dtype_name(int dtype);
 std::string device_name(spanattn_device device);
 std::string shape_text(std::span<const int64_t> shape);
 std::span<const int64_t> shape_of(const spanattn_tensor& tensor);
+// Its axes are the last of [batch, heads, queries, keys].
+CellTensor cell_tensor(const spanattn_tensor& tensor);
 
 // A tensor with the name by which its caller knows it. Each check throws a message that starts with that name.
 struct Argument {
@@ -48,6 +64,7 @@ struct Argument {
   void need_device(spanattn_device device) const;
   void need_data() const;
 
+  [[nodiscard]] bool is_empty() const { return std::ranges::count(shape_of(tensor), 0) > 0; }
   [[nodiscard]] int64_t from_end(int axis) const { return tensor.shape[tensor.rank - axis]; }
   [[nodiscard]] std::string shape() const { return shape_text(shape_of(tensor)); }
 };

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <numbers>
 
+#include "core/options.hpp"
 #include "plan/geometry.hpp"
 
 namespace spanattn {
@@ -56,21 +57,22 @@ struct Scale {
   float base2 = 1;    // natural * log2(e)
 };
 
-// A tensor that the call lacks has null data. lse and dlse have vectors of size 1.
+// A tensor that the call lacks has null data. lse and dlse have vectors of size 1. A backward problem without lse_parts
+// may have an out and lse that are merged over more keys than it has.
 struct Problem {
   bool is_backward = false;
+  bool is_deterministic = false;
+  bool accumulates = false;  // adds to every gradient, and all are float32
   TokenTensor q, k, v, out, lse, lse_parts;
-  TokenTensor dout, dlse, dq, dk, dv;
+  TokenTensor dout, dlse;
+  TokenTensor dq, dk, dv;   // each in q's dtype or float32
+  float* dsinks = nullptr;  // contiguous, as many as the sinks
   Scale scale;
+  ScoreOptions options;
   plan::Geometry geometry;  // transposed for the backward pass
   spanattn_device device{};
   void* stream = nullptr;
-};
-
-// What a back end needs from the caller to run a problem.
-struct Requirements {
-  plan::TileShape tile;
-  size_t workspace_bytes = 0;
+  int threads = 0;  // on the host; 0 leaves it to OpenMP
 };
 
 }  // namespace spanattn

@@ -66,6 +66,29 @@ __global__ void bin_spans(const __grid_constant__ Plan plan, int parts) {
   if (id < plan.span_count) plan::bin_span(plan, static_cast<int>(id), {static_cast<int>(threadIdx.x % parts), parts});
 }
 
+// A warp a square. Its lanes lie along the axis that is the closer in memory, and each reads a line across them.
+__global__ void pack_dense(CellTensor mask, plan::DenseBits bits, bool lanes_are_keys, int* masks_add) {
+  const int64_t index = grid_thread() / kWarpSize;
+  if (index >= bits.square_count()) return;
+  const int lane = WarpTeam::rank();
+  const plan::DenseSquare square = plan::DenseSquare::at(bits, index, lanes_are_keys);
+  const plan::DenseLine line = square.read(mask, bits, lane, !lanes_are_keys);
+  const uint32_t state = WarpTeam::or_all(line.state());
+  uint32_t row = line.shown;
+  if (lanes_are_keys && WarpTeam::any(row != 0) && WarpTeam::any(row != ~0U)) {
+    for (int bit = 0; bit < kWarpSize; ++bit) {
+      const uint32_t cells = WarpTeam::ballot((line.shown >> bit & 1) != 0);
+      if (bit == lane) row = cells;
+    }
+  }
+  if (const int query = square.row * kWarpSize + lane; query < bits.queries)
+    bits.word(square.plane, query, square.word) = row;
+  const bool adds = WarpTeam::any(line.adds);
+  if (lane != 0) return;
+  bits.square(square.plane, square.row, square.word) = static_cast<uint8_t>(state);
+  if (adds && *masks_add == 0) *masks_add = 1;
+}
+
 __global__ void plan_rows(const __grid_constant__ Plan plan, plan::Band band,
                           const __grid_constant__ plan::Pattern pattern) {
   WarpTeam team;
@@ -103,6 +126,15 @@ void plan_on_device(const Problem& problem, const Plan& plan) {
   if (plan.bin_count > 0) {
     scan_bins<<<1, kTeamThreads, 0, stream>>>(plan);
     bin_spans<<<blocks_for(int64_t{plan.span_count} * parts), kGridThreads, 0, stream>>>(plan, parts);
+  }
+
+  if (plan.masks_add != nullptr) check(cudaMemsetAsync(plan.masks_add, 0, sizeof(int), stream), "clearing a plan");
+  for (size_t n = 0; n < geometry.dense_masks.size(); ++n) {
+    const CellTensor& mask = geometry.dense_masks[n];
+    const int64_t squares = plan.dense[n].square_count();
+    if (squares == 0) continue;
+    pack_dense<<<blocks_for(squares * kWarpSize), kGridThreads, 0, stream>>>(
+        mask, plan.dense[n], std::abs(mask.key_stride) <= std::abs(mask.query_stride), plan.masks_add);
   }
 
   if (const int64_t rows = plan.pattern_heads * plan.pattern_rows; rows > 0) {

@@ -51,6 +51,7 @@ class PatternCells {
   SPANATTN_HD CellBits visible(const Plan& plan, const Pattern& pattern, Team& warp) const {
     return pattern.evaluate([&](const Leaf& leaf, int index) {
       if (leaf.kind == Leaf::Kind::kBlocks) return of(leaf.blocks);
+      if (leaf.kind == Leaf::Kind::kDense) return of(plan.dense[leaf.dense]);
       if (leaf.kind == Leaf::Kind::kSpans) return of(plan, tile_.spans, index, warp);
       return of(leaf.band.within(item_.sequence));
     });
@@ -77,6 +78,19 @@ class PatternCells {
       if (first[block * map.key_stride] != 0) bits.rows[0] |= columns;
       if (second[block * map.key_stride] != 0) bits.rows[1] |= columns;
       key = next;
+    }
+    return bits;
+  }
+
+  [[nodiscard]] SPANATTN_HD CellBits of(const DenseBits& dense) const {
+    // Of 32 cells the lane has two in each byte; the product gathers those in its top byte.
+    const auto own_cells = [&](uint32_t cells) { return (cells >> 2 * (lane_ % 4) & 0x03030303U) * 0x01041040U >> 24; };
+    const int64_t plane = dense.plane(item_.sequence.batch, item_.head);
+    CellBits bits;
+    for (int column = 0; column < tile_.columns.end; column += kSquareSide) {
+      const int key = keys_.begin - tile_.columns.begin + column;
+      bits.rows[0] |= own_cells(dense.cells_from(plane, rows_[0], key)) << column / 4;
+      bits.rows[1] |= own_cells(dense.cells_from(plane, rows_[1], key)) << column / 4;
     }
     return bits;
   }

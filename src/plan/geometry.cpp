@@ -21,6 +21,7 @@ Geometry Geometry::transposed() const {
     std::swap(leaf.blocks.block.queries, leaf.blocks.block.keys);
   }
   for (SpanSource& source : result.span_sources) source.is_transposed = !source.is_transposed;
+  for (CellTensor& mask : result.dense_masks) mask = mask.transposed();
   return result;
 }
 

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "plan/numbers.hpp"
 #include "plan/region.hpp"
 
 namespace spanattn::plan {
@@ -24,6 +25,7 @@ struct Sequence {
   int batch = 0;
   Interval queries;
   Interval keys;
+  int index = 0;  // its batch row, or its place among the packed sequences
 };
 
 // Bounds on j - i inside each sequence, measured from the diagonals through two of its corners.
@@ -61,14 +63,18 @@ struct BlockMap {
   }
 };
 
+inline constexpr int kMaxDenseMasks = 4;
+
 struct Leaf {
   enum class Kind : uint8_t {
     kBand,
     kSpans,  // the spans that carry this leaf's index
     kBlocks,
+    kDense,
     kOpaque,  // nothing is known: every tile is partial
   };
   Kind kind = Kind::kOpaque;
+  uint8_t dense = 0;  // which of the geometry's dense masks
   Band band;
   BlockMap blocks;
 };
@@ -135,6 +141,7 @@ struct Geometry {
   Band band;
   Pattern pattern;
   std::vector<SpanSource> span_sources;
+  std::vector<CellTensor> dense_masks;
   bool is_exact = true;  // false if an opaque leaf stands in for part of the mask
 
   // The same cells with queries and keys exchanged: what a pass that owns key tiles plans.

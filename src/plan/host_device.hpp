@@ -10,6 +10,12 @@
 #define SPANATTN_HD inline
 #endif
 
+#ifdef __CUDA_ARCH__
+#define SPANATTN_UNROLL _Pragma("unroll")
+#else
+#define SPANATTN_UNROLL
+#endif
+
 namespace spanattn {
 
 template <class T>

@@ -6,6 +6,26 @@
 #include "plan/work.hpp"
 
 namespace spanattn::plan {
+namespace {
+
+// Returns whether the mask shows a cell that is not zero.
+bool pack_dense(const CellTensor& mask, const DenseBits& bits) {
+  bool adds = false;
+  for (int64_t index = 0; index < bits.square_count(); ++index) {
+    const DenseSquare square = DenseSquare::at(bits, index, true);
+    uint8_t state = 0;
+    for (int line = 0; line < std::min(kSquareSide, bits.queries - square.row * kSquareSide); ++line) {
+      const DenseLine cells = square.read(mask, bits, line, true);
+      bits.word(square.plane, square.row * kSquareSide + line, square.word) = cells.shown;
+      state |= cells.state();
+      adds = adds || cells.adds;
+    }
+    bits.square(square.plane, square.row, square.word) = state;
+  }
+  return adds;
+}
+
+}  // namespace
 
 void plan_on_host(const Geometry& geometry, const Plan& plan) {
   SoloTeam team;
@@ -18,6 +38,11 @@ void plan_on_host(const Geometry& geometry, const Plan& plan) {
   }
   scan_bins(plan, team);
   for (id = 0; id < plan.span_count; ++id) bin_span(plan, id, {});
+
+  if (plan.masks_add != nullptr) *plan.masks_add = 0;
+  for (size_t n = 0; n < geometry.dense_masks.size(); ++n) {
+    if (pack_dense(geometry.dense_masks[n], plan.dense[n])) *plan.masks_add = 1;
+  }
 
   const int64_t rows = plan.pattern_heads * plan.pattern_rows;
   for (int64_t row = 0; row < rows; ++row) plan_row(plan, geometry.band, geometry.pattern, row, team);

@@ -17,6 +17,17 @@ uint32_t guess_list_capacity(int64_t spans, int64_t bins) {
   return static_cast<uint32_t>(std::min({spans * bins, guess, (int64_t{UINT32_MAX} - spans) / 2}));
 }
 
+DenseBits take_bits(const Geometry& geometry, const CellTensor& mask, Arena& arena) {
+  const auto distinct = [](int size, int64_t stride) { return stride == 0 ? std::min(size, 1) : size; };
+  DenseBits bits{.batch = distinct(geometry.batch.rows, mask.batch_stride),
+                 .heads = distinct(geometry.heads, mask.head_stride),
+                 .queries = distinct(geometry.batch.queries, mask.query_stride),
+                 .keys = distinct(geometry.batch.keys, mask.key_stride)};
+  bits.words = arena.take<uint32_t>(bits.planes() * bits.key_words() * bits.queries);
+  bits.squares = arena.take<uint8_t>(bits.square_count());
+  return bits;
+}
+
 }  // namespace
 
 Plan::Plan(const Geometry& geometry, TileShape tile, void* memory) : batch(geometry.batch), tile(tile) {
@@ -33,17 +44,25 @@ Plan::Plan(const Geometry& geometry, TileShape tile, void* memory) : batch(geome
   if (!geometry.pattern.empty()) {
     const std::span leaves(geometry.pattern.leaves, geometry.pattern.leaf_count());
     const auto any_leaf = [&](auto test) { return std::ranges::any_of(leaves, test); };
-    pattern_heads = any_leaf([](const Leaf& leaf) { return leaf.blocks.head_stride != 0; }) ? geometry.heads : 1;
-    shares_batch_rows = batch.is_uniform() && !any_leaf([](const Leaf& leaf) { return leaf.blocks.batch_stride != 0; });
+    const auto any_map = [&](auto test) {
+      return any_leaf([&](const Leaf& leaf) { return test(leaf.blocks); }) ||
+             std::ranges::any_of(geometry.dense_masks, test);
+    };
+    pattern_heads = any_map([](const auto& map) { return map.head_stride != 0; }) ? geometry.heads : 1;
+    shares_batch_rows = batch.is_uniform() && !any_map([](const auto& map) { return map.batch_stride != 0; });
     pattern_rows = shares_batch_rows ? query_tiles : max_rows;
     strips_per_row = ceil_div(ceil_div(batch.keys, tile.keys), kTilesPerWord);
-    if (!any_leaf([](const Leaf& leaf) { return leaf.kind == Leaf::Kind::kBlocks; })) {
+    if (geometry.dense_masks.empty() && !any_leaf([](const Leaf& leaf) { return leaf.kind == Leaf::Kind::kBlocks; })) {
       strips_per_row = std::min(strips_per_row, kGuessedStrips);
     }
     rows = arena.take<Row>(pattern_heads * pattern_rows);
     row_order = arena.take<int>(pattern_heads * pattern_rows);
     strips = arena.take<Strip>(pattern_heads * pattern_rows * strips_per_row);
   }
+
+  for (size_t n = 0; n < geometry.dense_masks.size(); ++n)
+    dense[n] = take_bits(geometry, geometry.dense_masks[n], arena);
+  if (!geometry.dense_masks.empty()) masks_add = arena.take<int>(1);
 
   for (const SpanSource& source : geometry.span_sources) span_count += source.count;
   if (span_count > kShortList) {

@@ -6,6 +6,7 @@
 
 #include <cstddef>
 
+#include "plan/dense.hpp"
 #include "plan/geometry.hpp"
 
 namespace spanattn::plan {
@@ -82,6 +83,9 @@ struct Plan {
   // A bin lists the spans that touch tile.queries rows of the token axis. None if all spans make a short list.
   int bin_count = 0;
   uint64_t* bin_ends = nullptr;  // one more entry counts the ids that strips have taken
+
+  DenseBits dense[kMaxDenseMasks];
+  int* masks_add = nullptr;  // whether a dense mask shows a cell that is not zero; null without dense masks
 
   [[nodiscard]] SPANATTN_HD int64_t row_index(const Segment& segment, int head) const {
     return (pattern_heads > 1 ? head * pattern_rows : 0) + (shares_batch_rows ? 0 : segment.first_row);

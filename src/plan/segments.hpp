@@ -44,6 +44,7 @@ SPANATTN_HD void read_packed(const Plan& plan, Team& team) {
       sequences[s + 1] = {0, {q, batch.queries}, {}};
     } else {
       sequences[s + 1].batch = 0;
+      sequences[s + 1].index = static_cast<int>(s);
       sequences[s + 1].queries.begin = q;
       sequences[s + 1].keys.begin = k;
     }
@@ -56,7 +57,7 @@ SPANATTN_HD void read_padded(const Plan& plan, Team& team) {
   for (int b = team.rank(); b < batch.rows; b += team.size()) {
     const int queries = batch.q_bounds ? clamp_to(batch.q_bounds[b], 0, batch.queries) : batch.queries;
     const int keys = batch.k_bounds ? clamp_to(batch.k_bounds[b], 0, batch.keys) : batch.keys;
-    plan.unsorted_sequences[b] = {b, {0, queries}, {0, keys}};
+    plan.unsorted_sequences[b] = {b, {0, queries}, {0, keys}, b};
     plan.unsorted_sequences[batch.rows + b] = {b, {queries, batch.queries}, {}};
   }
 }
@@ -98,7 +99,7 @@ SPANATTN_HD Segment segment_of(const Plan& plan, int row) {
   if (batch.is_uniform()) {
     const int tiles = ceil_div(batch.queries, plan.tile.queries);
     const int b = row / tiles;
-    return {{b, {0, batch.queries}, {0, batch.keys}}, b * tiles};
+    return {{b, {0, batch.queries}, {0, batch.keys}, b}, b * tiles};
   }
   int low = 0;
   for (int high = plan.segment_count; high - low > 1;) {

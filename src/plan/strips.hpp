@@ -108,7 +108,9 @@ class RowPlanner {
     } else {
       const int tiles = lesser(kTilesPerWord, grid_.count() - word * kTilesPerWord);
       for (int bit = team_.rank(); bit < tiles; bit += team_.size()) {
-        mine = mine | coverage(leaf.blocks, grid_.keys_of(word * kTilesPerWord + bit), 1U << bit);
+        const Interval keys = grid_.keys_of(word * kTilesPerWord + bit);
+        mine = mine | (leaf.kind == Leaf::Kind::kDense ? coverage(plan_.dense[leaf.dense], keys, 1U << bit)
+                                                       : coverage(leaf.blocks, keys, 1U << bit));
       }
     }
     return {team_.or_all(mine.touched), team_.or_all(mine.full)};
@@ -127,6 +129,15 @@ class RowPlanner {
       }
     }
     return cover;
+  }
+
+  [[nodiscard]] SPANATTN_HD Coverage coverage(const DenseBits& bits, Interval keys, uint32_t bit) const {
+    const int64_t plane = bits.plane(sequence_.batch, head_);
+    uint32_t state = 0;
+    for (int i = rows_.begin / kSquareSide; i <= (rows_.end - 1) / kSquareSide; ++i) {
+      for (int j = keys.begin / kSquareSide; j <= (keys.end - 1) / kSquareSide; ++j) state |= bits.square(plane, i, j);
+    }
+    return {(state & DenseBits::kShowsCells) != 0 ? bit : 0, (state & DenseBits::kIsPartial) != 0 ? 0 : bit};
   }
 
   // Narrows the row's spans to those that touch `keys`, so that the kernel tests few.

@@ -105,6 +105,14 @@ TEST_F(Call, OfTheBackwardPassNeedsTheForwardResultsAndWholeGradients) {
   expect_refusal(SPANATTN_BAD_VALUE, "dk has shape [2, 7, 4, 8]");
 }
 
+TEST_F(Call, MayComeFromTheFirstHeader) {
+  valid.size = offsetof(spanattn_call, dropout_seed);
+  valid.threads = -1;  // lies past its end
+  EXPECT_NO_THROW(prepare(valid));
+  valid.size = sizeof(valid);
+  expect_refusal(SPANATTN_BAD_VALUE, "threads is -1");
+}
+
 TEST_F(Call, NeedsItsSize) {
   valid.size = 0;
   expect_refusal(SPANATTN_BAD_VALUE, "call.size is 0");

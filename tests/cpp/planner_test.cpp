@@ -126,6 +126,8 @@ TEST(Planner, Combinations) { expect_exact_for_seeds(360, {.leaves = 3, .max_spa
 TEST(Planner, TheLongestExpressions) {
   expect_exact_for_seeds(108, {.max_tokens = 200, .leaves = plan::Pattern::kMaxLeaves});
 }
+TEST(Planner, DenseMasks) { expect_exact_for_seeds(180, {.leaves = 0, .dense_masks = 1}); }
+TEST(Planner, DenseMasksAmongOthers) { expect_exact_for_seeds(72, {.leaves = 2, .dense_masks = plan::kMaxDenseMasks}); }
 TEST(Planner, GarbageIsClamped) { expect_exact_for_seeds(360, {.leaves = 2, .max_spans = 40, .with_garbage = true}); }
 
 TEST(Planner, StaysExactWhenSpanListsOverflow) {
@@ -153,6 +155,22 @@ TEST(Planner, VisitsOnlyTilesThatSpansTouch) {
       });
     }
   }
+}
+
+TEST(Planner, SortsADenseMasksTilesIntoHiddenOpenAndPartial) {
+  constexpr int kTokens = 256;
+  std::vector<float> values(kTokens * kTokens);
+  std::array expression{terms::of_kind(SPANATTN_DENSE)};
+  expression[0].map = tensor(values.data(), SPANATTN_FLOAT32, {kTokens, kTokens});
+  const spanattn_mask dense = mask(expression);
+  const Geometry geometry = api::CheckedMask(&dense, {1, kTokens, kTokens, 1}).geometry();
+  for (int i = 0; i < 128; ++i) std::fill_n(&values[i * kTokens + 128], 128, -INFINITY);
+  EXPECT_EQ(plan::count_tiles(geometry, {128, 128}).full, 3);
+  EXPECT_EQ(plan::count_tiles(geometry, {128, 128}).partial, 0);
+  EXPECT_EQ(*HostPlan(geometry, {128, 128}).get().masks_add, 0);
+  values.back() = 0.5F;
+  EXPECT_EQ(plan::count_tiles(geometry, {128, 128}).partial, 1);
+  EXPECT_EQ(*HostPlan(geometry, {128, 128}).get().masks_add, 1);
 }
 
 TEST(Planner, HandsOutLongerTilesFirst) {

@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cfloat>
+#include <cmath>
 #include <deque>
 #include <random>
 #include <vector>
@@ -17,6 +19,7 @@ struct Recipe {
   int max_tokens = 300;
   int leaves = 1;
   int max_spans = 8;
+  int dense_masks = 0;  // on top of the leaves
   bool only_spans = false;
   bool with_garbage = false;  // values outside the tensors, as the device may hold
   Layout layout = Layout::kUniform;
@@ -40,6 +43,10 @@ class RandomMask {
       terms_.push_back(adds_leaf ? random_leaf() : pick(0, 2) == 0 ? terms::both() : terms::either());
       leaves += adds_leaf ? 1 : 0;
       operands += adds_leaf ? 1 : -1;
+    }
+    for (int n = 0; n < recipe.dense_masks; ++n) {
+      terms_.push_back(random_dense());
+      if (terms_.size() > 1) terms_.push_back(terms::both());
     }
     mask_.terms = terms_.data();
     mask_.term_count = static_cast<int32_t>(terms_.size());
@@ -66,6 +73,12 @@ class RandomMask {
         const int64_t plane = batch % term.map.shape[0] * strides[0] + head % term.map.shape[1] * strides[1];
         keeps = static_cast<const uint8_t*>(
                     term.map.data)[plane + i / term.block_queries * strides[2] + j / term.block_keys] != 0;
+      } else if (term.kind == SPANATTN_DENSE) {
+        const std::array<int64_t, 4> at{batch, head, i, j};
+        int64_t offset = 0;
+        for (int axis = 0; axis < 4; ++axis) offset += at[axis] % term.map.shape[axis] * term.map.strides[axis];
+        keeps = term.map.dtype == SPANATTN_BOOL ? static_cast<const uint8_t*>(term.map.data)[offset] != 0
+                                                : static_cast<const float*>(term.map.data)[offset] > -FLT_MAX;
       } else {
         keeps = in_spans(term, i, j);
       }
@@ -135,6 +148,31 @@ class RandomMask {
     return terms::blocks(tensor(keep.data(), SPANATTN_BOOL, {shape[0], shape[1], shape[2], shape[3]}), queries, keys);
   }
 
+  // Patches that are hidden, open or speckled, with any axes shared, and either of the last two the inner one.
+  spanattn_term random_dense() {
+    const auto or_one = [&](int64_t size) { return pick(0, 3) == 0 ? 1 : size; };
+    const int64_t queries = or_one(extent_.queries);
+    const int64_t keys = or_one(extent_.keys);
+    spanattn_term term = terms::of_kind(SPANATTN_DENSE);
+    term.map = tensor(nullptr, SPANATTN_BOOL, {or_one(extent_.batch), or_one(extent_.heads), queries, keys});
+    if (pick(0, 1) == 0) std::ranges::copy(std::array<int64_t, 2>{1, queries}, term.map.strides + 2);
+
+    std::vector<uint8_t>& shown = maps_.emplace_back(term.map.shape[0] * term.map.strides[0]);
+    const int64_t side = pick(20, 150);
+    for (int64_t n = 0; n < std::ssize(shown); ++n) {
+      const int64_t patch =
+          n / (queries * keys) + n / term.map.strides[2] % queries / side + n / term.map.strides[3] % keys / side;
+      shown[n] = static_cast<uint8_t>(patch % 3 == 2 ? pick(0, 1) : patch % 3);
+    }
+    term.map.data = shown.data();
+    if (pick(0, 1) == 0) return term;
+    std::vector<float>& values = addends_.emplace_back();
+    for (const uint8_t cell : shown) values.push_back(cell != 0 ? 0 : pick(0, 1) == 0 ? -FLT_MAX : -INFINITY);
+    term.map.data = values.data();
+    term.map.dtype = SPANATTN_FLOAT32;
+    return term;
+  }
+
   Values& kinds(int64_t count) {
     Values& values = integers_.emplace_back(count);
     for (int64_t& value : values) value = recipe_.with_garbage ? pick(-9, 9) : pick(0, 1) * pick(0, 3);
@@ -181,6 +219,7 @@ class RandomMask {
   std::vector<spanattn_term> terms_;
   std::deque<Values> integers_;
   std::deque<std::vector<uint8_t>> maps_;
+  std::deque<std::vector<float>> addends_;
 };
 
 }  // namespace spanattn::testing

@@ -40,7 +40,13 @@ class Mask(Structure):
 
 
 class Gradients(Structure):
-    _fields_ = (("size", c_uint32), *((name, View) for name in ("dout", "dlse", "dq", "dk", "dv")))
+    _fields_ = (
+        ("size", c_uint32),
+        *((name, View) for name in ("dout", "dlse", "dq", "dk", "dv", "dbias", "dsinks")),
+        ("dmasks", POINTER(View)),
+        ("dmask_count", c_int32),
+        ("accumulate", c_int32),
+    )
 
 
 class Call(Structure):
@@ -58,6 +64,8 @@ class Call(Structure):
         ("plan_bytes", c_size_t),
         ("workspace", c_void_p),
         ("workspace_bytes", c_size_t),
+        ("dropout_seed", View),
+        ("threads", c_int64),
     )
 
 

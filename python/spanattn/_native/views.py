@@ -50,6 +50,15 @@ def set_view(struct: Structure, field: str, tensor: Tensor) -> None:
     _pack_view(struct, _OFFSETS[field], tensor.data_ptr(), tail)
 
 
+def view_of(tensor: Tensor) -> abi.View:
+    """For a view that is no struct's field. The caller keeps `tensor` alive."""
+    view = abi.View()
+    _pack_view(
+        view, 0, tensor.data_ptr(), _view_tail(_DTYPES[tensor.dtype], tensor.device, tensor.shape, tensor.stride())
+    )
+    return view
+
+
 @lru_cache(maxsize=1024)
 def _view_tail(dtype: int, device: torch.device, shape: torch.Size, strides: tuple[int, ...]) -> bytes:
     """All of a view but its pointer. Of a tensor with too many dimensions the library needs only their number."""

@@ -39,25 +39,32 @@ def backward(
     bias_grad: bool,
     sinks_grad: bool,
     dense_grads: Sequence[bool],
+    merged: tuple[Tensor, Tensor] | None = None,
+    keep_wide: bool = False,
 ) -> Gradients:
     """The gradients of any back end's forward pass.
 
     It needs neither `out` nor `lse`. A tile holds whole rows, so it finds both sums again for the price of a reduction,
-    free of the rounding that would spoil the gradients of peaked or huge scores.
+    free of the rounding that would spoil the gradients of peaked or huge scores. `merged` is an `out` and `lse` over
+    more keys than these, to use in their place. With `keep_wide`, dq, dk and dv stay in the dtype of the sums.
     """
     tiling, scale = Tiling(q, v, geometry, options), scale_of(q, options)
     dense_masks = [term.tensors[0] for term in geometry.program if term.kind == DENSE]
     wanted = zip([options.bias, *dense_masks], [bias_grad, *dense_grads], strict=True)
     biases = [bias if needed else None for bias, needed in wanted]
 
-    dq = q.new_zeros(q.shape)
+    dq = q.new_zeros(q.shape, dtype=tiling.dtype if keep_wide else q.dtype)
     dk, dv = (tensor.new_zeros(tensor.shape, dtype=tiling.dtype) for tensor in (k, v))
     dbiases = [None if bias is None else bias.new_zeros(bias.shape, dtype=tiling.dtype) for bias in biases]
     dsink = q.new_zeros(q.shape[2], dtype=tiling.dtype)
 
     for tile in tiling:
         tile_q, tile_k = tile.load_queries(q).mul_(scale), tile.load_keys(k)
-        weights, softcap_slope, _, keyless, sink_weight = softmax(tile, tile_q, tile_k, options, with_slope=True)
+        weights, softcap_slope, lse, keyless, sink_weight = softmax(tile, tile_q, tile_k, options, with_slope=True)
+        if merged is not None:
+            share = (lse - tile.queries_of(merged[1].unsqueeze(3))).exp_().masked_fill_(keyless, 0)
+            zero_hidden(tile, weights.mul_(share))
+            sink_weight = None if sink_weight is None else sink_weight * share
         dropped = dropped_cells(tile, options)
         # A query without keys may hold anything, and so may the gradients of its results.
         tile_q.masked_fill_(keyless, 0)
@@ -66,7 +73,7 @@ def backward(
 
         # dscores = weights * (dweights - sum(weights * dweights) + dlse)
         dscores = zero_hidden(tile, drop(tile.dot(tile_dout, tile.load_keys(v)), dropped, options).mul_(weights))
-        row_term = dscores.sum(3, keepdim=True).neg_()
+        row_term = (dscores if merged is None else tile.load_queries(merged[0]) * tile_dout).sum(3, keepdim=True).neg_()
         if dlse is not None:
             row_term += tile.queries_of(dlse.unsqueeze(3))
         zero_hidden(tile, dscores.addcmul_(weights, row_term.masked_fill_(keyless, 0)))
@@ -88,7 +95,7 @@ def backward(
         for bias, total in zip(biases, dbiases, strict=True)
     )
     dsinks = _share_among(options.sinks, dsink) if sinks_grad and options.sinks is not None else None
-    return Gradients(dq, dk.to(k.dtype), dv.to(v.dtype), dbias, dsinks, ddense)
+    return Gradients(dq, dk.to(dq.dtype), dv.to(dq.dtype), dbias, dsinks, ddense)
 
 
 def _share_among(sinks: Tensor, dsink: Tensor) -> Tensor:

@@ -3,8 +3,8 @@
 
 #include <string>
 
-#include "core/problem.hpp"
-#include "plan/plan.hpp"
+#include "core/backend.hpp"
+#include "cuda/planner.hpp"
 
 namespace spanattn::sm90 {
 
@@ -15,5 +15,21 @@ void forward(const Problem& problem, const plan::Plan& plan, void* workspace);
 
 Requirements backward_requirements(const Problem& problem);
 void backward(const Problem& problem, const plan::Plan& plan, void* workspace);
+
+inline constexpr Backend kSm90{.id = SPANATTN_SM90,
+                               .name = "sm90",
+                               .dtypes = 1U << SPANATTN_BFLOAT16 | 1U << SPANATTN_FLOAT16,
+                               .why_unusable = why_unusable,
+                               .plan = cuda::plan_on_device,
+                               .forward = {.min_head_size = 1,
+                                           .max_head_size = 256,
+                                           .features = kDeterministic | kNoQueryHeads,
+                                           .requirements = forward_requirements,
+                                           .run = forward},
+                               .backward = {.min_head_size = 1,
+                                            .max_head_size = 128,
+                                            .features = 0,
+                                            .requirements = backward_requirements,
+                                            .run = backward}};
 
 }  // namespace spanattn::sm90

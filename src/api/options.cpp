@@ -1,0 +1,139 @@
+#include "api/options.hpp"
+
+#include <cmath>
+
+#include "api/views.hpp"
+#include "core/backend.hpp"
+
+namespace spanattn::api {
+namespace {
+
+unsigned when(bool is_used, Feature feature) { return is_used ? unsigned{feature} : 0U; }
+
+// [heads], or a matrix of such rows.
+HeadTable check_per_head(Argument argument, const Problem& problem, const char* layout) {
+  argument.need_floating();
+  argument.need_rank(1, 2, layout);
+  argument.need_device(problem.device);
+  argument.need_data();
+  const int64_t rows = argument.tensor.rank == 2 ? argument.tensor.shape[0] : 1;
+  if (argument.from_end(1) != problem.q.heads || rows > INT32_MAX) {
+    bad_value(argument.name, " has shape ", argument.shape(), "; it must be ", layout, " with ", problem.q.heads,
+              " heads");
+  }
+  const CellTensor cells = cell_tensor(argument.tensor);
+  return {cells.data, cells.dtype, static_cast<int>(rows), cells.query_stride, cells.key_stride};
+}
+
+Dropout check_dropout(const spanattn_call& call, spanattn_device device) {
+  if (std::isnan(call.dropout_p) || call.dropout_p < 0 || call.dropout_p >= 1) {
+    bad_value("dropout_p is ", call.dropout_p, "; it must be at least 0 and below 1");
+  }
+  if (is_given(call.dropout_seed)) {
+    const Argument seed{"dropout_seed", call.dropout_seed};
+    seed.need_dtype({SPANATTN_INT64});
+    seed.need_shape(std::initializer_list<int64_t>{1}, "one number");
+    seed.need_device(device);
+    seed.need_data();
+  }
+  return {static_cast<const int64_t*>(call.dropout_seed.data),
+          static_cast<uint32_t>(std::nearbyint(call.dropout_p * 0x1p16)), static_cast<float>(1 / (1 - call.dropout_p))};
+}
+
+// Returns its size.
+int64_t check_float32_gradient(Argument gradient, const spanattn_tensor& tensor, spanattn_device device) {
+  if (!is_given(tensor) || tensor.dtype == SPANATTN_BOOL) {
+    bad_value(gradient.name, " is given, but its tensor is ", dtype_name(tensor.dtype));
+  }
+  gradient.need_shape(shape_of(tensor), "its tensor's shape");
+  gradient.need_dtype({SPANATTN_FLOAT32});
+  gradient.need_device(device);
+  gradient.need_data();
+  if (gradient.is_empty()) return 0;
+  int64_t size = 1;
+  for (int axis = tensor.rank - 1; axis >= 0; size *= tensor.shape[axis--]) {
+    if (tensor.shape[axis] > 1 && gradient.tensor.strides[axis] != size)
+      bad_value(gradient.name, " must be contiguous");
+  }
+  return size;
+}
+
+}  // namespace
+
+unsigned check_options(const spanattn_call& call, const CheckedMask& mask, Problem& problem) {
+  ScoreOptions& options = problem.options;
+  if (call.has_scale != 0 && !std::isfinite(call.scale)) bad_value("scale is ", call.scale, "; it must be finite");
+  problem.scale = Scale(call.has_scale != 0 ? call.scale : 1 / std::sqrt(std::max(problem.q.size, 1)));
+  if (std::isnan(call.softcap) || call.softcap < 0 || call.softcap > FLT_MAX) {
+    bad_value("softcap is ", call.softcap, "; it must be positive and finite in float32, or 0 for none");
+  }
+  // Its reciprocal must be finite too.
+  if (call.softcap > 0) options.softcap = std::max(static_cast<float>(call.softcap), FLT_MIN);
+  options.dropout = check_dropout(call, problem.device);
+  if (call.threads < 0) bad_value("threads is ", call.threads, "; it must not be negative");
+  problem.threads = clamp_to(call.threads, 0, INT32_MAX);
+  problem.is_deterministic = call.deterministic != 0;
+
+  if (is_given(call.bias)) {
+    const Argument bias{"bias", call.bias};
+    bias.need_floating();
+    bias.need_broadcast_to_scores(mask.extent());
+    bias.need_device(problem.device);
+    bias.need_data();
+    options.addends[options.addend_count++] = {cell_tensor(call.bias)};
+  }
+  const std::vector dense_masks = mask.dense_masks();
+  for (const spanattn_tensor& dense : dense_masks) {
+    if (dense.dtype != SPANATTN_BOOL && problem.geometry.is_exact)
+      options.addends[options.addend_count++] = {.values = cell_tensor(dense), .is_mask = true};
+  }
+  if (is_given(call.alibi_slopes)) {
+    options.alibi_slopes =
+        check_per_head({"alibi_slopes", call.alibi_slopes}, problem, "[heads] or [sequences, heads]");
+    if (const int rows = options.alibi_slopes.rows; rows != 1 && rows != mask.sequences()) {
+      bad_value("alibi_slopes has ", rows, " rows; it must have one for each of the ", mask.sequences(), " sequences");
+    }
+  }
+  if (is_given(call.sinks)) options.sinks = check_per_head({"sinks", call.sinks}, problem, "[heads] or [n, heads]");
+
+  return when(is_given(call.bias), kBias) | when(call.softcap > 0, kSoftcap) |
+         when(is_given(call.alibi_slopes), kAlibi) | when(is_given(call.sinks), kSinks) |
+         when(call.dropout_p > 0, kDropout) | when(problem.is_deterministic, kDeterministic) |
+         when(!dense_masks.empty(), kDenseMask) | when(!problem.geometry.is_exact, kLongExpression) |
+         when(problem.q.heads < problem.k.heads, kNoQueryHeads);
+}
+
+unsigned check_option_gradients(const spanattn_call& call, const spanattn_gradients& gradients, const CheckedMask& mask,
+                                Problem& problem) {
+  const spanattn_extent extent = mask.extent();
+  bool sums_cells = false;
+  int addend = 0;
+  const auto take = [&](Argument gradient, const spanattn_tensor& tensor) {
+    if (is_given(gradient.tensor)) {
+      const int64_t size = check_float32_gradient(gradient, tensor, problem.device);
+      sums_cells =
+          sums_cells || size / std::max<int64_t>(extent.heads, 1) < extent.batch * extent.queries * extent.keys;
+      if (addend < problem.options.addend_count) {
+        problem.options.addends[addend].gradient = cell_tensor(gradient.tensor);
+        problem.options.addends[addend].gradient_size = size;
+      }
+    }
+    addend += is_given(tensor) && tensor.dtype != SPANATTN_BOOL ? 1 : 0;
+  };
+  take({"dbias", gradients.dbias}, call.bias);
+
+  const std::vector dense_masks = mask.dense_masks();
+  if (gradients.dmask_count != 0 && (gradients.dmask_count != std::ssize(dense_masks) || gradients.dmasks == nullptr)) {
+    bad_value("dmasks has ", gradients.dmasks == nullptr ? 0 : gradients.dmask_count,
+              " tensors; it must have one for each of the mask's ", dense_masks.size(), " dense terms");
+  }
+  for (int n = 0; n < gradients.dmask_count; ++n) take({"dmasks[]", gradients.dmasks[n]}, dense_masks[n]);
+
+  if (is_given(gradients.dsinks)) {
+    check_float32_gradient({"dsinks", gradients.dsinks}, call.sinks, problem.device);
+    problem.dsinks = static_cast<float*>(gradients.dsinks.data);
+  }
+  return when(sums_cells && problem.is_deterministic, kOrderedBiasGradient);
+}
+
+}  // namespace spanattn::api

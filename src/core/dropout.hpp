@@ -1,0 +1,39 @@
+// Dropout as a function of the seed and of a cell's place in its sequence; docs/api.md gives the rule.
+#pragma once
+
+#include "plan/host_device.hpp"
+
+namespace spanattn {
+
+struct Dropout {
+  const int64_t* seed = nullptr;  // on the call's device
+  uint32_t threshold = 0;         // a cell is dropped if its 16 bits are below this; 0 without dropout
+  float factor = 1;               // for the kept probabilities
+};
+
+// The bits of eight cells of a 16 x 16 block: rows r and r + 8, and in each the pairs of keys p and p + 4. Word
+// 2 * (second pair) + (second row) has the even key in its low half.
+struct DropoutDraw {
+  uint32_t words[4];
+
+  // Philox4x32 with 7 rounds.
+  SPANATTN_HD static DropoutDraw of(uint64_t seed, int sequence, int head, int query_block, int row, int key_block,
+                                    int pair) {
+    auto a = static_cast<uint32_t>(4 * key_block + pair);
+    auto b = static_cast<uint32_t>(8 * query_block + row);
+    auto c = static_cast<uint32_t>(head);
+    auto d = static_cast<uint32_t>(sequence);
+    SPANATTN_UNROLL
+    for (uint32_t round = 0; round < 7; ++round) {
+      const uint64_t first = uint64_t{a} * 0xD2511F53U;
+      const uint64_t second = uint64_t{c} * 0xCD9E8D57U;
+      a = static_cast<uint32_t>(second >> 32) ^ b ^ (static_cast<uint32_t>(seed) + round * 0x9E3779B9U);
+      b = static_cast<uint32_t>(second);
+      c = static_cast<uint32_t>(first >> 32) ^ d ^ (static_cast<uint32_t>(seed >> 32) + round * 0xBB67AE85U);
+      d = static_cast<uint32_t>(first);
+    }
+    return {{a, b, c, d}};
+  }
+};
+
+}  // namespace spanattn

@@ -1,0 +1,72 @@
+// Reading the caller's numbers, of any floating dtype, on host and device.
+#pragma once
+
+#include <spanattn/spanattn.h>
+
+#include <bit>
+#include <cmath>
+
+#include "plan/host_device.hpp"
+
+#ifdef __CUDACC__
+#include <cuda_fp16.h>
+#endif
+
+namespace spanattn {
+
+struct Bfloat16 {
+  uint16_t bits;
+
+  SPANATTN_HD explicit operator float() const {
+#ifdef __CUDA_ARCH__
+    return __uint_as_float(uint32_t{bits} << 16);
+#else
+    return std::bit_cast<float>(uint32_t{bits} << 16);
+#endif
+  }
+};
+
+struct Float16 {
+  uint16_t bits;
+
+  SPANATTN_HD explicit operator float() const {
+#ifdef __CUDA_ARCH__
+    return __half2float(__ushort_as_half(bits));
+#else
+    const uint32_t fraction = bits & 0x3FFU;
+    const uint32_t exponent = bits >> 10 & 0x1FU;
+    const uint32_t wide_exponent = exponent == 0x1F ? 0xFF : exponent + 127 - 15;
+    const float magnitude = exponent == 0 ? static_cast<float>(fraction) * 0x1p-24F
+                                          : std::bit_cast<float>(wide_exponent << 23 | fraction << 13);
+    return bits >> 15 == 0 ? magnitude : -magnitude;
+#endif
+  }
+};
+
+// Calls `visit` with `data` as a pointer to its floating dtype.
+template <class Visit>
+SPANATTN_HD auto with_floats(const void* data, int dtype, const Visit& visit) {
+  if (dtype == SPANATTN_BFLOAT16) return visit(static_cast<const Bfloat16*>(data));
+  if (dtype == SPANATTN_FLOAT16) return visit(static_cast<const Float16*>(data));
+  if (dtype == SPANATTN_FLOAT32) return visit(static_cast<const float*>(data));
+  return visit(static_cast<const double*>(data));
+}
+
+// A tensor broadcast to [batch, heads, queries, keys]. A stride is zero along an axis that it is shared over.
+struct CellTensor {
+  void* data = nullptr;
+  int dtype = SPANATTN_ABSENT;
+  int64_t batch_stride = 0;
+  int64_t head_stride = 0;
+  int64_t query_stride = 0;
+  int64_t key_stride = 0;
+
+  [[nodiscard]] SPANATTN_HD int64_t offset(int batch, int head, int query, int key) const {
+    return batch * batch_stride + head * head_stride + query * query_stride + key * key_stride;
+  }
+  [[nodiscard]] CellTensor transposed() const {
+    return {data, dtype, batch_stride, head_stride, key_stride, query_stride};
+  }
+};
+
+}  // namespace spanattn
