@@ -2,6 +2,8 @@ cmake_minimum_required(VERSION 3.26)
 project(spanattn VERSION 0.1.0 LANGUAGES CXX)
 
 option(SPANATTN_CUDA "Build the GPU back end if nvcc is found" ON)
+option(SPANATTN_EMULATE_AVX512 "For tests: build the AVX-512 levels out of AVX2 instructions" OFF)
+option(SPANATTN_SANITIZE "For tests: build with sanitizers, and build the fuzzer" OFF)
 option(SPANATTN_TESTS "Build the C++ tests" OFF)
 set(SPANATTN_KERNEL_FILTER "" CACHE STRING "Build only the kernels whose names match this expression, as Head128.*BFLOAT16")
 
@@ -17,6 +19,9 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+if(SPANATTN_SANITIZE)
+  include(cmake/Sanitizers.cmake)
+endif()
 
 if(SPANATTN_CUDA)
   include(CheckLanguage)
@@ -49,6 +54,7 @@ target_compile_definitions(spanattn_objects PRIVATE SPANATTN_VERSION="${PROJECT_
 # A fused multiply-add would move the neighbourhood mask's float32 comparisons.
 set_source_files_properties(src/plan/neighborhood.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
+include(cmake/Cpu.cmake)
 if(CUDAToolkit_FOUND)
   include(cmake/Kernels.cmake)
 endif()
@@ -56,12 +62,17 @@ endif()
 add_library(spanattn SHARED)
 add_library(spanattn::spanattn ALIAS spanattn)
 target_link_libraries(spanattn PRIVATE spanattn_objects)
-target_include_directories(spanattn INTERFACE include)
+target_include_directories(spanattn INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 # Keeps the static CUDA runtime from meeting torch's.
 target_link_options(spanattn PRIVATE LINKER:--exclude-libs,ALL)
 
 include(GNUInstallDirs)
-install(TARGETS spanattn LIBRARY COMPONENT library)
+include(CMakePackageConfigHelpers)
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/spanattn)
+write_basic_package_version_file(spanattnConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+install(TARGETS spanattn EXPORT package LIBRARY COMPONENT library INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(EXPORT package NAMESPACE spanattn:: FILE spanattnConfig.cmake DESTINATION ${package_folder} COMPONENT library)
+install(FILES ${PROJECT_BINARY_DIR}/spanattnConfigVersion.cmake DESTINATION ${package_folder} COMPONENT library)
 install(DIRECTORY include/ TYPE INCLUDE COMPONENT library)
 install(TARGETS spanattn LIBRARY DESTINATION spanattn COMPONENT python EXCLUDE_FROM_ALL)
 

@@ -1,7 +1,7 @@
 /* spanattn: exact attention for any mask. The stable C ABI.
  *
  * Zero a struct, set its `size` to its sizeof, and fill in what you need: zero is every field's default. Structs that
- * have a `size` may grow at their end. The library allocates no device memory, never waits for a device, and may be
+ * have a `size` may grow at their end. The library allocates no GPU memory, never waits for a GPU, and may be
  * called from any thread.
  */
 #ifndef SPANATTN_SPANATTN_H
@@ -45,7 +45,8 @@ typedef enum spanattn_device_type {
 typedef enum spanattn_backend {
   SPANATTN_AUTO = 0,
   SPANATTN_SM90 = 1,
-  SPANATTN_PORTABLE = 2 /* PyTorch operations: spanattn_prepare can choose it, only the Python package runs it */
+  SPANATTN_PORTABLE = 2, /* PyTorch operations: spanattn_prepare can choose it, only the Python package runs it */
+  SPANATTN_CPU = 3
 } spanattn_backend;
 
 typedef struct spanattn_device {
@@ -156,7 +157,7 @@ typedef struct spanattn_call {
   int32_t has_scale;
   int32_t deterministic;
   void* stream; /* a cudaStream_t of q's device */
-  /* Memory of q's device, aligned to 256 bytes, of the sizes that spanattn_prepare gives. */
+  /* Memory of q's device, aligned to 256 bytes (16 on the host), of the sizes that spanattn_prepare gives. */
   void* plan;
   size_t plan_bytes;
   void* workspace;
@@ -198,6 +199,10 @@ SPANATTN_API const char* spanattn_last_error(void);
 
 /* SPANATTN_OK if the back end can run on the device; otherwise spanattn_last_error says why not. */
 SPANATTN_API spanattn_status spanattn_check_backend(int32_t backend, spanattn_device device);
+
+/* The instruction-set level that the CPU back end runs at, as "avx2". Fails if SPANATTN_CPU_LEVEL, in the environment,
+ * names one that this processor lacks. */
+SPANATTN_API spanattn_status spanattn_cpu_level(const char** name);
 
 /* Validates a call and chooses its back end. Reads no tensor's memory. If `out` has rank 0, the sizes hold for a
  * contiguous one, aligned to 16 bytes, of out.dtype or else q's. */

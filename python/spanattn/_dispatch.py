@@ -169,7 +169,10 @@ def _choose(call: abi.Call) -> abi.Dispatch:
 def _run(
     function: Callable[[abi.Call], int], q: Tensor, call: abi.Call, dispatch: abi.Dispatch, placement: Placement | None
 ) -> None:
-    call.stream = current_stream(q.device)
+    if q.is_cpu:
+        call.threads = torch.get_num_threads()
+    else:
+        call.stream = current_stream(q.device)
     if placement is not None and dispatch.plan_bytes:
         key = (bool(call.gradients), dispatch.tile_queries, dispatch.tile_keys)
         if key in placement.plans:
@@ -186,7 +189,8 @@ def _run(
 
 def _make_plan(q: Tensor, call: abi.Call, dispatch: abi.Dispatch) -> Tensor:
     plan = q.new_empty(dispatch.plan_bytes, dtype=torch.uint8)
-    call.plan, call.plan_bytes, call.stream = plan.data_ptr(), dispatch.plan_bytes, current_stream(q.device)
+    call.plan, call.plan_bytes = plan.data_ptr(), dispatch.plan_bytes
+    call.stream = None if q.is_cpu else current_stream(q.device)
     check(library.spanattn_plan(call))
     return plan
 
@@ -197,7 +201,7 @@ def _set_options(call: abi.Call, options: Options) -> None:
             set_view(call, field, tensor)
     if options.backend is not None:
         if options.backend not in abi.BACKEND_IDS:
-            raise ValueError(f"backend is {options.backend!r}; this version has {' and '.join(abi.BACKEND_IDS)}")
+            raise ValueError(f"backend is {options.backend!r}; this version has {', '.join(abi.BACKEND_IDS)}")
         call.backend = abi.BACKEND_IDS[options.backend]
     if options.out_dtype is not None:
         call.out.dtype = dtype_code("out_dtype", options.out_dtype)

@@ -55,11 +55,13 @@ class Explanation:
 
 
 def backends() -> list[Backend]:
-    """Each back end, fastest first, and whether it can run on the current GPU, or on the CPU if there is none."""
-    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    """Each back end, fastest first, and whether it can run on the CPU or on the current GPU."""
+    devices = [torch.device("cpu")]
+    if torch.cuda.is_available():
+        devices.append(torch.device("cuda", torch.cuda.current_device()))
     found = []
     for name, backend in abi.BACKEND_IDS.items():
-        usable = library.spanattn_check_backend(backend, abi.Device(*device_code(device))) == 0
+        usable = any(library.spanattn_check_backend(backend, abi.Device(*device_code(on))) == 0 for on in devices)
         found.append(Backend(name, usable, "" if usable else last_error()))
     return found
 

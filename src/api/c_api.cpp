@@ -9,6 +9,7 @@
 #include "api/dispatch.hpp"
 #include "api/mask.hpp"
 #include "api/views.hpp"
+#include "cpu/levels.hpp"
 #include "plan/host_planner.hpp"
 #include "plan/neighborhood.hpp"
 
@@ -45,7 +46,7 @@ struct NativeCall {
     backend = choice.backend;
     requirements = backend->pass_for(checked.problem).requirements(checked.problem);
     plan = plan::Plan(checked.problem.geometry, requirements.tile, checked.given.plan);
-    check_buffer("plan", checked.given.plan, checked.given.plan_bytes, plan.bytes);
+    check_buffer("plan", checked.given.plan, checked.given.plan_bytes, plan.bytes, checked.problem.device);
   }
 
   CheckedCall checked;
@@ -62,7 +63,8 @@ void run(const spanattn_call* call, bool is_backward) {
     bad_value("call.gradients must be given to spanattn_backward, and to it alone");
   if (given.out.rank <= 0) bad_value("out is absent; it must have q's shape with v's head size");
   if (given.dropout_p > 0 && !is_given(given.dropout_seed)) bad_value("dropout_seed is absent; dropout_p needs one");
-  check_buffer("workspace", given.workspace, given.workspace_bytes, native.requirements.workspace_bytes);
+  check_buffer("workspace", given.workspace, given.workspace_bytes, native.requirements.workspace_bytes,
+               problem.device);
   native.backend->pass_for(problem).run(problem, native.plan, given.workspace);
 }
 
@@ -132,6 +134,13 @@ spanattn_status spanattn_check_backend(int32_t backend, spanattn_device device) 
   return api::guarded([&] {
     const std::string why = api::backend_by_id(backend).why_unusable(device);
     if (!why.empty()) throw spanattn::Failure(SPANATTN_UNSUPPORTED, why);
+  });
+}
+
+spanattn_status spanattn_cpu_level(const char** name) {
+  return api::guarded([&] {
+    if (name == nullptr) spanattn::bad_value("name is null");
+    *name = spanattn::cpu::current_level().name;
   });
 }
 

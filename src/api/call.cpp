@@ -143,13 +143,14 @@ CheckedCall check_call(const spanattn_call* call) {
   return checked;
 }
 
-void check_buffer(const char* name, const void* memory, size_t bytes, size_t needed) {
+void check_buffer(const char* name, const void* memory, size_t bytes, size_t needed, spanattn_device device) {
   if (needed == 0) return;
   if (memory == nullptr || bytes < needed) {
     bad_value(name, " has ", memory == nullptr ? 0 : bytes, " bytes; this call needs ", needed);
   }
-  if (reinterpret_cast<uintptr_t>(memory) % Arena::kAlignment != 0) {
-    bad_value(name, " is at ", memory, "; it must be aligned to ", Arena::kAlignment, " bytes");
+  const size_t alignment = device.type == SPANATTN_HOST ? alignof(plan::Span) : Arena::kAlignment;
+  if (reinterpret_cast<uintptr_t>(memory) % alignment != 0) {
+    bad_value(name, " is at ", memory, "; it must be aligned to ", alignment, " bytes");
   }
 }
 

@@ -16,6 +16,6 @@ struct CheckedCall {
 CheckedCall check_call(const spanattn_call* call);
 
 // `memory` must be aligned and hold `needed` bytes.
-void check_buffer(const char* name, const void* memory, size_t bytes, size_t needed);
+void check_buffer(const char* name, const void* memory, size_t bytes, size_t needed, spanattn_device device);
 
 }  // namespace spanattn::api

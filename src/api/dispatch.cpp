@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "api/views.hpp"
+#include "cpu/backend.hpp"
 #include "cuda/sm90/backend.hpp"
 
 namespace spanattn::api {
@@ -27,7 +28,7 @@ constexpr Backend kSm90{.id = SPANATTN_SM90, .name = "sm90", .why_unusable = [](
 #endif
 
 // In order of preference; the last serves everything.
-constexpr std::array kBackends{kSm90, kPortable};
+constexpr std::array kBackends{kSm90, cpu::kCpu, kPortable};
 
 constexpr std::array kFeatureNames{
     std::pair{kBias, "bias"},
@@ -72,6 +73,7 @@ Choice choose_backend(const CheckedCall& call) {
   Choice choice;
   for (const Backend& backend : candidates) {
     if (const std::string why = backend.why_unusable(call.problem.device); !why.empty()) {
+      if (!choice.reason.empty()) continue;
       choice.reason = join(backend.name, " cannot run on ", device_name(call.problem.device), ": ", why);
     } else if (const std::string lacking = what_it_lacks(backend, call); !lacking.empty()) {
       choice.reason =
@@ -79,7 +81,11 @@ Choice choose_backend(const CheckedCall& call) {
       choice.is_fallback = true;
     } else {
       choice.backend = &backend;
-      if (choice.reason.empty()) choice.reason = is_forced ? "it was asked for" : "it is the fastest on this device";
+      if (is_forced) {
+        choice.reason = "it was asked for";
+      } else if (backend.plan != nullptr && !choice.is_fallback) {
+        choice.reason = "it is the fastest on this device";
+      }
       return choice;
     }
   }

@@ -33,14 +33,30 @@ class Call : public ::testing::Test {
   spanattn_call valid = call(floats({2, 5, 4, 8}), floats({2, 7, 2, 8}), floats({2, 7, 2, 3}));
 };
 
-TEST_F(Call, OnTheHostGoesToPortableAndSaysWhy) {
+TEST_F(Call, OnTheHostGoesToCpu) {
+  const spanattn_dispatch dispatch = prepare(valid);
+  EXPECT_EQ(dispatch.backend, SPANATTN_CPU);
+  EXPECT_EQ(dispatch.is_fallback, 0);
+}
+
+TEST_F(Call, ThatFallsBackSaysWhy) {
+  valid.v = floats({2, 7, 2, 257});
+  const spanattn_dispatch dispatch = prepare(valid);
+  EXPECT_EQ(dispatch.backend, SPANATTN_PORTABLE);
+  EXPECT_EQ(dispatch.is_fallback, 1);
+  EXPECT_THAT(dispatch.reason, HasSubstr("cpu does not support head size 257"));
+}
+
+TEST_F(Call, OnAnotherDeviceGoesToPortableWithoutFallingBack) {
+  valid.q.device = valid.k.device = valid.v.device = {SPANATTN_OTHER_DEVICE, 0};
   const spanattn_dispatch dispatch = prepare(valid);
   EXPECT_EQ(dispatch.backend, SPANATTN_PORTABLE);
   EXPECT_EQ(dispatch.is_fallback, 0);
-  EXPECT_THAT(dispatch.reason, HasSubstr("sm90 cannot run on cpu"));
+  EXPECT_THAT(dispatch.reason, HasSubstr("sm90 cannot run on"));
 }
 
 TEST_F(Call, ThatOnlyPythonCanRunWritesNothing) {
+  valid.backend = SPANATTN_PORTABLE;
   valid.out = floats({2, 5, 4, 3});
   EXPECT_THAT([&] { forward(valid); }, fails_with(SPANATTN_UNSUPPORTED, "portable"));
   EXPECT_THAT(memory, ::testing::Each(7));

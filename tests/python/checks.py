@@ -25,10 +25,16 @@ class Results(NamedTuple):
 class Target(NamedTuple):
     device: str
     backend: str
+    cpu_level: str = ""  # by default the highest
+
+    def __str__(self):
+        return "-".join(filter(None, self))
 
     @property
     def dtype(self):
         """The most exact of the back end's usual dtypes."""
+        if self.cpu_level == "avx512_bf16":  # for any other it is the level below
+            return torch.bfloat16
         return torch.float16 if self.backend == "sm90" else torch.float32
 
     def randn(self, *shape, dtype=None):

@@ -5,9 +5,13 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("checks")
 
 from checks import Target  # noqa: E402
+from spanattn._native.library import cpu_level  # noqa: E402
 
 HAS_GPU = torch.cuda.is_available()
 HAS_SM90 = HAS_GPU and torch.version.hip is None and torch.cuda.get_device_capability() == (9, 0)
+
+ALL_CPU_LEVELS = ["baseline", "avx2", "avx512", "avx512_bf16"]
+CPU_LEVELS = ALL_CPU_LEVELS[: ALL_CPU_LEVELS.index(cpu_level()) + 1]
 
 TARGETS = [Target("cpu", "portable")]
 if HAS_GPU:
@@ -28,13 +32,23 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a Hopper GPU, and is deselected without one")
+    config.addinivalue_line("markers", "each_cpu_level: runs `cpu` at every instruction-set level that runs here")
 
 
 def pytest_generate_tests(metafunc):
-    """`target` is every device and back end here; `portable` is those that serve every option."""
-    for name, targets in (("target", TARGETS), ("portable", [t for t in TARGETS if t.backend == "portable"])):
+    """`target` is every device and back end here; the other fixtures are some of them."""
+    levels = CPU_LEVELS if metafunc.definition.get_closest_marker("each_cpu_level") else [""]
+    every = [*TARGETS, *(Target("cpu", "cpu", level) for level in levels)]
+    fixtures = {
+        "target": every,
+        "float32_target": [t for t in every if t.dtype == torch.float32],
+        "portable": [t for t in every if t.backend == "portable"],
+        "native": [t for t in every if t.backend != "portable"],
+        "cpu": [t for t in every if t.backend == "cpu"],
+    }
+    for name, targets in fixtures.items():
         if name in metafunc.fixturenames:
-            metafunc.parametrize(name, targets, ids="-".join)
+            metafunc.parametrize(name, targets, ids=str)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -46,3 +60,10 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _at_the_targets_level(request, monkeypatch):
+    for value in request.node.callspec.params.values() if hasattr(request.node, "callspec") else ():
+        if isinstance(value, Target) and value.cpu_level:
+            monkeypatch.setenv("SPANATTN_CPU_LEVEL", value.cpu_level)

@@ -7,6 +7,8 @@ import reference
 from checks import Expected, assert_identical
 from spanattn import masks
 
+pytestmark = pytest.mark.each_cpu_level
+
 HALVES = [torch.bfloat16, torch.float16]
 # Around the kernel's tiles of 128 queries by 128 or 80 keys, and well above them.
 LENGTHS = [(1, 1), (1, 300), (7, 3), (127, 129), (128, 128), (129, 79), (200, 80), (256, 81), (257, 161), (700, 1100)]
@@ -21,12 +23,20 @@ def test_half_precision(target, dtype, sharpness, is_causal):
     target.check(q, k, v, mask, visible, scale=sharpness / 8)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("sharpness", [1, 4])
-def test_full_precision(portable, dtype, sharpness):
-    q, k, v = portable.inputs(2, 300, 333, size=64, dtype=dtype)
-    results = portable.check(q, k, v, masks.causal(), reference.causal(300, 333), scale=sharpness / 8)
+def check_full_precision(target, dtype, sharpness):
+    q, k, v = target.inputs(2, 300, 333, size=64, dtype=dtype)
+    results = target.check(q, k, v, masks.causal(), reference.causal(300, 333), scale=sharpness / 8)
     assert {tensor.dtype for tensor in results} == {dtype}
+
+
+@pytest.mark.parametrize("sharpness", [1, 4])
+def test_float32(float32_target, sharpness):
+    check_full_precision(float32_target, torch.float32, sharpness)
+
+
+@pytest.mark.parametrize("sharpness", [1, 4])
+def test_float64(portable, sharpness):
+    check_full_precision(portable, torch.float64, sharpness)
 
 
 @pytest.mark.parametrize(("q_len", "k_len"), LENGTHS)

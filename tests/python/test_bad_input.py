@@ -160,9 +160,9 @@ def test_too_many_tokens_are_refused_at_once(target):
         target.attention(q, *[k.expand(-1, 2**31, -1, -1)] * 2)
 
 
-def test_slopes_that_want_a_gradient_are_refused(portable):
+def test_slopes_that_want_a_gradient_are_refused(target):
     with pytest.raises(ValueError, match=r"^alibi_slopes .*gradient"):
-        attend(portable, alibi_slopes=portable.randn(4).requires_grad_())
+        attend(target, alibi_slopes=target.randn(4).requires_grad_())
 
 
 def test_a_forced_backend_that_cannot_run_on_the_device_raises():

@@ -69,14 +69,14 @@ def test_a_mask_built_outside_follows_its_tensor(target):
         assert_same_passes(graph, layer, *target.inputs(1, 40, 40), mask)
 
 
-def test_options_and_their_gradients(portable):
+def test_options_and_their_gradients(target):
     def layer(q, k, v):
         # Taken from q, k and v, so that their gradients show in those.
         bias, sinks, added = q[0, :, 0, :20], k[0, :3, :, 0], v[0, :, 0, 0]
         options = {"scale": 0.3, "softcap": 5.0, "alibi_slopes": [0.1, 0.2], "dropout_p": 0.2, "return_lse": True}
-        return portable.attention(q, k, v, masks.dense(added) & masks.causal(), bias=bias, sinks=sinks, **options)
+        return target.attention(q, k, v, masks.dense(added) & masks.causal(), bias=bias, sinks=sinks, **options)
 
-    assert_same_passes(compiled(layer), layer, *portable.inputs(1, 12, 20))
+    assert_same_passes(compiled(layer), layer, *target.inputs(1, 12, 20))
 
 
 def test_checkpointing_inside_a_graph(target):
@@ -102,7 +102,7 @@ class Recorder(TorchDispatchMode):
 
 def test_operators_pass_opcheck(target):
     q, k, v = (t.transpose(0, 1).requires_grad_() for t in target.inputs(140, 1, 1, 4, 2, size=16, value_size=24))
-    options = {} if target.backend == "sm90" else {"sinks": target.randn(4).requires_grad_(), "softcap": 4.0}
+    options = {"sinks": target.randn(4).requires_grad_(), "softcap": 4.0}
     with Recorder() as recorder:
         mask = masks.packed(target.tensor([0, 9, 140])) & masks.causal() & masks.neighborhood(140, 2)
         target.attention(q, k, v, mask, **options).sum().backward()

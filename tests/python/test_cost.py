@@ -50,7 +50,7 @@ SPARSE_MASKS = {
 
 
 @pytest.mark.parametrize("name", SPARSE_MASKS)
-def test_the_host_skips_hidden_tiles(name):
+def test_portable_on_the_host_skips_hidden_tiles(name):
     host = Target("cpu", "portable")
     q, k, v = host.inputs(1, 2048, 2048, heads=1, size=8)
     flops = product_flops(lambda: host.run(q, k, v, SPARSE_MASKS[name], dout=torch.ones_like(q)))

@@ -9,22 +9,25 @@ import reference
 from checks import Expected, assert_identical, assert_l2_close, assert_lse_close
 from spanattn import masks
 
+pytestmark = pytest.mark.each_cpu_level
+
 HALVES = [torch.bfloat16, torch.float16]
 
 
-def test_fully_masked_rows_of_a_dense_mask(portable):
+def test_fully_masked_rows_of_a_dense_mask(target):
     visible = reference.spans([[0, 4]], [[0, 4]], None, 8, 8)
-    results = portable.check(*portable.inputs(1, 8, 8, heads=1, size=8), masks.dense(visible), visible)
+    results = target.check(*target.inputs(1, 8, 8, heads=1, size=8), masks.dense(visible), visible)
     assert not results.dk[:, 4:].any()
     assert not results.dv[:, 4:].any()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
-def test_the_lowest_finite_value_hides_a_cell(portable, dtype):
+def test_the_lowest_finite_value_hides_a_cell(target, dtype):
     visible = reference.everything(441, 441)
     visible[:, :128] = visible[200] = False
     added = torch.zeros(441, 441, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
-    portable.check(*portable.inputs(1, 441, 441, heads=1, size=64, dtype=dtype), masks.dense(added), visible)
+    inputs = target.inputs(1, 441, 441, heads=1, size=64, dtype=dtype if dtype in HALVES else None)
+    target.check(*inputs, masks.dense(added), visible)
 
 
 def test_no_finite_number_stands_in_for_minus_infinity(target):
@@ -185,12 +188,14 @@ def test_sizes_of_zero(target, shape, mask):
     assert torch.equal(target.attention(q, k, v, mask), results.out)
 
 
-def test_head_sizes_of_zero(portable):
-    q, k, v = portable.inputs(1, 3, 5)
-    assert torch.equal(portable.attention(q[..., :0], k[..., :0], v), portable.attention(q, k, v, scale=0.0))
-    out, lse = portable.attention(q, k, v[..., :0], return_lse=True)
+def test_head_sizes_of_zero(float32_target):
+    q, k, v = float32_target.inputs(1, 3, 5)
+    assert torch.equal(
+        float32_target.attention(q[..., :0], k[..., :0], v), float32_target.attention(q, k, v, scale=0.0)
+    )
+    out, lse = float32_target.attention(q, k, v[..., :0], return_lse=True)
     assert out.shape == (1, 3, 2, 0)
-    assert torch.equal(lse, portable.run(q, k, v).lse)
+    assert torch.equal(lse, float32_target.run(q, k, v).lse)
 
 
 @pytest.mark.parametrize(("batch", "tokens", "heads"), [(65536, 4, 2), (1, 10, 65536)])
@@ -209,10 +214,11 @@ def test_twelve_thousand_sequences_of_four_tokens(target):
     Expected(q, k, v, None, dout).assert_matches(results._make(result.unflatten(0, (-1, 4)) for result in results))
 
 
-def test_broadcast_keys_under_a_dense_mask(portable):
-    q, k, v = portable.inputs(1, 20, 33, heads=1, size=512, dtype=torch.bfloat16)
+def test_broadcast_keys_under_a_dense_mask(target):
+    size = 512 if target.backend == "portable" else 256
+    q, k, v = target.inputs(1, 20, 33, heads=1, size=size, dtype=torch.bfloat16)
     visible = torch.rand(20, 33) < 0.8
-    portable.check(*(tensor.expand(2, -1, 3, -1) for tensor in (q, k, v)), masks.dense(visible), visible)
+    target.check(*(tensor.expand(2, -1, 3, -1) for tensor in (q, k, v)), masks.dense(visible), visible)
 
 
 def test_a_decoded_row_ignores_its_batch_mates(target):

@@ -9,6 +9,8 @@ import reference
 from checks import Expected, assert_identical
 from spanattn import masks
 
+pytestmark = pytest.mark.each_cpu_level
+
 
 def misaligned(tensor):
     return tensor.new_full((tensor.numel() + 1,), torch.nan)[1:].view_as(tensor).copy_(tensor)
@@ -103,11 +105,11 @@ def test_expanded_and_transposed_block_maps(target):
     target.check(*target.inputs(2, 190, 300), mask, reference.blocks(keep.T, 64, 64, 190, 300))
 
 
-def test_options_as_lists_and_other_numbers(portable):
-    q, k, v = portable.inputs(1, 9, 9)
-    loose = portable.attention(q, k, v, scale=torch.tensor(0.5), softcap=3, sinks=[1, 2], alibi_slopes=[0.5, 0.25])
-    tensors = {"sinks": portable.tensor([1.0, 2.0]), "alibi_slopes": portable.tensor([0.5, 0.25])}
-    assert torch.equal(loose, portable.attention(q, k, v, scale=0.5, softcap=3.0, **tensors))
+def test_options_as_lists_and_other_numbers(target):
+    q, k, v = target.inputs(1, 9, 9)
+    loose = target.attention(q, k, v, scale=torch.tensor(0.5), softcap=3, sinks=[1, 2], alibi_slopes=[0.5, 0.25])
+    tensors = {"sinks": target.tensor([1.0, 2.0]), "alibi_slopes": target.tensor([0.5, 0.25])}
+    assert torch.equal(loose, target.attention(q, k, v, scale=0.5, softcap=3.0, **tensors))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -129,7 +131,7 @@ def test_autocast_leaves_float64_alone(portable):
 def test_default_dtype_and_device_change_nothing(target, dtype):
     q, k, v = target.inputs(1, 140, 140)
     dout = torch.randn_like(q)
-    options = {} if target.backend == "sm90" else {"sinks": [0.1, 0.2], "alibi_slopes": [0.3, 0.01], "dropout_p": 0.2}
+    options = {"sinks": [0.1, 0.2], "alibi_slopes": [0.3, 0.01], "dropout_p": 0.2}
 
     def results():
         torch.manual_seed(0)
@@ -142,11 +144,11 @@ def test_default_dtype_and_device_change_nothing(target, dtype):
 
 
 @pytest.mark.parametrize("precision", ["high", "medium"])
-def test_float32_stays_exact_under_lowered_matmul_precision(portable, precision):
-    q, k, v = portable.inputs(1, 200, 200, size=64)
+def test_float32_stays_exact_under_lowered_matmul_precision(float32_target, precision):
+    q, k, v = float32_target.inputs(1, 200, 200, size=64)
     dout = torch.randn_like(q)
     with restoring(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, precision):
-        results = portable.run(q, k, v, dout=dout)
+        results = float32_target.run(q, k, v, dout=dout)
         assert torch.get_float32_matmul_precision() == precision
     Expected(q, k, v, None, dout).assert_matches(results)
 
@@ -168,11 +170,11 @@ def test_results_can_be_changed_in_place(target):
     assert torch.equal(out.mul_(2), expected)
 
 
-def test_slopes_and_sinks_may_lie_on_the_host(portable):
-    q, k, v = portable.inputs(1, 20, 30)
+def test_slopes_and_sinks_may_lie_on_the_host(target):
+    q, k, v = target.inputs(1, 20, 30)
     values = torch.tensor([0.5, 0.25])
-    expected = portable.attention(q, k, v, alibi_slopes=values.to(q.device), sinks=values.to(q.device))
-    assert torch.equal(portable.attention(q, k, v, alibi_slopes=values, sinks=values.tolist()), expected)
+    expected = target.attention(q, k, v, alibi_slopes=values.to(q.device), sinks=values.to(q.device))
+    assert torch.equal(target.attention(q, k, v, alibi_slopes=values, sinks=values.tolist()), expected)
 
 
 def test_a_reversed_numpy_array_is_a_map_like_any_other():

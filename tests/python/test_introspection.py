@@ -15,27 +15,30 @@ def test_backends_lists_the_one_under_test_as_usable(target):
 
 def test_backends_gives_a_reason_for_just_the_unusable_ones():
     backends = spanattn.backends()
-    assert [backend.name for backend in backends] == ["sm90", "portable"]
+    assert [backend.name for backend in backends] == ["sm90", "cpu", "portable"]
     assert all(backend.usable != bool(backend.reason) for backend in backends)
     assert torch.cuda.is_available() or not backends[0].usable
 
 
 @pytest.mark.parametrize(
-    ("make_mask", "full", "partial"),
+    ("make_mask", "in_squares", "in_tall_tiles"),
     [
-        (lambda tensor: None, 16, 0),
-        (lambda tensor: masks.causal(), 6, 4),
-        (lambda tensor: masks.window(0, 0), 0, 4),
-        (lambda tensor: masks.blocks(tensor(torch.eye(4, dtype=torch.bool))), 4, 0),
-        (lambda tensor: masks.spans(tensor([[0, 256]]), tensor([[128, 300]])), 2, 2),
+        (lambda tensor: None, (16, 0, 0), (8, 0, 0)),
+        (lambda tensor: masks.causal(), (6, 4, 6), (2, 4, 2)),
+        (lambda tensor: masks.window(0, 0), (0, 4, 12), (0, 4, 4)),
+        (lambda tensor: masks.blocks(tensor(torch.eye(4, dtype=torch.bool))), (4, 0, 12), (0, 4, 4)),
+        (lambda tensor: masks.spans(tensor([[0, 256]]), tensor([[128, 300]])), (2, 2, 12), (1, 1, 6)),
     ],
 )
-def test_explain_counts_tiles(target, make_mask, full, partial):
+def test_explain_counts_tiles(target, make_mask, in_squares, in_tall_tiles):
+    tile, (full, partial, skipped) = (
+        ((256, 128), in_tall_tiles) if target.backend == "cpu" else ((128, 128), in_squares)
+    )
     q, k, v = target.inputs(2, 512, 512, heads=3, size=128)
     explanation = spanattn.explain(q, k, v, make_mask(target.tensor), backend=target.backend)
-    assert (explanation.backend, explanation.tile_shape) == (target.backend, (128, 128))
+    assert (explanation.backend, explanation.tile_shape) == (target.backend, tile)
     counts = (explanation.full_tiles, explanation.partial_tiles, explanation.skipped_tiles)
-    assert counts == (6 * full, 6 * partial, 6 * (16 - full - partial))
+    assert counts == (6 * full, 6 * partial, 6 * skipped)
     assert target.backend in str(explanation)
     assert f"{6 * (full + partial)} visited" in str(explanation)
 
@@ -45,11 +48,10 @@ def test_explain_refuses_what_attention_refuses(target):
         spanattn.explain(*target.inputs(1, 4, 4), softcap=-1)
 
 
-def test_the_host_runs_portable_without_a_warning():
+def test_the_host_runs_cpu_without_a_warning():
     q = torch.zeros(1, 4, 1, 64, dtype=torch.bfloat16)
     explanation = spanattn.explain(q, q, q)
-    assert explanation.backend == "portable"
-    assert "sm90 cannot run on cpu" in explanation.reason
+    assert (explanation.backend, explanation.backward_backend) == ("cpu", "cpu")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         spanattn.attention(q.requires_grad_(), q, q).sum().backward()
@@ -62,13 +64,12 @@ def test_sm90_is_the_default_where_it_can_serve():
     assert torch.equal(spanattn.attention(q, q, q), spanattn.attention(q, q, q, backend="sm90"))
 
 
-@pytest.mark.gpu
-def test_falling_back_from_sm90_warns_once_with_the_reason():
+def test_falling_back_warns_once_with_the_reason(native):
     # No other test falls back for this reason.
-    q = torch.zeros(1, 4, 1, 304, dtype=torch.bfloat16, device="cuda")
+    q = torch.zeros(1, 4, 1, 304, dtype=torch.bfloat16, device=native.device)
     explanation = spanattn.explain(q, q, q)
     assert explanation.backend == "portable"
-    assert "head size 304" in explanation.reason
+    assert f"{native.backend} does not support head size 304" in explanation.reason
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for backend in ("portable", None, None):

@@ -45,10 +45,10 @@ def test_backward_uses_the_mask_that_forward_saw(target, kind):
     assert_repeats(torch.autograd.grad(out, (q, k, v), dout), target.run(q, k, v, make(before), dout=dout)[2:])
 
 
-def test_backward_refuses_a_dense_mask_that_has_changed(portable):
-    q, k, v = portable.inputs(1, 9, 9)
-    keep = portable.tensor(reference.causal(9, 9))
-    out = portable.attention(q.requires_grad_(), k, v, masks.dense(keep))
+def test_backward_refuses_a_dense_mask_that_has_changed(target):
+    q, k, v = target.inputs(1, 9, 9)
+    keep = target.tensor(reference.causal(9, 9))
+    out = target.attention(q.requires_grad_(), k, v, masks.dense(keep))
     keep.fill_(True)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
@@ -70,10 +70,10 @@ def test_a_mask_used_for_inference_can_then_train(target):
     target.check(q, k, v, mask, reference.packed([0, 4, 20], [0, 4, 20], 20, 20))
 
 
-def test_a_learnt_mask_gets_its_gradient_at_every_step(portable):
-    added = portable.randn(9, 9).requires_grad_()
-    mask, (q, k, v) = masks.dense(added), portable.inputs(1, 9, 9)
-    first, second = (torch.autograd.grad(portable.attention(q, k, v, mask).sum(), added)[0] for _ in range(2))
+def test_a_learnt_mask_gets_its_gradient_at_every_step(target):
+    added = target.randn(9, 9).requires_grad_()
+    mask, (q, k, v) = masks.dense(added), target.inputs(1, 9, 9)
+    first, second = (torch.autograd.grad(target.attention(q, k, v, mask).sum(), added)[0] for _ in range(2))
     assert first.any()
     assert torch.equal(first, second)
 

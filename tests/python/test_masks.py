@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 import reference
 from spanattn import masks
 
+pytestmark = pytest.mark.each_cpu_level
+
 BANDS = {
     "causal": (masks.causal(), reference.causal),
     "top_left": (masks.causal("top_left"), reference.causal_top_left),
@@ -128,21 +130,21 @@ def test_per_head_blocks_in_several_hundred_work_items(target):
 @pytest.mark.parametrize(
     "shape", [(), (170,), (150, 1), (150, 170), (3, 150, 170), (2, 1, 1, 170), (2, 3, 150, 170)], ids=str
 )
-def test_dense(portable, shape):
-    q, k, v = portable.inputs(2, 150, 170, heads=3)
+def test_dense(target, shape):
+    q, k, v = target.inputs(2, 150, 170, heads=3)
     keep, added = torch.rand(shape) < 0.7, torch.randn(shape)
-    portable.check(q, k, v, masks.dense(portable.tensor(keep)), keep)
+    target.check(q, k, v, masks.dense(target.tensor(keep)), keep)
     for hidden in (-math.inf, torch.finfo(torch.float32).min):
-        mask = masks.dense(portable.tensor(added.masked_fill(~keep, hidden)))
+        mask = masks.dense(target.tensor(added.masked_fill(~keep, hidden)))
         assert_shows(mask, keep & reference.everything(150, 170))
-        portable.check(q, k, v, mask, keep, plain_options={"bias": added})
+        target.check(q, k, v, mask, keep, plain_options={"bias": added})
 
 
-def test_additive_masks_add_up(portable):
-    first, second, keep = portable.randn(2, 40, 50), portable.randn(50, dtype=torch.float16), torch.rand(40, 50) < 0.5
+def test_additive_masks_add_up(target):
+    first, second, keep = target.randn(2, 40, 50), target.randn(50, dtype=torch.float16), torch.rand(40, 50) < 0.5
     mask = masks.dense(first) & masks.dense(keep) & masks.causal() & masks.dense(second)
     visible = keep & reference.causal(40, 50)
-    portable.check(*portable.inputs(1, 40, 50), mask, visible, plain_options={"bias": first.double() + second})
+    target.check(*target.inputs(1, 40, 50), mask, visible, plain_options={"bias": first.double() + second})
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """The keywords of `attention`, but for dropout."""
 
 import math
+from functools import reduce
+from operator import or_
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ import reference
 import spanattn
 from checks import assert_identical, assert_l2_close, with_nan
 from spanattn import masks
+
+pytestmark = pytest.mark.each_cpu_level
 
 
 def alibi_distance(q_len, k_len):
@@ -39,84 +43,84 @@ def test_float32_output(target, dtype):
 
 
 @pytest.mark.parametrize("softcap", [0.5, 30.0])
-def test_softcap_comes_before_the_bias(portable, softcap):
-    q, k, v = portable.inputs(2, 140, 150)
-    bias = portable.randn(140, 150)
-    portable.check(q, k, v, masks.causal(), reference.causal(140, 150), softcap=softcap, scale=0.7, bias=bias)
+def test_softcap_comes_before_the_bias(target, softcap):
+    q, k, v = target.inputs(2, 140, 150)
+    bias = target.randn(140, 150)
+    target.check(q, k, v, masks.causal(), reference.causal(140, 150), softcap=softcap, scale=0.7, bias=bias)
 
 
 @pytest.mark.parametrize(
     "shape", [(300,), (140, 1), (140, 300), (4, 1, 300), (2, 1, 140, 300), (2, 4, 140, 300)], ids=str
 )
 @pytest.mark.parametrize("as_mask", [False, True])
-def test_bias_and_additive_mask_have_gradients(portable, shape, as_mask):
-    q, k, v = portable.inputs(2, 140, 300, heads=4, key_heads=2)
-    bias, dout, dlse = portable.randn(*shape), portable.randn(2, 140, 4, 32), portable.randn(2, 140, 4)
+def test_bias_and_additive_mask_have_gradients(target, shape, as_mask):
+    q, k, v = target.inputs(2, 140, 300, heads=4, key_heads=2)
+    bias, dout, dlse = target.randn(*shape), target.randn(2, 140, 4, 32), target.randn(2, 140, 4)
     # Far enough apart to be two runs of keys.
     ranges = ([[0, 140], [0, 140]], [[0, 30], [200, 290]])
     mask, visible = masks.spans(*ranges), reference.spans(*ranges, None, 140, 300)
 
     def ours(bias):
         if as_mask:
-            return portable.attention(q, k, v, masks.dense(visible) & masks.dense(bias), return_lse=True)
-        return portable.attention(q, k, v, mask, bias=bias, return_lse=True)
+            return target.attention(q, k, v, masks.dense(visible) & masks.dense(bias), return_lse=True)
+        return target.attention(q, k, v, mask, bias=bias, return_lse=True)
 
     def plain(bias):
         return reference.attention(q.double(), k.double(), v.double(), visible, bias=bias)
 
     (got,), (exact,) = gradients_of(ours, [bias], dout, dlse), gradients_of(plain, [bias.double()], dout, dlse)
     assert (got.shape, got.dtype) == (bias.shape, bias.dtype)
-    assert_l2_close(got, exact, torch.float32, "dbias")
+    assert_l2_close(got, exact, target.dtype, "dbias")
 
 
-def test_a_bias_of_minus_infinity_hides_cells(portable):
+def test_a_bias_of_minus_infinity_hides_cells(target):
     visible = reference.causal(30, 20)
-    bias = portable.tensor(torch.zeros(30, 20).masked_fill(~visible, -math.inf))
-    portable.check(*portable.inputs(1, 30, 20), None, visible, bias=bias, plain_options={})
+    bias = target.tensor(torch.zeros(30, 20).masked_fill(~visible, -math.inf))
+    target.check(*target.inputs(1, 30, 20), None, visible, bias=bias, plain_options={})
 
 
 @pytest.mark.parametrize("shape", [(4,), (3, 4)], ids=str)
-def test_alibi_in_padded_rows(portable, shape):
-    layout, slopes = ([140, 20, 77], [150, 99, 30], 140, 150), portable.tensor(torch.rand(shape) / 8)
+def test_alibi_in_padded_rows(target, shape):
+    layout, slopes = ([140, 20, 77], [150, 99, 30], 140, 150), target.tensor(torch.rand(shape) / 8)
     bias = -slopes.cpu().view(-1, 4, 1, 1) * reference.padded(*layout, alibi_distance)
-    q, k, v = portable.inputs(3, 140, 150, heads=4, key_heads=2)
+    q, k, v = target.inputs(3, 140, 150, heads=4, key_heads=2)
     inside, mask = reference.padded(*layout), masks.padded(*layout[:2])
-    portable.check(q, k, v, mask, inside, inside=inside, alibi_slopes=slopes, plain_options={"bias": bias})
+    target.check(q, k, v, mask, inside, inside=inside, alibi_slopes=slopes, plain_options={"bias": bias})
 
 
 @pytest.mark.parametrize("shape", [(4,), (3, 4)], ids=str)
-def test_alibi_in_packed_sequences(portable, shape):
-    layout, slopes = ([0, 40, 45, 200], [2, 70, 170, 190], 210, 200), portable.tensor(torch.rand(shape) / 8)
+def test_alibi_in_packed_sequences(target, shape):
+    layout, slopes = ([0, 40, 45, 200], [2, 70, 170, 190], 210, 200), target.tensor(torch.rand(shape) / 8)
     by_query = slopes.cpu().expand(3, 4).repeat_interleave(torch.tensor([40, 5, 165]), 0)
     bias = -by_query.T[:, :, None] * reference.packed(*layout, alibi_distance)
-    q, k, v = portable.inputs(None, 210, 200, heads=4, key_heads=2)
+    q, k, v = target.inputs(None, 210, 200, heads=4, key_heads=2)
     inside, mask = reference.packed(*layout), masks.packed(*layout[:2])
-    portable.check(q, k, v, mask, inside, inside=inside, alibi_slopes=slopes, plain_options={"bias": bias})
+    target.check(q, k, v, mask, inside, inside=inside, alibi_slopes=slopes, plain_options={"bias": bias})
 
 
 @pytest.mark.parametrize("shape", [(4,), (3, 4)], ids=str)
-def test_sinks(portable, shape):
-    q, k, v = portable.inputs(2, 150, 140, heads=4, key_heads=2)
-    sinks, visible = 2 * portable.randn(*shape), reference.causal(150, 140)
-    portable.check(q, k, v, masks.causal(), visible, sinks=sinks)
+def test_sinks(target, shape):
+    q, k, v = target.inputs(2, 150, 140, heads=4, key_heads=2)
+    sinks, visible = 2 * target.randn(*shape), reference.causal(150, 140)
+    target.check(q, k, v, masks.causal(), visible, sinks=sinks)
 
     def ours(sinks):
-        return portable.attention(q, k, v, masks.causal(), sinks=sinks, return_lse=True)
+        return target.attention(q, k, v, masks.causal(), sinks=sinks, return_lse=True)
 
     def plain(sinks):
         return reference.attention(q.double(), k.double(), v.double(), visible, sinks=sinks)
 
-    grads = portable.randn(2, 150, 4, 32), portable.randn(2, 150, 4)
+    grads = target.randn(2, 150, 4, 32), target.randn(2, 150, 4)
     (got,), (exact,) = gradients_of(ours, [sinks], *grads), gradients_of(plain, [sinks.double()], *grads)
     assert got.shape == shape
-    assert_l2_close(got, exact, torch.float32, "dsinks")
+    assert_l2_close(got, exact, target.dtype, "dsinks")
 
 
-def test_extreme_sinks(portable):
-    q, k, v = portable.inputs(1, 20, 30)
-    sinks = portable.tensor([-math.inf, 1e30]).requires_grad_()
-    out, lse = portable.attention(q, k, v, sinks=sinks, return_lse=True)
-    assert torch.equal(out[:, :, 0], portable.run(q, k, v).out[:, :, 0])
+def test_extreme_sinks(target):
+    q, k, v = target.inputs(1, 20, 30)
+    sinks = target.tensor([-math.inf, 1e30]).requires_grad_()
+    out, lse = target.attention(q, k, v, sinks=sinks, return_lse=True)
+    assert torch.equal(out[:, :, 0], target.run(q, k, v).out[:, :, 0])
     assert not out[:, :, 1].any()
     assert torch.autograd.grad(lse.sum(), sinks)[0].tolist() == [0, 20]
 
@@ -135,31 +139,50 @@ def test_every_option_at_once_against_finite_differences(portable):
     assert torch.autograd.gradcheck(attend, leaves, fast_mode=True)
 
 
-def test_options_follow_rows_and_heads_into_separate_tiles(portable):
+def test_every_option_at_once(target):
+    layout = ([0, 130, 400], [0, 300, 590], 400, 590)
+    visible, slopes = reference.packed(*layout, reference.causal), torch.tensor([0.1, 0.03, 0.01, 0.0])
+    alibi = target.tensor(-slopes.view(4, 1, 1) * reference.packed(*layout, alibi_distance))
+    tensors = [*target.inputs(None, 400, 590, 4, 2), *(target.randn(*s) for s in ((4, 400, 590), (590,), (64, 4)))]
+
+    def ours(q, k, v, bias, added, sinks):
+        mask = masks.packed(*layout[:2]) & masks.causal() & masks.dense(added)
+        return target.attention(q, k, v, mask, bias=bias, sinks=sinks, softcap=4, alibi_slopes=slopes, return_lse=True)
+
+    def plain(q, k, v, bias, added, sinks):
+        return reference.attention(q, k, v, visible, bias=bias + added + alibi, sinks=sinks, softcap=4)
+
+    grads = target.randn(400, 4, 32), target.randn(400, 4)
+    pairs = gradients_of(ours, tensors, *grads), gradients_of(plain, [t.double() for t in tensors], *grads)
+    for name, got, exact in zip(("dq", "dk", "dv", "dbias", "dmask", "dsinks"), *pairs, strict=True):
+        assert_l2_close(got, exact, target.dtype, name)
+
+
+def test_options_follow_rows_and_heads_into_separate_tiles(target):
     # Long enough that the host gives each batch row and each head of a group tiles of their own.
     layout = ([128, 100], [9000, 8500], 128, 9000)
-    q, k, v = portable.inputs(2, 128, 9000, heads=4, key_heads=2, size=4)
-    bias, sinks, slopes = portable.randn(2, 4, 1, 9000), 9 + portable.randn(4), portable.randn(2, 4).abs() / 9000
+    q, k, v = target.inputs(2, 128, 9000, heads=4, key_heads=2, size=4)
+    bias, sinks, slopes = target.randn(2, 4, 1, 9000), 9 + target.randn(4), target.randn(2, 4).abs() / 9000
     keep = torch.rand(2, 4, 1, 71) < 0.9
     visible = reference.padded(*layout) & reference.blocks(keep, 128, 128, 128, 9000)
     both = bias.cpu() - slopes.cpu().view(2, 4, 1, 1) * reference.padded(*layout, alibi_distance)
     mask, plain = masks.padded(*layout[:2]) & masks.blocks(keep), {"bias": both, "sinks": sinks}
-    portable.check(q, k, v, mask, visible, bias=bias, sinks=sinks, alibi_slopes=slopes, plain_options=plain)
+    target.check(q, k, v, mask, visible, bias=bias, sinks=sinks, alibi_slopes=slopes, plain_options=plain)
 
 
-def test_padding_reaches_no_gradient_of_an_option(portable):
+def test_padding_reaches_no_gradient_of_an_option(target):
     layout = ([20, 7], [13, 30], 20, 30)
     inside, mask = reference.padded(*layout), masks.padded(*layout[:2])
-    q, k, v = portable.inputs(2, 20, 30)
-    bias, sinks, dout, dlse = (portable.randn(*shape) for shape in ((2, 2, 20, 30), (2,), (2, 20, 2, 32), (2, 20, 2)))
+    q, k, v = target.inputs(2, 20, 30)
+    bias, sinks, dout, dlse = (target.randn(*shape) for shape in ((2, 2, 20, 30), (2,), (2, 20, 2, 32), (2, 20, 2)))
 
     def ours(q, k, v, bias, sinks):
-        return portable.attention(q, k, v, mask, bias=bias, sinks=sinks, softcap=3.0, return_lse=True)
+        return target.attention(q, k, v, mask, bias=bias, sinks=sinks, softcap=3.0, return_lse=True)
 
     clean = gradients_of(ours, [q, k, v, bias, sinks], dout, dlse)
     q, dout, dlse = (with_nan(tensor, ~inside.any(3)) for tensor in (q, dout, dlse[..., None]))
     k, v = (with_nan(tensor, ~inside.any(2)) for tensor in (k, v))
-    bias = bias.masked_fill(~portable.tensor(inside), math.nan)
+    bias = bias.masked_fill(~target.tensor(inside), math.nan)
     assert_identical(gradients_of(ours, [q, k, v, bias, sinks], dout, dlse[..., 0]), clean)
 
 
@@ -208,21 +231,11 @@ def test_deterministic_results_ignore_the_rest_of_the_batch(target, layout):
     assert_identical(among(151, 333, others=1), among(401, 590, others=3))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "option", ["bias", "softcap", "alibi_slopes", "sinks", "dropout_p", "dense", "float32", "size"]
-)
-def test_what_sm90_cannot_serve_raises_when_forced_and_falls_back_otherwise(option):
-    dtype, size = torch.float32 if option == "float32" else torch.float16, 264 if option == "size" else 64
-    q = torch.randn(1, 16, 2, size, device="cuda", dtype=dtype)
-    per_head, cells = torch.ones(2, device="cuda"), torch.zeros(16, 16, device="cuda", dtype=dtype)
-    given = {"bias": cells, "softcap": 5.0, "alibi_slopes": per_head, "sinks": per_head, "dropout_p": 0.5}
-    options = {"mask": masks.dense(cells)} if option == "dense" else {n: v for n, v in given.items() if n == option}
-    with pytest.raises(ValueError, match="sm90"):
-        spanattn.attention(q, q, q, backend="sm90", **options)
-
-    def attend(backend):
-        torch.manual_seed(0)
-        return spanattn.attention(q, q, q, backend=backend, **options)
-
-    assert torch.equal(attend(None), attend("portable"))
+@pytest.mark.parametrize("lack", ["float64", "head size 264", "more than 15"])
+def test_what_a_kernel_cannot_serve_raises_when_forced_and_falls_back_otherwise(native, lack):
+    dtype = torch.float64 if lack == "float64" else None
+    q, k, v = native.inputs(1, 40, 40, size=264 if lack == "head size 264" else 64, dtype=dtype)
+    mask = reduce(or_, (masks.window(-n, n) for n in range(0, 40, 2))) if lack == "more than 15" else None
+    with pytest.raises(ValueError, match=f"{native.backend} does not support .*{lack}"):
+        native.attention(q, k, v, mask)
+    assert torch.equal(spanattn.attention(q, k, v, mask), spanattn.attention(q, k, v, mask, backend="portable"))

@@ -37,6 +37,9 @@ def test_the_callers_tensors_are_overwritten(target, is_wide):
     Expected(q, k, v, None, dout).assert_matches(Results(whole.out, whole.lse, *into))
 
 
+pytestmark = pytest.mark.each_cpu_level
+
+
 def test_accumulating_needs_float32(target):
     q, k, v = target.inputs(None, 7, 9, dtype=torch.float16)
     whole, into = target.run(q, k, v), [torch.zeros_like(x) for x in (q, k, v)]

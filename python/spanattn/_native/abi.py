@@ -3,7 +3,7 @@
 from ctypes import POINTER, Structure, c_char, c_double, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 
 HOST, CUDA, OTHER_DEVICE = range(3)
-BACKEND_IDS = {"sm90": 1, "portable": 2}
+BACKEND_IDS = {"sm90": 1, "cpu": 3, "portable": 2}
 
 
 class Device(Structure):

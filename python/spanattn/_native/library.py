@@ -11,6 +11,7 @@ library = ctypes.CDLL(str(files("spanattn") / "libspanattn.so"))
 library.spanattn_version.restype = c_char_p
 library.spanattn_last_error.restype = c_char_p
 library.spanattn_check_backend.argtypes = (c_int32, abi.Device)
+library.spanattn_cpu_level.argtypes = (POINTER(c_char_p),)
 library.spanattn_prepare.argtypes = (POINTER(abi.Call), POINTER(abi.Dispatch))
 library.spanattn_plan.argtypes = (POINTER(abi.Call),)
 library.spanattn_forward.argtypes = (POINTER(abi.Call),)
@@ -30,3 +31,9 @@ def last_error() -> str:
 def check(status: int) -> None:
     if status:
         raise _EXCEPTIONS[status](last_error())
+
+
+def cpu_level() -> str:
+    name = c_char_p()
+    check(library.spanattn_cpu_level(name))
+    return (name.value or b"").decode()

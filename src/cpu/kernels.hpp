@@ -1,0 +1,88 @@
+// The border between the code that walks plans, which is compiled once, and the arithmetic in simd/, which is compiled
+// for each instruction-set level.
+//
+// As in the plan, a job owns rows and visits columns: queries and keys in the forward pass, keys and queries in the
+// backward pass.
+#pragma once
+
+#include "core/problem.hpp"
+#include "plan/plan.hpp"
+
+namespace spanattn::cpu {
+
+inline constexpr int kMaxHeadSize = 256;
+inline constexpr int kTileRows = 256;  // each packing of a tile's columns serves this many
+inline constexpr int kTileColumns = 128;
+
+// Bit n is a tile's column n.
+using ColumnBits = unsigned __int128;
+
+// Row r is the token r / heads.size() of the head r % heads.size(), so that a few queries of heads that share their
+// keys fill vectors together.
+struct Rows {
+  plan::Sequence sequence;
+  plan::Interval tokens;
+  plan::Interval heads;
+
+  [[nodiscard]] int count() const { return tokens.size() * heads.size(); }
+};
+
+struct Tile {
+  plan::Interval columns;
+  const ColumnBits* visible = nullptr;  // for each of the rows' tokens; null if all cells are
+  bool adds_masks = false;              // whether additive masks may be other than zero
+};
+
+// One thread's state. It runs jobs one after another, each from begin() to finish() or save().
+class ForwardKernel {
+ public:
+  virtual ~ForwardKernel();
+
+  virtual void begin(const Rows& rows) = 0;
+  virtual void attend(const Tile& tile) = 0;
+  // A partial result, over some of the keys, has partial_size() numbers for each row.
+  virtual void save(float* partial) const = 0;
+  virtual void merge(const float* partial) = 0;
+  virtual void finish() = 0;
+
+  static int partial_size(const Problem& problem) { return problem.v.size + 2; }
+};
+
+// A query's probabilities are exp(score - peak) / 2^log2_total.
+struct QueryStatistics {
+  float peak;  // +inf if it saw no key
+  float log2_total;
+  float delta;  // sum(dout * out) - dlse
+};
+
+// The backward pass's workspace. Both arrays are [batch, heads, queries].
+struct QuerySums {
+  QueryStatistics* statistics = nullptr;
+  float* dq = nullptr;  // unscaled, in vectors of dq_pitch numbers
+  int dq_pitch = 0;
+};
+
+class BackwardKernel {
+ public:
+  virtual ~BackwardKernel();
+
+  // Before and after all jobs, for at most kTileColumns queries.
+  virtual void begin_queries(int batch, int head, plan::Interval queries) = 0;
+  virtual void finish_queries(int batch, int head, plan::Interval queries) = 0;
+
+  // `rows` have one key head.
+  virtual void begin(const Rows& rows) = 0;
+  virtual void differentiate(const Tile& tile, int head) = 0;
+  // Adds the last tile's share to its queries' dq, which other jobs add to as well.
+  virtual void add_to_dq() = 0;
+  virtual void finish() = 0;
+};
+
+// What a level's build exports. The caller owns the kernels: a smart pointer here would be code that the builds share,
+// of which the linker keeps any one copy.
+struct Kernels {
+  ForwardKernel* (*new_forward)(const Problem& problem);
+  BackwardKernel* (*new_backward)(const Problem& problem, const QuerySums& sums);
+};
+
+}  // namespace spanattn::cpu

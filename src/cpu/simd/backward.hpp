@@ -1,0 +1,255 @@
+// The backward pass of one job: it keeps its keys' dk and dv while tiles of queries stream past.
+#pragma once
+
+#include "cpu/simd/scores.hpp"
+
+namespace spanattn::cpu::SPANATTN_LEVEL {
+
+class Backward final : public BackwardKernel {
+ public:
+  Backward(const Problem& problem, const QuerySums& sums) : problem_(problem), sums_(sums) {}
+
+  void begin_queries(int batch, int head, plan::Interval queries) override {
+    const int64_t first = index_of(batch, head, queries.begin);
+    if (sums_.dq_pitch > 0) std::memset(dq_of(first), 0, sizeof(float) * queries.size() * sums_.dq_pitch);
+    rows_.assign({.sequence = {.batch = batch}, .tokens = queries, .heads = {head, head + 1}});
+    rows_.for_each([&](int, int, const Lanes& lanes) {
+      const Floats products = dot_outputs(lanes);
+      for (int lane = 0; lane < lanes.count; ++lane) {
+        const auto read = [&](const TokenTensor& tensor) {
+          return tensor.data == nullptr ? Floats{} : lanes.lines_of(tensor)(lane).read(0);
+        };
+        const Floats parts = read(problem_.lse_parts.data != nullptr ? problem_.lse_parts : problem_.lse);
+        sums_.statistics[first + (lanes.tokens[lane] - queries.begin)] =
+            parts[0] == -kInfinity ? kKeyless
+                                   : QueryStatistics{parts[0], parts[1], products[lane] - read(problem_.dlse)[0]};
+      }
+    });
+  }
+
+  void finish_queries(int batch, int head, plan::Interval queries) override {
+    const float scale = problem_.scale.with_sign();
+    for (int query = queries.begin; query < queries.end; ++query) {
+      const Line dq = Line::of(problem_.dq, batch, query, head);
+      const int64_t index = index_of(batch, head, query);
+      const bool is_keyless = sums_.statistics[index].peak == kInfinity;
+      for (int first = 0; first < dq.size; first += kLanes) {
+        dq.write(first, is_keyless ? Floats{} : load(dq_of(index) + first) * scale, problem_.accumulates);
+      }
+    }
+  }
+
+  void begin(const Rows& rows) override {
+    rows_.assign(rows);
+    has_keys_ = false;
+    for (int panel = 0; panel < rows_.panels(); ++panel) {
+      dk_[panel].clear(problem_.k.size);
+      dv_[panel].clear(problem_.v.size);
+    }
+  }
+
+  void differentiate(const Tile& tile, int head) override {
+    const Problem& problem = problem_;
+    if (!has_keys_) pack_keys();
+    first_query_ = index_of(rows_.rows().sequence.batch, head, tile.columns.begin);
+    pack_queries(tile, head);
+
+    plan::Interval reaches[kPanels];
+    seen_queries_ = seen_panels_ = {};
+    for (int panel = 0; panel < rows_.panels(); ++panel) {
+      const plan::Interval reach = reaches[panel] = rows_.reach(tile, panel);
+      if (reach.empty()) continue;
+      seen_queries_ = seen_queries_ | reach;
+      seen_panels_ = seen_panels_ | plan::Interval{panel, panel + 1};
+      const int vectors = rows_.vectors_in(panel);
+      multiply_cells(queries_.along.words[reach.begin], reach.size(), keys_[panel], vectors, problem.q.size,
+                     problem.scale.with_sign(), weights_);
+      multiply_cells(douts_.along.words[reach.begin], reach.size(), values_[panel], vectors, problem.v.size, 1,
+                     dscores_);
+      for (int v = 0; v < vectors; ++v) {
+        const Cells cells(problem, rows_, panel, v, Ints{} + head, tile, reach);
+        cells.make_scores(weights_, slopes_);
+        if (problem.options.dropout.threshold > 0) cells.draw_dropout(factors_);
+        if (is_plain_) {
+          differentiate_softmax<true>(cells, panel, v, reach);
+        } else {
+          differentiate_softmax<false>(cells, panel, v, reach);
+        }
+      }
+      const Floats no_decay[2] = {broadcast(1), broadcast(1)};
+      add_weighted(douts_.across(reach.begin), reach.size(), weights_, vectors, problem.v.size, no_decay, dv_[panel]);
+      add_weighted(queries_.across(reach.begin), reach.size(), dscores_, vectors, problem.q.size, no_decay, dk_[panel]);
+    }
+
+    // dq is one product over the rectangle that holds all reaches.
+    for (int panel = seen_panels_.begin; panel < seen_panels_.end && tile.visible != nullptr; ++panel) {
+      for (int query = seen_queries_.begin; query < seen_queries_.end; ++query) {
+        if (query >= reaches[panel].begin && query < reaches[panel].end) continue;
+        for (int v = 0; v < 2; ++v) set_dscore_line(query, panel, v, Floats{});
+      }
+    }
+  }
+
+  void add_to_dq() override {
+    if (seen_queries_.empty()) return;
+    const int first_word = seen_panels_.begin * kPanel / kPerWord;
+    const int depth = words_for(lesser(seen_panels_.end * kPanel, rows_.rows().count())) - first_word;
+    for (int first = 0; first < problem_.q.size; first += kPanel) {
+      multiply<Steps{.left_line = kPitch, .left_depth = 1, .right_depth = kPitch}>(
+          {dscore_lines_.words[seen_queries_.begin] + first_word, key_lines_.words[first_word] + first,
+           seen_queries_.size(), depth, problem_.q.size - first > kLanes ? 2 : 1},
+          [dq = dq_of(first_query_ + seen_queries_.begin) + first, pitch = sums_.dq_pitch](int line, int v,
+                                                                                           Floats sums) {
+            float* sum = dq + (line * pitch + v * kLanes);
+            store(sum, load(sum) + sums);
+          });
+    }
+  }
+
+  void finish() override {
+    const Problem& problem = problem_;
+    rows_.for_each([&](int panel, int v, const Lanes& lanes) {
+      const Floats scale = broadcast(problem.scale.with_sign());
+      dk_[panel].unpack(v, problem.k.size, scale, problem.accumulates, lanes.lines_of(problem.dk));
+      dv_[panel].unpack(v, problem.v.size, broadcast(1), problem.accumulates, lanes.lines_of(problem.dv));
+    });
+  }
+
+ private:
+  static constexpr QueryStatistics kKeyless{kInfinity, 0, 0};
+
+  // q and dout are each summed along their vectors in one product, and across them in another.
+  struct BothWays {
+    Matrix<kTileColumns> along;
+    Matrix<kPerWord == 1 ? 0 : kTileColumns> paired;
+
+    [[nodiscard]] const float* across(int line) const {
+      return kPerWord == 1 ? along.words[line] : paired.words[line / 2];
+    }
+
+    template <class LineOf>
+    void pack(int count, int size, const LineOf& line_of) {
+      along.pack_along(count, size, line_of);
+      if constexpr (kPerWord > 1) paired.pack_across(count, size, line_of);
+    }
+  };
+
+  [[nodiscard]] int64_t index_of(int batch, int head, int query) const {
+    return (int64_t{batch} * problem_.q.heads + head) * problem_.q.tokens + query;
+  }
+  [[nodiscard]] float* dq_of(int64_t index) const { return sums_.dq + index * sums_.dq_pitch; }
+
+  // Summed in the order of a product, so that it cancels dout . v exactly where one key has all the weight.
+  Floats dot_outputs(const Lanes& lanes) {
+    HeadPanel& both = values_[0];
+    both.pack(0, problem_.v.size, lanes.lines_of(problem_.out));
+    both.pack(1, problem_.v.size, lanes.lines_of(problem_.dout));
+    Floats sums{};
+    for (int n = 0; n < words_for(problem_.v.size); ++n) sums = multiply_add(both.at[n][0], both.at[n][1], sums);
+    return sums;
+  }
+
+  // Not before they are needed: padding has no queries.
+  void pack_keys() {
+    const Problem& problem = problem_;
+    const Rows& rows = rows_.rows();
+    rows_.for_each([&](int panel, int v, const Lanes& lanes) {
+      keys_[panel].pack(v, problem.k.size, lanes.lines_of(problem.k));
+      values_[panel].pack(v, problem.v.size, lanes.lines_of(problem.v));
+    });
+    key_lines_.pack_across(rows.count(), problem.k.size, [&](int n) {
+      return Line::of(problem.k, rows.sequence.batch, rows.tokens.begin + n, rows.heads.begin);
+    });
+    has_keys_ = true;
+  }
+
+  // A query that saw no key may hold anything, as may its dout; both are packed as zeros.
+  void pack_queries(const Tile& tile, int head) {
+    const int count = tile.columns.size();
+    std::memcpy(statistics_, sums_.statistics + first_query_, count * sizeof(QueryStatistics));
+    statistics_[count] = kKeyless;
+    const auto lines_of = [&](const TokenTensor& tensor) {
+      return [&](int n) {
+        const int batch = rows_.rows().sequence.batch;
+        return statistics_[n].peak == kInfinity ? Line{} : Line::of(tensor, batch, tile.columns.begin + n, head);
+      };
+    };
+    queries_.pack(count, problem_.q.size, lines_of(problem_.q));
+    douts_.pack(count, problem_.v.size, lines_of(problem_.dout));
+  }
+
+  SPANATTN_INLINE void set_dscore_line(int query, int panel, int v, Floats dscores) {
+    float* words = dscore_lines_.words[query] + (panel * kPanel + v * kLanes) / kPerWord;
+    if constexpr (kPerWord == 1) {
+      store(words, dscores);
+    } else {
+      const auto narrowed = convert<Shorts>(to_bfloat16(dscores));
+      std::memcpy(words, &narrowed, sizeof(narrowed));
+    }
+  }
+
+  // Turns the scores and dout . v into the operands of dv, dk and dq.
+  template <bool kIsPlain>
+  void differentiate_softmax(const Cells& cells, int panel, int v, plan::Interval reach) {
+    const ScoreOptions& options = problem_.options;
+    const bool drops = !kIsPlain && options.dropout.threshold > 0;
+    const bool caps = !kIsPlain && options.softcap > 0;
+    for (int even = 0; even < reach.size(); even += 2) {
+      Floats weights[2];
+      Floats dscores[2];
+#pragma GCC unroll 2
+      for (int member = 0; member < 2; ++member) {
+        const int n = even + member;
+        const QueryStatistics query = statistics_[reach.begin + n];
+        // The bound matters where lse, in one part, has been rounded below a huge score.
+        const Floats weight = exp2(at_most((weights_.at[n][v] - query.peak) * kLog2E - query.log2_total, Floats{}));
+        const Floats dweight = drops ? dscores_.at[n][v] * factors_.at[n][v] : dscores_.at[n][v];
+        const Floats dscore = weight == 0 ? Floats{} : weight * (dweight - query.delta);
+        if (!kIsPlain && n < reach.size()) add_to_addends(cells, n, dscore);
+        weights[member] = drops ? weight * factors_.at[n][v] : weight;
+        dscores[member] = caps ? (weight == 0 ? Floats{} : dscore * slopes_.at[n][v]) : dscore;
+        set_dscore_line(reach.begin + n, panel, v, dscores[member]);
+      }
+      weights_.set_pair(even, v, weights[0], weights[1]);
+      dscores_.set_pair(even, v, dscores[0], dscores[1]);
+    }
+  }
+
+  void add_to_addends(const Cells& cells, int column, Floats dscores) const {
+    for (int n = 0; n < problem_.options.addend_count; ++n) {
+      const CellTensor& gradient = problem_.options.addends[n].gradient;
+      if (gradient.data != nullptr) cells.keys_of(gradient, column).write(0, dscores, true);
+    }
+  }
+
+  const Problem& problem_;
+  QuerySums sums_;
+  bool is_plain_ =
+      problem_.options.dropout.threshold == 0 && problem_.options.softcap == 0 && problem_.options.addend_count == 0;
+
+  // The job's keys.
+  RowLanes rows_;
+  bool has_keys_ = false;
+  HeadPanel keys_[kPanels];
+  HeadPanel values_[kPanels];
+  HeadPanel dk_[kPanels];
+  HeadPanel dv_[kPanels];
+  Matrix<kTileRows> key_lines_;
+
+  // The tile's queries.
+  int64_t first_query_ = 0;
+  plan::Interval seen_queries_;
+  plan::Interval seen_panels_;
+  QueryStatistics statistics_[kTileColumns + 1];
+  BothWays queries_;
+  BothWays douts_;
+  Matrix<kTileColumns> dscore_lines_;
+
+  // A panel's cells.
+  CellPanel weights_;
+  CellPanel dscores_;
+  CellPanel slopes_;
+  CellPanel factors_;
+};
+
+}  // namespace spanattn::cpu::SPANATTN_LEVEL

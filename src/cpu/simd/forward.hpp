@@ -1,0 +1,171 @@
+// The forward pass of one job: online softmax, a panel of queries at a time.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/simd/scores.hpp"
+
+namespace spanattn::cpu::SPANATTN_LEVEL {
+
+class Forward final : public ForwardKernel {
+ public:
+  explicit Forward(const Problem& problem) : problem_(problem) {}
+
+  void begin(const Rows& rows) override {
+    rows_.assign(rows);
+    has_queries_ = false;
+    for (int panel = 0; panel < rows_.panels(); ++panel) sums_[panel].clear(problem_.v.size);
+    rows_.for_each([&](int panel, int v, const Lanes&) { softmax_[panel][v] = {broadcast(-kInfinity), Floats{}}; });
+  }
+
+  void attend(const Tile& tile) override {
+    const Problem& problem = problem_;
+    if (!has_queries_) pack_queries();
+    const int key_head = rows_.rows().heads.begin / (problem.q.heads / problem.k.heads);
+    const auto lines_of = [&](const TokenTensor& tensor) {
+      return [&](int n) { return Line::of(tensor, rows_.rows().sequence.batch, tile.columns.begin + n, key_head); };
+    };
+    keys_.pack_along(tile.columns.size(), problem.k.size, lines_of(problem.k));
+    values_.pack_across(tile.columns.size(), problem.v.size, lines_of(problem.v));
+
+    for (int panel = 0; panel < rows_.panels(); ++panel) {
+      const plan::Interval reach = rows_.reach(tile, panel);
+      if (reach.empty()) continue;
+      const int vectors = rows_.vectors_in(panel);
+      multiply_cells(keys_.words[reach.begin], reach.size(), queries_[panel], vectors, problem.q.size,
+                     problem.scale.with_sign(), cells_);
+      Floats decay[2] = {};
+      for (int v = 0; v < vectors; ++v) {
+        const Cells cells(problem, rows_, panel, v, rows_.at(panel, v).heads, tile, reach);
+        cells.make_scores(cells_, factors_);
+        if (problem.options.dropout.threshold > 0) {
+          cells.draw_dropout(factors_);
+          decay[v] = exponentiate<true>(softmax_[panel][v], v, reach.size());
+        } else {
+          decay[v] = exponentiate<false>(softmax_[panel][v], v, reach.size());
+        }
+      }
+      add_weighted(values_.words[reach.begin / kPerWord], reach.size(), cells_, vectors, problem.v.size, decay,
+                   sums_[panel]);
+    }
+  }
+
+  void save(float* partial) const override {
+    const int size = problem_.v.size;
+    rows_.for_each([&](int panel, int v, const Lanes& lanes) {
+      for (int lane = 0; lane < lanes.count; ++lane, partial += partial_size(problem_)) {
+        for (int n = 0; n < size; ++n) partial[n] = sums_[panel].at[n][v][lane];
+        partial[size] = softmax_[panel][v].peak[lane];
+        partial[size + 1] = softmax_[panel][v].total[lane];
+      }
+    });
+  }
+
+  void merge(const float* partial) override {
+    const int size = problem_.v.size;
+    rows_.for_each([&](int panel, int v, const Lanes& lanes) {
+      const auto column = [&](int n) {
+        Floats numbers{};
+        for (int lane = 0; lane < lanes.count; ++lane) numbers[lane] = partial[lane * partial_size(problem_) + n];
+        return numbers;
+      };
+      Softmax& softmax = softmax_[panel][v];
+      const Floats decay = softmax.raise_peak(column(size));
+      const Floats weight = exp(column(size) - softmax.reference());
+      softmax.total += weight * column(size + 1);
+      for (int n = 0; n < size; ++n) sums_[panel].at[n][v] = sums_[panel].at[n][v] * decay + weight * column(n);
+      partial += lanes.count * partial_size(problem_);
+    });
+  }
+
+  void finish() override {
+    rows_.for_each([&](int panel, int v, const Lanes& lanes) {
+      Softmax& softmax = softmax_[panel][v];
+      const Ints is_keyless = softmax.total == 0;
+      const Floats decay = add_sinks(lanes, softmax);
+      const Floats factors = is_keyless ? Floats{} : decay / softmax.total;
+      sums_[panel].unpack(v, problem_.v.size, factors, false, lanes.lines_of(problem_.out));
+      if (problem_.lse.data == nullptr) return;
+      for (int lane = 0; lane < lanes.count; ++lane) {
+        const float peak = is_keyless[lane] != 0 ? -kInfinity : softmax.reference()[lane];
+        const float log2_total = is_keyless[lane] != 0 ? 0 : log2f(softmax.total[lane]);
+        lanes.lines_of(problem_.lse)(lane).write(0, Floats{peak + log2_total / kLog2E}, false);
+        if (problem_.lse_parts.data != nullptr) {
+          lanes.lines_of(problem_.lse_parts)(lane).write(0, Floats{peak, log2_total}, false);
+        }
+      }
+    });
+  }
+
+ private:
+  struct Softmax {
+    Floats peak;   // the highest score so far
+    Floats total;  // of exp(score - peak)
+
+    [[nodiscard]] Floats reference() const { return peak == -kInfinity ? Floats{} : peak; }
+
+    // Returns what the sums so far must be multiplied by.
+    Floats raise_peak(Floats score) {
+      const Floats before = peak;
+      peak = at_least(peak, score);
+      const Floats decay = exp(before - reference());
+      total *= decay;
+      return decay;
+    }
+  };
+
+  // Not before they are needed: padding has no keys.
+  void pack_queries() {
+    rows_.for_each([&](int panel, int v, const Lanes& lanes) {
+      queries_[panel].pack(v, problem_.q.size, lanes.lines_of(problem_.q));
+    });
+    has_queries_ = true;
+  }
+
+  // Turns scores into the right operand that weights the values. Returns the decay of the sums so far.
+  template <bool kDrops>
+  Floats exponentiate(Softmax& softmax, int v, int count) {
+    Floats even_peak = broadcast(-kInfinity);
+    Floats odd_peak = even_peak;
+    for (int n = 0; n < count; n += 2) {
+      even_peak = at_least(even_peak, cells_.at[n][v]);
+      odd_peak = at_least(odd_peak, cells_.at[n + 1][v]);
+    }
+    const Floats decay = softmax.raise_peak(at_least(even_peak, odd_peak));
+    const Floats reference = softmax.reference();
+    Floats total{};
+    for (int n = 0; n < count; n += 2) {
+      const Floats even = exp(cells_.at[n][v] - reference);
+      const Floats odd = exp(cells_.at[n + 1][v] - reference);
+      total += even + odd;
+      cells_.set_pair(n, v, kDrops ? even * factors_.at[n][v] : even, kDrops ? odd * factors_.at[n + 1][v] : odd);
+    }
+    softmax.total += total;
+    return decay;
+  }
+
+  Floats add_sinks(const Lanes& lanes, Softmax& softmax) const {
+    const HeadTable& sinks = problem_.options.sinks;
+    Floats decay = broadcast(1);
+    for (int row = 0; row < sinks.rows; ++row) {
+      Floats sink{};
+      for (int lane = 0; lane < kLanes; ++lane) sink[lane] = sinks.at(row, lanes.heads[lane]);
+      decay *= softmax.raise_peak(sink);
+      softmax.total += exp(sink - softmax.reference());
+    }
+    return decay;
+  }
+
+  const Problem& problem_;
+  RowLanes rows_;
+  bool has_queries_ = false;
+  Softmax softmax_[kPanels][2];
+  HeadPanel queries_[kPanels];
+  HeadPanel sums_[kPanels];
+  Matrix<kTileColumns> keys_;
+  Matrix<kTileColumns> values_;
+  CellPanel cells_;
+  CellPanel factors_;
+};
+
+}  // namespace spanattn::cpu::SPANATTN_LEVEL

@@ -1,0 +1,69 @@
+// Reading and writing the caller's tensors, whatever their dtypes and strides.
+#pragma once
+
+#include "core/problem.hpp"
+#include "cpu/simd/halves.hpp"
+
+namespace spanattn::cpu::SPANATTN_LEVEL {
+
+// A head's vector, or a stretch of a bias. Past its end it reads as zeros, and writes are dropped.
+struct Line {
+  void* data = nullptr;
+  int dtype = SPANATTN_FLOAT32;
+  int size = 0;
+  int64_t offset = 0;
+  int64_t stride = 0;
+
+  SPANATTN_INLINE static Line of(const TokenTensor& tensor, int batch, int token, int head) {
+    return {tensor.data, tensor.dtype, tensor.size, tensor.offset(batch, token, head), tensor.element_stride};
+  }
+
+  // The elements from `first` on, as they are stored.
+  template <class Vector, class Element>
+  [[nodiscard]] SPANATTN_INLINE Vector stored(int first) const {
+    constexpr int kCount = sizeof(Vector) / sizeof(Element);
+    if (stride == 1 && first + kCount <= size) [[likely]] {
+      return load<Vector>(address<Element>(first));
+    }
+    Element elements[kCount] = {};
+    for (int n = 0; n < lesser(kCount, size - first); ++n) elements[n] = *address<Element>(first + n);
+    return load<Vector>(elements);
+  }
+
+  [[nodiscard]] SPANATTN_INLINE Floats read(int first) const {
+    if (dtype == SPANATTN_FLOAT32) return stored<Floats, float>(first);
+    if (dtype == SPANATTN_BFLOAT16) return from_bfloat16(stored<Shorts, uint16_t>(first));
+    if (dtype == SPANATTN_FLOAT16) return from_float16(stored<Shorts, uint16_t>(first));
+    float narrowed[kLanes] = {};
+    for (int n = 0; n < lesser(kLanes, size - first); ++n)
+      narrowed[n] = static_cast<float>(*address<double>(first + n));
+    return load(narrowed);
+  }
+
+  // Only a float32 line can be added to. With a stride of 0 it takes the sum.
+  void write(int first, Floats values, bool adds) const {
+    if (dtype == SPANATTN_FLOAT32) return put<float>(first, values, adds);
+    put<uint16_t>(first, convert<Shorts>(dtype == SPANATTN_BFLOAT16 ? to_bfloat16(values) : to_float16(values)), false);
+  }
+
+ private:
+  template <class Element>
+  [[nodiscard]] SPANATTN_INLINE Element* address(int index) const {
+    return static_cast<Element*>(data) + (offset + index * stride);
+  }
+
+  template <class Element, class Vector>
+  SPANATTN_INLINE void put(int first, Vector values, bool adds) const {
+    if (stride == 1 && first + kLanes <= size) [[likely]] {
+      if (adds) values += load<Vector>(address<Element>(first));
+      std::memcpy(address<Element>(first), &values, sizeof(values));
+      return;
+    }
+    for (int n = 0; n < lesser(kLanes, size - first); ++n) {
+      Element& element = *address<Element>(first + n);
+      element = adds ? element + values[n] : values[n];
+    }
+  }
+};
+
+}  // namespace spanattn::cpu::SPANATTN_LEVEL

@@ -1,0 +1,73 @@
+// Vectors as wide as this build's level has, in the compiler's own vector types.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <utility>
+
+#define SPANATTN_INLINE [[gnu::always_inline]] inline
+
+namespace spanattn::cpu::SPANATTN_LEVEL {
+
+inline constexpr int kLanes = SPANATTN_LANES;
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+using Floats [[gnu::vector_size(4 * kLanes)]] = float;
+using Ints [[gnu::vector_size(4 * kLanes)]] = int32_t;
+using Words [[gnu::vector_size(4 * kLanes)]] = uint32_t;
+using Shorts [[gnu::vector_size(2 * kLanes)]] = uint16_t;
+
+template <class To, class From>
+SPANATTN_INLINE To bits_as(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+template <class To, class From>
+SPANATTN_INLINE To convert(From from) {
+  return __builtin_convertvector(from, To);
+}
+
+template <class Value = Floats>
+SPANATTN_INLINE Value load(const void* from) {
+  Value value;
+  std::memcpy(&value, from, sizeof(value));
+  return value;
+}
+
+// Typed, so that the compiler knows which other variables it leaves alone.
+SPANATTN_INLINE void store(float* to, Floats values) {
+  using Unaligned [[gnu::vector_size(sizeof(Floats)), gnu::aligned(alignof(float))]] = float;
+  *reinterpret_cast<Unaligned*>(to) = values;
+}
+
+SPANATTN_INLINE Floats broadcast(float value) { return value - Floats{}; }
+
+// Both give `value` if either is NaN.
+SPANATTN_INLINE Floats at_least(Floats value, Floats bound) { return bound > value ? bound : value; }
+SPANATTN_INLINE Floats at_most(Floats value, Floats bound) { return bound < value ? bound : value; }
+
+inline constexpr uint32_t kSignBit = 1U << 31;
+
+SPANATTN_INLINE Floats magnitude(Floats values) { return bits_as<Floats>(bits_as<Words>(values) & ~kSignBit); }
+
+// Exchanges the two off-diagonal blocks of side kSide in each square of twice that side.
+template <int kSide, int... kLane>
+SPANATTN_INLINE void exchange_blocks(Floats (&square)[kLanes], std::integer_sequence<int, kLane...> lanes) {
+#pragma GCC unroll 16
+  for (int n = 0; n < kLanes; ++n) {
+    if ((n & kSide) != 0) continue;
+    const Floats upper = square[n];
+    const Floats lower = square[n + kSide];
+    square[n] = __builtin_shufflevector(upper, lower, ((kLane & kSide) == 0 ? kLane : kLanes + kLane - kSide)...);
+    square[n + kSide] =
+        __builtin_shufflevector(upper, lower, ((kLane & kSide) == 0 ? kLane + kSide : kLanes + kLane)...);
+  }
+  if constexpr (kSide > 1) exchange_blocks<kSide / 2>(square, lanes);
+}
+
+SPANATTN_INLINE void transpose(Floats (&square)[kLanes]) {
+  exchange_blocks<kLanes / 2>(square, std::make_integer_sequence<int, kLanes>{});
+}
+
+}  // namespace spanattn::cpu::SPANATTN_LEVEL

@@ -1,0 +1,48 @@
+// Reading a plan: its segments, their rows, and each row's tiles with a bit for each visible cell.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "cpu/kernels.hpp"
+#include "plan/work.hpp"
+
+namespace spanattn::cpu {
+
+inline constexpr plan::TileShape kTileShape{kTileRows, kTileColumns};
+
+// Those that have rows.
+std::vector<plan::Segment> segments_of(const plan::Plan& plan);
+
+inline int count_rows(const plan::Segment& segment) { return ceil_div(segment.sequence.queries.size(), kTileRows); }
+
+// A segment's row as one head sees it.
+plan::WorkItem item_at(const Problem& problem, const plan::Plan& plan, const plan::Segment& segment, int row, int head);
+
+class TileReader {
+ public:
+  TileReader(const Problem& problem, const plan::Plan& plan) : pattern_(problem.geometry.pattern), plan_(plan) {
+    visits_.reserve(ceil_div(plan.batch.keys, kTileColumns));
+  }
+
+  // Those of `tiles` that the item visits, in rising order. They last until the next call.
+  const std::vector<plan::TileVisit>& visits(const plan::WorkItem& item, plan::Interval tiles);
+
+  // Its bits last until the next call.
+  Tile read(const plan::WorkItem& item, const plan::TileVisit& visit);
+
+  struct Bits {
+    std::array<ColumnBits, kTileRows> rows;
+
+    Bits operator&(const Bits& other) const;
+    Bits operator|(const Bits& other) const;
+  };
+
+ private:
+  const plan::Pattern& pattern_;
+  const plan::Plan& plan_;
+  std::vector<plan::TileVisit> visits_;
+  Bits visible_{};
+};
+
+}  // namespace spanattn::cpu

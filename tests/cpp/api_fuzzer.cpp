@@ -1,0 +1,166 @@
+// libFuzzer's target: calls of the C ABI with any shapes, strides, spans and lengths. Each view is true to its memory.
+//
+// A call must either be refused and write nothing, or write every result, the same on one thread as on three.
+#include <fuzzer/FuzzedDataProvider.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "host_call.hpp"
+
+namespace spanattn::testing {
+namespace {
+
+void require(bool holds, const char* claim) {
+  if (holds) return;
+  std::fprintf(stderr, "It is not so that %s.\n", claim);
+  std::abort();
+}
+
+class FuzzedMask {
+ public:
+  FuzzedMask(spanattn_extent extent, Pick pick) : extent_(extent), pick_(std::move(pick)) {
+    const int64_t layout = pick_(0, 3);
+    if (layout == 1) {
+      const int64_t offsets = pick_(0, 6);
+      mask_.cu_seqlens_q = positions({offsets}, extent.queries);
+      mask_.cu_seqlens_k = positions({offsets}, extent.keys);
+    }
+    if (layout == 2) mask_.q_lens = positions({extent.batch}, extent.queries);
+    if (layout >= 2) mask_.k_lens = positions({extent.batch}, extent.keys);
+    for (int64_t leaves = pick_(0, 5), operands = 0; leaves > 0 || operands > 1;) {
+      const bool adds_leaf = leaves > 0 && (operands < 2 || pick_(0, 1) == 0);
+      terms_.push_back(adds_leaf ? leaf() : terms::of_kind(pick_(0, 1) == 0 ? SPANATTN_AND : SPANATTN_OR));
+      leaves -= adds_leaf ? 1 : 0;
+      operands += adds_leaf ? 1 : -1;
+    }
+    if (rarely()) terms_.push_back({.size = sizeof(spanattn_term), .kind = static_cast<int32_t>(pick_(-1, 7))});
+    mask_.terms = terms_.data();
+    mask_.term_count = static_cast<int32_t>(terms_.size());
+  }
+
+  [[nodiscard]] const spanattn_mask* mask() const { return &mask_; }
+
+ private:
+  bool rarely() { return pick_(0, 31) == 31; }
+  int64_t usually(int64_t lowest, int64_t highest) {
+    return rarely() ? pick_(INT64_MIN, INT64_MAX) : pick_(lowest, highest);
+  }
+
+  template <class Next>
+  spanattn_tensor filled(int dtype, Shape shape, const Next& next) {
+    if (rarely()) shape.back() = pick_(0, 9);
+    HostTensor& tensor = tensors_.emplace_back(dtype, shape, pick_, true);
+    tensor.fill(next);
+    return tensor.view();
+  }
+
+  spanattn_tensor positions(const Shape& shape, int64_t limit) {
+    return filled(pick_(0, 1) == 0 ? SPANATTN_INT32 : SPANATTN_INT64, shape, [&] { return usually(0, limit); });
+  }
+
+  // Runs of shown and of hidden cells, along some of the axes.
+  spanattn_tensor map(int dtype, int64_t rows, int64_t columns) {
+    const auto or_one = [&](int64_t size) { return pick_(0, 1) == 0 ? 1 : size; };
+    const Shape shape{or_one(extent_.batch), or_one(extent_.heads), rows, columns};
+    int64_t cell = 0;
+    return filled(dtype, shape, [&, run = pick_(1, 1 << pick_(0, 15))] { return cell++ / run % 3; });
+  }
+
+  spanattn_term leaf() {
+    spanattn_term term = terms::of_kind(static_cast<spanattn_term_kind>(pick_(SPANATTN_BAND, SPANATTN_DENSE)));
+    if (term.kind == SPANATTN_BAND) {
+      term.lower = usually(-extent_.queries, 9);
+      term.upper = usually(-9, extent_.keys);
+      term.align = usually(0, 1);
+    } else if (term.kind == SPANATTN_SPANS) {
+      const int64_t count = pick_(0, 40);
+      term.q_ranges = positions({count, 2}, extent_.queries);
+      term.k_ranges = positions({count, 2}, extent_.keys);
+      if (pick_(0, 1) == 1) term.kinds = positions({count}, 3);
+    } else if (term.kind == SPANATTN_BLOCKS) {
+      term.block_queries = usually(1, 200);
+      term.block_keys = usually(1, 200);
+      term.map = map(SPANATTN_BOOL, ceil_div(extent_.queries, std::max<int64_t>(term.block_queries, 1)),
+                     ceil_div(extent_.keys, std::max<int64_t>(term.block_keys, 1)));
+    } else {
+      const int64_t rows = pick_(0, 1) == 0 ? 1 : extent_.queries;
+      term.map =
+          map(static_cast<int>(pick_(SPANATTN_BFLOAT16, SPANATTN_BOOL)), rows, pick_(0, 1) == 0 ? 1 : extent_.keys);
+    }
+    return term;
+  }
+
+  spanattn_extent extent_;
+  Pick pick_;
+  spanattn_mask mask_{.size = sizeof(spanattn_mask)};
+  std::vector<spanattn_term> terms_;
+  std::deque<HostTensor> tensors_;
+};
+
+// Sometimes puts any tensor in the place of an input.
+void spoil(HostCall& host, const Pick& pick) {
+  const std::array fields{&host.call.q,
+                          &host.call.k,
+                          &host.call.v,
+                          &host.call.bias,
+                          &host.call.sinks,
+                          &host.call.alibi_slopes,
+                          &host.call.dropout_seed,
+                          &host.gradients.dout,
+                          &host.gradients.dlse};
+  const int64_t field = pick(0, 8 * std::ssize(fields)) - 7 * std::ssize(fields) - 1;
+  if (field < 0) return;
+  Shape shape(pick(0, 4));
+  for (int64_t& size : shape) size = pick(0, 5);
+  *fields[field] = host.input(static_cast<int>(pick(SPANATTN_ABSENT, SPANATTN_BOOL)), shape)->view();
+}
+
+// Returns whether the pass ran.
+bool check_pass(spanattn_status status, const std::vector<HostTensor*>& results) {
+  require(status != SPANATTN_FAILED, "nothing fails but by a refusal");
+  for (const HostTensor* result : results) {
+    if (status == SPANATTN_OK) {
+      result->for_each_index([&](const Index& index) { require(!std::isnan(result->at(index)), "all is written"); });
+    } else {
+      require(std::ranges::all_of(result->bytes(), [](uint8_t byte) { return byte == 0xFF; }),
+              "a refusal writes nothing");
+    }
+  }
+  return status == SPANATTN_OK;
+}
+
+void fuzz(const Pick& pick) {
+  const std::array levels{"", "baseline", "avx2", "avx512"};
+  setenv("SPANATTN_CPU_LEVEL", levels[pick(0, levels.size() - 1)], 1);
+  // Queries, keys and head size: small enough to be quick, and between them past each size at which a job is cut.
+  constexpr std::array<std::array<int, 3>, 6> kLimits{
+      {{9, 9, 9}, {40, 40, 20}, {5, 5, 260}, {20, 600, 3}, {300, 140, 2}, {2, 2500, 2}}};
+  const auto [queries, keys, head_size] = kLimits[pick(0, kLimits.size() - 1)];
+  const spanattn_extent extent{(1 + pick(0, 2)) % 3, pick(0, queries), pick(0, keys), (1 + pick(0, 4)) % 5};
+  const FuzzedMask mask(extent, pick);
+  HostCall host(extent, mask.mask(), head_size, pick);
+  spoil(host, pick);
+
+  const auto run_on = [&](int threads) {
+    host.call.threads = threads;
+    if (check_pass(host.forward(), host.forward_results())) check_pass(host.backward(), host.backward_results());
+    return host.take_results();
+  };
+  require(run_on(1) == run_on(3), "results are the same on any number of threads");
+
+  spanattn_tile_counts counts{};
+  require(spanattn_check_mask(mask.mask(), extent) != SPANATTN_FAILED, "a mask can be checked");
+  require(spanattn_count_tiles(mask.mask(), extent, 64, 16, &counts) != SPANATTN_FAILED, "tiles can be counted");
+}
+
+}  // namespace
+}  // namespace spanattn::testing
+
+// NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  FuzzedDataProvider provider(data, size);
+  spanattn::testing::fuzz(
+      [&](int64_t lowest, int64_t highest) { return provider.ConsumeIntegralInRange(lowest, highest); });
+  return 0;
+}

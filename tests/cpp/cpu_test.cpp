@@ -1,0 +1,134 @@
+// The CPU back end through the C ABI, at each instruction-set level that runs here.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <cfenv>
+#include <cstdlib>
+#include <string>
+
+#include "plain_attention.hpp"
+
+namespace spanattn::testing {
+namespace {
+
+constexpr const char* kLevelVariable = "SPANATTN_CPU_LEVEL";
+
+std::vector<std::string> levels_here() {
+  std::vector<std::string> levels{"baseline", "avx2", "avx512", "avx512_bf16"};
+  const char* highest = nullptr;
+  check(spanattn_cpu_level(&highest));
+  while (levels.back() != highest) levels.pop_back();
+  return levels;
+}
+
+Pick seeded_pick(unsigned seed) {
+  return [random = std::mt19937_64(seed)](int64_t lowest, int64_t highest) mutable {
+    return std::uniform_int_distribution(lowest, highest)(random);
+  };
+}
+
+void run_both_passes(const HostCall& call) {
+  check(call.forward());
+  check(call.backward());
+}
+
+double norm(const std::vector<double>& values) {
+  return std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0));
+}
+
+void expect_plain_attention(const HostCall& call, const RandomMask& mask) {
+  run_both_passes(call);
+  PlainAttention plain(call, mask);
+  const auto errors_of = [&](const HostTensor* result) {
+    std::vector errors = plain.values_of(result);
+    auto error = errors.begin();
+    result->for_each_index([&](const Index& index) {
+      *error = *error == result->at(index) ? 0 : *error - result->at(index);  // lse may be infinite
+      ++error;
+    });
+    return errors;
+  };
+  const int dtype = call.call.q.dtype;
+  const double tolerance = dtype == SPANATTN_BFLOAT16 ? 3.7e-3 : dtype == SPANATTN_FLOAT16 ? 5e-4 : 1e-5;
+  EXPECT_LE(norm(errors_of(call.out)), tolerance * norm(plain.values_of(call.out)));
+  EXPECT_THAT(errors_of(call.lse), ::testing::Each(::testing::DoubleNear(0, 1e-5)));
+  // Against the largest gradient: with broadcast inputs, one's terms may cancel to nothing.
+  double size = 0;
+  for (const HostTensor* gradient : call.backward_results()) size = std::max(size, norm(plain.values_of(gradient)));
+  for (const HostTensor* gradient : call.backward_results()) EXPECT_LE(norm(errors_of(gradient)), 2 * tolerance * size);
+}
+
+class CpuLevel : public ::testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override { setenv(kLevelVariable, GetParam().c_str(), 1); }
+  void TearDown() override { unsetenv(kLevelVariable); }
+};
+
+TEST_P(CpuLevel, IsTheOneThatTheEnvironmentNames) {
+  const char* name = nullptr;
+  check(spanattn_cpu_level(&name));
+  EXPECT_EQ(name, GetParam());
+}
+
+TEST_P(CpuLevel, AgreesWithPlainAttentionUnderRandomMasksAndOptions) {
+  for (int seed = 0; seed < 45; ++seed) {
+    SCOPED_TRACE(seed);
+    const RandomMask mask(seed, {.max_tokens = 400,
+                                 .leaves = seed % 4,
+                                 .dense_masks = seed % 5 == 0 ? 1 : 0,
+                                 .layout = static_cast<Recipe::Layout>(seed % 3)});
+    expect_plain_attention(HostCall(mask.extent(), mask.mask(), 24, seeded_pick(seed)), mask);
+  }
+}
+
+TEST_P(CpuLevel, AgreesWithPlainAttentionAtAnyHeadSize) {
+  for (int seed = 0; seed < 40; ++seed) {
+    SCOPED_TRACE(seed);
+    const RandomMask mask(seed, {.max_tokens = 50, .leaves = seed % 2});
+    expect_plain_attention(HostCall(mask.extent(), mask.mask(), 256, seeded_pick(seed)), mask);
+  }
+}
+
+TEST_P(CpuLevel, GivesTheSameBitsOnAnyNumberOfThreads) {
+  // Keys that are split, rows of keys that take turns at dq, and batch rows that take turns at a bias's gradient.
+  const std::array<spanattn_extent, 3> extents{{{1, 2, 5000, 2}, {1, 600, 800, 1}, {3, 140, 300, 2}}};
+  const std::array causal{terms::causal()};
+  const spanattn_mask band = mask(causal);
+  for (int seed = 0; seed < 18; ++seed) {
+    SCOPED_TRACE(seed);
+    HostCall call(extents[seed % 3], seed % 2 == 0 ? nullptr : &band, 8, seeded_pick(seed));
+    call.call.threads = 1;
+    run_both_passes(call);
+    const std::vector alone = call.take_results();
+    call.call.threads = 2 + seed % 4;
+    run_both_passes(call);
+    EXPECT_TRUE(call.take_results() == alone);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, CpuLevel, ::testing::ValuesIn(levels_here()),
+                         [](const auto& level) { return level.param; });
+
+TEST(Cpu, NeitherUsesNorChangesTheCallersRounding) {
+  const HostCall call({1, 300, 300, 2}, nullptr, 24, seeded_pick(1));
+  run_both_passes(call);
+  const std::vector to_nearest = call.take_results();
+  std::fesetround(FE_UPWARD);
+  run_both_passes(call);
+  EXPECT_EQ(std::fegetround(), FE_UPWARD);
+  std::fesetround(FE_TONEAREST);
+  EXPECT_TRUE(call.take_results() == to_nearest);
+}
+
+TEST(Cpu, RefusesAnUnknownLevelBeforeWriting) {
+  const HostCall call({1, 5, 5, 1}, nullptr, 8, seeded_pick(1));
+  const std::vector before = call.take_results();
+  setenv(kLevelVariable, "avx1024", 1);
+  EXPECT_EQ(call.forward(), SPANATTN_BAD_VALUE);
+  EXPECT_THAT(spanattn_last_error(), ::testing::HasSubstr("SPANATTN_CPU_LEVEL is \"avx1024\""));
+  unsetenv(kLevelVariable);
+  EXPECT_TRUE(call.take_results() == before);
+}
+
+}  // namespace
+}  // namespace spanattn::testing

@@ -1,0 +1,190 @@
+"""What the `cpu` back end promises beyond the shared behaviour: threads, memory, levels, and the work that it skips."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+
+import reference
+import spanattn
+from checks import Expected, assert_identical
+from spanattn import masks
+
+needs_proc = pytest.mark.skipif(not Path("/proc/self/task").is_dir(), reason="reads Linux's /proc")
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def nanoseconds_by_thread():
+    return {task.name: int((task / "schedstat").read_text().split()[0]) for task in Path("/proc/self/task").iterdir()}
+
+
+def busy_threads(function):
+    """How many threads do at least a quarter of what the busiest does."""
+    before = nanoseconds_by_thread()
+    function()
+    spent = [total - before.get(task, 0) for task, total in nanoseconds_by_thread().items()]
+    return sum(4 * own >= max(spent) for own in spent)
+
+
+def output_of(program):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.run([sys.executable, "-c", program], env=environment, stdout=subprocess.PIPE, check=True).stdout
+
+
+@pytest.mark.each_cpu_level
+@pytest.mark.parametrize(
+    ("shape", "bias_shape"),
+    [
+        ((1, 1100, 1100, 1, 1), (1100,)),
+        ((1, 1, 9000, 4, 1), (4, 1, 9000)),
+        ((3, 300, 600, 4, 2), (300, 600)),
+        ((3, 300, 600, 4, 2), (4, 300, 1)),
+    ],
+    ids=str,
+)
+def test_results_do_not_depend_on_the_threads(cpu, shape, bias_shape):
+    leaves = [t.requires_grad_() for t in (*cpu.inputs(*shape), cpu.randn(*bias_shape), cpu.randn(shape[3]))]
+    q, k, v, bias, sinks = leaves
+    dout = torch.randn_like(q)
+
+    def results(count):
+        with threads(count):
+            out, lse = cpu.attention(q, k, v, masks.causal(), bias=bias, sinks=sinks, return_lse=True)
+            return [out, lse, *torch.autograd.grad(out, leaves, dout)]
+
+    for count in (2, 3, 16):
+        assert_identical(results(count), results(1))
+
+
+@pytest.mark.each_cpu_level
+@pytest.mark.parametrize(("q_len", "heads"), [(1, 1), (1, 7), (5, 8), (130, 2)])
+def test_split_keys_merge_to_the_whole(cpu, q_len, heads):
+    q, k, v = cpu.inputs(2, q_len, 9000, heads, 1, size=24)
+    # The second row's later shares see nothing.
+    layout, keep = ([q_len] * 2, [8777, 9000], q_len, 9000), torch.arange(9000) < torch.tensor([[9000], [1500]])
+    mask = masks.padded(*layout[:2]) & masks.causal() & masks.dense(keep.view(2, 1, 1, -1))
+    visible = reference.padded(*layout, reference.causal) & keep.view(2, 1, 1, -1)
+    cpu.check(q, k, v, mask, visible, inside=reference.padded(*layout), sinks=cpu.randn(heads))
+
+
+@needs_proc
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(("q_len", "k_len"), [(6000, 6000), (1, 1 << 22)])
+def test_one_head_keeps_each_of_torchs_threads_busy(cpu, count, q_len, k_len):
+    q, k, v = cpu.inputs(1, q_len, 1, heads=1, size=64)
+    k, v = (tensor.expand(1, k_len, 1, 64) for tensor in (k, v))
+    with threads(count):
+        assert busy_threads(lambda: cpu.attention(q, k, v)) == count
+        if q_len > 1:
+            out = cpu.attention(q.requires_grad_(), k, v)
+            assert busy_threads(lambda: out.backward(out.detach())) == count
+
+
+@needs_proc
+def test_the_library_shares_torchs_openmp():
+    program = "import spanattn; print(len({row.split()[-1] for row in open('/proc/self/maps') if 'omp.so' in row}))"
+    assert int(output_of(program)) == 1
+
+
+PEAK_MEMORY = """
+import re, torch, spanattn
+
+def resident(field):
+    return 1024 * int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+
+def measure(tokens):
+    start = resident("VmRSS")
+    q, k, v = (torch.randn(tokens, 1, 128, dtype=torch.bfloat16, requires_grad=True) for _ in range(3))
+    out = spanattn.attention(q, k, v, spanattn.masks.window(1000, 0))
+    forward = (resident("VmHWM") - start) / (4 * q.nbytes)
+    out.backward(torch.randn_like(out))
+    return forward, (resident("VmHWM") - start) / (8 * q.nbytes)
+
+torch.set_num_threads(2)
+measure(512)
+print(*measure(65536))
+"""
+
+
+@needs_proc
+def test_peak_memory_stays_near_the_inputs_and_outputs():
+    forward, backward = map(float, output_of(PEAK_MEMORY).split())
+    assert 0.9 < forward <= 1.5
+    assert 0.9 < backward <= 1.5
+
+
+@pytest.mark.parametrize("name", ["window", "packed", "spans", "blocks"])
+def test_hidden_tiles_cost_no_time(cpu, name):
+    starts = range(0, 4096, 128)
+    diagonal = [[start, start + 128] for start in starts]
+    mask = {
+        "window": masks.window(64, 0),
+        "packed": masks.packed([*starts, 4096]),
+        "spans": masks.spans(diagonal, diagonal[::-1]),
+        "blocks": masks.blocks(torch.eye(32, dtype=torch.bool)),
+    }[name]
+    q, k, v = cpu.inputs(1, 4096, 4096, heads=1, size=64)
+
+    def seconds(mask):
+        began = time.thread_time()
+        cpu.run(q, k, v, mask, dout=q)
+        return time.thread_time() - began
+
+    with threads(1):
+        assert min(seconds(mask) for _ in range(3)) < seconds(None) / 4
+
+
+def test_offsets_pass_2_to_the_32(cpu):
+    q, k, v = cpu.inputs(1, 70, 70, dtype=torch.bfloat16)
+    dout = torch.randn_like(q)
+    # Only the pages that are written take memory.
+    spread = torch.empty(1, 70, 1 << 26, dtype=q.dtype)[..., :256].unflatten(2, (4, 2, 32))
+    views = [view.copy_(tensor) for view, tensor in zip(spread.unbind(2), (q, k, v, dout), strict=True)]
+    assert_identical(cpu.run(*views[:3], dout=views[3]), cpu.run(q, k, v, dout=dout))
+
+
+@pytest.mark.each_cpu_level
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_every_half_is_read_exactly_and_written_as_torch_rounds(cpu, dtype):
+    every = torch.arange(-(1 << 15), 1 << 15).to(torch.int16).view(dtype)
+    if dtype == torch.bfloat16:  # subnormal floats are flushed, and the sum of the largest two overflows
+        every = every.masked_fill((every.abs() < 1e-37) | (every.isfinite() & (every.abs() > 1e38)), 0)
+    # Each batch row takes the mean of a number and its neighbour, or of a number and itself.
+    v = torch.stack([every.repeat(2), torch.cat([every.roll(1), every])]).view(2, 512, 1, 256).transpose(0, 1)
+    q = torch.zeros(512, 2, 1, 1, dtype=dtype)
+    expected = v.double().mean(1).to(dtype)
+    torch.testing.assert_close(cpu.attention(q, q, v)[:, 0], expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.each_cpu_level
+@pytest.mark.parametrize("softcap", [1e-3, 50.0, 1e4])
+def test_softcaps_of_any_size(cpu, softcap):
+    q, k, v = cpu.inputs(1, 40, 60)
+    dout, options = torch.randn_like(q), {"softcap": softcap, "scale": 0.7}
+    results = cpu.run(q, k, v, dout=dout, **options)
+    Expected(q, k, v, None, dout, **options).assert_matches(results, unit_normal=softcap > 1)
+
+
+def test_the_largest_softcap_changes_nothing(cpu):
+    q, k, v = cpu.inputs(1, 40, 60)
+    assert_identical(cpu.run(q, k, v, dout=q, softcap=3e38), cpu.run(q, k, v, dout=q))
+
+
+def test_an_unknown_level_is_refused(monkeypatch):
+    monkeypatch.setenv("SPANATTN_CPU_LEVEL", "neon")
+    with pytest.raises(ValueError, match=r'SPANATTN_CPU_LEVEL is "neon".* baseline'):
+        spanattn.attention(*torch.zeros(3, 1, 1, 1))
