@@ -1,0 +1,95 @@
+"""The ways in which several libraries describe a mask, as masks."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from spanattn import masks
+from spanattn._arguments import _on_device_of
+from spanattn.masks import Mask, Values, _integers
+
+Result = TypeVar("Result")
+
+NO_WINDOW = (-1, -1)
+
+
+def reused(build: Callable[..., Result]) -> Callable[..., Result]:
+    """Keeps the masks that `build` makes of plain numbers, and so their plans. Compiled code traces `build` itself."""
+    cached = lru_cache(maxsize=64)(build)
+    return lambda *numbers: build(*numbers) if torch.compiler.is_compiling() else cached(*numbers)
+
+
+def both(first: Mask | None, second: Mask | None) -> Mask | None:
+    return second if first is None else first if second is None else first & second
+
+
+@reused
+def band(left: int | None, right: int | None) -> Mask | None:
+    return None if left is None and right is None else masks.window(left, right)
+
+
+def flash_band(causal: bool, window_size: Sequence[int] = NO_WINDOW) -> Mask | None:
+    """FlashAttention's flags: aligned to the bottom right, with -1 for unbounded."""
+    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
+        raise TypeError(f"window_size is {window_size!r}; it must be a pair (left, right)")
+    left, right = window_size
+    if left < -1 or right < -1:
+        raise ValueError(f"window_size is {tuple(window_size)}; each bound must be at least 0, or -1 for none")
+    return band(None if left == -1 else left, 0 if causal else None if right == -1 else right)
+
+
+def flash_packing(
+    cu_seqlens_q: Values, cu_seqlens_k: Values | None, causal: bool, window_size: Sequence[int] = NO_WINDOW
+) -> Mask:
+    packing, inside = masks.packed(cu_seqlens_q, cu_seqlens_k), flash_band(causal, window_size)
+    return packing if inside is None else packing & inside
+
+
+def integers_beside(q: Tensor, name: str, values: Values) -> Tensor:
+    """Integers on q's device, with no wait."""
+    return _on_device_of(q, _integers(name, values))
+
+
+class Slots(NamedTuple):
+    """Sequence `s` owns the tokens from `offsets[s]` to `offsets[s + 1]`, and uses `begin[s]` to `end[s]`."""
+
+    offsets: Tensor
+    begin: Tensor
+    end: Tensor
+
+    @staticmethod
+    def of(q: Tensor, name: str, cu_seqlens: Values) -> "Slots":
+        offsets = integers_beside(q, name, cu_seqlens).long()
+        if offsets.dim() != 1 or len(offsets) == 0:
+            raise ValueError(f"{name} has shape {list(offsets.shape)}; it must be [sequences + 1]")
+        return Slots(offsets, offsets[:-1], offsets[1:])
+
+    def ending_at(self, name: str, lengths: Values | None) -> "Slots":
+        return self if lengths is None else self._replace(end=self._position(name, lengths))
+
+    def beginning_at(self, name: str, skipped: Values | None) -> "Slots":
+        return self if skipped is None else self._replace(begin=self._position(name, skipped))
+
+    def _position(self, name: str, counts: Values) -> Tensor:
+        tensor = integers_beside(self.offsets, name, counts)
+        if tensor.shape != self.begin.shape:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be [{len(self.begin)}], one a sequence")
+        return (self.offsets[:-1] + tensor).clamp(self.begin, self.end)
+
+
+# A used sequence is followed by one of unused queries with no keys, and by one of unused keys with no queries.
+SEQUENCES_A_SLOT = 3
+
+
+def gapped(queries: Slots, keys: Slots) -> Mask:
+    """The used tokens as packed sequences. Queries must begin where their slots do."""
+    if len(queries.begin) != len(keys.begin):
+        raise ValueError(f"cu_seqlens_q has {len(queries.begin)} sequences but the keys have {len(keys.begin)}")
+    q_offsets = torch.stack([queries.begin, queries.end, queries.offsets[1:]], 1)
+    k_offsets = torch.stack([keys.begin, keys.end, keys.end], 1)
+    return masks.packed(
+        torch.cat([q_offsets.flatten(), queries.offsets[-1:]]), torch.cat([k_offsets.flatten(), keys.offsets[-1:]])
+    )
