@@ -1,0 +1,89 @@
+"""PyTorch's `scaled_dot_product_attention`."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from spanattn import attention, masks
+from spanattn.masks import Mask
+
+__all__ = ["scaled_dot_product_attention"]
+
+# By the names of torch.nn.attention.bias.CausalVariant, a module that is slow to import.
+_CAUSAL = {"UPPER_LEFT": masks.causal("top_left"), "LOWER_RIGHT": masks.causal()}
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Tensors are `[..., H, S, D]`, and their leading axes broadcast. `is_causal` is aligned to the top left."""
+    if query.is_nested:
+        raise NotImplementedError("query is a nested tensor; pass its values to spanattn.attention with masks.packed")
+    q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
+    is_usual = (
+        len(q_shape) == len(k_shape) == len(v_shape) == 4
+        and q_shape[0] == k_shape[0] == v_shape[0]
+        and k_shape[1] == v_shape[1]
+        and (enable_gqa or q_shape[1] == k_shape[1])
+    )
+    if not is_usual:
+        leading, query, key, value, attn_mask = _with_one_batch_axis(query, key, value, attn_mask, enable_gqa)
+    mask = sdpa_mask(attn_mask, is_causal)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    out = attention(q, k, v, mask, scale=scale, dropout_p=dropout_p).transpose(1, 2)
+    return out if is_usual else out.reshape(*leading, *out.shape[2:])
+
+
+def sdpa_mask(attn_mask: Tensor | None, is_causal: bool) -> Mask | None:
+    if attn_mask is None:
+        return _CAUSAL["UPPER_LEFT"] if is_causal else None
+    if is_causal:
+        raise ValueError("attn_mask and is_causal are both given; put the causal pattern in the mask")
+    variant = getattr(attn_mask, "variant", None)
+    return masks.dense(attn_mask) if variant is None else _CAUSAL[variant.name]
+
+
+def _with_one_batch_axis(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, enable_gqa: bool
+) -> tuple[list[int], Tensor, Tensor, Tensor, Tensor | None]:
+    """The result's leading axes, and the tensors with four axes each."""
+    shapes = ", ".join(str(list(tensor.shape)) for tensor in (query, key, value))
+    ranks = [tensor.dim() for tensor in (query, key, value)]
+    if min(ranks) < 2:
+        raise ValueError(f"query, key and value have shapes {shapes}; each must end in [tokens, head size]")
+    query, key, value = (tensor[None] if tensor.dim() == 2 else tensor for tensor in (query, key, value))
+    try:
+        batch = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
+        if enable_gqa:
+            heads, key_heads = query.shape[-3], math.lcm(key.shape[-3], value.shape[-3])
+            key, value = (_repeated(tensor, key_heads) for tensor in (key, value))
+        else:
+            (key_heads,) = torch.broadcast_shapes(key.shape[-3:-2], value.shape[-3:-2])
+            (heads,) = torch.broadcast_shapes(query.shape[-3:-2], (key_heads,))
+    except RuntimeError:
+        raise ValueError(
+            f"query, key and value have shapes {shapes}; their leading axes must broadcast, "
+            "and fewer key heads need enable_gqa=True"
+        ) from None
+
+    def fold(tensor: Tensor, head_count: int) -> Tensor:
+        tail = (head_count, *tensor.shape[-2:])
+        return tensor.expand(*batch, *tail).reshape(math.prod(batch), *tail)
+
+    if attn_mask is not None and len(batch) > 1 and not hasattr(attn_mask, "variant") and attn_mask.dim() > 3:
+        attn_mask = fold(attn_mask, attn_mask.shape[-3])
+    leading = [*batch, heads] if max(ranks) > 2 else []
+    return leading, fold(query, heads), fold(key, key_heads), fold(value, key_heads), attn_mask
+
+
+def _repeated(tensor: Tensor, heads: int) -> Tensor:
+    return tensor if tensor.shape[-3] == heads else tensor.repeat_interleave(heads // tensor.shape[-3], -3)

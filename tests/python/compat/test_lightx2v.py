@@ -1,0 +1,215 @@
+import math
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import reference
+from checks import Expected, Results, assert_l2_close
+from spanattn.compat import lightx2v
+from spanattn.compat.lightx2v import RingComm, ring_attn_sub, update_out_and_lse
+from surfaces import CPU, CU_K, CU_Q, check, everywhere, on_each_device, packed_cells
+
+CONTEXT = {"block_idx": 3, "scheduler": object(), "grid_sizes": None, "model_cls": "wan2.1"}
+
+
+def unflattened(function):
+    def call(q, k, v):
+        out = function(q=q, k=k, v=v)
+        assert out.shape == (q.shape[:-2].numel(), q.shape[-2] * v.shape[-1])
+        return out.view(*q.shape[:-1], -1)
+
+    return call
+
+
+@everywhere
+@pytest.mark.parametrize("batch", [None, 1])
+def test_the_old_switch_honours_boundaries(place, batch):
+    lengths = {"cu_seqlens_q": torch.tensor(CU_Q), "cu_seqlens_kv": place.integers(CU_K), "max_seqlen_q": 130}
+    call = unflattened(partial(lightx2v.attention, **lengths, model_cls="hunyuan"))
+    check(call, *place.inputs(batch, CU_Q[-1], CU_K[-1]), packed_cells())
+
+
+@everywhere
+@pytest.mark.parametrize("offsets", ["none", "host", "list"])
+def test_dense_batches(place, offsets):
+    convert = {"none": lambda _: None, "host": torch.tensor, "list": list}[offsets]
+    lengths = {"cu_seqlens_q": convert([0, 90, 180]), "cu_seqlens_kv": convert([0, 150, 300])}
+    call = partial(lightx2v.DenseAttnWeight().apply, **lengths, causal=True, softmax_scale=0.2, **CONTEXT)
+    check(unflattened(call), *place.inputs(2, 90, 150), reference.causal(90, 150), scale=0.2)
+
+
+def test_the_sdpa_back_end_s_mask():
+    visible = torch.rand(20, 30) < 0.5
+    check(unflattened(partial(lightx2v.attention, "torch_sdpa", attn_mask=visible)), *CPU.inputs(1, 20, 30), visible)
+
+
+@everywhere
+def test_apply_with_lse(place):
+    def call(q, k, v):
+        out, lse = lightx2v.DenseAttnWeight().apply_with_lse(q, k, v, 0.2)
+        assert out.shape == (90, 4 * 64)
+        return out.view(q.shape), lse
+
+    check(call, *place.inputs(None, 90, 150), scale=0.2)
+
+
+@everywhere
+def test_neighborhoods_are_kept_apart_by_every_setting(place):
+    tokens = 1500
+    q, k, v = place.inputs(None, tokens, tokens, 1, 1, 32)
+    original, current = lightx2v.OriginalNbhdAttnWeight(), lightx2v.NbhdAttnWeight()
+    cases = [
+        (original, {"attnmap_frame_num": 3}, reference.original_neighborhood(tokens, 3)),
+        (original, {"attnmap_frame_num": 4}, reference.original_neighborhood(tokens, 4)),
+        (current, {"attnmap_frame_num": 3}, reference.current_neighborhood(tokens, 3, [1.0, 0.5, 0.056])),
+        (current, {"coefficient": [0.3]}, reference.current_neighborhood(tokens, 3, [0.3])),
+        (current, {"min_width": 2.0}, reference.current_neighborhood(tokens, 3, [0.3], 2.0)),
+    ]
+    assert len({str(keep.tolist()) for *_, keep in cases}) == len(cases)
+    whole = torch.tensor([0, tokens])
+    for backend, settings, keep in cases:
+        vars(backend).update(settings)
+        call = unflattened(partial(backend.apply, cu_seqlens_q=whole, cu_seqlens_kv=whole, **CONTEXT))
+        visible = reference.blocks(keep, 128, 128, tokens, tokens)
+        assert_l2_close(call(q, k, v), reference.attention(q.double(), k.double(), v.double(), visible)[0], q.dtype)
+    visible = visible & reference.packed([0, 1400], [0, 1400], tokens, tokens)
+    check(unflattened(partial(backend.apply, cu_seqlens_q=[0, 1400], cu_seqlens_kv=[0, 1400])), q, k, v, visible)
+
+
+@everywhere
+@pytest.mark.parametrize(("sizes", "dtype"), [((128, 128), torch.int8), ((64, 128), torch.float32)])
+def test_the_sparse_operator(place, sizes, dtype):
+    operator = lightx2v.SparseOperator({"q_block_size": sizes[0]})
+    assert (operator.q_block_size, operator.k_block_size) == sizes
+    keep = torch.rand(1, 4, -(-300 // sizes[0]), 3) < 0.5
+    call = unflattened(partial(operator, mask=keep.to(place.device, dtype), cu_seqlens_q=None, **CONTEXT))
+    check(call, *place.inputs(None, 300, 300), reference.blocks(keep, *sizes, 300, 300))
+
+
+@on_each_device
+def test_padded_batches(device):
+    place, lengths = CPU._replace(device=device, dtype=torch.float16), ([120, 70], [100, 150])
+    inside, visible = (reference.padded(*lengths, 120, 150, r) for r in (reference.everything, reference.window(40, 0)))
+
+    def call(*qkv):
+        return lightx2v.PaddedAttnWeight().apply(*qkv, *map(torch.tensor, lengths), 0.0, 0.2, True, (40, -1), True)
+
+    check(call, *place.inputs(2, 120, 150, value_size=32), visible, inside=inside, scale=0.2)
+
+
+def test_the_padded_wrapper_s_casts_and_second_form():
+    q, k, v = CPU.inputs(2, 20, 30)
+    apply, half = lightx2v.PaddedAttnWeight().apply, [tensor.bfloat16() for tensor in (q, k, v)]
+    expected = apply(*half)
+    torch.testing.assert_close(apply(q, k, v), expected.float(), rtol=0, atol=0)
+    torch.testing.assert_close(apply(half[0], half[1].half(), v), expected)
+    as_dense = apply(*half, cu_seqlens_q=torch.tensor([0, 20, 40]), cu_seqlens_kv=torch.tensor([0, 30, 60]), **CONTEXT)
+    assert torch.equal(as_dense, expected.view(40, -1))
+    torch.testing.assert_close(apply(*(tensor[0] for tensor in half)), expected[0].flatten(1))
+
+
+def ring(q, shards):
+    out = lse = None
+    for k, v, causal in shards:
+        block_out, block_lse = ring_attn_sub(q, k, v, causal=causal)
+        assert block_out.dtype == q.dtype
+        out, lse = update_out_and_lse(out, lse, block_out, block_lse)
+    assert out.dtype == lse.dtype == torch.float32
+    return out.to(q.dtype), lse.squeeze(3)
+
+
+@everywhere
+def test_uneven_empty_and_keyless_shards(place):
+    sizes = [30, 0, 100, 70]
+
+    def call(q, k, v):
+        return ring(q, [(*shard, True) for shard in zip(k.split(sizes, 1), v.split(sizes, 1), strict=True)])
+
+    check(call, *place.inputs(2, 120, 200), torch.cat([reference.causal(120, size) for size in sizes], 1))
+
+
+@pytest.mark.parametrize("nothing", [-math.inf, math.inf])
+def test_updating_a_slice_and_merging_nothing(nothing):
+    q, k, v = CPU.inputs(2, 20, 30)
+    empty, later = (torch.zeros_like(q), torch.full((2, 4, 20), nothing)), (slice(None), slice(12, None))
+    with pytest.raises(RuntimeError, match="slice_"):
+        update_out_and_lse(None, None, *empty, later)
+    out, lse = update_out_and_lse(*update_out_and_lse(None, None, *empty), *empty)
+    assert not out.any()
+    assert (lse == -math.inf).all()
+    out, lse = update_out_and_lse(out, lse, *ring_attn_sub(q, k[:, :10], v[:, :10]))
+    assert update_out_and_lse(out, lse, *ring_attn_sub(q[later], k[:, 10:], v[:, 10:]), later)[0] is out
+    out, lse = update_out_and_lse(out, lse, *empty)
+    visible = reference.spans([[0, 20], [12, 20]], [[0, 10], [10, 30]], None, 20, 30)
+    Expected(q, k, v, visible).assert_matches(Results(out, lse.squeeze(3)))
+
+
+def run_rank(rank, store):
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=3)
+    groups = [None, dist.new_group([0, 2]), dist.new_group([1])]
+    torch.manual_seed(0)
+    q, k, v = CPU.inputs(2, 60, 60)
+    for group in (None, groups[2 if rank == 1 else 1]):
+        comm = RingComm(group)
+        own_q, *held = (tensor.chunk(comm.world_size, 1)[comm.rank] for tensor in (q, k, v))
+        shards = []
+        for _ in range(comm.world_size):
+            shards.append((*held, False))
+            held = [comm.send_recv(held[0]), comm.enqueue_send_recv(held[1], torch.empty(held[1].shape))]
+            with pytest.raises(RuntimeError, match="before commit"):
+                comm.wait()
+            comm.commit()
+            with pytest.raises(RuntimeError, match="before wait"):
+                comm.commit()
+            comm.wait()
+        assert torch.equal(shards[-1][0], k.chunk(comm.world_size, 1)[(comm.rank + 1) % comm.world_size])
+        Expected(own_q, k, v).assert_matches(Results(*ring(own_q, shards)))
+    dist.destroy_process_group()
+
+
+def test_rings_of_three_two_and_one_ranks(tmp_path):
+    torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), nprocs=3)
+
+
+def test_registering(monkeypatch):
+    """LightX2V is not published as a package, so dictionaries stand in for its registries."""
+    registries = SimpleNamespace(ATTN_WEIGHT_REGISTER={}, SPARSE_OPERATOR_REGISTER={})
+    monkeypatch.setitem(sys.modules, "lightx2v.utils.registry_factory", registries)
+    for backend in (lightx2v.NbhdAttnWeight, lightx2v.OriginalNbhdAttnWeight):
+        for name in ("attnmap_frame_num", "coefficient", "min_width"):
+            monkeypatch.setattr(backend, name, getattr(backend, name))
+    video = {"target_video_length": 17, "vae_stride": [4, 8, 8], "patch_size": [1, 2, 2]}
+    lightx2v.register({**video, "nbhd_attn_setting": {"coefficient": [0.5]}})
+
+    assert registries.SPARSE_OPERATOR_REGISTER["spanattn_operator"]({}).q_block_size == 128
+    built = {name: backend() for name, backend in registries.ATTN_WEIGHT_REGISTER.items()}
+    assert sorted(built) == ["spanattn", "spanattn_nbhd", "spanattn_nbhd_original", "spanattn_padded"]
+    assert (built["spanattn_nbhd"].attnmap_frame_num, built["spanattn_nbhd"].coefficient) == (5, [0.5])
+    assert (built["spanattn_nbhd_original"].attnmap_frame_num, built["spanattn_nbhd_original"].coefficient) == (5, None)
+    for backend in built.values():
+        backend.set_config(video)
+        backend.load({})
+        backend.to_cuda(non_blocking=True)
+        assert (backend.config, backend.state_dict(), backend.load_state_dict({}, 0)) == (video, {}, {})
+
+
+def test_bad_input():
+    q, k, v = CPU.inputs(None, 20, 300)
+    with pytest.raises(NotImplementedError, match="attention_type is 'other'"):
+        lightx2v.attention("other", q, k, v)
+    with pytest.raises(ValueError, match="cu_seqlens_kv"):
+        lightx2v.attention("flash_attn3", q, k, v, torch.tensor([0, 5, 20]))
+    with pytest.raises(ValueError, match="attnmap_frame_num is not set"):
+        lightx2v.NbhdAttnWeight().apply(k, k, v)
+    with pytest.raises(ValueError, match="frames"):
+        lightx2v.OriginalNbhdAttnWeight().apply(q, q, q)
+    with pytest.raises(ValueError, match="300"):
+        lightx2v.OriginalNbhdAttnWeight().apply(k, k[:290], v[:290])
+    with pytest.raises(ValueError, match="block_lse has shape"):
+        update_out_and_lse(None, None, q[None], q[None, ..., 0])
+    with pytest.raises(ValueError, match="operator_setting holds"):
+        lightx2v.SparseOperator({"block": 64})
