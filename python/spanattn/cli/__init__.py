@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import spanattn
-from spanattn.cli import bench, demo, info, mask
+from spanattn.cli import bench, demo, info, mask, run
 from spanattn.cli.common import UsageError
 
 
@@ -13,7 +13,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="spanattn", description="Exact attention for any mask.")
     parser.add_argument("--version", action="version", version=f"spanattn {spanattn.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in (("info", info), ("demo", demo), ("mask", mask), ("bench", bench)):
+    for name, module in (("info", info), ("demo", demo), ("mask", mask), ("bench", bench), ("run", run)):
         description = module.__doc__ or ""
         command = commands.add_parser(
             name,
