@@ -94,11 +94,11 @@ void run_job(const Problem& problem, const plan::Plan& plan, Job& job, BackwardK
   kernel.begin({sequence, sequence.queries.slice(job.row * kTileRows, kTileRows), {job.key_head, job.key_head + 1}});
   for (int head = job.key_head * group; head < (job.key_head + 1) * group; ++head) {
     const plan::WorkItem item = item_at(problem, plan, *job.segment, job.row, head);
-    const std::vector<plan::TileVisit>& visits = reader.visits(item, item.tiles);
-    for (size_t n = visits.size(); n-- > 0;) {
-      const int64_t step = int64_t{head} * plan::kMaxTokens + (plan::kMaxTokens - visits[n].first_key);
+    reader.start(item, item.tiles, TileReader::Order::kFalling);
+    while (const std::optional tile = reader.next()) {
+      const int64_t step = int64_t{head} * plan::kMaxTokens + (plan::kMaxTokens - tile->columns.begin);
       job.dq.skip_to(step);
-      kernel.differentiate(reader.read(item, visits[n]), head);
+      kernel.differentiate(*tile, head);
       job.dq.wait_for(step);
       kernel.add_to_dq();
     }

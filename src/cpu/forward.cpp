@@ -92,9 +92,8 @@ void forward(const Problem& problem, const plan::Plan& plan, void* /*workspace*/
       const plan::WorkItem item = item_at(problem, plan, *job.segment, job.row, job.heads.begin);
       const Rows rows{item.sequence, item.region.queries, job.heads};
       kernel->begin(rows);
-      for (const plan::TileVisit& visit : reader.visits(item, tiles_of(job, item.tiles))) {
-        kernel->attend(reader.read(item, visit));
-      }
+      reader.start(item, tiles_of(job, item.tiles), TileReader::Order::kRising);
+      while (const std::optional tile = reader.next()) kernel->attend(*tile);
       if (job.shares > 1) {
         const auto partial_of = [&](size_t share) {
           return &partials[job.first_partial + share * rows.count() * ForwardKernel::partial_size(problem)];

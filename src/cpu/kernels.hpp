@@ -29,6 +29,7 @@ struct Rows {
 
 struct Tile {
   plan::Interval columns;
+  plan::Interval next_columns;          // of the tile that follows, if any
   const ColumnBits* visible = nullptr;  // for each of the rows' tokens; null if all cells are
   bool adds_masks = false;              // whether additive masks may be other than zero
 };

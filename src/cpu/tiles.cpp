@@ -110,28 +110,39 @@ plan::WorkItem item_at(const Problem& problem, const plan::Plan& plan, const pla
   return item;
 }
 
-const std::vector<plan::TileVisit>& TileReader::visits(const plan::WorkItem& item, Interval tiles) {
+void TileReader::start(const plan::WorkItem& item, Interval tiles, Order order) {
   const Interval rows = item.region.queries;
   const Interval open = plan::KeyTiles{item.region.keys, kTileColumns}.inside(item.region.full_keys(rows));
+  item_ = item;
   visits_.clear();
   plan::for_each_tile_in(item, tiles, open, rows, kTileColumns,
                          [&](const plan::TileVisit& visit) { visits_.push_back(visit); });
-  return visits_;
+  if (order == Order::kRising) std::ranges::reverse(visits_);
 }
 
-Tile TileReader::read(const plan::WorkItem& item, const plan::TileVisit& visit) {
-  const Interval columns = Interval{visit.first_key, item.region.keys.end}.slice(0, kTileColumns);
-  if (visit.tests == 0) return {columns};
-  const Painter painter(item, columns);
-  visible_ = painter.of(item.region);
-  if ((visit.tests & plan::TileVisit::kTestPattern) == 0) return {columns, visible_.rows.data()};
+std::optional<Tile> TileReader::next() {
+  if (visits_.empty()) return std::nullopt;
+  const auto columns_of = [&](const plan::TileVisit& visit) {
+    return Interval{visit.first_key, item_.region.keys.end}.slice(0, kTileColumns);
+  };
+  const plan::TileVisit visit = visits_.back();
+  visits_.pop_back();
+  Tile tile{columns_of(visit), visits_.empty() ? Interval{} : columns_of(visits_.back())};
+  if (visit.tests == 0) return tile;
+
+  const Painter painter(item_, tile.columns);
+  visible_ = painter.of(item_.region);
+  tile.visible = visible_.rows.data();
+  if ((visit.tests & plan::TileVisit::kTestPattern) == 0) return tile;
+
   visible_ = visible_ & pattern_.evaluate([&](const plan::Leaf& leaf, int index) {
     if (leaf.kind == plan::Leaf::Kind::kBlocks) return painter.of(leaf.blocks);
     if (leaf.kind == plan::Leaf::Kind::kDense) return painter.of(plan_.dense[leaf.dense]);
     if (leaf.kind == plan::Leaf::Kind::kSpans) return painter.of(plan_, visit.spans, index);
-    return painter.of(leaf.band.within(item.sequence));
+    return painter.of(leaf.band.within(item_.sequence));
   });
-  return {columns, visible_.rows.data(), plan_.masks_add != nullptr && *plan_.masks_add != 0};
+  tile.adds_masks = plan_.masks_add != nullptr && *plan_.masks_add != 0;
+  return tile;
 }
 
 }  // namespace spanattn::cpu

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <vector>
 
 #include "cpu/kernels.hpp"
@@ -21,15 +22,17 @@ plan::WorkItem item_at(const Problem& problem, const plan::Plan& plan, const pla
 
 class TileReader {
  public:
+  enum class Order : uint8_t { kRising, kFalling };
+
   TileReader(const Problem& problem, const plan::Plan& plan) : pattern_(problem.geometry.pattern), plan_(plan) {
     visits_.reserve(ceil_div(plan.batch.keys, kTileColumns));
   }
 
-  // Those of `tiles` that the item visits, in rising order. They last until the next call.
-  const std::vector<plan::TileVisit>& visits(const plan::WorkItem& item, plan::Interval tiles);
+  // Starts on those of `tiles` that the item visits.
+  void start(const plan::WorkItem& item, plan::Interval tiles, Order order);
 
-  // Its bits last until the next call.
-  Tile read(const plan::WorkItem& item, const plan::TileVisit& visit);
+  // A tile's bits last until the next call.
+  std::optional<Tile> next();
 
   struct Bits {
     std::array<ColumnBits, kTileRows> rows;
@@ -41,7 +44,8 @@ class TileReader {
  private:
   const plan::Pattern& pattern_;
   const plan::Plan& plan_;
-  std::vector<plan::TileVisit> visits_;
+  plan::WorkItem item_;
+  std::vector<plan::TileVisit> visits_;  // those to come, the next one last
   Bits visible_{};
 };
 

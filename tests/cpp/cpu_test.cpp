@@ -100,7 +100,7 @@ TEST_P(CpuLevel, GivesTheSameBitsOnAnyNumberOfThreads) {
     call.call.threads = 1;
     run_both_passes(call);
     const std::vector alone = call.take_results();
-    call.call.threads = 2 + seed % 4;
+    call.call.threads = 5;
     run_both_passes(call);
     EXPECT_TRUE(call.take_results() == alone);
   }

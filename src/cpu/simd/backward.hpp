@@ -53,6 +53,8 @@ class Backward final : public BackwardKernel {
     if (!has_keys_) pack_keys();
     first_query_ = index_of(rows_.rows().sequence.batch, head, tile.columns.begin);
     pack_queries(tile, head);
+    lookahead_.aim(rows_.rows().sequence.batch, head, tile.next_columns,
+                   rows_.count_blocks(tile, 2, problem.q.size + problem.v.size));
 
     plan::Interval reaches[kPanels];
     seen_queries_ = seen_panels_ = {};
@@ -63,9 +65,9 @@ class Backward final : public BackwardKernel {
       seen_panels_ = seen_panels_ | plan::Interval{panel, panel + 1};
       const int vectors = rows_.vectors_in(panel);
       multiply_cells(queries_.along.words[reach.begin], reach.size(), keys_[panel], vectors, problem.q.size,
-                     problem.scale.with_sign(), weights_);
+                     problem.scale.with_sign(), weights_, lookahead_);
       multiply_cells(douts_.along.words[reach.begin], reach.size(), values_[panel], vectors, problem.v.size, 1,
-                     dscores_);
+                     dscores_, lookahead_);
       for (int v = 0; v < vectors; ++v) {
         const Cells cells(problem, rows_, panel, v, Ints{} + head, tile, reach);
         cells.make_scores(weights_, slopes_);
@@ -77,8 +79,10 @@ class Backward final : public BackwardKernel {
         }
       }
       const Floats no_decay[2] = {broadcast(1), broadcast(1)};
-      add_weighted(douts_.across(reach.begin), reach.size(), weights_, vectors, problem.v.size, no_decay, dv_[panel]);
-      add_weighted(queries_.across(reach.begin), reach.size(), dscores_, vectors, problem.q.size, no_decay, dk_[panel]);
+      add_weighted(douts_.across(reach.begin), reach.size(), weights_, vectors, problem.v.size, no_decay, dv_[panel],
+                   lookahead_);
+      add_weighted(queries_.across(reach.begin), reach.size(), dscores_, vectors, problem.q.size, no_decay, dk_[panel],
+                   lookahead_);
     }
 
     // dq is one product over the rectangle that holds all reaches.
@@ -97,7 +101,7 @@ class Backward final : public BackwardKernel {
     for (int first = 0; first < problem_.q.size; first += kPanel) {
       multiply<Steps{.left_line = kPitch, .left_depth = 1, .right_depth = kPitch}>(
           {dscore_lines_.words[seen_queries_.begin] + first_word, key_lines_.words[first_word] + first,
-           seen_queries_.size(), depth, problem_.q.size - first > kLanes ? 2 : 1},
+           seen_queries_.size(), depth, problem_.q.size - first > kLanes ? 2 : 1, &lookahead_},
           [dq = dq_of(first_query_ + seen_queries_.begin) + first, pitch = sums_.dq_pitch](int line, int v,
                                                                                            Floats sums) {
             float* sum = dq + (line * pitch + v * kLanes);
@@ -224,6 +228,7 @@ class Backward final : public BackwardKernel {
 
   const Problem& problem_;
   QuerySums sums_;
+  Lookahead lookahead_{problem_.q, problem_.dout};
   bool is_plain_ =
       problem_.options.dropout.threshold == 0 && problem_.options.softcap == 0 && problem_.options.addend_count == 0;
 

@@ -27,13 +27,15 @@ class Forward final : public ForwardKernel {
     };
     keys_.pack_along(tile.columns.size(), problem.k.size, lines_of(problem.k));
     values_.pack_across(tile.columns.size(), problem.v.size, lines_of(problem.v));
+    lookahead_.aim(rows_.rows().sequence.batch, key_head, tile.next_columns,
+                   rows_.count_blocks(tile, 1, problem.v.size));
 
     for (int panel = 0; panel < rows_.panels(); ++panel) {
       const plan::Interval reach = rows_.reach(tile, panel);
       if (reach.empty()) continue;
       const int vectors = rows_.vectors_in(panel);
       multiply_cells(keys_.words[reach.begin], reach.size(), queries_[panel], vectors, problem.q.size,
-                     problem.scale.with_sign(), cells_);
+                     problem.scale.with_sign(), cells_, lookahead_);
       Floats decay[2] = {};
       for (int v = 0; v < vectors; ++v) {
         const Cells cells(problem, rows_, panel, v, rows_.at(panel, v).heads, tile, reach);
@@ -46,7 +48,7 @@ class Forward final : public ForwardKernel {
         }
       }
       add_weighted(values_.words[reach.begin / kPerWord], reach.size(), cells_, vectors, problem.v.size, decay,
-                   sums_[panel]);
+                   sums_[panel], lookahead_);
     }
   }
 
@@ -157,6 +159,7 @@ class Forward final : public ForwardKernel {
   }
 
   const Problem& problem_;
+  Lookahead lookahead_{problem_.k, problem_.v};
   RowLanes rows_;
   bool has_queries_ = false;
   Softmax softmax_[kPanels][2];

@@ -60,6 +60,16 @@ class RowLanes {
             high != 0 ? 128 - __builtin_clzll(high) : 64 - __builtin_clzll(low)};
   }
 
+  // Of a tile's products: so many that give cells, and those that give sums of so many elements in all.
+  [[nodiscard]] int count_blocks(const Tile& tile, int cell_products, int summed_size) const {
+    int blocks = 0;
+    for (int panel = 0; panel < panels(); ++panel) {
+      const int columns = reach(tile, panel).size();
+      if (columns > 0) blocks += blocks_in(cell_products * columns + summed_size, vectors_in(panel));
+    }
+    return blocks;
+  }
+
  private:
   Rows rows_;
   Lanes lanes_[kTileRows / kLanes];

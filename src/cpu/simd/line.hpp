@@ -6,6 +6,8 @@
 
 namespace spanattn::cpu::SPANATTN_LEVEL {
 
+inline constexpr int kCacheLine = 64;
+
 // A head's vector, or a stretch of a bias. Past its end it reads as zeros, and writes are dropped.
 struct Line {
   void* data = nullptr;
@@ -16,6 +18,13 @@ struct Line {
 
   SPANATTN_INLINE static Line of(const TokenTensor& tensor, int batch, int token, int head) {
     return {tensor.data, tensor.dtype, tensor.size, tensor.offset(batch, token, head), tensor.element_stride};
+  }
+
+  SPANATTN_INLINE void prefetch() const {
+    if (stride != 1 || size == 0) return;
+    const int width = dtype == SPANATTN_FLOAT64 ? 8 : dtype == SPANATTN_FLOAT32 ? 4 : 2;
+    const char* first = static_cast<const char*>(data) + offset * width;
+    for (int byte = 0; byte < size * width; byte += kCacheLine) __builtin_prefetch(first + byte, 0, 2);
   }
 
   // The elements from `first` on, as they are stored.

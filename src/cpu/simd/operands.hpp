@@ -7,8 +7,6 @@
 
 namespace spanattn::cpu::SPANATTN_LEVEL {
 
-inline constexpr int kCacheLine = 64;
-
 // A vector of words from `first` on, which pair neighbouring elements of a line.
 SPANATTN_INLINE Floats words_along(const Line& line, int first) {
   return kPerWord == 1 ? line.read(first) : line.stored<Floats, uint16_t>(kPerWord * first);
@@ -97,17 +95,17 @@ inline constexpr int kPanels = kTileRows / kPanel;
 
 // cells = scale * the dot products of `count` lines of a matrix with a panel's lanes.
 inline void multiply_cells(const float* lines, int count, const HeadPanel& rows, int vectors, int size, float scale,
-                           CellPanel& cells) {
+                           CellPanel& cells, Lookahead& lookahead) {
   multiply<Steps{.left_line = kPitch, .left_depth = 1, .right_depth = kPanel}>(
-      {lines, rows.data(), count, words_for(size), vectors},
+      {lines, rows.data(), count, words_for(size), vectors, &lookahead},
       [&cells, scale](int line, int v, Floats sums) { cells.at[line][v] = sums * scale; });
 }
 
 // sums = sums * decay + `count` lines of a matrix, packed across, weighted by each lane's cells.
 inline void add_weighted(const float* lines, int count, const CellPanel& cells, int vectors, int size,
-                         const Floats (&decay)[2], HeadPanel& sums) {
+                         const Floats (&decay)[2], HeadPanel& sums, Lookahead& lookahead) {
   multiply<Steps{.left_line = 1, .left_depth = kPitch, .right_depth = kPanel}>(
-      {lines, cells.data(), size, words_for(count), vectors},
+      {lines, cells.data(), size, words_for(count), vectors, &lookahead},
       [&sums, &decay](int line, int v, Floats added) { sums.at[line][v] = sums.at[line][v] * decay[v] + added; });
 }
 

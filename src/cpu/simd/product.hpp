@@ -4,7 +4,7 @@
 // the summed axis. Either is stored as a float.
 #pragma once
 
-#include "cpu/simd/halves.hpp"
+#include "cpu/simd/lookahead.hpp"
 
 namespace spanattn::cpu::SPANATTN_LEVEL {
 
@@ -19,6 +19,7 @@ inline constexpr int kBlockLines = 12;
 #else
 inline constexpr int kBlockLines = 6;
 #endif
+inline constexpr int kNarrowBlockLines = 12;  // of one vector
 
 // A product may read this many lines past its left operand's last.
 inline constexpr int kSpareLines = 4;
@@ -37,6 +38,11 @@ SPANATTN_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
 #endif
 }
 
+// About how many blocks a product has.
+SPANATTN_INLINE int blocks_in(int lines, int vectors) {
+  return lines / (vectors == 2 ? kBlockLines : kNarrowBlockLines);
+}
+
 // In words. They are constants so that the inner loop needs no address arithmetic.
 struct Steps {
   int left_line;
@@ -48,12 +54,14 @@ struct Operands {
   const float* left;
   const float* right;
   int lines;
-  int depth;    // in words
-  int vectors;  // 1 or 2: how much of the panel is wanted
+  int depth;             // in words
+  int vectors;           // 1 or 2: how much of the panel is wanted
+  Lookahead* lookahead;  // takes a step for each block
 };
 
 template <Steps kSteps, int kLines, int kVectors, class Take>
 SPANATTN_INLINE void multiply_block(const Operands& operands, int first_line, const Take& take) {
+  operands.lookahead->step();
   Floats sums[kLines][kVectors] = {};
   const float* left = operands.left + first_line * kSteps.left_line;
   const float* right = operands.right;
@@ -96,7 +104,7 @@ template <Steps kSteps, class Take>
   if (operands.vectors == 2) {
     multiply_lines<kSteps, kBlockLines, 2>(operands, take);
   } else {
-    multiply_lines<kSteps, 12, 1>(operands, take);
+    multiply_lines<kSteps, kNarrowBlockLines, 1>(operands, take);
   }
 }
 
