@@ -13,9 +13,10 @@ demo: library
 
 test: lint test-cpp test-python
 
-.venv/ready: requirements-dev.txt pyproject.toml
+.venv/ready: requirements-dev.txt tests/python/compat/requirements-no-deps.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet -r requirements-dev.txt
+	.venv/bin/pip install --quiet --no-deps -r tests/python/compat/requirements-no-deps.txt
 	@# Installs the Python files in place; `library` builds what they load.
 	.venv/bin/pip install --quiet --no-deps --editable . --config-settings wheel.cmake=false
 	touch $@
