@@ -1,0 +1,42 @@
+// Fetching the next tile into the cache while this one is multiplied.
+#pragma once
+
+#include "cpu/kernels.hpp"
+#include "cpu/simd/line.hpp"
+
+namespace spanattn::cpu::SPANATTN_LEVEL {
+
+// A head's tokens lie too far apart for the processor to foresee, and fetching them all at once stalls it just as long.
+class Lookahead {
+ public:
+  Lookahead(const TokenTensor& first, const TokenTensor& second) : first_(first), second_(second) {}
+
+  // Spreads the tokens over about so many steps.
+  void aim(int batch, int head, plan::Interval tokens, int steps) {
+    batch_ = batch;
+    head_ = head;
+    tokens_ = tokens;
+    steps_ = greater(steps, 1);
+    rate_ = tokens.size();
+    credit_ = 0;
+  }
+
+  SPANATTN_INLINE void step() {
+    for (credit_ += rate_; credit_ >= steps_ && !tokens_.empty(); credit_ -= steps_, ++tokens_.begin) {
+      Line::of(first_, batch_, tokens_.begin, head_).prefetch();
+      Line::of(second_, batch_, tokens_.begin, head_).prefetch();
+    }
+  }
+
+ private:
+  const TokenTensor& first_;
+  const TokenTensor& second_;
+  int batch_ = 0;
+  int head_ = 0;
+  plan::Interval tokens_;
+  int steps_ = 1;
+  int rate_ = 0;
+  int credit_ = 0;
+};
+
+}  // namespace spanattn::cpu::SPANATTN_LEVEL
