@@ -23,6 +23,8 @@ enum Feature : uint16_t {
   kOrderedBiasGradient = 1 << 10,  // a deterministic sum over the axes that an addend is shared over
 };
 
+inline constexpr unsigned kEveryOption = kBias | kSoftcap | kAlibi | kSinks | kDropout | kDenseMask | kDeterministic;
+
 // What a back end needs from the caller to run a problem.
 struct Requirements {
   plan::TileShape tile;

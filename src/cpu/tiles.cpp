@@ -111,11 +111,9 @@ plan::WorkItem item_at(const Problem& problem, const plan::Plan& plan, const pla
 }
 
 void TileReader::start(const plan::WorkItem& item, Interval tiles, Order order) {
-  const Interval rows = item.region.queries;
-  const Interval open = plan::KeyTiles{item.region.keys, kTileColumns}.inside(item.region.full_keys(rows));
   item_ = item;
   visits_.clear();
-  plan::for_each_tile_in(item, tiles, open, rows, kTileColumns,
+  plan::for_each_tile_in(item, tiles, item.region.queries, kTileColumns,
                          [&](const plan::TileVisit& visit) { visits_.push_back(visit); });
   if (order == Order::kRising) std::ranges::reverse(visits_);
 }

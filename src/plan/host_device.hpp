@@ -48,6 +48,15 @@ SPANATTN_HD uint32_t low_bits(int count) {
 #endif
 }
 
+// Shifts `bits` up, and puts the top bit of `value` below them.
+SPANATTN_HD uint32_t append_sign(uint32_t bits, uint32_t value) {
+#ifdef __CUDA_ARCH__
+  return __funnelshift_l(value, bits, 1);
+#else
+  return bits << 1 | value >> 31;
+#endif
+}
+
 SPANATTN_HD int count_bits(uint32_t bits) {
 #ifdef __CUDA_ARCH__
   return __popc(bits);

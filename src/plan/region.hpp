@@ -62,6 +62,8 @@ struct Region {
 struct TileShape {
   int queries = 0;
   int keys = 0;
+
+  bool operator==(const TileShape&) const = default;
 };
 
 // A sequence's keys cut into tiles, which start at its first key. The last may be short.

@@ -9,6 +9,8 @@ namespace spanattn::plan {
 struct WorkItem {
   Sequence sequence;
   int head = 0;
+  int rank = 0;    // how many of this sequence and head's items have earlier tickets
+  int row = 0;     // the rank, counted on from the rows of the segments before
   Region region;   // the tile's queries, the sequence's keys, and the band
   Interval tiles;  // the key tiles that the band touches
   int tile_count = 0;
@@ -25,6 +27,7 @@ struct WorkOrder {
   int heads_per_ticket = 1;    // the backward pass takes all of a key head's query heads together
   int cached_keys = 0;         // summed over a group's key heads
   int least_last_tickets = 0;  // of a segment's last group, whose short items must fill the last wave
+  bool keeps_order = false;    // query tiles go from last to first, whatever their lengths
 
   [[nodiscard]] SPANATTN_HD int count_tickets(const Plan& plan) const { return count_rows(plan) * heads; }
 
@@ -46,14 +49,15 @@ struct WorkOrder {
     const int shorter_tiles = in_group / width;
 
     const int first_head = (heads - 1 - heads_after - in_group % width) * heads_per_ticket;
-    WorkItem item{.sequence = sequence, .head = first_head + member};
+    const int rank = query_tiles - 1 - shorter_tiles;
+    WorkItem item{.sequence = sequence, .head = first_head + member, .rank = rank, .row = segment.first_row + rank};
     item.region = band.within(sequence);
     const int64_t first_row = plan.row_index(segment, item.head);
     int query_tile = shorter_tiles;
-    if (plan.pattern_heads > 0) {
-      query_tile = plan.row_order[plan.row_index(segment, first_head) + query_tiles - 1 - shorter_tiles];
-    } else if (item.region.upper >= sequence.keys.end - 1 - sequence.queries.begin) {
-      query_tile = query_tiles - 1 - shorter_tiles;  // open to the right: no later tile is longer
+    if (!keeps_order && plan.pattern_heads > 0) {
+      query_tile = plan.row_order[plan.row_index(segment, first_head) + rank];
+    } else if (!keeps_order && item.region.upper >= sequence.keys.end - 1 - sequence.queries.begin) {
+      query_tile = rank;  // open to the right: no later tile is longer
     }
     item.region.queries = sequence.queries.slice(query_tile * plan.tile.queries, plan.tile.queries);
     item.tiles = KeyTiles{sequence.keys, plan.tile.keys}.touching(item.region.touched_keys(item.region.queries));
@@ -85,10 +89,13 @@ struct alignas(16) TileVisit {
   SpanList spans;
 };
 
-// Visits some of an item's key tiles, in rising order. Those in `open` lie wholly inside the band for `rows`.
+// Visits those of an item's key tiles that lie in `tiles`, in rising order. `rows` are those of its queries that the
+// caller owns.
 template <class Visit>
-SPANATTN_HD void for_each_tile_in(const WorkItem& item, Interval tiles, Interval open, Interval rows, int tile_keys,
+SPANATTN_HD void for_each_tile_in(const WorkItem& item, Interval tiles, Interval rows, int tile_keys,
                                   const Visit& visit) {
+  const KeyTiles grid{item.region.keys, tile_keys};
+  const Interval open = grid.inside(item.region.full_keys(rows)) & Interval{0, grid.keys.size() / tile_keys};
   const int strip_count = item.strips == nullptr ? 1 : item.strip_count;
   for (int s = 0; s < strip_count; ++s) {
     const Strip strip = item.strips == nullptr ? Strip{words_of(tiles), ~0U, 0, {}} : item.strips[s];
@@ -114,19 +121,18 @@ SPANATTN_HD void for_each_tile_in(const WorkItem& item, Interval tiles, Interval
   }
 }
 
-// Visits the item's tile_count key tiles. `rows` are those of its queries that the caller owns. The tiles at the band's
+// Visits all the item's tile_count key tiles, and sets next_is_open. The tiles at the band's
 // left edge come last: a kernel starts a row more cheaply on a tile that hides nothing.
 template <class Visit>
 SPANATTN_HD void for_each_tile(const WorkItem& item, Interval rows, int tile_keys, const Visit& visit) {
   const KeyTiles grid{item.region.keys, tile_keys};
-  const Interval open = grid.inside(item.region.full_keys(rows)) & Interval{0, grid.keys.size() / tile_keys};
   // From all the item's rows, since the blocks that share it must agree.
   const Interval shared = grid.inside(item.region.full_keys(item.region.queries));
   const int start = shared.empty() ? item.tiles.begin : shared.begin;
   TileVisit held{.first_key = -1};  // until the next is known
   Interval tiles{start, item.tiles.end};
   while (!tiles.empty()) {
-    for_each_tile_in(item, tiles, open, rows, tile_keys, [&](const TileVisit& next) {
+    for_each_tile_in(item, tiles, rows, tile_keys, [&](const TileVisit& next) {
       held.next_is_open = next.tests == 0 ? 1 : 0;
       if (held.first_key >= 0) visit(held);
       held = next;
