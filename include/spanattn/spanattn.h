@@ -133,6 +133,18 @@ typedef struct spanattn_gradients {
   int32_t accumulate; /* adds to the gradients, which must then all be float32 */
 } spanattn_gradients;
 
+/* Where a call's queries, keys and query heads lie in a larger problem, whose sequences, bands, spans, block maps,
+ * ALiBi distances and dropout then hold. Dense masks, bias, alibi_slopes and sinks still have the call's own shapes. */
+typedef struct spanattn_part {
+  uint32_t size;
+  int64_t first_query;
+  int64_t first_key;
+  int64_t first_head;
+  int64_t total_queries;
+  int64_t total_keys;
+  int64_t total_heads;
+} spanattn_part;
+
 typedef struct spanattn_call {
   uint32_t size;
   int32_t backend;     /* spanattn_backend */
@@ -164,12 +176,18 @@ typedef struct spanattn_call {
   size_t workspace_bytes;
   spanattn_tensor dropout_seed; /* int64 [1] on q's device, the same in both passes; needed to run if dropout_p > 0 */
   int64_t threads;              /* for tensors on the host; 0 is OpenMP's default */
+  const spanattn_part* part;    /* optional */
+  /* Forward only: out and lse, both float32, hold a result over other keys, and this call's is merged into them. A row
+   * whose lse is -inf holds none, whatever is in its out; a row that sees no key here is left as it is. Not with
+   * lse_parts or sinks. */
+  int32_t merges;
+  int32_t spare_processors; /* multiprocessors of a GPU to leave to other streams; one cluster of blocks always runs */
 } spanattn_call;
 
 typedef struct spanattn_dispatch {
   uint32_t size;
   int32_t backend; /* spanattn_backend, never AUTO */
-  /* A plan serves every call that has the same pass, mask, batch, queries, keys and tile shape. */
+  /* A plan serves every call that has the same pass, mask, part, batch, queries, keys and tile shape. */
   int32_t tile_queries;
   int32_t tile_keys;
   size_t plan_bytes; /* 0: the mask needs no plan */
@@ -211,7 +229,7 @@ SPANATTN_API spanattn_status spanattn_prepare(const spanattn_call* call, spanatt
 /* Writes the plan of the call's mask into call->plan, on call->stream. Lengths and spans are clamped to the tensors. */
 SPANATTN_API spanattn_status spanattn_plan(const spanattn_call* call);
 
-/* Writes every element of out and lse, on call->stream. */
+/* Writes every element of out and lse, or merges into them, on call->stream. */
 SPANATTN_API spanattn_status spanattn_forward(const spanattn_call* call);
 
 /* Writes every element of the gradients, on call->stream. */

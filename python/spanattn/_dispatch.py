@@ -79,6 +79,31 @@ def forward(
     return Results(out, lse, parts)
 
 
+def merge_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    placement: Placement | None,
+    options: Options,
+    out: Tensor,
+    lse: Tensor,
+    spare_processors: int = 0,
+) -> None:
+    """Merges the call's result into `out` and `lse`, as `spanattn_call.merges` says."""
+    call = _describe(q, k, v, placement, options)
+    set_view(call, "out", out)
+    set_view(call, "lse", lse)
+    call.merges, call.spare_processors = 1, spare_processors
+    dispatch = _choose(call)
+    if _goes_to_portable(dispatch):
+        if q.dim() == 3:
+            q, k, v, out, lse = (t[None] for t in (q, k, v, out, lse))
+        with torch.no_grad(), torch._C._DisableAutocast():
+            portable.merge_forward(q, k, v, placement.geometry if placement else Geometry(), options, out, lse)
+    else:
+        _run(library.spanattn_forward, q, call, dispatch, placement)
+
+
 def backward(
     douts: tuple[Tensor, Tensor | None],
     saved: Saved,
@@ -87,12 +112,15 @@ def backward(
     wanted: Sequence[bool],
     into: Sequence[Tensor] | None = None,
     accumulate: bool = False,
+    spare_processors: int = 0,
 ) -> list[Tensor]:
     """From (dout, dlse): dq, dk, dv, then the wanted of the gradients of bias, sinks and each dense mask."""
     geometry = placement.geometry if placement else Geometry()
     sources = (options.bias, options.sinks, *(term.tensors[0] for term in geometry.program if term.kind == DENSE))
     sources = tuple(tensor if is_wanted else None for tensor, is_wanted in zip(sources, wanted, strict=True))
-    call, dispatch, views = prepare_backward(douts, saved, placement, options, sources, into, accumulate)
+    call, dispatch, views = prepare_backward(
+        douts, saved, placement, options, sources, into, accumulate, spare_processors
+    )
     if _goes_to_portable(dispatch):
         del views
         gradients = _portable_backward(douts, saved, geometry, options, wanted, keep_wide=into is not None)
@@ -112,6 +140,7 @@ def prepare_backward(
     sources: Sequence[Tensor | None] = (),
     into: Sequence[Tensor] | None = None,
     accumulate: bool = False,
+    spare_processors: int = 0,
 ) -> tuple[abi.Call, abi.Dispatch, dict[str | int, Tensor]]:
     """`sources` are bias, sinks and each dense mask, or None for one whose gradient is not wanted.
 
@@ -123,7 +152,7 @@ def prepare_backward(
         deterministic=options.deterministic or torch.are_deterministic_algorithms_enabled(),
     )
     call, gradients = _describe(q, k, v, placement, options), abi.Gradients(sizeof(abi.Gradients))
-    call.gradients, gradients.accumulate = pointer(gradients), accumulate
+    call.gradients, call.spare_processors, gradients.accumulate = pointer(gradients), spare_processors, accumulate
     named = {"out": out.to(q.dtype), "lse": lse, "lse_parts": lse_parts, "dout": dout.to(q.dtype), "dlse": dlse}
     into = into or [torch.empty_like(tensor, memory_format=torch.contiguous_format) for tensor in (q, k, v)]
     views: dict[str | int, Tensor] = {}
@@ -132,7 +161,8 @@ def prepare_backward(
             views[name] = tensor
             set_view(gradients if hasattr(gradients, name) else call, name, tensor)
     if any(tensor is not None for tensor in sources):
-        sums = {n: q.new_empty(t.shape, dtype=torch.float32) for n, t in enumerate(sources) if t is not None}
+        allocate = q.new_zeros if accumulate else q.new_empty
+        sums = {n: allocate(t.shape, dtype=torch.float32) for n, t in enumerate(sources) if t is not None}
         views.update(sums.items())
         gradients.dbias, gradients.dsinks, *dmasks = (
             view_of(sums[n]) if n in sums else abi.View() for n in range(len(sources))
@@ -155,6 +185,8 @@ def _describe(q: Tensor, k: Tensor, v: Tensor, placement: Placement | None, opti
     set_view(call, "v", v)
     if placement is not None:
         call.mask = placement.address
+        if placement.native_part is not None:
+            call.part = placement.native_part
     if options is not DEFAULT_OPTIONS:
         _set_options(call, options)
     return call

@@ -87,6 +87,18 @@ void check_results(const spanattn_call& call, Problem& problem) {
                                    "lse's shape and a last size of 2", call.q, access);
 }
 
+Feature check_merging(const spanattn_call& call, Problem& problem) {
+  if (problem.is_backward) bad_value("merges is set in a call of the backward pass; that has gradients.accumulate");
+  if (is_given(call.lse_parts)) bad_value("merges is set, and lse_parts is given; a merged lse has no parts");
+  if (is_given(call.sinks)) bad_value("merges is set, and sinks are given; apply them once, to the merged result");
+  if (call.out.rank > 0 && !is_given(call.lse)) bad_value("merges is set, but lse is absent; merging needs it");
+  const int wide = call.q.dtype == SPANATTN_FLOAT64 ? SPANATTN_FLOAT64 : SPANATTN_FLOAT32;
+  if (is_given(call.out)) Argument{"the out to merge into", call.out}.need_dtype({wide});
+  problem.out.dtype = wide;
+  problem.merges = true;
+  return kMerging;
+}
+
 void check_gradients(const spanattn_call& call, const spanattn_gradients& gradients, Problem& problem) {
   problem.accumulates = gradients.accumulate != 0;
   const auto incoming = [&](const spanattn_tensor& tensor, Argument gradient) {
@@ -125,7 +137,7 @@ CheckedCall check_call(const spanattn_call* call) {
   }
 
   const spanattn_extent extent{problem.q.batch, problem.q.tokens, problem.k.tokens, problem.q.heads};
-  const CheckedMask mask(given.mask, extent);
+  const CheckedMask mask(given.mask, extent, given.part);
   mask.need_device(problem.device);
   problem.geometry = problem.is_backward ? mask.geometry().transposed() : mask.geometry();
 
@@ -134,6 +146,7 @@ CheckedCall check_call(const spanattn_call* call) {
   const int64_t tiles =
       extent.batch * (problem.is_backward ? extent.keys : extent.queries) / 64 + 2 * mask.sequences() + 2;
   if (tiles * extent.heads > INT32_MAX / 2) checked.features |= kHugeOutput;
+  if (given.merges != 0) checked.features |= check_merging(given, problem);
   if (given.out.rank > 0 || problem.is_backward) check_results(given, problem);
   if (problem.is_backward) {
     const spanattn_gradients gradients = read_struct("gradients", given.gradients);

@@ -27,8 +27,14 @@ constexpr Backend kSm90{.id = SPANATTN_SM90, .name = "sm90", .why_unusable = [](
                         }};
 #endif
 
+constexpr Backend without(Backend backend, unsigned features) {
+  backend.forward.features &= ~features;
+  backend.backward.features &= ~features;
+  return backend;
+}
+
 // In order of preference; the last serves everything.
-constexpr std::array kBackends{kSm90, cpu::kCpu, kPortable};
+constexpr std::array kBackends{kSm90, without(cpu::kCpu, kMerging | kPart), kPortable};
 
 constexpr std::array kFeatureNames{
     std::pair{kBias, "bias"},
@@ -42,6 +48,8 @@ constexpr std::array kFeatureNames{
     std::pair{kDeterministic, "deterministic=True"},
     std::pair{kNoQueryHeads, "a q without heads"},
     std::pair{kOrderedBiasGradient, "deterministic=True with the gradient of a broadcast bias or mask"},
+    std::pair{kMerging, "merging into a partial result"},
+    std::pair{kPart, "a part of a larger problem"},
 };
 
 // Empty if the back end has all that the call asks for.

@@ -74,6 +74,36 @@ void check_ranges(Argument argument, int64_t tokens) {
   }
 }
 
+spanattn_part whole_of(spanattn_extent extent) {
+  return {.total_queries = extent.queries, .total_keys = extent.keys, .total_heads = extent.heads};
+}
+
+void check_axis(const char* name, int64_t first, int64_t count, int64_t total) {
+  if (first < 0 || total < count || total > plan::kMaxTokens || first > total - count) {
+    bad_value("part.first_", name, " is ", first, " and the call has ", count, " of the whole problem's ", total,
+              "; they must lie inside it, and it must have under 2^31");
+  }
+}
+
+plan::Interval whole_axis(int64_t first, int64_t total) {
+  return {static_cast<int>(-first), static_cast<int>(total - first)};
+}
+
+// Makes a geometry that was compiled for the whole problem the part's.
+void narrow(plan::Geometry& geometry, const spanattn_part& part) {
+  for (plan::Leaf& leaf : geometry.pattern.leaves) {
+    plan::BlockMap& map = leaf.blocks;
+    if (map.data == nullptr) continue;
+    map.data += part.first_head * map.head_stride;
+    map.first_query = static_cast<int>(part.first_query);
+    map.first_key = static_cast<int>(part.first_key);
+  }
+  // Most parts of a causal batch hide nothing, and back ends are faster without a band.
+  const plan::Sequence sequence = geometry.batch.uniform_sequence(0);
+  if (geometry.batch.is_uniform() && geometry.band.within(sequence).full_keys(sequence.queries).contains(sequence.keys))
+    geometry.band = {};
+}
+
 }  // namespace
 
 plan::Integers integers_of(const spanattn_tensor& tensor, int column) {
@@ -100,13 +130,15 @@ void CheckedMask::for_each_tensor(const Visit& visit) const {
   }
 }
 
-CheckedMask::CheckedMask(const spanattn_mask* mask, spanattn_extent extent) : extent_(extent) {
+CheckedMask::CheckedMask(const spanattn_mask* mask, spanattn_extent extent, const spanattn_part* part)
+    : extent_(extent), part_(part == nullptr ? whole_of(extent) : read_struct("part", part)) {
   const std::array sizes{extent.batch, extent.queries, extent.keys, extent.heads};
   if (std::ranges::any_of(sizes, [](int64_t size) { return size < 0 || size > plan::kMaxTokens; }) ||
       extent.batch * std::max(extent.queries, extent.keys) > plan::kMaxTokens) {
     bad_value("[batch, queries, keys, heads] is ", shape_text(sizes),
               "; none may be negative, and a tensor must have under 2^31 tokens");
   }
+  check_part();
   if (mask == nullptr) return;
   mask_ = read_struct("mask", mask);
   if (mask_.term_count < 0) bad_value("mask.term_count is ", mask_.term_count, "; it must not be negative");
@@ -117,6 +149,12 @@ CheckedMask::CheckedMask(const spanattn_mask* mask, spanattn_extent extent) : ex
   check_layout();
   check_terms();
   for_each_tensor([](Argument argument) { argument.need_data(); });
+}
+
+void CheckedMask::check_part() const {
+  check_axis("query", part_.first_query, extent_.queries, part_.total_queries);
+  check_axis("key", part_.first_key, extent_.keys, part_.total_keys);
+  check_axis("head", part_.first_head, extent_.heads, part_.total_heads);
 }
 
 void CheckedMask::check_layout() const {
@@ -153,7 +191,9 @@ void CheckedMask::check_terms() const {
         if (term.q_ranges.shape[0] > INT32_MAX - spans) bad_value("q_ranges is too long: a mask has under 2^31 spans");
         spans += term.q_ranges.shape[0];
         break;
-      case SPANATTN_BLOCKS: check_blocks(term, extent_); break;
+      case SPANATTN_BLOCKS:
+        check_blocks(term, {extent_.batch, part_.total_queries, part_.total_keys, part_.total_heads});
+        break;
       case SPANATTN_DENSE: {
         const Argument dense{"the dense mask", term.map};
         if (term.map.dtype != SPANATTN_BOOL) dense.need_floating();
@@ -181,16 +221,21 @@ void CheckedMask::need_device(spanattn_device device) const {
 }
 
 void CheckedMask::check_values() const {
-  check_vector({"cu_seqlens_q", mask_.cu_seqlens_q}, extent_.queries, "the number of queries, ", true);
-  check_vector({"cu_seqlens_k", mask_.cu_seqlens_k}, extent_.keys, "the number of keys, ", true);
-  check_vector({"q_lens", mask_.q_lens}, extent_.queries, "the number of queries, ", false);
-  check_vector({"k_lens", mask_.k_lens}, extent_.keys, "the number of keys, ", false);
+  check_vector({"cu_seqlens_q", mask_.cu_seqlens_q}, part_.total_queries, "the number of queries, ", true);
+  check_vector({"cu_seqlens_k", mask_.cu_seqlens_k}, part_.total_keys, "the number of keys, ", true);
+  check_vector({"q_lens", mask_.q_lens}, part_.total_queries, "the number of queries, ", false);
+  check_vector({"k_lens", mask_.k_lens}, part_.total_keys, "the number of keys, ", false);
   for (const spanattn_term& term : terms_) {
     if (term.kind != SPANATTN_SPANS) continue;
-    check_ranges({"q_ranges", term.q_ranges}, extent_.queries);
-    check_ranges({"k_ranges", term.k_ranges}, extent_.keys);
+    check_ranges({"q_ranges", term.q_ranges}, part_.total_queries);
+    check_ranges({"k_ranges", term.k_ranges}, part_.total_keys);
     check_vector({"kinds", term.kinds}, SPANATTN_SPAN_CAUSAL | SPANATTN_SPAN_INVERSE_CAUSAL, "", false);
   }
+}
+
+bool CheckedMask::is_part() const {
+  return extent_.queries != part_.total_queries || extent_.keys != part_.total_keys ||
+         extent_.heads != part_.total_heads;
 }
 
 int64_t CheckedMask::sequences() const {
@@ -215,8 +260,11 @@ plan::Geometry CheckedMask::geometry() const {
                     .packed_sequences = is_packed ? static_cast<int>(sequences()) : 0,
                     .is_packed = is_packed,
                     .q_bounds = integers_of(is_packed ? mask_.cu_seqlens_q : mask_.q_lens),
-                    .k_bounds = integers_of(is_packed ? mask_.cu_seqlens_k : mask_.k_lens)};
+                    .k_bounds = integers_of(is_packed ? mask_.cu_seqlens_k : mask_.k_lens),
+                    .whole_queries = whole_axis(part_.first_query, part_.total_queries),
+                    .whole_keys = whole_axis(part_.first_key, part_.total_keys)};
   compile_expression(terms_, geometry);
+  if (is_part()) narrow(geometry, part_);
   return geometry;
 }
 

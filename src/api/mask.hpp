@@ -12,8 +12,8 @@ namespace spanattn::api {
 // A copy of the caller's mask whose structure, dtypes and shapes fit the extent.
 class CheckedMask {
  public:
-  // A null mask shows every cell.
-  CheckedMask(const spanattn_mask* mask, spanattn_extent extent);
+  // A null mask shows every cell. Without a part, the extent is the whole problem's.
+  CheckedMask(const spanattn_mask* mask, spanattn_extent extent, const spanattn_part* part = nullptr);
 
   void need_device(spanattn_device device) const;
   // Reads the tensors that lie on the host.
@@ -21,6 +21,8 @@ class CheckedMask {
 
   [[nodiscard]] int64_t sequences() const;
   [[nodiscard]] spanattn_extent extent() const { return extent_; }
+  [[nodiscard]] bool is_part() const;
+  [[nodiscard]] int first_head() const { return static_cast<int>(part_.first_head); }
   // In the order of their terms.
   [[nodiscard]] std::vector<spanattn_tensor> dense_masks() const;
   [[nodiscard]] plan::Geometry geometry() const;
@@ -28,10 +30,12 @@ class CheckedMask {
  private:
   template <class Visit>
   void for_each_tensor(const Visit& visit) const;
+  void check_part() const;
   void check_layout() const;
   void check_terms() const;
 
   spanattn_extent extent_;
+  spanattn_part part_;
   spanattn_mask mask_{};
   std::vector<spanattn_term> terms_;
 };

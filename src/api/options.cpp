@@ -70,6 +70,9 @@ unsigned check_options(const spanattn_call& call, const CheckedMask& mask, Probl
   // Its reciprocal must be finite too.
   if (call.softcap > 0) options.softcap = std::max(static_cast<float>(call.softcap), FLT_MIN);
   options.dropout = check_dropout(call, problem.device);
+  options.dropout.first_head = mask.first_head();
+  if (call.spare_processors < 0) bad_value("spare_processors is ", call.spare_processors, "; it must not be negative");
+  problem.spare_processors = call.spare_processors;
   if (call.threads < 0) bad_value("threads is ", call.threads, "; it must not be negative");
   problem.threads = clamp_to(call.threads, 0, INT32_MAX);
   problem.is_deterministic = call.deterministic != 0;
@@ -100,7 +103,7 @@ unsigned check_options(const spanattn_call& call, const CheckedMask& mask, Probl
          when(is_given(call.alibi_slopes), kAlibi) | when(is_given(call.sinks), kSinks) |
          when(call.dropout_p > 0, kDropout) | when(problem.is_deterministic, kDeterministic) |
          when(!dense_masks.empty(), kDenseMask) | when(!problem.geometry.is_exact, kLongExpression) |
-         when(problem.q.heads < problem.k.heads, kNoQueryHeads);
+         when(problem.q.heads < problem.k.heads, kNoQueryHeads) | when(mask.is_part(), kPart);
 }
 
 unsigned check_option_gradients(const spanattn_call& call, const spanattn_gradients& gradients, const CheckedMask& mask,

@@ -21,6 +21,8 @@ enum Feature : uint16_t {
   kDeterministic = 1 << 8,
   kNoQueryHeads = 1 << 9,
   kOrderedBiasGradient = 1 << 10,  // a deterministic sum over the axes that an addend is shared over
+  kMerging = 1 << 11,              // Problem::merges
+  kPart = 1 << 12,                 // a call that is a part of a larger problem
 };
 
 inline constexpr unsigned kEveryOption = kBias | kSoftcap | kAlibi | kSinks | kDropout | kDenseMask | kDeterministic;

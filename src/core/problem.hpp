@@ -63,6 +63,7 @@ struct Problem {
   bool is_backward = false;
   bool is_deterministic = false;
   bool accumulates = false;  // adds to every gradient, and all are float32
+  bool merges = false;       // into a float32 out and lse, as spanattn_call::merges says
   TokenTensor q, k, v, out, lse, lse_parts;
   TokenTensor dout, dlse;
   TokenTensor dq, dk, dv;   // each in q's dtype or float32
@@ -72,7 +73,8 @@ struct Problem {
   plan::Geometry geometry;  // transposed for the backward pass
   spanattn_device device{};
   void* stream = nullptr;
-  int threads = 0;  // on the host; 0 leaves it to OpenMP
+  int threads = 0;           // on the host; 0 leaves it to OpenMP
+  int spare_processors = 0;  // that a persistent kernel leaves free; it may exceed the GPU's
 };
 
 }  // namespace spanattn

@@ -68,11 +68,11 @@ class PatternCells {
   }
 
   [[nodiscard]] SPANATTN_HD CellBits of(const BlockMap& map) const {
-    const uint8_t* first = map.row(item_.sequence.batch, item_.head, rows_[0] / map.block.queries);
-    const uint8_t* second = map.row(item_.sequence.batch, item_.head, rows_[1] / map.block.queries);
+    const uint8_t* first = map.row(item_.sequence.batch, item_.head, map.row_of(rows_[0]));
+    const uint8_t* second = map.row(item_.sequence.batch, item_.head, map.row_of(rows_[1]));
     CellBits bits;
-    int block = keys_.begin / map.block.keys;
-    for (int key = block * map.block.keys; key < keys_.end; ++block) {
+    int block = map.column_of(keys_.begin);
+    for (int key = block * map.block.keys - map.first_key; key < keys_.end; ++block) {
       const int next = key + lesser(map.block.keys, keys_.end - key);
       const uint32_t columns = of(Interval{key, next});
       if (first[block * map.key_stride] != 0) bits.rows[0] |= columns;

@@ -21,11 +21,15 @@ struct Integers {
   }
 };
 
+// A call may hold only a part of a sequence, or none of it. All intervals count along the call's own token axes.
 struct Sequence {
   int batch = 0;
   Interval queries;
   Interval keys;
   int index = 0;  // its batch row, or its place among the packed sequences
+  // Not clipped to the call, so they may begin below 0. Bands, ALiBi and dropout measure from these.
+  Interval whole_queries;
+  Interval whole_keys;
 };
 
 // Bounds on j - i inside each sequence, measured from the diagonals through two of its corners.
@@ -41,8 +45,8 @@ struct Band {
   bool operator==(const Band&) const = default;
 
   [[nodiscard]] SPANATTN_HD Region within(const Sequence& sequence) const {
-    const int64_t first = sequence.keys.begin - sequence.queries.begin;
-    const int64_t last = sequence.keys.end - sequence.queries.end;
+    const int64_t first = int64_t{sequence.whole_keys.begin} - sequence.whole_queries.begin;
+    const int64_t last = int64_t{sequence.whole_keys.end} - sequence.whole_queries.end;
     return {sequence.queries, sequence.keys,
             clamp_to(greater(first + top_left.lower, last + bottom_right.lower), -kMaxTokens, kMaxTokens),
             clamp_to(lesser(first + top_left.upper, last + bottom_right.upper), -kMaxTokens, kMaxTokens)};
@@ -57,7 +61,11 @@ struct BlockMap {
   int64_t query_stride = 0;
   int64_t key_stride = 0;
   TileShape block;
+  int first_query = 0;  // the call's, on the map's token axes
+  int first_key = 0;
 
+  [[nodiscard]] SPANATTN_HD int row_of(int query) const { return (first_query + query) / block.queries; }
+  [[nodiscard]] SPANATTN_HD int column_of(int key) const { return (first_key + key) / block.keys; }
   [[nodiscard]] SPANATTN_HD const uint8_t* row(int batch, int head, int block_row) const {
     return data + batch * batch_stride + head * head_stride + block_row * query_stride;
   }
@@ -123,8 +131,15 @@ struct Batch {
   bool is_packed = false;
   Integers q_bounds;  // offsets if packed, otherwise lengths
   Integers k_bounds;
+  // The whole problem's token axes, which the bounds and the caller's spans count along, on the call's own.
+  Interval whole_queries;
+  Interval whole_keys;
 
   [[nodiscard]] SPANATTN_HD bool is_uniform() const { return !q_bounds && !k_bounds; }
+
+  [[nodiscard]] SPANATTN_HD Sequence uniform_sequence(int row) const {
+    return {row, {0, queries}, {0, keys}, row, whole_queries, whole_keys};
+  }
 };
 
 // One of the caller's lists of spans, as given.

@@ -23,6 +23,14 @@ struct Interval {
     return {first, first + lesser(count, end - first)};
   }
 
+  // The point `offset` in, or the nearer end.
+  [[nodiscard]] SPANATTN_HD int at(int64_t offset) const { return begin + clamp_to(offset, 0, end - begin); }
+
+  // Unlike an intersection, it lies between 0 and `count` even if it is empty.
+  [[nodiscard]] SPANATTN_HD Interval clipped(int count) const {
+    return {clamp_to(begin, 0, count), clamp_to(end, 0, count)};
+  }
+
   SPANATTN_HD Interval operator&(Interval other) const { return {greater(begin, other.begin), lesser(end, other.end)}; }
 
   // The smallest interval that holds both.

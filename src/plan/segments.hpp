@@ -27,26 +27,26 @@ SPANATTN_HD void read_packed(const Plan& plan, Team& team) {
   const Batch& batch = plan.batch;
   Sequence* sequences = plan.unsorted_sequences;
   const int last = batch.packed_sequences;
-  int q_highest = 0;
-  int k_highest = 0;
+  int q_highest = batch.whole_queries.begin;
+  int k_highest = batch.whole_keys.begin;
   for (int64_t first = 0; first <= last; first += team.size()) {
     const int64_t s = first + team.rank();
-    const int q = team.inclusive_max(s <= last ? clamp_to(batch.q_bounds[s], 0, batch.queries) : 0, q_highest);
-    const int k = team.inclusive_max(s <= last ? clamp_to(batch.k_bounds[s], 0, batch.keys) : 0, k_highest);
+    const int q = team.inclusive_max(batch.whole_queries.at(s <= last ? batch.q_bounds[s] : 0), q_highest);
+    const int k = team.inclusive_max(batch.whole_keys.at(s <= last ? batch.k_bounds[s] : 0), k_highest);
     if (s > last) continue;
     if (s == 0) {
-      sequences[0] = {0, {0, q}, {}};
+      sequences[0] = {.whole_queries = {batch.whole_queries.begin, q}};
     } else {
-      sequences[s].queries.end = q;
-      sequences[s].keys.end = k;
+      sequences[s].whole_queries.end = q;
+      sequences[s].whole_keys.end = k;
     }
     if (s == last) {
-      sequences[s + 1] = {0, {q, batch.queries}, {}};
+      sequences[s + 1] = {.whole_queries = {q, batch.whole_queries.end}};
     } else {
       sequences[s + 1].batch = 0;
       sequences[s + 1].index = static_cast<int>(s);
-      sequences[s + 1].queries.begin = q;
-      sequences[s + 1].keys.begin = k;
+      sequences[s + 1].whole_queries.begin = q;
+      sequences[s + 1].whole_keys.begin = k;
     }
   }
 }
@@ -55,10 +55,12 @@ template <class Team>
 SPANATTN_HD void read_padded(const Plan& plan, Team& team) {
   const Batch& batch = plan.batch;
   for (int b = team.rank(); b < batch.rows; b += team.size()) {
-    const int queries = batch.q_bounds ? clamp_to(batch.q_bounds[b], 0, batch.queries) : batch.queries;
-    const int keys = batch.k_bounds ? clamp_to(batch.k_bounds[b], 0, batch.keys) : batch.keys;
-    plan.unsorted_sequences[b] = {b, {0, queries}, {0, keys}, b};
-    plan.unsorted_sequences[batch.rows + b] = {b, {queries, batch.queries}, {}};
+    Sequence sequence = batch.uniform_sequence(b);
+    if (batch.q_bounds) sequence.whole_queries.end = batch.whole_queries.at(batch.q_bounds[b]);
+    if (batch.k_bounds) sequence.whole_keys.end = batch.whole_keys.at(batch.k_bounds[b]);
+    plan.unsorted_sequences[b] = sequence;
+    plan.unsorted_sequences[batch.rows + b] = {.batch = b,
+                                               .whole_queries = {sequence.whole_queries.end, batch.whole_queries.end}};
   }
 }
 
@@ -72,7 +74,13 @@ SPANATTN_HD void make_segments(const Plan& plan, Team& team) {
   }
   team.sync();
 
-  const Sequence* unsorted = plan.unsorted_sequences;
+  Sequence* unsorted = plan.unsorted_sequences;
+  for (int s = team.rank(); s < plan.segment_count; s += team.size()) {
+    unsorted[s].queries = unsorted[s].whole_queries.clipped(plan.batch.queries);
+    unsorted[s].keys = unsorted[s].whole_keys.clipped(plan.batch.keys);
+  }
+  team.sync();
+
   for (int s = team.rank(); s < plan.segment_count; s += team.size()) {
     const Interval window = sort_window(s, plan.segment_count);
     const int rank = rank_by_cost(s, window, [&](int other) { return unsorted[other].keys.size(); });
@@ -99,7 +107,7 @@ SPANATTN_HD Segment segment_of(const Plan& plan, int row) {
   if (batch.is_uniform()) {
     const int tiles = ceil_div(batch.queries, plan.tile.queries);
     const int b = row / tiles;
-    return {{b, {0, batch.queries}, {0, batch.keys}, b}, b * tiles};
+    return {batch.uniform_sequence(b), b * tiles};
   }
   int low = 0;
   for (int high = plan.segment_count; high - low > 1;) {

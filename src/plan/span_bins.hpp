@@ -8,14 +8,17 @@ namespace spanattn::plan {
 SPANATTN_HD Span read_span(const SpanSource& source, int index, const Batch& batch) {
   constexpr int64_t kCausal = 1;
   constexpr int64_t kInverseCausal = 2;
-  const int queries = source.is_transposed ? batch.keys : batch.queries;
-  const int keys = source.is_transposed ? batch.queries : batch.keys;
-  Region region{{clamp_to(source.q_begin[index], 0, queries), clamp_to(source.q_end[index], 0, queries)},
-                {clamp_to(source.k_begin[index], 0, keys), clamp_to(source.k_end[index], 0, keys)}};
+  const Interval queries = source.is_transposed ? batch.whole_keys : batch.whole_queries;
+  const Interval keys = source.is_transposed ? batch.whole_queries : batch.whole_keys;
+  Region region{{queries.at(source.q_begin[index]), queries.at(source.q_end[index])},
+                {keys.at(source.k_begin[index]), keys.at(source.k_end[index])}};
+  const auto diagonal = [](int query, int key) { return clamp_to(int64_t{key} - query, -kMaxTokens, kMaxTokens); };
   const int64_t kind = source.kinds ? source.kinds[index] : 0;
-  if ((kind & kCausal) != 0) region.upper = region.keys.end - region.queries.end;
-  if ((kind & kInverseCausal) != 0) region.lower = region.keys.begin - region.queries.begin;
-  return {source.is_transposed ? region.transposed() : region, source.leaf};
+  if ((kind & kCausal) != 0) region.upper = diagonal(region.queries.end, region.keys.end);
+  if ((kind & kInverseCausal) != 0) region.lower = diagonal(region.queries.begin, region.keys.begin);
+  if (source.is_transposed) region = region.transposed();
+  return {{region.queries.clipped(batch.queries), region.keys.clipped(batch.keys), region.lower, region.upper},
+          source.leaf};
 }
 
 // Several threads share a tall span: this one takes every `parts`-th of its bins.

@@ -118,9 +118,9 @@ class RowPlanner {
 
   [[nodiscard]] SPANATTN_HD Coverage coverage(const BlockMap& map, Interval keys, uint32_t bit) const {
     Coverage cover{0, bit};
-    for (int i = rows_.begin / map.block.queries; i <= (rows_.end - 1) / map.block.queries; ++i) {
+    for (int i = map.row_of(rows_.begin); i <= map.row_of(rows_.end - 1); ++i) {
       const uint8_t* row = map.row(sequence_.batch, head_, i);
-      for (int j = keys.begin / map.block.keys; j <= (keys.end - 1) / map.block.keys; ++j) {
+      for (int j = map.column_of(keys.begin); j <= map.column_of(keys.end - 1); ++j) {
         if (row[j * map.key_stride] != 0) {
           cover.touched = bit;
         } else {

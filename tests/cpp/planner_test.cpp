@@ -130,6 +130,47 @@ TEST(Planner, DenseMasks) { expect_exact_for_seeds(180, {.leaves = 0, .dense_mas
 TEST(Planner, DenseMasksAmongOthers) { expect_exact_for_seeds(72, {.leaves = 2, .dense_masks = plan::kMaxDenseMasks}); }
 TEST(Planner, GarbageIsClamped) { expect_exact_for_seeds(360, {.leaves = 2, .max_spans = 40, .with_garbage = true}); }
 
+void expect_exact_parts(int seeds, Recipe recipe) {
+  for (int seed = 0; seed < seeds && !::testing::Test::HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    recipe.layout = static_cast<Layout>(seed / kTiles.size() % 3);
+    const TileShape tile = kTiles[seed % kTiles.size()];
+    RandomMask whole(seed, recipe);
+    const RandomMask::Part part = whole.random_part();
+    spanattn_mask mask = *whole.mask();
+    mask.terms = part.terms.data();
+    const auto sees = [&](int b, int h, int i, int j) {
+      return whole.sees(b, h + static_cast<int>(part.place.first_head), i + part.place.first_query,
+                        j + part.place.first_key);
+    };
+    const Geometry geometry = api::CheckedMask(&mask, part.extent, &part.place).geometry();
+    expect_exact(geometry, HostPlan(geometry, tile).get(), sees);
+    const Geometry transposed = geometry.transposed();
+    expect_exact(transposed, HostPlan(transposed, tile).get(),
+                 [&](int b, int h, int j, int i) { return sees(b, h, i, j); });
+  }
+}
+
+TEST(Planner, PartsOfSingleMasks) { expect_exact_parts(900, {.max_tokens = 700}); }
+TEST(Planner, PartsOfManySpans) { expect_exact_parts(180, {.max_tokens = 700, .max_spans = 300, .only_spans = true}); }
+TEST(Planner, PartsOfCombinations) { expect_exact_parts(360, {.max_tokens = 500, .leaves = 3, .dense_masks = 1}); }
+TEST(Planner, PartsOfGarbage) { expect_exact_parts(360, {.max_tokens = 500, .leaves = 2, .with_garbage = true}); }
+
+TEST(Planner, APartOfACausalBatchNeedsNoPlanAndNoBandBelowTheDiagonal) {
+  constexpr int64_t kTokens = plan::kMaxTokens;
+  const std::array expression{terms::causal()};
+  const spanattn_mask causal = mask(expression);
+  const auto geometry_at = [&](int64_t first_query, int64_t first_key) {
+    const spanattn_part part{sizeof(part), first_query, first_key, 0, kTokens, kTokens, 1};
+    return api::CheckedMask(&causal, {1, 256, 256, 1}, &part).geometry();
+  };
+  EXPECT_EQ(geometry_at(kTokens - 256, 0).band, plan::Band{});
+  EXPECT_EQ(plan::count_tiles(geometry_at(kTokens - 256, 0), {128, 128}).full, 4);
+  EXPECT_EQ(plan::count_tiles(geometry_at(0, kTokens - 256), {128, 128}).partial, 0);
+  EXPECT_EQ(plan::count_tiles(geometry_at(kTokens - 256, kTokens - 256), {128, 128}).partial, 2);
+  EXPECT_EQ(Plan(geometry_at(1000, 900), {128, 128}, nullptr).bytes, 0U);
+}
+
 TEST(Planner, StaysExactWhenSpanListsOverflow) {
   expect_exact_for_seeds(72, {.max_tokens = 400, .max_spans = 300, .only_spans = true},
                          [](Plan& plan) { plan.list_capacity = std::min(plan.list_capacity, 150U); });

@@ -87,6 +87,30 @@ class RandomMask {
     return (stack & 1) != 0;
   }
 
+  // Some of the queries, keys and heads. In `terms` the dense masks are cut to them.
+  struct Part {
+    spanattn_part place;
+    spanattn_extent extent;
+    std::vector<spanattn_term> terms;
+  };
+  Part random_part() {
+    const std::array first{pick(0, extent_.heads - 1), pick(0, extent_.queries - 1), pick(0, extent_.keys - 1)};
+    const std::array count{pick(1, extent_.heads - first[0]), pick(1, extent_.queries - first[1]),
+                           pick(1, extent_.keys - first[2])};
+    Part part{{sizeof(spanattn_part), first[1], first[2], first[0], extent_.queries, extent_.keys, extent_.heads},
+              {extent_.batch, count[1], count[2], count[0]},
+              terms_};
+    for (spanattn_term& term : part.terms) {
+      for (int axis = 1; axis < 4 && term.kind == SPANATTN_DENSE; ++axis) {
+        if (term.map.shape[axis] == 1) continue;
+        const int64_t bytes = term.map.dtype == SPANATTN_BOOL ? 1 : sizeof(float);
+        term.map.data = static_cast<char*>(term.map.data) + first[axis - 1] * term.map.strides[axis] * bytes;
+        term.map.shape[axis] = count[axis - 1];
+      }
+    }
+    return part;
+  }
+
  private:
   using Values = std::vector<int64_t>;
 

@@ -17,6 +17,7 @@ STRUCTS = {
     "term": abi.Term,
     "mask": abi.Mask,
     "gradients": abi.Gradients,
+    "part": abi.Part,
     "call": abi.Call,
     "dispatch": abi.Dispatch,
     "extent": abi.Extent,

@@ -49,6 +49,14 @@ class Gradients(Structure):
     )
 
 
+class Part(Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        *((name, c_int64) for name in ("first_query", "first_key", "first_head")),
+        *((name, c_int64) for name in ("total_queries", "total_keys", "total_heads")),
+    )
+
+
 class Call(Structure):
     _fields_ = (
         ("size", c_uint32),
@@ -66,6 +74,9 @@ class Call(Structure):
         ("workspace_bytes", c_size_t),
         ("dropout_seed", View),
         ("threads", c_int64),
+        ("part", POINTER(Part)),
+        ("merges", c_int32),
+        ("spare_processors", c_int32),
     )
 
 

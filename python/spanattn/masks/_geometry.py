@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spanattn.masks._terms import LAYOUTS, PACKED, PADDED, Term
+from spanattn.masks._terms import DENSE, LAYOUTS, PACKED, PADDED, Term
 
 
 class Extent(NamedTuple):
@@ -19,6 +19,26 @@ class Extent(NamedTuple):
     @staticmethod
     def of(q: Tensor, k: Tensor) -> "Extent":
         return Extent(q.shape[0] if q.dim() == 4 else 1, q.shape[-3], k.shape[-3], q.shape[-2])
+
+
+class Part(NamedTuple):
+    """Where a call's queries, keys and query heads lie in a larger problem."""
+
+    whole: Extent
+    queries: range
+    keys: range
+    heads: range
+
+    @staticmethod
+    def all_of(extent: Extent) -> "Part":
+        return Part(extent, range(extent.queries), range(extent.keys), range(extent.heads))
+
+    def of_cells(self, tensor: Tensor) -> Tensor:
+        """The part's view of a tensor that broadcasts to the whole problem's `[B, H, Sq, Sk]`."""
+        for axis, indices in ((-3, self.heads), (-2, self.queries), (-1, self.keys)):
+            if tensor.dim() >= -axis and tensor.shape[axis] != 1:
+                tensor = tensor.narrow(axis, indices.start, len(indices))
+        return tensor
 
 
 class Geometry(NamedTuple):
@@ -33,6 +53,7 @@ class Geometry(NamedTuple):
     q_lengths: Tensor | None = None
     k_lengths: Tensor | None = None
     program: tuple[Term, ...] = ()  # postfix; empty keeps every cell of every sequence
+    part: Part | None = None  # with one, dense masks have the call's shapes and all else is the whole problem's
 
     @staticmethod
     def of(terms: Sequence[Term]) -> "Geometry":
@@ -45,6 +66,12 @@ class Geometry(NamedTuple):
             return Geometry(None, None, q_lengths, k_lengths, program)
         q_offsets, k_offsets = reduce(_common_sequences, packings)
         return Geometry(_shortest([q_offsets, q_lengths]), _shortest([k_offsets, k_lengths]), None, None, program)
+
+    def narrowed(self, part: Part) -> "Geometry":
+        def narrow(term: Term) -> Term:
+            return term._replace(tensors=tuple(part.of_cells(t) for t in term.tensors if t is not None))
+
+        return self._replace(program=tuple(narrow(t) if t.kind == DENSE else t for t in self.program), part=part)
 
 
 def _shortest(lengths: Sequence[Tensor | None]) -> Tensor | None:

@@ -64,6 +64,11 @@ class Mask:
             self._placements = Placements(self._terms, self._watched)
         return self._placements.get(q, k)
 
+    def _placement_at(self, extent: Extent, device: torch.device) -> Placement:
+        if self._placements is None:
+            self._placements = Placements(self._terms, self._watched)
+        return self._placements.at(extent, device)
+
     def _has_expression(self) -> bool:
         return any(term.kind not in LAYOUTS for term in self._terms)
 

@@ -4,7 +4,7 @@ from ctypes import sizeof
 
 from spanattn._native import abi
 from spanattn._native.views import set_view
-from spanattn.masks._geometry import Geometry
+from spanattn.masks._geometry import Geometry, Part
 from spanattn.masks._terms import BAND, BLOCKS, SPANS
 
 
@@ -27,3 +27,7 @@ def native_mask(geometry: Geometry) -> abi.Mask:
                 set_view(native, field, tensor)
     mask.terms = terms
     return mask
+
+
+def native_part(part: Part) -> abi.Part:
+    return abi.Part(sizeof(abi.Part), part.queries.start, part.keys.start, part.heads.start, *part.whole[1:])

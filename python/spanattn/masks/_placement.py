@@ -1,8 +1,9 @@
 """Putting a mask on a call's device, and keeping it there with its plans."""
 
+import copy
 import os
 from collections.abc import Callable, Sequence
-from ctypes import addressof
+from ctypes import addressof, pointer
 
 import torch
 from torch import Tensor
@@ -10,12 +11,14 @@ from torch import Tensor
 from spanattn._native import abi
 from spanattn._native.library import check, library
 from spanattn._streams import Handoff, is_capturing, to_device, unexpanded
-from spanattn.masks._geometry import Extent, Geometry
-from spanattn.masks._native_mask import native_mask
+from spanattn.masks._geometry import Extent, Geometry, Part
+from spanattn.masks._native_mask import native_mask, native_part
 from spanattn.masks._terms import AND, BAND, BLOCKS, DENSE, LAYOUTS, Term
 
 # One mask seldom meets more shapes and devices than this at a time.
 _KEPT_PLACEMENTS = 16
+# More than a rank of the largest ring runs; a growing cache of keys would otherwise add parts for ever.
+_KEPT_PARTS = 2048
 
 
 class Placement:
@@ -23,10 +26,25 @@ class Placement:
 
     def __init__(self, terms: Sequence[Term], extent: Extent, device: torch.device) -> None:
         self.terms = place(terms, extent, device)
-        self.geometry = Geometry.of(self.terms)
-        self.native = native_mask(self.geometry)
+        self._describe(Geometry.of(self.terms))
+
+    def _describe(self, geometry: Geometry) -> None:
+        self.geometry = geometry
+        self.native = native_mask(geometry)
         self.address = addressof(self.native)
+        self.native_part = None if geometry.part is None else pointer(native_part(geometry.part))
         self.plans: dict[tuple[bool, int, int], Handoff] = {}  # by pass and tile shape
+        self._parts: dict[Part, Placement] = {}
+
+    def narrowed(self, part: Part) -> "Placement":
+        """For a call on a part of this extent. It shares these tensors, and has plans of its own."""
+        if (narrow := self._parts.get(part)) is None:
+            if len(self._parts) >= _KEPT_PARTS:
+                self._parts.clear()
+            narrow = copy.copy(self)
+            narrow._describe(self.geometry.narrowed(part))
+            self._parts[part] = narrow
+        return narrow
 
     def tensors(self) -> list[Tensor]:
         return [t for t in (*self.geometry[:4], *(t for term in self.terms for t in term.tensors)) if t is not None]
@@ -47,7 +65,11 @@ class Placements:
     def get(self, q: Tensor, k: Tensor) -> Placement:
         if self._universal is not None:
             return self._universal
-        extent, device = Extent.of(q, k), q.device
+        return self.at(Extent.of(q, k), q.device)
+
+    def at(self, extent: Extent, device: torch.device) -> Placement:
+        if self._universal is not None:
+            return self._universal
         if is_capturing(device) or any(tensor.is_inference() or tensor.requires_grad for tensor in self._watched):
             return Placement(self._terms, extent, device)
         # Copies made in inference mode could not be saved for a backward pass.

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from spanattn.masks._geometry import Extent, Geometry
+from spanattn.masks._geometry import Extent, Geometry, Part
 from spanattn.masks._terms import AND, BAND, BLOCKS, DENSE, OR, SPANS, TOP_LEFT, Term
 
 T = TypeVar("T")
@@ -25,6 +25,7 @@ class Rows(NamedTuple):
 
     sequence: Tensor  # the batch row, or the index among packed sequences; any number outside every sequence
     position: Tensor  # inside the sequence
+    key_origin: Tensor  # the sequence's first key, which may lie outside a call that is a part
     key_begin: Tensor
     key_end: Tensor  # equal to key_begin outside every sequence
     diagonal: Tensor  # the key that lines up with the query when their sequence's ends do
@@ -45,14 +46,15 @@ class Spans(NamedTuple):
 
 
 class Raster:
-    """A geometry whose tensors lie on `device`, clamped to the extent."""
+    """A geometry whose tensors lie on `device`, clamped to the extent. Only the offsets count the whole's tokens."""
 
     def __init__(self, geometry: Geometry, extent: Extent, device: torch.device) -> None:
         self.geometry, self.extent, self.device = geometry, extent, device
-        self.q_offsets = _clamped_offsets(geometry.q_offsets, extent.queries)
-        self.k_offsets = _clamped_offsets(geometry.k_offsets, extent.keys)
+        self.part = part = geometry.part or Part.all_of(extent)
+        self.q_offsets = _clamped_offsets(geometry.q_offsets, part.whole.queries)
+        self.k_offsets = _clamped_offsets(geometry.k_offsets, part.whole.keys)
         self.has_layout = any(t is not None for t in (geometry.q_offsets, geometry.q_lengths, geometry.k_lengths))
-        self.spans = {n: _spans(term, extent) for n, term in enumerate(geometry.program) if term.kind == SPANS}
+        self.spans = {n: _spans(term, part) for n, term in enumerate(geometry.program) if term.kind == SPANS}
         # One for each dense term, boolean or additive, in the program's order.
         self.dense_masks = [map_of(term) for term in geometry.program if term.kind == DENSE]
 
@@ -68,15 +70,16 @@ class Raster:
         def cells(index: int, term: Term) -> Tensor:
             if term.kind == BAND:
                 lower, upper, align = term.numbers
-                diagonal = rows.key_begin + rows.position if align == TOP_LEFT else rows.diagonal
+                diagonal = rows.key_origin + rows.position if align == TOP_LEFT else rows.diagonal
                 return (key >= diagonal + lower) & (key <= diagonal + upper)
             if term.kind == SPANS:
                 return _cover(self.spans[index], strip.queries, keys, has_kinds=term.tensors[2] is not None)
             if term.kind == BLOCKS:
                 block_queries, block_keys, _ = term.numbers
-                keep = crop(map_of(term), strip.batch, strip.heads)
-                keep = keep.index_select(2, self.arange(strip.queries) // block_queries)
-                return keep.index_select(3, key // block_keys)
+                whole = self.in_whole(strip)
+                keep = crop(map_of(term), whole.batch, whole.heads)
+                keep = keep.index_select(2, self.arange(whole.queries) // block_queries)
+                return keep.index_select(3, self.arange(shifted(keys, self.part.keys.start)) // block_keys)
             return shown_by(crop(map_of(term), *strip, keys))
 
         visible = (key >= rows.key_begin) & (key < rows.key_end)
@@ -84,7 +87,18 @@ class Raster:
             visible = visible & evaluate(self.geometry.program, cells, torch.bitwise_and, torch.bitwise_or)
         return visible.expand(-1, -1, len(strip.queries), len(keys))
 
+    def in_whole(self, strip: Strip) -> Strip:
+        heads, queries = shifted(strip.heads, self.part.heads.start), shifted(strip.queries, self.part.queries.start)
+        return Strip(strip.batch, heads, queries)
+
     def rows(self, strip: Strip) -> Rows:
+        rows = self._whole_rows(self.in_whole(strip))
+        if self.geometry.part is None:
+            return rows
+        origin, begin, end, diagonal = (key - self.part.keys.start for key in rows[2:])
+        return Rows(*rows[:2], origin, begin.clamp(0, self.extent.keys), end.clamp(0, self.extent.keys), diagonal)
+
+    def _whole_rows(self, strip: Strip) -> Rows:
         query = self.arange(strip.queries).view(1, 1, -1, 1)
         if self.q_offsets is not None and self.k_offsets is not None:
             following = torch.searchsorted(self.q_offsets, query, right=True)
@@ -92,12 +106,12 @@ class Raster:
             first, last = (following - 1).clamp(min=0), following.clamp(max=len(self.q_offsets) - 1)
             q_begin, q_end = self.q_offsets[first], self.q_offsets[last]
             key_begin, key_end = self.k_offsets[first], self.k_offsets[last]
-            return Rows(first, query - q_begin, key_begin, key_end, query - q_end + key_end)
-        q_length = self._lengths(self.geometry.q_lengths, strip.batch, self.extent.queries)
-        k_length = self._lengths(self.geometry.k_lengths, strip.batch, self.extent.keys)
+            return Rows(first, query - q_begin, key_begin, key_begin, key_end, query - q_end + key_end)
+        q_length = self._lengths(self.geometry.q_lengths, strip.batch, self.part.whole.queries)
+        k_length = self._lengths(self.geometry.k_lengths, strip.batch, self.part.whole.keys)
         sequence = self.arange(strip.batch).view(-1, 1, 1, 1)
-        key_end = k_length * (query < q_length)
-        return Rows(sequence, query, query.new_zeros(1, 1, 1, 1), key_end, query - q_length + k_length)
+        key_begin, key_end = query.new_zeros(1, 1, 1, 1), k_length * (query < q_length)
+        return Rows(sequence, query, key_begin, key_begin, key_end, query - q_length + k_length)
 
     def arange(self, indices: range) -> Tensor:
         stop = indices.start + len(indices) * indices.step
@@ -125,6 +139,10 @@ def evaluate(
         else:
             stack.append(leaf(index, term))
     return stack.pop()
+
+
+def shifted(indices: range, by: int) -> range:
+    return range(indices.start + by, indices.stop + by, indices.step)
 
 
 def four_axes(tensor: Tensor) -> Tensor:
@@ -155,12 +173,12 @@ def _clamped_offsets(offsets: Tensor | None, tokens: int) -> Tensor | None:
     return None if offsets is None else offsets.long().clamp(0, tokens).cummax(0).values
 
 
-def _spans(term: Term, extent: Extent) -> Spans:
+def _spans(term: Term, part: Part) -> Spans:
     q_ranges, k_ranges, kinds = term.tensors
     assert q_ranges is not None
     assert k_ranges is not None
-    q_begin, q_end = q_ranges.long().clamp(0, extent.queries).unbind(1)
-    k_begin, k_end = k_ranges.long().clamp(0, extent.keys).unbind(1)
+    q_begin, q_end = (q_ranges.long().clamp(0, part.whole.queries) - part.queries.start).unbind(1)
+    k_begin, k_end = (k_ranges.long().clamp(0, part.whole.keys) - part.keys.start).unbind(1)
     kinds = torch.zeros_like(q_begin) if kinds is None else kinds
     causal, inverse = kinds & 1 != 0, kinds & 2 != 0
     width = k_end - k_begin

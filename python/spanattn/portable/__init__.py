@@ -6,6 +6,6 @@ q, k and v as `[batch, tokens, heads, size]`.
 """
 
 from spanattn.portable._backward import Gradients, backward
-from spanattn.portable._forward import forward
+from spanattn.portable._forward import forward, merge_forward
 
-__all__ = ["Gradients", "backward", "forward"]
+__all__ = ["Gradients", "backward", "forward", "merge_forward"]

@@ -34,8 +34,8 @@ def drop(cells: Tensor, dropped: Tensor | None, options: Options) -> Tensor:
 def _dropped_in_run(tile: Tile, run: range, seed: Tensor, threshold: int) -> Tensor:
     rows, arange = tile.rows, tile.raster.arange
     # Rows of different sequences meet the run at different places in a block, so each draws whole blocks of its own.
-    i, first_j, blocks = rows.position, run.start - rows.key_begin, (len(run) + 30) // 16
-    head = arange(tile.strip.heads).view(1, -1, 1, 1)
+    i, first_j, blocks = rows.position, run.start - rows.key_origin, (len(run) + 30) // 16
+    head = arange(tile.raster.in_whole(tile.strip).heads).view(1, -1, 1, 1)
     words = _philox((first_j // 16 * 4 + arange(range(4 * blocks)), i // 16 * 8 + i % 8, head, rows.sequence), seed)
     upper_rows = i % 16 < 8
     halves = []

@@ -1,5 +1,7 @@
 """The forward pass."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,8 @@ from spanattn.masks._geometry import Geometry
 from spanattn.portable._dropout import drop, dropped_cells
 from spanattn.portable._fused import fused_forward
 from spanattn.portable._isolation import sum_visible
-from spanattn.portable._softmax import scale_of, softmax
+from spanattn.portable._softmax import Softmax, scale_of, softmax
+from spanattn.portable._tile import Tile
 from spanattn.portable._tiling import Tiling
 
 
@@ -21,10 +24,30 @@ def forward(
     # Queries that no tile holds see no key.
     out = q.new_zeros((*q.shape[:3], v.shape[3]), dtype=options.out_dtype or q.dtype)
     lse = q.new_full(q.shape[:3], -torch.inf, dtype=lse_dtype(q.dtype))
+    for tile, values, result in _tile_results(q, k, v, geometry, options):
+        tile.queries_of(out).copy_(values)
+        tile.queries_of(lse.unsqueeze(3)).copy_(result.lse)
+    return out, lse
+
+
+def merge_forward(
+    q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: Options, out: Tensor, lse: Tensor
+) -> None:
+    """Merges the call's result into `out` and `lse`. Where `lse` is minus infinity, `out` may hold anything."""
+    for tile, values, result in _tile_results(q, k, v, geometry, options):
+        old_out, old_lse = tile.queries_of(out), tile.queries_of(lse.unsqueeze(3))
+        # Sigmoids of the difference sum to one even where the merged lse is too large to resolve it.
+        lead = result.lse - old_lse
+        merged = torch.where(old_lse == -torch.inf, values, old_out * (-lead).sigmoid() + values * lead.sigmoid())
+        old_out.copy_(torch.where(result.keyless, old_out, merged))
+        old_lse.copy_(torch.logaddexp(old_lse, result.lse))
+
+
+def _tile_results(
+    q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: Options
+) -> Iterator[tuple[Tile, Tensor, Softmax]]:
     for tile in Tiling(q, v, geometry, options):
         result = softmax(tile, tile.load_queries(q).mul_(scale_of(q, options)), tile.load_keys(k), options)
         weights = drop(result.weights, dropped_cells(tile, options), options)
         values = sum_visible(tile, tile.sum_over_keys, weights, tile.load_keys(v))
-        tile.queries_of(out).copy_(values.masked_fill_(result.keyless, 0))
-        tile.queries_of(lse.unsqueeze(3)).copy_(result.lse)
-    return out, lse
+        yield tile, values.masked_fill_(result.keyless, 0), result

@@ -29,6 +29,7 @@ def fused_forward(q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: 
     scale = scale_of(q, options)
     if (
         not q.is_cuda
+        or geometry.part is not None
         or q.dtype not in (torch.bfloat16, torch.float16)
         or (geometry.program and not is_causal)
         or any(tensor is not None for tensor in (*layout, options.bias, options.alibi_slopes, options.sinks))

@@ -41,8 +41,10 @@ def key_runs(raster: Raster, strip: Strip) -> list[range]:
             return _span_reach(raster.spans[index], strip.queries)
         if term.kind == BLOCKS:
             block_queries, block_keys, _ = term.numbers
-            block_rows = range(strip.queries[0] // block_queries, strip.queries[-1] // block_queries + 1)
-            return _true_columns(crop(map_of(term), strip.batch, strip.heads, block_rows), block_keys)
+            batch, heads, queries = raster.in_whole(strip)
+            block_rows = range(queries[0] // block_queries, queries[-1] // block_queries + 1)
+            columns = _true_columns(crop(map_of(term), batch, heads, block_rows), block_keys)
+            return [_in_part(raster, interval) for interval in columns]
         shown = shown_by(crop(map_of(term), *strip))
         return _true_columns(shown, raster.extent.keys if shown.shape[3] == 1 else 1)
 
@@ -58,7 +60,7 @@ def key_runs(raster: Raster, strip: Strip) -> list[range]:
 
 def _measured_hulls(raster: Raster, strip: Strip) -> _Hulls | None:
     rows = raster.rows(strip)
-    columns = (rows.key_begin, rows.key_end, rows.diagonal, rows.key_begin + rows.position)
+    columns = (rows.key_begin, rows.key_end, rows.diagonal, rows.key_origin + rows.position)
     table = torch.stack(torch.broadcast_tensors(*columns), -1).view(-1, len(columns))
     table = table[table[:, 0] < table[:, 1]]
     if not len(table):
@@ -68,19 +70,29 @@ def _measured_hulls(raster: Raster, strip: Strip) -> _Hulls | None:
 
 
 def _hulls_from_shapes(raster: Raster, strip: Strip) -> _Hulls | None:
-    geometry, (_, queries, keys, _) = raster.geometry, raster.extent
-    if not keys or (geometry.q_offsets is not None and len(geometry.q_offsets) < 2):
+    offsets, keys = raster.geometry.q_offsets, raster.extent.keys
+    if not keys or (offsets is not None and len(offsets) < 2):
         return None
-    begin, end = strip.queries.start, strip.queries.stop
+    bottom_right, top_left = _whole_diagonals(raster, raster.in_whole(strip).queries)
+    return _Hulls((0, keys), _in_part(raster, bottom_right), _in_part(raster, top_left))
+
+
+def _whole_diagonals(raster: Raster, rows: range) -> tuple[Interval, Interval]:
+    geometry, (_, queries, keys, _) = raster.geometry, raster.part.whole
+    begin, end = rows.start, rows.stop
     cut_alike = geometry.q_offsets is geometry.k_offsets and geometry.q_lengths is geometry.k_lengths
     if cut_alike and queries == keys:
-        return _Hulls((0, keys), (begin, end), (begin, end))
+        return (begin, end), (begin, end)
     if geometry.q_offsets is not None:
         anywhere = (-queries, queries + keys)
-        return _Hulls((0, keys), anywhere, anywhere)
+        return anywhere, anywhere
     least_shift = (keys if geometry.k_lengths is None else 0) - queries
     most_shift = keys - (queries if geometry.q_lengths is None else 0)
-    return _Hulls((0, keys), (begin + least_shift, end + most_shift), (begin, end))
+    return (begin + least_shift, end + most_shift), (begin, end)
+
+
+def _in_part(raster: Raster, keys: Interval) -> Interval:
+    return keys[0] - raster.part.keys.start, keys[1] - raster.part.keys.start
 
 
 def _span_reach(spans: Spans, queries: range) -> list[Interval]:

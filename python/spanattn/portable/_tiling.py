@@ -53,9 +53,11 @@ class Tiling:
         if not self._deterministic:
             return [(batch, queries)]
         if raster.device.type == "cpu" and raster.q_offsets is not None:
-            return [(batch, range(begin, end)) for begin, end in pairwise(raster.q_offsets.tolist())]
+            offsets = (raster.q_offsets - raster.part.queries.start).clamp(0, len(queries))
+            return [(batch, range(begin, end)) for begin, end in pairwise(offsets.tolist())]
         if raster.device.type == "cpu" and raster.geometry.q_lengths is not None:
-            return [(batch[b : b + 1], queries[:length]) for b, length in enumerate(raster.geometry.q_lengths.tolist())]
+            lengths = (raster.geometry.q_lengths - raster.part.queries.start).clamp(min=0)
+            return [(batch[b : b + 1], queries[:length]) for b, length in enumerate(lengths.tolist())]
         return [(batch[b : b + 1], queries) for b in batch]
 
     def _tiles(self, strip: Strip) -> Iterator[Tile]:
