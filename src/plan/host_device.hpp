@@ -12,8 +12,10 @@
 
 #ifdef __CUDA_ARCH__
 #define SPANATTN_UNROLL _Pragma("unroll")
+#define SPANATTN_NO_UNROLL _Pragma("unroll 1")
 #else
 #define SPANATTN_UNROLL
+#define SPANATTN_NO_UNROLL
 #endif
 
 namespace spanattn {
