@@ -3,13 +3,24 @@
 
 #include "cpu/simd/vector.hpp"
 
-#ifdef __F16C__
+#ifdef __AVX2__
 #include <immintrin.h>
 #endif
 
 namespace spanattn::cpu::SPANATTN_LEVEL {
 
-SPANATTN_INLINE Floats from_bfloat16(Shorts bits) { return bits_as<Floats>(convert<Words>(bits) << 16); }
+// GCC 12 would take four instructions.
+SPANATTN_INLINE Words widen(Shorts bits) {
+#if defined(__AVX512F__) && SPANATTN_LANES == 16
+  return bits_as<Words>(_mm512_maskz_cvtepu16_epi32(0xFFFF, bits_as<__m256i>(bits)));
+#elif defined(__AVX2__) && SPANATTN_LANES == 8
+  return bits_as<Words>(_mm256_cvtepu16_epi32(bits_as<__m128i>(bits)));
+#else
+  return convert<Words>(bits);
+#endif
+}
+
+SPANATTN_INLINE Floats from_bfloat16(Shorts bits) { return bits_as<Floats>(widen(bits) << 16); }
 
 // In the low half of each word.
 SPANATTN_INLINE Words to_bfloat16(Floats values) {
@@ -27,7 +38,7 @@ SPANATTN_INLINE Floats from_float16(Shorts bits) {
 #elif defined(__F16C__) && SPANATTN_LANES == 8
   return _mm256_cvtph_ps(bits_as<__m128i>(bits));
 #else
-  const auto wide = convert<Words>(bits);
+  const Words wide = widen(bits);
   const auto size = bits_as<Ints>(wide & 0x7FFF);
   const Ints normal = (size << kFloat16Shift) + kFloat16Rebias;
   const auto subnormal = bits_as<Ints>(convert<Floats>(size) * 0x1p-24F);

@@ -7,9 +7,31 @@
 
 namespace spanattn::cpu::SPANATTN_LEVEL {
 
-// A vector of words from `first` on, which pair neighbouring elements of a line.
-SPANATTN_INLINE Floats words_along(const Line& line, int first) {
-  return kPerWord == 1 ? line.read(first) : line.stored<Floats, uint16_t>(kPerWord * first);
+// Copies a line as words that pair neighbouring elements, and fills their last vector with zeros.
+[[gnu::noinline]] inline void copy_words(const Line& given, int size, float* words) {
+  const Line line = given;  // which no store can then change
+  int first = 0;
+  const auto copy_whole_vectors = [&](auto element, auto vector, const auto& to_words) {
+    const auto* elements = static_cast<const decltype(element)*>(line.data) + line.offset;
+#pragma GCC unroll 4
+    for (const int end = line.size / kPerWord / kLanes * kLanes; first < end; first += kLanes) {
+      store(words + first, to_words(load<decltype(vector)>(elements + kPerWord * first)));
+    }
+  };
+  if (line.stride == 1 && line.size > 0) {
+    if (kPerWord > 1) {
+      copy_whole_vectors(uint16_t{}, Floats{}, [](Floats pairs) { return pairs; });
+    } else if (line.dtype == SPANATTN_FLOAT32) {
+      copy_whole_vectors(float{}, Floats{}, [](Floats values) { return values; });
+    } else if (line.dtype == SPANATTN_BFLOAT16) {
+      copy_whole_vectors(uint16_t{}, Shorts{}, [](Shorts bits) { return from_bfloat16(bits); });
+    } else {
+      copy_whole_vectors(uint16_t{}, Shorts{}, [](Shorts bits) { return from_float16(bits); });
+    }
+  }
+  for (; first < words_for(size); first += kLanes) {
+    store(words + first, kPerWord == 1 ? line.read(first) : line.stored<Floats, uint16_t>(kPerWord * first));
+  }
 }
 
 // An odd number of cache lines, which spreads a column over all of the cache's sets.
@@ -22,10 +44,7 @@ struct alignas(kCacheLine) Matrix {
 
   template <class LineOf>
   void pack_along(int count, int size, const LineOf& line_of) {
-    for (int n = 0; n < count; ++n) {
-      const Line line = line_of(n);
-      for (int first = 0; first < words_for(size); first += kLanes) store(words[n] + first, words_along(line, first));
-    }
+    for (int n = 0; n < count; ++n) copy_words(fetch(n, count, line_of), size, words[n]);
   }
 
   // A word pairs an element of neighbouring lines.
@@ -33,13 +52,22 @@ struct alignas(kCacheLine) Matrix {
   void pack_across(int count, int size, const LineOf& line_of) {
     if constexpr (kPerWord == 1) return pack_along(count, size, line_of);
     for (int n = 0; n < count; n += 2) {
-      const Line even = line_of(n);
-      const Line odd = n + 1 < count ? line_of(n + 1) : Line{};
+      const Line even = fetch(n, count, line_of);
+      const Line odd = n + 1 < count ? fetch(n + 1, count, line_of) : Line{};
       for (int first = 0; first < size; first += kLanes) {
-        const auto widened = [&](const Line& line) { return convert<Words>(line.stored<Shorts, uint16_t>(first)); };
+        const auto widened = [&](const Line& line) { return widen(line.stored<Shorts, uint16_t>(first)); };
         store(words[n / 2] + first, bits_as<Floats>(widened(even) | widened(odd) << 16));
       }
     }
+  }
+
+ private:
+  // For the lines that no lookahead has reached, as when there are too few rows to hide it behind.
+  template <class LineOf>
+  SPANATTN_INLINE static Line fetch(int n, int count, const LineOf& line_of) {
+    constexpr int kAhead = 8;
+    if (n + kAhead < count) line_of(n + kAhead).prefetch();
+    return line_of(n);
   }
 };
 
@@ -64,11 +92,11 @@ struct alignas(kCacheLine) Panel {
 
   template <class LineOf>
   void pack(int v, int size, const LineOf& line_of) {
-    Line lines[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane) lines[lane] = line_of(lane);
+    Matrix<kLanes> lines;
+    lines.pack_along(kLanes, size, line_of);
     for (int first = 0; first < words_for(size); first += kLanes) {
       Floats square[kLanes];
-      for (int lane = 0; lane < kLanes; ++lane) square[lane] = words_along(lines[lane], first);
+      for (int lane = 0; lane < kLanes; ++lane) square[lane] = load(lines.words[lane] + first);
       transpose(square);
       for (int n = 0; n < kLanes; ++n) at[first + n][v] = square[n];
     }

@@ -65,7 +65,7 @@ SPANATTN_INLINE void multiply_block(const Operands& operands, int first_line, co
   Floats sums[kLines][kVectors] = {};
   const float* left = operands.left + first_line * kSteps.left_line;
   const float* right = operands.right;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (int step = 0; step < operands.depth; ++step, left += kSteps.left_depth, right += kSteps.right_depth) {
 #pragma GCC unroll 12
     for (int line = 0; line < kLines; ++line) {
