@@ -1,8 +1,10 @@
 # The CUDA sources, and one object file for each row of the kernel table.
 
 # Named as in src/cuda/sm90/*/config.hpp.
-set(forward_configs kHead64 kHead64Sparse kHead128 kHead128Sparse kHead128Paired kHead192 kHead256)
-set(backward_configs kBackward64 kBackward128)
+set(forward_configs kHead64 kHead64Sparse kHead128 kHead128Sparse kHead128Paired kHead192 kHead256
+  kHead64General kHead128General kHead192General kHead256General)
+set(backward_configs kBackward64 kBackward128 kBackward192 kBackward256
+  kBackward64General kBackward128General kBackward192General kBackward256General)
 
 set(generated ${PROJECT_BINARY_DIR}/generated)
 foreach(pass forward backward)

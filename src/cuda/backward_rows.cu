@@ -2,7 +2,9 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cub/block/block_reduce.cuh>
 
+#include <bit>
 #include <cmath>
 #include <numbers>
 
@@ -13,17 +15,18 @@ namespace spanattn::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kChunk = 8;  // the 16-bit values of a thread: 16 bytes
+constexpr int kSinkThreads = 1024;
+constexpr int kChunk = 8;  // the columns of a thread
 
 template <class Value>
 struct alignas(16) Chunk {
-  Value values[kChunk];
+  static constexpr int kCount = 16 / sizeof(Value);
+  Value values[kCount];
 };
 
 // threadIdx.x is a chunk of a row, and the rest of the grid counts rows in the order of q.
 struct Position {
   SPANATTN_DEVICE explicit Position(const QueryRows& rows) {
-    const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
     const int64_t token = row / rows.heads;
     head = static_cast<int>(row - token * rows.heads);
     batch = static_cast<int>(static_cast<uint32_t>(token) / rows.queries);
@@ -35,13 +38,14 @@ struct Position {
     return static_cast<Value*>(tensor.data) + tensor.offset(batch, query, head);
   }
 
+  int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   int batch, query, head;
   int column = static_cast<int>(threadIdx.x) * kChunk;
 };
 
 struct Sources {
   TokenTensor out, dout, lse, lse_parts, dlse;
-  float sign;
+  PeakFactor peak_factor;
 };
 
 template <class Value>
@@ -69,42 +73,70 @@ __global__ void write_statistics(Sources from, QueryRows rows) {
     delta += __shfl_xor_sync(kAllLanes, delta, distance);
   if (!exists) return;
 
-  const int64_t index = rows.index(at.batch, at.head, at.query);
-  for (int half = 0; half < 2; ++half)
-    reinterpret_cast<float4*>(rows.dq_sums_of(at.batch, at.head, at.query, half))[threadIdx.x] = {};
+  // Any one-to-one way from rows to sums will do for clearing them.
+  auto* sums = reinterpret_cast<float4*>(rows.dq_sums + at.row * rows.width);
+  for (int n = static_cast<int>(threadIdx.x); n < rows.width / 4; n += static_cast<int>(blockDim.x)) sums[n] = {};
   if (at.column != 0) return;
   RowStatistics row{.delta = from.dlse.data == nullptr ? delta : delta - *at.in<float>(from.dlse)};
   if (from.lse_parts.data == nullptr) {
     row.offset = *at.in<float>(from.lse) * std::numbers::log2e_v<float>;
   } else {
-    row.peak = from.sign * at.in<float>(from.lse_parts)[0];
+    const bool is_scaled = from.peak_factor.unless == nullptr || *from.peak_factor.unless == 0;
+    row.peak = (is_scaled ? from.peak_factor.value : 1) * at.in<float>(from.lse_parts)[0];
     row.offset = at.in<float>(from.lse_parts)[from.lse_parts.element_stride];
   }
   // A row that saw no key has no gradient, whatever came for it.
-  rows.statistics[index] = row.offset == -INFINITY ? RowStatistics{.offset = INFINITY} : row;
+  rows.statistics[rows.index(at.batch, at.head, at.query)] =
+      row.offset == -INFINITY ? RowStatistics{.offset = INFINITY} : row;
 }
 
 template <class Value>
-__global__ void write_dq(QueryRows rows, TokenTensor dq, float scale) {
+__global__ void write_dq(QueryRows rows, TokenTensor dq, float scale, bool accumulates) {
   const Position at(rows);
   if (at.batch >= dq.batch || at.column >= dq.size) return;
-  const int half = at.column < rows.width / 2 ? 0 : 1;
-  const float* sixteen = rows.dq_sums_of(at.batch, at.head, at.query, half) +
-                         QueryRows::sixteen_at((at.column - half * rows.width / 2) / 16, at.query);
-  Chunk<Value> chunk;
+  const float* sixteen =
+      rows.dq_slab(at.batch, at.head, at.query, at.column) + QueryRows::sixteen_at(at.column / 16 % 2, at.query);
+  float sums[kChunk];
 #pragma unroll
-  for (int t = 0; t < 4; ++t) {
-    const float2 pair = reinterpret_cast<const float2*>(sixteen)[2 * t + threadIdx.x % 2];
-    chunk.values[2 * t] = Value(pair.x * scale);
-    chunk.values[2 * t + 1] = Value(pair.y * scale);
+  for (int n = 0; n < kChunk; n += 2) {
+    const auto pair = *reinterpret_cast<const float2*>(sixteen + position_among_sixteen(at.column % 16 + n));
+    sums[n] = pair.x * scale;
+    sums[n + 1] = pair.y * scale;
   }
-  *reinterpret_cast<Chunk<Value>*>(at.in<Value>(dq) + at.column) = chunk;
+  auto* chunks = reinterpret_cast<Chunk<Value>*>(at.in<Value>(dq) + at.column);
+  constexpr int kCount = Chunk<Value>::kCount;
+#pragma unroll
+  for (int first = 0; first < kChunk && at.column + first < dq.size; first += kCount) {
+    Chunk<Value> chunk = accumulates ? chunks[first / kCount] : Chunk<Value>{};
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) chunk.values[n] = Value(static_cast<float>(chunk.values[n]) + sums[first + n]);
+    chunks[first / kCount] = chunk;
+  }
+}
+
+// A block a sink. Its probability in each row is exp(sink - lse), and its value, and so its dP, is zero.
+__global__ void sum_dsinks(HeadTable sinks, TokenTensor lse, QueryRows rows, float* dsinks, bool accumulates) {
+  const auto head = static_cast<int>(blockIdx.x % rows.heads);
+  const float sink = sinks.at(static_cast<int>(blockIdx.x / rows.heads), head);
+  float sum = 0;
+  for (uint32_t token = threadIdx.x; token < static_cast<uint32_t>(lse.batch * lse.tokens); token += kSinkThreads) {
+    const auto batch = static_cast<int>(token / rows.queries);
+    const auto query = static_cast<int>(token % rows.queries);
+    const RowStatistics row = rows.statistics[rows.index(batch, head, query)];
+    const float total = static_cast<const float*>(lse.data)[lse.offset(batch, query, head)];
+    if (row.offset != INFINITY) sum -= expf(sink - total) * row.delta;
+  }
+  using Reduce = cub::BlockReduce<float, kSinkThreads>;
+  __shared__ Reduce::TempStorage storage;
+  sum = Reduce(storage).Sum(sum);
+  if (threadIdx.x == 0) dsinks[blockIdx.x] = accumulates ? dsinks[blockIdx.x] + sum : sum;
 }
 
 template <class... Arguments>
 void launch_over_rows(void (*kernel)(Arguments...), const Problem& problem, const QueryRows& rows,
                       Arguments... arguments) {
-  const dim3 block(rows.width / kChunk, kThreads / (rows.width / kChunk));
+  const unsigned chunks = std::bit_ceil(static_cast<unsigned>(rows.width / kChunk));
+  const dim3 block(chunks, kThreads / chunks);
   const auto blocks = static_cast<unsigned>(ceil_div<int64_t>(problem.q.vectors(), block.y));
   if (blocks == 0) return;
   kernel<<<blocks, block, 0, static_cast<cudaStream_t>(problem.stream)>>>(arguments...);
@@ -113,14 +145,26 @@ void launch_over_rows(void (*kernel)(Arguments...), const Problem& problem, cons
 
 }  // namespace
 
-void prepare_rows(const Problem& problem, const TokenTensor& out, const TokenTensor& dout, const QueryRows& rows) {
+void prepare_rows(const Problem& problem, const TokenTensor& out, const TokenTensor& dout, PeakFactor peak_factor,
+                  const QueryRows& rows) {
   launch_over_rows(out.dtype == SPANATTN_BFLOAT16 ? write_statistics<nv_bfloat16> : write_statistics<nv_half>, problem,
-                   rows, Sources{out, dout, problem.lse, problem.lse_parts, problem.dlse, problem.scale.sign}, rows);
+                   rows, Sources{out, dout, problem.lse, problem.lse_parts, problem.dlse, peak_factor}, rows);
 }
 
 void finish_dq(const Problem& problem, const QueryRows& rows, const TokenTensor& dq) {
-  launch_over_rows(dq.dtype == SPANATTN_BFLOAT16 ? write_dq<nv_bfloat16> : write_dq<nv_half>, problem, rows, rows, dq,
-                   problem.scale.with_sign());
+  const auto kernel = dq.dtype == SPANATTN_FLOAT32    ? write_dq<float>
+                      : dq.dtype == SPANATTN_BFLOAT16 ? write_dq<nv_bfloat16>
+                                                      : write_dq<nv_half>;
+  launch_over_rows(kernel, problem, rows, rows, dq, problem.scale.with_sign(), problem.accumulates);
+}
+
+void write_dsinks(const Problem& problem, const QueryRows& rows) {
+  const HeadTable& sinks = problem.options.sinks;
+  const auto blocks = static_cast<unsigned>(int64_t{sinks.rows} * rows.heads);
+  if (problem.dsinks == nullptr || blocks == 0) return;
+  sum_dsinks<<<blocks, kSinkThreads, 0, static_cast<cudaStream_t>(problem.stream)>>>(
+      sinks, problem.lse, rows, problem.dsinks, problem.accumulates);
+  check(cudaGetLastError(), "launching the sum of the sinks' gradients");
 }
 
 }  // namespace spanattn::cuda

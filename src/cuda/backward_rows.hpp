@@ -13,7 +13,12 @@ struct alignas(16) RowStatistics {
   float peak;  // 0 but for scores too large for an lse in one float
 };
 
+// Brings together the four of each 16 columns that one thread holds of a fragment's row.
+SPANATTN_HD int position_among_sixteen(int column) { return (column & ~14) | (column & 6) << 1 | (column & 8) >> 2; }
+
 struct QueryRows {
+  static constexpr int kSlabColumns = 32;
+
   QueryRows(const TokenTensor& q, int width, Arena& workspace)
       : statistics(workspace.take<RowStatistics>(q.vectors())),
         dq_sums(workspace.take<float>(q.vectors() * width)),
@@ -25,24 +30,34 @@ struct QueryRows {
     return (int64_t{batch} * heads + head) * queries + query;
   }
 
-  // `half` of the columns, as each of two warpgroups has; the next query's follow at once.
-  [[nodiscard]] SPANATTN_HD float* dq_sums_of(int batch, int head, int query, int half) const {
-    return dq_sums + index(batch, head, 0) * width + (int64_t{half} * queries + query) * (width / 2);
+  // The query's part of the slab that holds `column`; the next query's follows at once.
+  [[nodiscard]] SPANATTN_HD float* dq_slab(int batch, int head, int query, int column) const {
+    return dq_sums + index(batch, head, 0) * width + (int64_t{column >> 5} * queries + query) * kSlabColumns;
   }
 
-  // Where a half row's n-th 16 columns start. Odd queries swap neighbours, so that two rows fill different banks of
-  // shared memory. Among the 16, position 4t + 2h + e holds column 8h + 2t + e: a thread's four lie together.
+  // Where a slab's first or second 16 columns start. Odd queries swap them, so that two rows fill different banks of
+  // shared memory.
   SPANATTN_HD static int sixteen_at(int n, int query) { return 16 * (n ^ (query & 1)); }
 
   RowStatistics* statistics;  // [batch, heads, queries]
-  float* dq_sums;             // not yet scaled
+  float* dq_sums;             // [batch, heads, slabs, queries, kSlabColumns], not yet scaled
   int heads;
   int queries;
-  int width;  // 64 or 128
+  int width;  // a multiple of 64, up to 256
 };
 
-// Writes the statistics and clears the sums. The tensors are 16-bit, and as cuda::readable() and writable() give them.
-void prepare_rows(const Problem& problem, const TokenTensor& out, const TokenTensor& dout, const QueryRows& rows);
+// What the forward pass's peaks are multiplied by; but by 1 if `unless` is given and points to anything but 0.
+struct PeakFactor {
+  float value;
+  const int* unless = nullptr;
+};
+
+// Writes the statistics and clears the sums. The tensors are as cuda::readable() and writable() give them.
+void prepare_rows(const Problem& problem, const TokenTensor& out, const TokenTensor& dout, PeakFactor peak_factor,
+                  const QueryRows& rows);
 void finish_dq(const Problem& problem, const QueryRows& rows, const TokenTensor& dq);
+
+// Does nothing unless the problem wants that gradient.
+void write_dsinks(const Problem& problem, const QueryRows& rows);
 
 }  // namespace spanattn::cuda

@@ -114,9 +114,7 @@ void plan_on_device(const Problem& problem, const Plan& plan) {
 
   // Few spans may be tall ones, and get a warp each; millions are blocks, and get a thread.
   const int parts = clamp_to(std::bit_floor((1U << 21) / std::max(plan.span_count, 1)), 1, kWarpSize);
-  if (plan.bin_count > 0) {
-    check(cudaMemsetAsync(plan.bin_ends, 0, (plan.bin_count + 1) * sizeof(*plan.bin_ends), stream), "clearing a plan");
-  }
+  if (plan.bin_count > 0) clear(plan.bin_ends, plan.bin_count + 1, stream);
   int first_id = 0;
   for (const plan::SpanSource& source : geometry.span_sources) {
     if (source.count == 0) continue;
@@ -128,7 +126,7 @@ void plan_on_device(const Problem& problem, const Plan& plan) {
     bin_spans<<<blocks_for(int64_t{plan.span_count} * parts), kGridThreads, 0, stream>>>(plan, parts);
   }
 
-  if (plan.masks_add != nullptr) check(cudaMemsetAsync(plan.masks_add, 0, sizeof(int), stream), "clearing a plan");
+  if (plan.masks_add != nullptr) clear(plan.masks_add, 1, stream);
   for (size_t n = 0; n < geometry.dense_masks.size(); ++n) {
     const CellTensor& mask = geometry.dense_masks[n];
     const int64_t squares = plan.dense[n].square_count();

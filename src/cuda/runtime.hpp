@@ -4,9 +4,17 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <cstdint>
+
 namespace spanattn::cuda {
 
 void check(cudaError_t status, const char* what);
+
+template <class T>
+void clear(T* values, int64_t count, void* stream) {
+  if (count > 0)
+    check(cudaMemsetAsync(values, 0, count * sizeof(T), static_cast<cudaStream_t>(stream)), "clearing memory");
+}
 
 // Looked up at run time, so that the library loads on machines without a driver.
 void* driver_symbol(const char* name);

@@ -1,6 +1,10 @@
-"""Small ragged calls of every sm90 kernel and planner kernel, for compute-sanitizer (see docs/development.md)."""
+"""Small ragged calls of every sm90 kernel and planner kernel, for compute-sanitizer (see docs/development.md).
+
+Arguments choose shapes by their numbers, for the slower tools.
+"""
 
 import itertools
+import sys
 
 import torch
 
@@ -20,6 +24,14 @@ def cases(queries, keys):
     yield masks.packed(tensor([0, 5, queries - 1]), tensor([3, 7, keys])) & (
         masks.spans(*ranges) | masks.blocks(keep, (48, 80))
     )
+    yield masks.dense(torch.randn(queries, keys, device="cuda").relu().log())
+
+
+def option_sets(queries, keys):
+    yield {}
+    yield {"scale": -1e7, "out_dtype": torch.float32, "deterministic": True}  # the scale sends jobs round again
+    bias, sinks = (torch.randn(shape, device="cuda", requires_grad=True) for shape in ((queries, keys), (2,)))
+    yield {"bias": bias, "sinks": sinks, "softcap": 3.0, "alibi_slopes": [0.1, 0.2], "dropout_p": 0.2}
 
 
 def main():
@@ -28,20 +40,20 @@ def main():
         for queries, keys in ((13, 9), (205, 331))
         for sizes in ((20, 3), (128, 128), (192, 128), (256, 250))
     ]
+    shapes.append((2055, 2049, 128, 128))  # long enough for clusters
     calls = 0
     for (queries, keys, size, value_size), dtype in zip(
-        [*shapes, (2055, 2049, 128, 128)], itertools.cycle((torch.bfloat16, torch.float16, torch.bfloat16))
+        [shapes[int(n)] for n in sys.argv[1:]] or shapes,
+        itertools.cycle((torch.bfloat16, torch.float16, torch.bfloat16)),
     ):
         q, k, v = (
-            torch.randn(n, heads, d, device="cuda").to(dtype).requires_grad_(size <= 128)
+            torch.randn(n, heads, d, device="cuda").to(dtype).requires_grad_()
             for n, heads, d in ((queries, 2, size), (keys, 1, size), (keys, 1, value_size))
         )
-        # The huge scale sends jobs round again.
-        for mask, options in itertools.product(cases(queries, keys), ({}, {"scale": -1e7, "out_dtype": torch.float32})):
+        for mask, options in itertools.product(cases(queries, keys), option_sets(queries, keys)):
             out, _ = spanattn.attention(q, k, v, mask, return_lse=True, backend="sm90", **options)
             assert out.isfinite().all()
-            if out.requires_grad:
-                torch.autograd.grad(out, (q, k, v), torch.randn_like(out))
+            out.backward(torch.randn_like(out))
             calls += 1
     print(calls, "calls")
 

@@ -8,58 +8,29 @@ import torch
 
 import reference
 import spanattn
-from checks import FEWEST_FOR_L2, Expected, Target, assert_identical, assert_l2_close
+from checks import Expected, Target, assert_identical, assert_l2_close, assert_repeats
+from random_call import RandomCall
 from spanattn import masks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:spanattn falls back")]
 
 SM90 = Target("cuda", "sm90")
 CASES_A_SEED = 25
+HEAD_SIZES = pytest.mark.parametrize(("size", "value_size"), [(64, 64), (128, 128), (192, 128), (256, 256)])
 
 
-def random_case(rng):
-    """(batch, queries, keys, heads), a mask, its plain form, and the plain form of its sequences alone."""
-    queries, keys, heads = rng.randint(1, 500), rng.randint(1, 500), rng.choice([2, 4, 6])
-    left, right = rng.choice([None, rng.randint(0, 300)]), rng.choice([None, 0, rng.randint(-20, 100)])
-    rule, band = reference.window(left, right), masks.window(left, right)
-    if rng.random() < 0.5:
-        batch, count = 1, rng.randint(2, 6)
-        bounds = [sorted(rng.randint(0, tokens) for _ in range(count)) for tokens in (queries, keys)]
-        layout, plain = masks.packed(*map(SM90.tensor, bounds)), reference.packed
-    else:
-        batch = rng.randint(1, 3)
-        bounds = [[rng.choice([tokens, rng.randint(0, tokens)]) for _ in range(batch)] for tokens in (queries, keys)]
-        layout, plain = masks.padded(*bounds), reference.padded
-    mask, visible = layout & band, plain(*bounds, queries, keys, rule)
-    if rng.random() < 0.3:
-        size = rng.choice([(128, 128), (64, 64), (48, 20)])
-        keep = torch.rand(heads, -(-queries // size[0]), -(-keys // size[1])) < 0.6
-        mask, visible = mask & masks.blocks(keep.cuda(), size), visible & reference.blocks(keep, *size, queries, keys)
-    if rng.random() < 0.3:
-        kinds = [rng.randint(0, 3) for _ in range(rng.choice([3, 40]))]
-        ranges = [[sorted(rng.randint(0, tokens) for _ in range(2)) for _ in kinds] for tokens in (queries, keys)]
-        mask, visible = mask & masks.spans(*ranges, kinds), visible & reference.spans(*ranges, kinds, queries, keys)
-    return (batch, queries, keys, heads), mask, visible, plain(*bounds, queries, keys)
-
-
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(60))
 def test_a_seeded_sample_of_calls(seed):
     rng = random.Random(seed)
     for _ in range(CASES_A_SEED):
-        (batch, queries, keys, heads), mask, visible, inside = random_case(rng)
-        size, value_size = rng.choice([(64, 64), (128, 128), (128, 128), (40, 96), (20, 12)])
-        dtype = rng.choice([torch.bfloat16, torch.float16])
-        q, k, v = SM90.inputs(batch, queries, keys, heads, rng.choice([1, 2, heads]), size, value_size, dtype)
-        # The rounding of `out` moves all of a row's dq together, so rows are the samples; a lone key gives no dq.
-        rows = (visible.expand(batch, heads, queries, keys).sum(-1) > 1).sum()
-        SM90.check(q * rng.choice([1, 4]), k, v, mask, visible, inside=inside, is_tiny=rows < FEWEST_FOR_L2)
+        RandomCall(SM90, rng).check()
 
 
-@pytest.mark.parametrize("size", [64, 128])
+@HEAD_SIZES
 @pytest.mark.parametrize("key_heads", [24, 6])
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_several_waves(size, key_heads, is_causal):
-    q, k, v = SM90.inputs(2, 1100, 1500, 24, key_heads, size, dtype=torch.bfloat16)
+def test_several_waves(size, value_size, key_heads, is_causal):
+    q, k, v = SM90.inputs(2, 1100, 1500, 24, key_heads, size, value_size, torch.bfloat16)
     SM90.check(q, k, v, *((masks.causal(), reference.causal(1100, 1500)) if is_causal else ()))
 
 
@@ -76,6 +47,49 @@ def test_dk_and_dv_repeat_bit_for_bit():
     first = SM90.run(q, k, v, masks.causal(), dout=dout)
     for _ in range(20):
         assert_identical(SM90.run(q, k, v, masks.causal(), dout=dout)[3:], first[3:])
+
+
+@pytest.mark.parametrize(
+    ("size", "value_size", "repeats"), [(128, 128, 100), (64, 64, 10), (192, 128, 10), (256, 256, 10)]
+)
+@pytest.mark.parametrize("kind", ["full", "causal", "window", "blocks", "packed", "softcap"])
+def test_deterministic_dq_repeats_bit_for_bit(size, value_size, repeats, kind):
+    q, k, v = SM90.inputs(1, 4096, 5000, 8, 2, size, value_size, torch.bfloat16)
+    mask = {
+        "causal": masks.causal(),
+        "window": masks.window(700, 90),
+        "blocks": masks.blocks(torch.rand(8, 32, 40, device="cuda") < 0.2),
+        "packed": masks.packed([0, 900, 900, 1000, 4090], [7, 2000, 2050, 2050, 5000]),
+    }.get(kind)
+    options = {"dout": SM90.randn(1, 4096, 8, value_size), "softcap": 9.0 * (kind == "softcap")}
+    first = SM90.run(q, k, v, mask, deterministic=True, **options)
+    assert_repeats(first, SM90.run(q, k, v, mask, **options))
+    for _ in range(repeats):
+        assert_identical(SM90.run(q, k, v, mask, deterministic=True, **options), first)
+
+
+@HEAD_SIZES
+@pytest.mark.parametrize("adds", [False, True])
+def test_an_additive_mask_of_a_few_open_and_hidden_tiles(size, value_size, adds):
+    """The device chooses the lean kernel if the mask only hides."""
+    q, k, v = SM90.inputs(2, 700, 900, 4, 2, size, value_size, torch.bfloat16)
+    visible = reference.padded([700, 500], [900, 300], 700, 900, reference.window(400, 0))
+    added = torch.zeros(2, 1, 700, 900, device="cuda")
+    added[:, :, 300:350, 250:400] = adds * torch.randn(50, 150)
+    mask = masks.dense(added.masked_fill(~visible.cuda(), -torch.inf))
+    for gain in (1, 3000):  # the larger needs the saved peaks
+        SM90.check(q * gain, k, v, mask, visible, plain_options={"bias": added}, is_tiny=gain > 1)
+
+
+@HEAD_SIZES
+def test_the_gradient_of_a_bias(size, value_size):
+    q, k, v = SM90.inputs(2, 200, 300, 4, 2, size, value_size)
+    dout, bias = SM90.randn(2, 200, 4, value_size), SM90.randn(4, 200, 300).requires_grad_()
+    out = SM90.attention(q, k, v, masks.causal(), bias=bias, softcap=5.0)
+    wide = [x.double() for x in (q, k, v, bias)]
+    exact, _ = reference.attention(*wide[:3], reference.causal(200, 300), bias=wide[3], softcap=5.0)
+    gradients = torch.autograd.grad(out, bias, dout) + torch.autograd.grad(exact, wide[3], dout.double())
+    assert_l2_close(*gradients, q.dtype, "dbias")
 
 
 def test_it_adds_one_float32_dq_and_a_few_numbers_a_row_however_short_the_sequences():
@@ -106,11 +120,8 @@ def test_a_tensor_past_two_to_the_31_elements():
         assert_l2_close(got[-200:], exact[-200:], torch.float16, name)
 
 
-@pytest.mark.parametrize(
-    ("size", "deterministic", "reason"),
-    [(128, False, "fastest"), (192, False, "head size 192"), (64, True, "deterministic")],
-)
-def test_explain_says_where_gradients_come_from(size, deterministic, reason):
-    explanation = spanattn.explain(*SM90.inputs(1, 8, 8, size=size), deterministic=deterministic)
-    assert explanation.backward_backend == ("sm90" if reason == "fastest" else "portable")
+@pytest.mark.parametrize(("size", "backend", "reason"), [(256, "sm90", "fastest"), (264, "portable", "head size 264")])
+def test_explain_says_where_gradients_come_from(size, backend, reason):
+    explanation = spanattn.explain(*SM90.inputs(1, 8, 8, size=size), deterministic=True)
+    assert explanation.backward_backend == backend
     assert reason in explanation.backward_reason

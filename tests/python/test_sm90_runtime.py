@@ -77,13 +77,14 @@ def test_a_graph_follows_lengths_on_the_device_and_freezes_those_on_the_host():
     assert torch.equal(out, SM90.attention(q, k, v, masks.padded([200, 150], [3, 400])))
 
 
-def test_dropout_in_a_graph_is_fresh_at_each_replay_and_the_same_in_backward():
-    q, k, _ = SM90.inputs(1, 64, 64, 1, size=64, dtype=torch.float32)
-    identity = torch.eye(64, device="cuda")[None, :, None]
+@pytest.mark.parametrize("backend", ["sm90", "portable"])
+def test_dropout_in_a_graph_is_fresh_at_each_replay_and_the_same_in_backward(backend):
+    q, k, _ = SM90.inputs(1, 64, 64, 1, size=64)
+    identity = torch.eye(64, device="cuda", dtype=q.dtype)[None, :, None]
 
     def kept_in_both_passes():
         v = identity.clone().requires_grad_()
-        out = spanattn.attention(q, k, v, dropout_p=0.5, backend="portable")
+        out = spanattn.attention(q, k, v, dropout_p=0.5, backend=backend)
         return out.detach()[0, :, 0] != 0, torch.autograd.grad(out, v, identity)[0][0, :, 0].T != 0
 
     graph, (forward, backward) = captured(kept_in_both_passes)

@@ -34,6 +34,22 @@ template <int kColumns>
 struct Operand {
   static constexpr int kSteps = kColumns / 16;
   uint32_t steps[kSteps][4];
+
+  // What was rounded from an accumulator's value n.
+  template <Element kElement>
+  SPANATTN_DEVICE float at(int n) const {
+    return ptx::unpack<kElement>(steps[n / 8][n / 2 % 4], n % 2 != 0);
+  }
+
+  SPANATTN_DEVICE void clear_all_but(plan::CellBits kept) {
+#pragma unroll
+    for (int n = 0; n < kColumns / 2; ++n) {
+      const int row = n / (kColumns / 4);
+      const int bit = n % (kColumns / 4);
+      if ((kept.rows[row] >> bit & 1) == 0)
+        steps[bit / 4][bit / 2 % 2 * 2 + row] &= bit % 2 == 0 ? 0xFFFF0000U : 0xFFFFU;
+    }
+  }
 };
 
 // The result of a product.

@@ -13,6 +13,8 @@
 // The warp branches as one, but each row decides for itself, so no row's bits depend on its neighbours.
 #pragma once
 
+#include <numbers>
+
 #include "core/problem.hpp"
 #include "cuda/common/fragments.cuh"
 
@@ -29,6 +31,24 @@ struct RowTotals {
   RowValues inverse_sum;  // 0 for a row that saw no key; NaN for one that failed
   RowValues log_sum;
   RowValues peak;  // 0 on a first try
+
+  SPANATTN_DEVICE float lse(int row, Scale scale) const {
+    return fmaf(peak[row], scale.natural, log_sum[row] * std::numbers::ln2_v<float>);
+  }
+
+  // Adds a logit that carries no value to each row that saw a key.
+  SPANATTN_DEVICE void add_sink(float sink, Scale scale) {
+    constexpr float kLog2E = std::numbers::log2e_v<float>;
+    for (int row = 0; row < 2; ++row) {
+      if (log_sum[row] == -INFINITY) continue;
+      const float lead = fmaf(-peak[row], scale.natural, sink) * kLog2E - log_sum[row];
+      const float total = 1 + ptx::exp2(-fabsf(lead));
+      inverse_sum[row] *= (lead > 0 ? ptx::exp2(-lead) : 1) / total;
+      // Where the sink leads, a peak far below it would only cancel.
+      log_sum[row] = (lead > 0 ? sink * kLog2E : log_sum[row]) + ptx::log2(total);
+      if (lead > 0) peak[row] = 0;
+    }
+  }
 };
 
 template <Element kElement>

@@ -40,6 +40,18 @@ SPANATTN_DEVICE uint32_t pack(float low, float high) {
   return pair;
 }
 
+template <Element kElement>
+SPANATTN_DEVICE float unpack(uint32_t pair, bool high) {
+  if constexpr (kElement == Element::kBfloat16) return __uint_as_float(high ? pair & 0xFFFF0000U : pair << 16);
+  float value = 0;
+  if (high) {
+    asm("{ .reg .b16 h; mov.b32 {_, h}, %1; cvt.f32.f16 %0, h; }" : "=f"(value) : "r"(pair));
+  } else {
+    asm("{ .reg .b16 h; mov.b32 {h, _}, %1; cvt.f32.f16 %0, h; }" : "=f"(value) : "r"(pair));
+  }
+  return value;
+}
+
 // A 16 x 16 matrix as four registers a lane. Lane l gives the address of row l % 16, column 8 (l / 16).
 SPANATTN_DEVICE void load_matrix(uint32_t (&to)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -57,6 +69,18 @@ SPANATTN_DEVICE void store_matrix(uint32_t address, const uint32_t (&from)[4]) {
 // `value`, but for its lowest bit. The compiler must take the result to change with `counter`.
 SPANATTN_DEVICE int blur_lowest_bit(int value, uint32_t counter) {
   asm volatile("{ .reg .b32 t; shr.u32 t, %1, 31; or.b32 %0, %0, t; }" : "+r"(value) : "r"(counter));
+  return value;
+}
+
+// Read anew each time, so that what is computed from it is not kept in registers across a loop.
+SPANATTN_DEVICE int lane_afresh() {
+  uint32_t lane = 0;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return static_cast<int>(lane % 32);
+}
+
+SPANATTN_DEVICE uint64_t opaque(uint64_t value) {
+  asm("" : "+l"(value));
   return value;
 }
 

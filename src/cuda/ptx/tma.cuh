@@ -56,6 +56,10 @@ SPANATTN_DEVICE void bulk_add(float* to, uint32_t from, uint32_t bytes) {
       : "memory");
 }
 
+SPANATTN_DEVICE void bulk_prefetch(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(from)), "r"(bytes));
+}
+
 SPANATTN_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
@@ -64,6 +68,9 @@ SPANATTN_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;
 
 // Until this thread's committed stores have read their shared memory.
 SPANATTN_DEVICE void await_stores_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Until they have also written.
+SPANATTN_DEVICE void await_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 // Makes this thread's writes to shared memory visible to TMA and wgmma.
 SPANATTN_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -50,12 +50,14 @@ struct Descriptor {
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define SPANATTN_TEXT_80 SPANATTN_TEXT_64 \
   ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define SPANATTN_TEXT_128 SPANATTN_TEXT_80 \
-  ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55" \
-  ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define SPANATTN_TEXT_256 SPANATTN_TEXT_128 \
+#define SPANATTN_TEXT_96 SPANATTN_TEXT_80 \
+  ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define SPANATTN_TEXT_128 SPANATTN_TEXT_96 \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SPANATTN_TEXT_192 SPANATTN_TEXT_128 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define SPANATTN_TEXT_256 SPANATTN_TEXT_192 \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define SPANATTN_SUMS_16(n) "+f"(d[n]), "+f"(d[(n) + 1]), "+f"(d[(n) + 2]), "+f"(d[(n) + 3]), \
@@ -63,7 +65,9 @@ struct Descriptor {
 #define SPANATTN_SUMS_32(n) SPANATTN_SUMS_16(n), SPANATTN_SUMS_16((n) + 8)
 #define SPANATTN_SUMS_64(n) SPANATTN_SUMS_32(n), SPANATTN_SUMS_32((n) + 16)
 #define SPANATTN_SUMS_80(n) SPANATTN_SUMS_64(n), SPANATTN_SUMS_16((n) + 32)
+#define SPANATTN_SUMS_96(n) SPANATTN_SUMS_64(n), SPANATTN_SUMS_32((n) + 32)
 #define SPANATTN_SUMS_128(n) SPANATTN_SUMS_64(n), SPANATTN_SUMS_64((n) + 32)
+#define SPANATTN_SUMS_192(n) SPANATTN_SUMS_128(n), SPANATTN_SUMS_64((n) + 64)
 #define SPANATTN_SUMS_256(n) SPANATTN_SUMS_128(n), SPANATTN_SUMS_128((n) + 64)
 
 #define SPANATTN_WGMMA_OF(TYPE, N, ADD, OPERANDS, ...)                                                 \
@@ -94,7 +98,9 @@ struct Descriptor {
 SPANATTN_DEFINE_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
 SPANATTN_DEFINE_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
 SPANATTN_DEFINE_WGMMA(80, "%40", "%41", "%42", "%43", "%44", "%45", "%46")
+SPANATTN_DEFINE_WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53", "%54")
 SPANATTN_DEFINE_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
+SPANATTN_DEFINE_WGMMA(192, "%96", "%97", "%98", "%99", "%100", "%101", "%102")
 SPANATTN_DEFINE_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134")
 
 }  // namespace spanattn::ptx

@@ -7,6 +7,12 @@
 
 namespace spanattn::sm90 {
 
+SPANATTN_DEVICE int count_tickets(const Schedule& schedule) {
+  const bool stands_aside =
+      schedule.runs != Runs::kAlways && (*schedule.plan.masks_add != 0) != (schedule.runs == Runs::kIfMasksAdd);
+  return stands_aside ? 0 : schedule.order.count_tickets(schedule.plan);
+}
+
 SPANATTN_DEVICE int next_ticket(const Schedule& schedule, int ticket, int clusters) {
   return clusters + (schedule.taken_tickets == nullptr ? ticket : atomicAdd(schedule.taken_tickets, 1));
 }
@@ -17,7 +23,7 @@ SPANATTN_DEVICE plan::CellBits pattern_cells(const Schedule& schedule, const pla
   cuda::WarpTeam warp;
   if (schedule.pattern.empty() || !warp.any((visit.tests & plan::TileVisit::kTestPattern) != 0))
     return plan::CellBits::all();
-  return plan::PatternCells(item, visit, first_row, warp.rank()).visible(schedule.plan, schedule.pattern, warp);
+  return plan::PatternCells(item, visit, first_row, ptx::lane_afresh()).visible(schedule.plan, schedule.pattern, warp);
 }
 
 struct Job {
@@ -32,8 +38,7 @@ struct Job {
 template <class T>
 class JobQueue {
  public:
-  // A job stays until its rows are stored, which is after the next has begun, when the loaders want a third.
-  static constexpr int kSlots = 4;
+  static constexpr int kSlots = T::kJobSlots;
   // Tiles left to load when the next job is asked for: time for a ticket, a plan lookup and a trip to memory.
   static constexpr int kNotice = 3;
 

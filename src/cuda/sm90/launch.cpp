@@ -23,25 +23,27 @@ void allow_shared_memory(const KernelImage& kernel, int device) {
   allowed = true;
 }
 
-}  // namespace
-
+// Whether all rows of a sequence visit the same tiles.
 bool tiles_are_equal(const plan::Geometry& geometry) {
   return geometry.band == plan::Band{} && geometry.pattern.empty();
 }
 
-Launch::Launch(const Problem& problem, const KernelImage& kernel, plan::TileShape tile, int heads_per_ticket,
-               Arena& workspace)
-    : problem_(problem), kernel_(kernel), heads_per_ticket_(heads_per_ticket) {
-  const int64_t most_tickets =
-      plan::Plan(problem.geometry, tile, nullptr).max_rows * (problem.q.heads / heads_per_ticket);
+}  // namespace
+
+Grid::Grid(const Problem& problem, plan::TileShape tile, int cluster_blocks, Arena& workspace)
+    : problem_(problem),
+      heads_per_ticket_(problem.is_backward ? std::max(problem.q.heads / std::max(problem.k.heads, 1), 1) : 1),
+      plan_rows_(plan::Plan(problem.geometry, tile, nullptr).max_rows) {
+  const int64_t most_tickets = plan_rows_ * (problem.q.heads / heads_per_ticket_);
   const int processors = cuda::device_attribute(cudaDevAttrMultiProcessorCount, problem.device.index);
-  clusters_ = static_cast<int>(std::min<int64_t>(most_tickets, processors / kernel.blocks));
+  const int most_clusters = std::max((processors - problem.spare_processors) / cluster_blocks, 1);
+  clusters_ = static_cast<int>(std::min<int64_t>(most_tickets, most_clusters));
   // Equal jobs are as well dealt in rotation, which spares a launch to clear the counter.
   const bool jobs_are_equal = tiles_are_equal(problem.geometry) && problem.geometry.batch.is_uniform();
-  if (most_tickets > clusters_ && !jobs_are_equal) taken_tickets_ = workspace.take<int>(1);
+  if (keeps_order() || (most_tickets > clusters_ && !jobs_are_equal)) taken_tickets_ = workspace.take<int>(1);
 }
 
-Schedule Launch::schedule(const plan::Plan& plan) const {
+Schedule Grid::schedule(const plan::Plan& plan) const {
   // Sharing the cache among heads only serves to put long tiles first, so equal tiles go one key head at a time.
   constexpr int kCacheBytes = 16 << 20;
   const plan::Geometry& geometry = problem_.geometry;
@@ -56,29 +58,29 @@ Schedule Launch::schedule(const plan::Plan& plan) const {
                     .heads_per_key_head = heads / problem_.k.heads,
                     .heads_per_ticket = heads_per_ticket_,
                     .cached_keys = tiles_are_equal(geometry) ? 0 : static_cast<int>(kCacheBytes / streamed_bytes),
-                    .least_last_tickets = tiles_are_equal(geometry) ? 0 : 2 * clusters_},
+                    .least_last_tickets = tiles_are_equal(geometry) ? 0 : 2 * clusters_,
+                    .keeps_order = keeps_order()},
           .plan = plan,
           .pattern = geometry.pattern};
 }
 
-void Launch::run(void* params) const {
+void Grid::reset() const { cuda::clear(taken_tickets_, taken_tickets_ == nullptr ? 0 : 1, problem_.stream); }
+
+void Grid::launch(const KernelImage& kernel, void* params) const {
   auto* stream = static_cast<cudaStream_t>(problem_.stream);
-  allow_shared_memory(kernel_, problem_.device.index);
-  if (taken_tickets_ != nullptr) {
-    cuda::check(cudaMemsetAsync(taken_tickets_, 0, sizeof(int), stream), "clearing the ticket counter");
-  }
-  const auto blocks = static_cast<unsigned>(kernel_.blocks);
+  allow_shared_memory(kernel, problem_.device.index);
+  const auto blocks = static_cast<unsigned>(kernel.blocks);
   std::array attributes{
       cudaLaunchAttribute{.id = cudaLaunchAttributeProgrammaticStreamSerialization,
                           .val = {.programmaticStreamSerializationAllowed = 1}},
       cudaLaunchAttribute{.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {blocks, 1, 1}}}};
   const cudaLaunchConfig_t shape{.gridDim = dim3(clusters_ * blocks),
-                                 .blockDim = dim3(kernel_.threads),
-                                 .dynamicSmemBytes = static_cast<size_t>(kernel_.shared_bytes),
+                                 .blockDim = dim3(kernel.threads),
+                                 .dynamicSmemBytes = static_cast<size_t>(kernel.shared_bytes),
                                  .stream = stream,
                                  .attrs = attributes.data(),
                                  .numAttrs = blocks > 1 ? 2U : 1U};
-  cuda::check(cudaLaunchKernelExC(&shape, kernel_.function, &params), "launching the attention kernel");
+  cuda::check(cudaLaunchKernelExC(&shape, kernel.function, &params), "launching the attention kernel");
 }
 
 void kernel_was_filtered_out() {

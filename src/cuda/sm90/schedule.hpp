@@ -4,10 +4,15 @@
 
 namespace spanattn::sm90 {
 
+// Most additive masks hold only zeros and minus infinity, and so need no general kernel. Only the device knows, so both
+// kernels are launched, and one ends at once.
+enum class Runs : uint8_t { kAlways, kIfMasksAdd, kUnlessMasksAdd };
+
 // What a persistent kernel needs to find its work.
 struct Schedule {
   // Starts at zero and counts the tickets taken after each cluster's first. If null, tickets are dealt in rotation.
   int* taken_tickets;
+  Runs runs;
   plan::WorkOrder order;
   plan::Plan plan;
   plan::Pattern pattern;

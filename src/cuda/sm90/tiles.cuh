@@ -14,6 +14,10 @@ using cuda::WarpTeam;
 using plan::Interval;
 using ptx::Element;
 
+constexpr Element element_of(spanattn_dtype dtype) {
+  return dtype == SPANATTN_BFLOAT16 ? Element::kBfloat16 : Element::kFloat16;
+}
+
 // Where a tile starts in a map of tensor_map.hpp.
 struct TilePosition {
   int batch;
@@ -28,6 +32,32 @@ struct TilePosition {
     return {batch, head, lesser(row + rows, 0), origin + greater(row + rows, 0)};
   }
 };
+
+// One of kParts equal shares of a tile's columns. One product can span a share if that is a panel, or part of one, and
+// then at most one more.
+template <int kColumns, int kParts = 1>
+struct ColumnShare {
+  static constexpr int kCount = kColumns / kParts;
+  int part = 0;
+
+  SPANATTN_DEVICE int column(int own) const {
+    if (kParts == 1) return own;
+    if (own < kPanelColumns) return part * lesser(kCount, kPanelColumns) + own;
+    return kParts * kPanelColumns + part * (kCount - kPanelColumns) + own - kPanelColumns;
+  }
+};
+
+// Makes what the warp wrote to shared memory visible to the TMA and wgmma instructions that follow.
+SPANATTN_DEVICE void publish_staged() {
+  ptx::fence_async_proxy();
+  __syncwarp();
+}
+
+// Until the warp may write again where its copies to global memory came from.
+SPANATTN_DEVICE void await_buffer() {
+  ptx::await_stores_read();
+  __syncwarp();
+}
 
 // Panels of kRows x 64 16-bit values. In row r, the 16-byte chunk c lies at position c ^ (r % 8).
 template <int kRows, int kColumns>
@@ -64,10 +94,22 @@ struct alignas(1024) SharedTile {
   SPANATTN_DEVICE ptx::Descriptor descriptor(int first_row = 0) const {
     return ptx::Descriptor::at(address(0, first_row), kPanelBytes);
   }
-  SPANATTN_DEVICE static constexpr uint32_t column_step_bytes(int step) {
+  template <int kParts>
+  SPANATTN_DEVICE ptx::Descriptor descriptor(ColumnShare<kColumns, kParts> share) const {
+    const uint32_t first = column_step_bytes(share.column(0) >> 4);
+    const bool has_gap = kParts > 1 && share.kCount > kPanelColumns;
+    return ptx::Descriptor::at(address() + first,
+                               has_gap ? column_step_bytes(share.column(kPanelColumns) >> 4) - first : kPanelBytes);
+  }
+  SPANATTN_DEVICE static constexpr uint32_t column_step_bytes(uint32_t step) {
     return step / 4 * kPanelBytes + step % 4 * 32;
   }
   SPANATTN_DEVICE static constexpr uint32_t row_step_bytes(int step) { return step * 16 * kRowBytes; }
+
+  // Into L2.
+  SPANATTN_DEVICE static void prefetch(const CUtensorMap& map, TilePosition from) {
+    for (int panel = 0; panel < kPanels; ++panel) ptx::tma_prefetch(map, from.box(panel));
+  }
 
   // By one thread of each of kBlocks blocks: each loads its share of the rows for all.
   template <int kBlocks>
@@ -118,11 +160,11 @@ SPANATTN_DEVICE void issue_product_transposed(Accumulator<kRows>& result, const 
   ptx::pin(result.values);
 }
 
-// Starts result += left right.
-template <Element kElement, int kRows, int kColumns>
-SPANATTN_DEVICE void issue_product(Accumulator<kColumns>& result, Operand<kRows>& left,
-                                   const SharedTile<kRows, kColumns>& right) {
-  const ptx::Descriptor first = right.descriptor();
+// Starts result += left right, for a share of right's columns.
+template <Element kElement, int kRows, int kColumns, int kParts = 1>
+SPANATTN_DEVICE void issue_product(Accumulator<kColumns / kParts>& result, Operand<kRows>& left,
+                                   const SharedTile<kRows, kColumns>& right, ColumnShare<kColumns, kParts> share = {}) {
+  const ptx::Descriptor first = right.descriptor(share);
   ptx::pin(result.values);
   ptx::pin(left.steps);
   ptx::wgmma_fence();
@@ -134,16 +176,19 @@ SPANATTN_DEVICE void issue_product(Accumulator<kColumns>& result, Operand<kRows>
   ptx::pin(result.values);
 }
 
-// Starts result = left^T right, for as many of right's columns as the result has, within one panel.
-template <Element kElement, int kWidth, int kRows, int kColumns>
-SPANATTN_DEVICE void issue_transposed_product(Accumulator<kWidth>& result, const SharedTile<kRows, kGroupRows>& left,
-                                              const SharedTile<kRows, kColumns>& right, int first_column) {
-  const ptx::Descriptor columns = right.descriptor() + right.column_step_bytes(first_column / 16);
+// Starts result = left^T right, for a panel of left's columns and a share of right's.
+template <Element kElement, int kRows, int kLeftColumns, int kColumns, int kParts>
+SPANATTN_DEVICE void issue_transposed_product(Accumulator<kColumns / kParts>& result,
+                                              const SharedTile<kRows, kLeftColumns>& left, int left_panel,
+                                              const SharedTile<kRows, kColumns>& right,
+                                              ColumnShare<kColumns, kParts> share) {
+  const ptx::Descriptor panel = left.descriptor() + left_panel * left.kPanelBytes;
+  const ptx::Descriptor columns = right.descriptor(share);
   ptx::pin(result.values);
   ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kRows / 16; ++step) {
-    ptx::wgmma<kElement, true, true>(result.values, left.descriptor() + left.row_step_bytes(step),
+    ptx::wgmma<kElement, true, true>(result.values, panel + left.row_step_bytes(step),
                                      columns + right.row_step_bytes(step), step > 0);
   }
   ptx::wgmma_commit();

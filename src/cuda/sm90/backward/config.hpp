@@ -7,18 +7,37 @@
 namespace spanattn::sm90 {
 
 struct BackwardConfig {
-  // In the transposed plan a tile's "queries" are the keys that a block owns, 64 for each warpgroup, and its "keys" are
-  // the queries that stream past them.
-  static constexpr int kGroups = 2;
-  static constexpr int kBlockKeys = kGroups * kGroupRows;
-  static constexpr int kTileQueries = 64;
-  static constexpr plan::TileShape tile() { return {kBlockKeys, kTileQueries}; }
+  static constexpr int kGroups = 2;  // consumer warpgroups
 
-  int head_size;  // of q, k and v; smaller ones are filled with zeros on load
-  int query_stages;
+  int head_size;  // smaller ones are filled with zeros on load
+  int value_size;
+  bool is_general = false;  // has addends and their gradients, softcap, ALiBi and dropout
+  // Where dK and dV overflow one warpgroup's registers, both take the same 64 keys and half the columns. Each then
+  // computes all the scores. Otherwise each has 64 keys of its own.
+  bool shares_keys = false;
+  int tile_queries = 64;
+  int query_stages = 2;
+  int dq_slabs = 2;  // of each warp's buffer; its share of dQ leaves in rounds of this many
+
+  [[nodiscard]] constexpr int block_keys() const { return (shares_keys ? 1 : kGroups) * kGroupRows; }
+  // In the transposed plan a tile's "queries" are the keys that a block owns, and its "keys" the queries that stream
+  // past them.
+  [[nodiscard]] constexpr plan::TileShape tile() const { return {block_keys(), tile_queries}; }
 };
 
-inline constexpr BackwardConfig kBackward64{.head_size = 64, .query_stages = 4};
-inline constexpr BackwardConfig kBackward128{.head_size = 128, .query_stages = 3};
+// Registers and shared memory leave each little choice; docs/architecture.md has the sums.
+inline constexpr BackwardConfig kBackward64{.head_size = 64, .value_size = 64, .tile_queries = 128};
+inline constexpr BackwardConfig kBackward128{.head_size = 128, .value_size = 128, .query_stages = 3};
+inline constexpr BackwardConfig kBackward192{.head_size = 192, .value_size = 128};
+inline constexpr BackwardConfig kBackward256{.head_size = 256, .value_size = 256, .shares_keys = true, .dq_slabs = 1};
+
+inline constexpr BackwardConfig kBackward64General{
+    .head_size = 64, .value_size = 64, .is_general = true, .query_stages = 3, .dq_slabs = 1};
+inline constexpr BackwardConfig kBackward128General{
+    .head_size = 128, .value_size = 128, .is_general = true, .query_stages = 3};
+inline constexpr BackwardConfig kBackward192General{
+    .head_size = 192, .value_size = 128, .is_general = true, .shares_keys = true, .dq_slabs = 3};
+inline constexpr BackwardConfig kBackward256General{
+    .head_size = 256, .value_size = 256, .is_general = true, .shares_keys = true, .dq_slabs = 1};
 
 }  // namespace spanattn::sm90

@@ -2,11 +2,12 @@
 // query heads, so those sum in one order.
 //
 // Scores are transposed, keys by queries, so that P and the slopes dS feed dV += P dO and dK += dS Q from registers.
-// For dQ = dS^T K the warpgroups exchange dS through shared memory and split the columns. That product runs a step
+// For dQ = dS^T K the warpgroups exchange dS through shared memory and take half of dQ each. That product runs a step
 // late, so neither waits for the other, and one's exponentials fall under the other's products.
 #pragma once
 
-#include "cuda/sm90/backward/shared.cuh"
+#include "cuda/common/fragment_options.cuh"
+#include "cuda/sm90/backward/output.cuh"
 
 namespace spanattn::sm90 {
 
@@ -25,25 +26,23 @@ class BackwardConsumer {
         dv_ = {};
         shared_.key_channel.await(tickets++);
       }
-      first_row_ = warp_ * kWarpRows - WarpTeam::uniform(T::empty_rows(item()));
+      first_row_ = key_warp() * kWarpRows - WarpTeam::uniform(T::empty_rows(item()));
       const int tiles = WarpTeam::uniform(item().tile_count);
+      Dq dq;
       if (tiles > 0) {
         step<false>();
 #pragma unroll 1
         for (int n = 1; n < tiles; ++n) step<true>();
-        Accumulator<kDqColumns> dq;
+        shared_.slope_channel.await(tile_ - 1);
         issue_dq(dq);
-        stage_dq<0>(dq);
-        publish_staged();
-        add_staged_dq();
+        await_dq<0>(dq);
       }
       if (++member == heads) {
         member = 0;
-        shared_.key_channel.release(0);
-        dk_.scale_rows({params_.scale.with_sign(), params_.scale.with_sign()});
-        store(dk_, params_.dk);
-        store(dv_, params_.dv);
+        finish_keys();
       }
+      if (tiles > 0) add_dq(dq_output(), dq);
+      if (params_.dq_marks != nullptr) DqTurn(params_, item(), warp_).move_mark(plan::kMaxTokens);
       __syncwarp();
       shared_.jobs.release(job_, WarpTeam::rank() == 0);
     }
@@ -52,147 +51,189 @@ class BackwardConsumer {
 
  private:
   static constexpr int kQueries = T::kTileQueries;
-  static constexpr int kDqColumns = T::kHeadSize / T::kGroups;
-  using KeyRows = SharedRows<T::kBlockKeys, T::kHeadSize>;
+  using Scores = Accumulator<kQueries>;
+  using Dq = typename DqOutput<T>::Rows;
+  using Dk = Accumulator<T::DkColumns::kCount>;
+  using Dv = Accumulator<T::DvColumns::kCount>;
+  using Notes = QueryTileNotes<kQueries>;
+
+  // Two products share the tensor cores' queue only if their fragments fit these registers.
+  static constexpr int kFreeRegisters = 192 - Dk::kCount - Dv::kCount;
+  static constexpr bool kDpWaits = 2 * Scores::kCount > kFreeRegisters;
+  static constexpr bool kDqWaits = Scores::kCount + Dq::kCount > kFreeRegisters;
+  static constexpr bool kRoundsEarly = kDpWaits || T::kIsGeneral;  // and so forms dS from the rounded P
+  static_assert(!(T::kIsGeneral && kDpWaits));
+  static_assert(DqTarget::kRing >= T::kQueryStages + (kDqWaits ? 2 : 1));
 
   template <bool kOwesDq>
   SPANATTN_DEVICE void step() {
     shared_.query_channel.await(tile_);
     const uint32_t slot = shared_.query_channel.slot(tile_);
-    const auto& notes = shared_.notes[slot];
-    const bool is_masked = WarpTeam::any(notes.visit.tests != 0) || first_row_ < 0;
-    plan::CellBits visible;
-    if (is_masked) visible = visible_cells(notes.visit);
-
-    Accumulator<kQueries> scores;
-    Accumulator<kQueries> slopes;  // dP, then dS
-    issue_product_transposed<T::kElement>(scores, KeyRows{shared_.k, group_afresh() * kGroupRows}, shared_.q[slot]);
-    issue_product_transposed<T::kElement>(slopes, KeyRows{shared_.v, group_afresh() * kGroupRows}, shared_.dout[slot]);
-
-    const bool has_peaks = WarpTeam::any(notes.has_peaks != 0);
-    const float scale = params_.scale.sign * params_.scale.base2;
-    ptx::wgmma_wait<1>();
-    ptx::pin(scores.values);
-    if (has_peaks) for_each_query(notes.peak, [&](int n, float peak) { scores.values[n] -= peak; });
-    for_each_query(notes.offset,
-                   [&](int n, float offset) { scores.values[n] = ptx::exp2(fmaf(scores.values[n], scale, -offset)); });
-    if (is_masked) scores.hide_all_but(visible, 0);
-    ptx::pin(scores.values);
-
-    ptx::wgmma_wait<0>();
-    ptx::pin(slopes.values);
-    for_each_query(notes.delta,
-                   [&](int n, float delta) { slopes.values[n] = scores.values[n] * (slopes.values[n] - delta); });
     Operand<kQueries> probabilities;
-    Operand<kQueries> rounded_slopes;
-    scores.template round_into<T::kElement>(probabilities);
-    slopes.template round_into<T::kElement>(rounded_slopes);
-    const Interval queries{notes.visit.first_key - notes.visit.columns.begin, notes.visit.first_key};
+    Operand<kQueries> slopes;
+    find_slopes<kOwesDq && !kDqWaits>(slot, probabilities, slopes);
 
-    Accumulator<kDqColumns> dq;
-    if constexpr (kOwesDq) issue_dq(dq);
-    issue_product<T::kElement>(dv_, probabilities, shared_.dout[slot]);
-    stage_slopes(rounded_slopes);
-    issue_product<T::kElement>(dk_, rounded_slopes, shared_.q[slot]);
-    if constexpr (kOwesDq) stage_dq<2>(dq);
-    publish_staged();
-    shared_.slope_channel.filled[shared_.slope_channel.slot(tile_)].arrive_if(WarpTeam::rank() == 0);
-    if constexpr (kOwesDq) add_staged_dq();
+    Dq dq;
+    if constexpr (kOwesDq && !kDqWaits) issue_dq(dq);
+    issue_product<T::kElement>(dv_, probabilities, shared_.dout[slot], typename T::DvColumns{group()});
+    stage_slopes(slopes);
+    issue_product<T::kElement>(dk_, slopes, shared_.q[slot], typename T::DkColumns{group()});
+    if constexpr (kOwesDq && !kDqWaits) {
+      const DqOutput<T> output = dq_output();
+      await_dq<2>(dq);
+      output.stage(dq);
+      publish_slopes();
+      output.add(dq);
+    } else {
+      publish_slopes();
+    }
 
     ptx::wgmma_wait<0>();
     ptx::pin(dk_.values);
     ptx::pin(dv_.values);
     ptx::pin(probabilities.steps);
-    ptx::pin(rounded_slopes.steps);
+    ptx::pin(slopes.steps);
     __syncwarp();
-    shared_.query_channel.release(tile_++);
-    owed_padding_ = queries;
+    shared_.query_channel.release(tile_);
+    if constexpr (kOwesDq && kDqWaits) {
+      shared_.slope_channel.await(tile_ - 1);
+      issue_dq(dq);
+      const DqOutput<T> output = dq_output();
+      await_dq<0>(dq);
+      add_dq(output, dq);
+    }
+    ++tile_;
   }
 
-  // Calls `visit(n, the value of accumulator n's query)`.
-  template <class Visit>
-  SPANATTN_DEVICE static void for_each_query(const float (&values)[kQueries], const Visit& visit) {
-    const float2* pairs = reinterpret_cast<const float2*>(values) + WarpTeam::rank() % 4;
-#pragma unroll
-    for (int n = 0; n < kQueries / 2; ++n) visit(n, n % 2 == 0 ? pairs[n / 4 * 4].x : pairs[n / 4 * 4].y);
+  // P, as dropout leaves it, and dS = P (dP - delta).
+  template <bool kDqFollows>
+  SPANATTN_DEVICE void find_slopes(uint32_t slot, Operand<kQueries>& probabilities, Operand<kQueries>& rounded_slopes) {
+    const Notes& notes = shared_.notes[slot];
+    const bool is_masked = WarpTeam::any(notes.visit.tests != 0) || first_row_ < 0;
+    const bool has_peaks = WarpTeam::any(notes.has_peaks != 0);
+    plan::CellBits visible = plan::CellBits::all();
+    if (is_masked) visible = visible_cells(notes.visit);
+
+    Scores scores;
+    Scores slopes;  // dP, then dS
+    issue_product_transposed<T::kElement>(scores, own_rows(shared_.k), shared_.q[slot]);
+    const auto issue_dp = [&] {
+      issue_product_transposed<T::kElement>(slopes, own_rows(shared_.v), shared_.dout[slot]);
+    };
+    if constexpr (!kDpWaits && !T::kIsGeneral) issue_dp();
+
+    const cuda::FragmentOptions<kQueries> options(params_.changes, item(), notes.visit, first_row_);
+    plan::CellBits kept;
+    if (T::kIsGeneral && options.drops()) kept = options.template kept</*kByKeys=*/true>();
+    ptx::wgmma_wait<kDpWaits || T::kIsGeneral ? 0 : 1>();
+    ptx::pin(scores.values);
+
+    auto& softcap_slopes = shared_.buffers[warp_].softcap_slopes;
+    if constexpr (T::kIsGeneral) {
+      if (params_.changes.options.softcap > 0) await_buffer();
+      options.change(scores, [&](int step, const auto& tanh) { softcap_slopes.keep(step, tanh); });
+      issue_dp();  // the options needed its registers
+    }
+    if (has_peaks) notes.peak.for_each([&](int n, float peak) { scores.values[n] -= peak; });
+    const float scale = params_.scale.sign * params_.scale.base2;
+    notes.offset.for_each(
+        [&](int n, float offset) { scores.values[n] = ptx::exp2(fmaf(scores.values[n], scale, -offset)); });
+    if (is_masked) scores.hide_all_but(visible, 0);
+    ptx::pin(scores.values);
+    if constexpr (kRoundsEarly) {
+      scores.template round_into<T::kElement>(probabilities);
+      ptx::pin(probabilities.steps);
+    }
+    if constexpr (kDpWaits) issue_dp();
+
+    // Here, since ptxas scatters the registers of what straddles a wait.
+    if constexpr (kDqFollows) shared_.slope_channel.await(tile_ - 1);
+    ptx::wgmma_wait<0>();
+    ptx::pin(slopes.values);
+    if (T::kIsGeneral && options.drops()) slopes.hide_all_but(kept, 0);
+    const float factor = T::kIsGeneral ? params_.changes.options.dropout.factor : 1;
+    notes.delta.for_each([&](int n, float delta) {
+      const float probability = kRoundsEarly ? probabilities.template at<T::kElement>(n) : scores.values[n];
+      slopes.values[n] = probability * fmaf(slopes.values[n], factor, -delta);
+    });
+    if (T::kIsGeneral && options.drops()) probabilities.clear_all_but(kept);
+    if constexpr (!kRoundsEarly) scores.template round_into<T::kElement>(probabilities);
+    if constexpr (T::kIsGeneral) {
+      if (!T::kSharesKeys || group() == 0) options.add_to_gradients(slopes, visible);
+      if (params_.changes.options.softcap > 0) softcap_slopes.apply(slopes);
+    }
+    slopes.template round_into<T::kElement>(rounded_slopes);
   }
 
   SPANATTN_DEVICE plan::CellBits visible_cells(const plan::TileVisit& visit) const {
-    const plan::CellBits own_rows{{row_of(0) >= 0 ? ~0U : 0U, row_of(1) >= 0 ? ~0U : 0U}};
+    const int row = first_row_ + WarpTeam::rank() / 4;
+    const plan::CellBits own_rows{{row >= 0 ? ~0U : 0U, row + 8 >= 0 ? ~0U : 0U}};
     return pattern_cells(params_.schedule, item(), visit, first_row_) & own_rows &
            plan::band_cells(visit, first_row_, WarpTeam::rank());
   }
 
   SPANATTN_DEVICE void stage_slopes(const Operand<kQueries>& slopes) {
+    if (T::kSharesKeys && group() != 0) return;
     const uint32_t slot = shared_.slope_channel.slot(tile_);
-    shared_.slope_channel.await_room(tile_);
+    // Otherwise every warp was done with this slot before it published the tile before.
+    if constexpr (kDqWaits) shared_.slope_channel.await_room(tile_);
 #pragma unroll
     for (int step = 0; step < slopes.kSteps; ++step) {
       ptx::store_matrix(shared_.slopes[slot].matrix_address(warp_ * kWarpRows, step), slopes.steps[step]);
     }
   }
 
-  SPANATTN_DEVICE static void publish_staged() {
-    ptx::fence_async_proxy();
-    __syncwarp();
+  // And whatever else the warp has staged.
+  SPANATTN_DEVICE void publish_slopes() {
+    publish_staged();
+    shared_.slope_channel.filled[shared_.slope_channel.slot(tile_)].arrive_if(WarpTeam::rank() == 0);
   }
 
-  // For the tile before tile_.
-  SPANATTN_DEVICE void issue_dq(Accumulator<kDqColumns>& dq) {
-    shared_.slope_channel.await(tile_ - 1);
-    issue_transposed_product<T::kElement>(dq, shared_.slopes[shared_.slope_channel.slot(tile_ - 1)], shared_.k,
-                                          group_afresh() * kDqColumns);
+  // These are for the tile before tile_.
+  SPANATTN_DEVICE void issue_dq(Dq& dq) {
+    issue_transposed_product<T::kElement>(dq, shared_.slopes[shared_.slope_channel.slot(tile_ - 1)],
+                                          kQueries > kGroupRows ? group() : 0, shared_.k,
+                                          typename T::DqColumns{group_afresh()});
   }
 
   template <int kStillPending>
-  SPANATTN_DEVICE void stage_dq(Accumulator<kDqColumns>& dq) {
-    ptx::await_stores_read();
-    __syncwarp();
+  SPANATTN_DEVICE void await_dq(Dq& dq) {
     ptx::wgmma_wait<kStillPending>();
     ptx::pin(dq.values);
-    shared_.slope_channel.release(tile_ - 1);
-    const int lane = WarpTeam::rank();
-#pragma unroll
-    for (int step = 0; step < kDqColumns / 16; ++step) {
-      const int position = cuda::QueryRows::sixteen_at(step, first_dq_query() + lane / 4) + lane % 4 * 4;
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        const float* own = dq.values + 8 * step + 2 * row;
-        *reinterpret_cast<float4*>(&shared_.dq[warp_][lane / 4 + 8 * row][position]) = {own[0], own[1], own[4], own[5]};
-      }
-    }
+    if constexpr (kDqWaits) shared_.slope_channel.release(tile_ - 1);
   }
 
-  // By the copy engine: atomics from registers would hold up every other use of shared memory.
-  SPANATTN_DEVICE void add_staged_dq() const {
-    const int padding = greater(owed_padding_.end - first_dq_query(), 0);
-    if (WarpTeam::rank() == 0 && padding < kWarpRows) {
-      ptx::bulk_add(params_.rows.dq_sums_of(item().sequence.batch, item().head, first_dq_query() + padding, group()),
-                    ptx::shared_address(shared_.dq[warp_][padding]),
-                    (kWarpRows - padding) * kDqColumns * sizeof(float));
-      ptx::commit_stores();
-    }
+  SPANATTN_DEVICE DqOutput<T> dq_output() const { return {params_, shared_, item(), tile_ - 1, warp_}; }
+
+  SPANATTN_DEVICE static void add_dq(const DqOutput<T>& output, const Dq& dq) {
+    output.stage(dq);
+    publish_staged();
+    output.add(dq);
   }
 
-  SPANATTN_DEVICE int first_dq_query() const { return owed_padding_.begin + warp_ % 4 * kWarpRows; }
-
-  SPANATTN_DEVICE void store(const Accumulator<T::kHeadSize>& gradient, const TokenTensor& tensor) const {
-    const int head = item().head / params_.schedule.order.heads_per_ticket;
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      if (row_of(row) < 0) continue;
-      const int64_t offset = tensor.offset(item().sequence.batch, item().region.queries.begin + row_of(row), head);
-      gradient.store_row(row, static_cast<uint32_t*>(tensor.data) + (offset >> 1), tensor.size, ptx::pack<T::kElement>);
+  SPANATTN_DEVICE void finish_keys() {
+    shared_.key_channel.release(0);
+    const KeyOutput<T> output(params_, shared_, item(), first_row_, warp_);
+    if constexpr (T::kIsGeneral) {
+      const float factor = params_.changes.options.dropout.factor;
+      dv_.scale_rows({factor, factor});
     }
+    output.store(dv_, typename T::DvColumns{group()}, params_.dv);
+    dk_.scale_rows({params_.dk_scale, params_.dk_scale});
+    output.store(dk_, typename T::DkColumns{group()}, params_.dk);
+  }
+
+  template <int kColumns>
+  SPANATTN_DEVICE SharedRows<T::kBlockKeys, kColumns> own_rows(const SharedTile<T::kBlockKeys, kColumns>& tile) const {
+    return {tile, (ptx::blur_lowest_bit(key_warp(), tile_) >> 2) * kGroupRows};
   }
 
   SPANATTN_DEVICE const plan::WorkItem& item() const { return shared_.jobs[job_].item; }
+  SPANATTN_DEVICE int key_warp() const { return T::kSharesKeys ? warp_ & 3 : warp_; }
   SPANATTN_DEVICE int group() const { return warp_ >> 2; }
   // The same, but seeming to change at each step: the compiler would otherwise keep some thirty descriptors of K and V
   // in registers across the loop.
   SPANATTN_DEVICE int group_afresh() const { return ptx::blur_lowest_bit(warp_, tile_) >> 2; }
-  // Among the item's keys; negative in the rows of zeros before them.
-  SPANATTN_DEVICE int row_of(int own_row) const { return first_row_ + WarpTeam::rank() / 4 + 8 * own_row; }
 
   const BackwardParams& params_;
   BackwardShared<T>& shared_;
@@ -200,12 +241,10 @@ class BackwardConsumer {
 
   uint32_t job_ = 0;
   uint32_t tile_ = 0;
-  int first_row_ = 0;
-  // Of the tile whose dQ is owed: from the token that its first row would be, to the first that it really holds.
-  Interval owed_padding_;
+  int first_row_ = 0;  // among the item's keys; negative in the rows of zeros before them
 
-  Accumulator<T::kHeadSize> dk_;
-  Accumulator<T::kHeadSize> dv_;
+  Dk dk_;
+  Dv dv_;
 };
 
 }  // namespace spanattn::sm90

@@ -19,6 +19,7 @@ enum class Purpose : uint8_t {
 struct ForwardConfig {
   int head_size;  // smaller ones are filled with zeros on load
   int value_size;
+  bool is_general = false;  // has addends, softcap, ALiBi, sinks and dropout
   Purpose purpose = Purpose::kAny;
   int tile_keys = 128;
   int groups = 2;  // consumer warpgroups, of 64 queries each
@@ -84,5 +85,15 @@ inline constexpr ForwardConfig kHead128Paired{.head_size = 128,
 inline constexpr ForwardConfig kHead192{
     .head_size = 192, .value_size = 128, .out_panels = 1, .turns = Turns::kProducts};
 inline constexpr ForwardConfig kHead256{.head_size = 256, .value_size = 256, .tile_keys = 80, .out_panels = 0};
+
+// A general kernel has the tiles of the lean one for patterns, since an additive mask's plan may serve either.
+inline constexpr ForwardConfig kHead64General{
+    .head_size = 64, .value_size = 64, .is_general = true, .key_stages = 4, .value_stages = 4, .out_panels = 1};
+inline constexpr ForwardConfig kHead128General{
+    .head_size = 128, .value_size = 128, .is_general = true, .out_panels = 2};
+inline constexpr ForwardConfig kHead192General{
+    .head_size = 192, .value_size = 128, .is_general = true, .out_panels = 1};
+inline constexpr ForwardConfig kHead256General{
+    .head_size = 256, .value_size = 256, .is_general = true, .tile_keys = 80, .out_panels = 0};
 
 }  // namespace spanattn::sm90

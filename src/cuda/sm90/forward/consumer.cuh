@@ -7,6 +7,7 @@
 // counts. Work goes where the warp would idle: behind the products' issue, and among the exponentials.
 #pragma once
 
+#include "cuda/common/fragment_options.cuh"
 #include "cuda/sm90/forward/output.cuh"
 
 namespace spanattn::sm90 {
@@ -37,7 +38,9 @@ class Consumer {
       }
 #pragma unroll 1
       while (tiles_left_ > 0) {
-        if (!next_is_open_) {
+        if constexpr (T::kIsGeneral) {
+          step<Step::kGeneral>(kind);
+        } else if (!next_is_open_) {
           step<Step::kMasked>(kind);
         } else if (!softmax_.is_at_zero()) {
           step<Step::kOpen>(kind);
@@ -59,6 +62,7 @@ class Consumer {
   enum class Step : uint8_t {
     kFirst,       // a job's first tile, with nothing before it
     kHandover,    // a job's first tile, with the previous job's last
+    kGeneral,     // any later tile of a general kernel, which would be too long with more copies of its step
     kMasked,      // any later tile
     kOpen,        // a later tile that is known to need neither a mask nor a maximum
     kOpenAtZero,  // the same, with every anchor zero: the main loop
@@ -87,9 +91,12 @@ class Consumer {
     if constexpr (kStep == Step::kHandover) previous_job = softmax_.template totals<true>();
     if constexpr (kOpensJob) softmax_.start(kind == Job::kCareful, tiles_left_ == 0);
     if constexpr (kOpensJob && T::kQInRegisters) load_queries();
-    const bool is_masked = kStep == Step::kMasked || (kOpensJob && WarpTeam::any(visit.tests != 0));
+    const bool is_masked = kStep == Step::kMasked || ((kOpensJob || T::kIsGeneral) && WarpTeam::any(visit.tests != 0));
     if (is_masked) visible = visible & plan::band_cells(visit, warp_ * kWarpRows, WarpTeam::rank());
     next_is_open_ = WarpTeam::any(visit.next_is_open != 0);
+    const cuda::FragmentOptions<T::kTileKeys> options(params_.changes, shared_.jobs[job_].item, visit, first_row());
+    plan::CellBits kept;
+    if (T::kIsGeneral && options.drops()) kept = options.template kept</*kByKeys=*/false>();
 
     take_turn<Turns::kSoftmax>();
     ptx::wgmma_wait<kHasValues ? 1 : 0>();
@@ -97,11 +104,18 @@ class Consumer {
     shared_.k_channel.release(tile_);
     if constexpr (!T::kQInRegisters || kOpensJob) shared_.q_channel.release(0, T::kQInRegisters || tiles_left_ == 0);
 
+    // At the widest head the options need the probabilities' registers.
+    constexpr bool kAwaitsValuesEarly = T::kIsGeneral && T::kValueSize > 128;
+    if constexpr (kHasValues && kAwaitsValuesEarly) await_values();
+    if constexpr (T::kIsGeneral) {
+      options.change(scores_, [](int, const auto&) {});
+      if (is_masked) scores_.hide_all_but(visible);
+    }
     cuda::Rescale rescale;
     if (kOpensJob && !is_masked && kind != Job::kCareful) {
       softmax_.anchor_on_open_tile(scores_, params_.scale);
     } else if (!kIsOpen && softmax_.needs_maximum()) {
-      if (WarpTeam::any((visible.rows[0] & visible.rows[1]) != low_bits(T::kTileKeys / 4)))
+      if (!T::kIsGeneral && WarpTeam::any((visible.rows[0] & visible.rows[1]) != low_bits(T::kTileKeys / 4)))
         scores_.hide_all_but(visible);
       rescale = softmax_.find_reference(scores_, params_.scale);
       next_is_open_ = next_is_open_ && !softmax_.needs_maximum();
@@ -109,14 +123,14 @@ class Consumer {
     // Without a branch, so that it runs among the exponentials.
     if constexpr (kStep == Step::kMasked) scores_.hide_all_but(visible);
     softmax_.template exponentiate<kStep == Step::kOpenAtZero>(scores_, params_.scale);
-    // This branch also stops ptxas from hoisting the wait for P V above the exponentials.
     if (softmax_.template has_outgrown<kStep == Step::kOpenAtZero>()) {
       rescale = {true, softmax_.raise_anchors()};
       scores_.scale_rows(rescale.factor);
     }
+    if (T::kIsGeneral && options.drops()) scores_.hide_all_but(kept, 0);
     ptx::pin(scores_.values);
 
-    if constexpr (kHasValues) await_values();
+    if constexpr (kHasValues && !kAwaitsValuesEarly) await_values();
     pass_turn<Turns::kSoftmax>();
     scores_.template round_into<T::kElement>(probabilities_);
     if (!kOpensJob && rescale.is_needed) out_.scale_rows(rescale.factor);
@@ -128,7 +142,14 @@ class Consumer {
   // Ends a job that no other follows at once.
   SPANATTN_DEVICE void drain(uint32_t job) {
     issue_values();
-    const cuda::RowTotals totals = softmax_.totals();
+    cuda::RowTotals totals = softmax_.totals();
+    if constexpr (T::kIsGeneral) {
+      const ScoreOptions& options = params_.changes.options;
+#pragma unroll 1
+      for (int n = 0; n < options.sinks.rows; ++n)
+        totals.add_sink(options.sinks.at(n, shared_.jobs[job].item.head), params_.scale);
+      for (float& inverse : totals.inverse_sum.of) inverse *= options.dropout.factor;
+    }
     await_values();
     finish_job(job, totals);
   }
@@ -157,7 +178,9 @@ class Consumer {
     if constexpr (T::kQInRegisters && !kOpensJob) {
       issue_product_transposed<T::kElement>(scores_, q_, keys);
     } else {
-      const SharedRows<T::kBlockQueries, T::kHeadSize> queries{shared_.q, group() * kGroupRows};
+      // The compiler would keep Q's descriptors in registers across the loop, which not every kernel can spare.
+      const int warp = T::kIsGeneral || T::kValueSize > 128 ? ptx::blur_lowest_bit(warp_, tile_) : warp_;
+      const SharedRows<T::kBlockQueries, T::kHeadSize> queries{shared_.q, (warp >> 2) * kGroupRows};
       issue_product_transposed<T::kElement>(scores_, queries, keys);
     }
   }

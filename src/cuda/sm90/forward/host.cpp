@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 
 #include "cuda/aligned.hpp"
 #include "cuda/runtime.hpp"
@@ -22,7 +23,7 @@ Purpose purpose_of(const Problem& problem) {
   const int sequences = geometry.batch.is_packed ? geometry.batch.packed_sequences : 1;
   const auto is_pair_aligned = [&](const plan::Leaf& leaf) {
     return leaf.kind == plan::Leaf::Kind::kBlocks && !geometry.batch.is_packed &&
-           leaf.blocks.block.queries % kHead128Paired.tile().queries == 0;
+           std::gcd(leaf.blocks.block.queries, leaf.blocks.first_query) % kHead128Paired.tile().queries == 0;
   };
   const bool rows_are_equal =
       geometry.band == plan::Band{} &&
@@ -33,15 +34,15 @@ Purpose purpose_of(const Problem& problem) {
 }
 
 // The narrowest kernel that holds the problem's heads.
-const ForwardKernel& choose_kernel(const Problem& problem) {
+const ForwardKernel& choose_kernel(const Problem& problem, bool is_general) {
   static const std::array kernels{
 #include "sm90_forward_kernels.inc"
   };
   const Purpose purpose = purpose_of(problem);
   const auto misfit = [&](const ForwardKernel& kernel) {
     const ForwardConfig& config = kernel.config;
-    const bool holds = kernel.image.dtype == problem.q.dtype && config.head_size >= problem.q.size &&
-                       config.value_size >= problem.v.size;
+    const bool holds = kernel.image.dtype == problem.q.dtype && config.is_general == is_general &&
+                       config.head_size >= problem.q.size && config.value_size >= problem.v.size;
     return std::array{holds ? 0 : 1, config.head_size, config.purpose == purpose ? 0 : 1,
                       config.purpose == Purpose::kAny ? 0 : 1};
   };
@@ -50,31 +51,25 @@ const ForwardKernel& choose_kernel(const Problem& problem) {
   return best;
 }
 
-// The tensors that the kernel works on, which are the caller's or copies in the workspace, and its launch.
+// The tensors that the kernel works on, which are the caller's or copies in the workspace, and its launches.
 struct Setup {
   Setup(const Problem& problem, void* memory)
-      : kernel(choose_kernel(problem)),
-        workspace(memory),
+      : workspace(memory),
+        launches(problem, forward_variants(problem.options), choose_kernel, workspace),
         // The kernel takes a positive scale. Its sign, or its being zero, goes into a copy of q, where it is exact.
         q(problem.scale.sign == 1 ? cuda::readable(problem.q, workspace) : cuda::readable_copy(problem.q, workspace)),
         k(cuda::readable(problem.k, workspace)),
         v(cuda::readable(problem.v, workspace)),
-        out(cuda::writable(problem.out, workspace)),
-        launch(problem, kernel.image, kernel.config.tile(), 1, workspace) {}
+        out(cuda::writable(problem.out, workspace)) {}
 
-  const ForwardKernel& kernel;
   Arena workspace;
+  Launches<ForwardKernel> launches;
   TokenTensor q, k, v, out;
-  Launch launch;
 };
 
-ForwardParams make_params(const Problem& problem, const plan::Plan& plan, const Setup& setup) {
-  const ForwardConfig& config = setup.kernel.config;
-  ForwardParams params{.out = setup.out,
-                       .lse = problem.lse,
-                       .lse_parts = problem.lse_parts,
-                       .scale = problem.scale,
-                       .schedule = setup.launch.schedule(plan)};
+ForwardParams make_params(const Problem& problem, const Setup& setup) {
+  const ForwardConfig& config = setup.launches.config();
+  ForwardParams params{.out = setup.out, .lse = problem.lse, .lse_parts = problem.lse_parts, .merges = problem.merges};
   params.q_map = make_plain_map(setup.q, config.block_queries());
   // A map that is never used must still be valid to prefetch.
   const bool has_keys = problem.k.tokens > 0;
@@ -88,18 +83,19 @@ ForwardParams make_params(const Problem& problem, const plan::Plan& plan, const 
 
 Requirements forward_requirements(const Problem& problem) {
   const Setup setup(problem, nullptr);
-  return {setup.kernel.config.tile(), setup.workspace.used()};
+  return {setup.launches.config().tile(), setup.workspace.used()};
 }
 
 void forward(const Problem& problem, const plan::Plan& plan, void* workspace) {
   if (problem.q.vectors() == 0) return;
   const cuda::DeviceScope scope(problem.device.index);
   const Setup setup(problem, workspace);
-  ForwardParams params = make_params(problem, plan, setup);
+  const ForwardParams params = make_params(problem, setup);
   cuda::copy_unless_same(problem.q, setup.q, problem.stream, problem.scale.sign);
   cuda::copy_unless_same(problem.k, setup.k, problem.stream);
   cuda::copy_unless_same(problem.v, setup.v, problem.stream);
-  setup.launch.run(&params);
+  if (problem.merges) cuda::copy_unless_same(problem.out, setup.out, problem.stream);
+  setup.launches.run(plan, params);
   cuda::copy_unless_same(setup.out, problem.out, problem.stream);
 }
 

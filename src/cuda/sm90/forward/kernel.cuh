@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(T::kThreads, 1) forward_attention(const __grid
   if (warp < 4) {
     ptx::give_up_registers<kProducerRegisters>();
     if (!ptx::is_elected()) return;
-    if (warp == 0 && T::block_rank() == 0) schedule_jobs<T>(params.schedule, shared.jobs);
+    if (warp == 0 && T::block_rank() == 0) schedule_jobs<T>(params, shared.jobs);
     if (warp == 1) load_queries<T>(params, shared);
     if (warp == 2) load_keys<T>(params, shared);
     if (warp == 3) load_values<T>(params, shared);

@@ -1,8 +1,7 @@
 // Writing one warp's 16 rows of a job. No barrier wider than the warp is needed.
 #pragma once
 
-#include <numbers>
-
+#include "cuda/common/merge_row.cuh"
 #include "cuda/common/softmax.cuh"
 #include "cuda/sm90/forward/shared.cuh"
 
@@ -31,8 +30,7 @@ class WarpOutput {
   // Fills the buffer from this panel on. Doing the first well before store() hides the wait in its fence.
   SPANATTN_DEVICE static void stage(const Rows& out, Buffer& buffer, int first_panel = 0) {
     if constexpr (T::kOutPanels > 0) {
-      ptx::await_stores_read();
-      __syncwarp();
+      await_buffer();
 #pragma unroll
       for (int step = 0; step < 4 * Buffer::kPanels; ++step) {
         uint32_t matrix[4];
@@ -45,6 +43,7 @@ class WarpOutput {
   // After stage().
   SPANATTN_DEVICE void store(const Rows& out, const cuda::RowTotals& totals, Buffer& buffer) const {
     if (params_.out.dtype == SPANATTN_FLOAT32) {
+      if (params_.merges) return merge(out, totals);
       store_from_registers<float2>(out, [](float low, float high) { return float2{low, high}; });
     } else if constexpr (T::kOutPanels == 0) {
       store_from_registers<uint32_t>(out, [](float low, float high) { return ptx::pack<T::kElement>(low, high); });
@@ -55,6 +54,7 @@ class WarpOutput {
   }
 
   SPANATTN_DEVICE void store_keyless() const {
+    if (params_.merges) return;
     store_lse({.log_sum = {-INFINITY, -INFINITY}});
     const TokenTensor& out = params_.out;
     const int per_chunk = out.dtype == SPANATTN_FLOAT32 ? 4 : 8;  // of 16 bytes, which divide the size and the strides
@@ -78,11 +78,21 @@ class WarpOutput {
     }
   }
 
+  SPANATTN_DEVICE void merge(const Rows& out, const cuda::RowTotals& totals) const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const bool has_keys = has_row(row) && totals.log_sum[row] != -INFINITY;
+      const int query = rows_.begin + index_of(row);
+      cuda::merge_row(out, row, totals.lse(row, params_.scale), has_keys ? params_.out.size : 0,
+                      static_cast<float*>(params_.out.data) + params_.out.offset(batch_, query, head_),
+                      static_cast<float*>(params_.lse.data) + params_.lse.offset(batch_, query, head_));
+    }
+  }
+
   SPANATTN_DEVICE void store_lse(const cuda::RowTotals& totals) const {
     if (params_.lse.data == nullptr || WarpTeam::rank() % 4 != 0) return;
     for_own_rows(params_.lse, [&](int row, int64_t offset) {
-      static_cast<float*>(params_.lse.data)[offset] =
-          fmaf(totals.peak[row], params_.scale.natural, totals.log_sum[row] * std::numbers::ln2_v<float>);
+      static_cast<float*>(params_.lse.data)[offset] = totals.lse(row, params_.scale);
     });
     if (params_.lse_parts.data == nullptr) return;
     for_own_rows(params_.lse_parts, [&](int row, int64_t offset) {
@@ -103,8 +113,7 @@ class WarpOutput {
 #pragma unroll
     for (int first = 0; first < T::kValueSize / kPanelColumns; first += Buffer::kPanels) {
       if (first > 0) stage(out, buffer, first);
-      ptx::fence_async_proxy();
-      __syncwarp();
+      publish_staged();
       if (WarpTeam::any(rows_.size() < kWarpRows)) {
         copy_rows(buffer, first);
       } else if (WarpTeam::rank() == 0) {

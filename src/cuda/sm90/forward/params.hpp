@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "core/problem.hpp"
+#include "cuda/common/score_changes.hpp"
 #include "cuda/sm90/forward/config.hpp"
 #include "cuda/sm90/schedule.hpp"
 
@@ -12,8 +13,10 @@ namespace spanattn::sm90 {
 struct ForwardParams {
   CUtensorMap q_map, k_map, v_map, out_map;  // see tensor_map.hpp
   TokenTensor out, lse, lse_parts;
+  bool merges;
   Scale scale;  // its sign is in q
   Schedule schedule;
+  cuda::ScoreChanges changes;
 };
 
 struct ForwardKernel {

@@ -7,9 +7,13 @@ namespace spanattn::sm90 {
 
 // Takes tickets as late as the loaders allow, so that "longest first" holds, and sends failed jobs round again.
 template <class T>
-SPANATTN_DEVICE void schedule_jobs(const Schedule& schedule, JobQueue<T>& jobs) {
+SPANATTN_DEVICE void schedule_jobs(const ForwardParams& params, JobQueue<T>& jobs) {
+  const Schedule& schedule = params.schedule;
+  // Addends and ALiBi move a row's scores too far for an anchor.
+  const bool is_careful =
+      T::kIsGeneral && (params.changes.options.addend_count > 0 || params.changes.options.alibi_slopes.rows > 0);
   const int clusters = static_cast<int>(gridDim.x / T::kBlocks);
-  const int tickets = schedule.order.count_tickets(schedule.plan);
+  const int tickets = count_tickets(schedule);
   int ticket = static_cast<int>(blockIdx.x / T::kBlocks);
   uint32_t retired = 0;
   bool last_had_tiles = false;
@@ -25,7 +29,7 @@ SPANATTN_DEVICE void schedule_jobs(const Schedule& schedule, JobQueue<T>& jobs) 
     if (failed != 0) {
       job = {jobs[retired - 1].item, Job::kCareful, failed};
     } else if (ticket < tickets) {
-      job.item = schedule.order.item(schedule.plan, ticket);
+      job = {schedule.order.item(schedule.plan, ticket), is_careful ? Job::kCareful : Job::kFirstTry};
     } else if (is_draining) {
       job.kind = Job::kStop;
     }
@@ -35,6 +39,12 @@ SPANATTN_DEVICE void schedule_jobs(const Schedule& schedule, JobQueue<T>& jobs) 
   }
 }
 
+SPANATTN_DEVICE void prefetch_rows(const TokenTensor& floats, TilePosition from, int rows) {
+  const float* row = static_cast<const float*>(floats.data) + floats.offset(from.batch, from.row, from.head);
+#pragma unroll 1
+  for (; rows > 0; --rows, row += floats.token_stride) ptx::bulk_prefetch(row, floats.size * sizeof(float));
+}
+
 template <class T>
 SPANATTN_DEVICE void load_queries(const ForwardParams& params, ForwardShared<T>& shared) {
   uint32_t count = 0;
@@ -42,12 +52,11 @@ SPANATTN_DEVICE void load_queries(const ForwardParams& params, ForwardShared<T>&
     if (item.tile_count == 0) return;
     // Rows past the item's end may hold anything: they touch no other row, and are never stored.
     const TilePosition from{item.sequence.batch, item.head, T::block_rows(item).begin};
-    if constexpr (!T::kQInRegisters) {
-      // The buffer is busy until the previous job's last scores, so the consumers will be waiting for this load.
-      for (int panel = 0; panel < shared.q.kPanels; ++panel) ptx::tma_prefetch(params.q_map, from.box(panel));
-    }
+    // The buffer is busy until the previous job's last scores, so the consumers will be waiting for this load.
+    if constexpr (!T::kQInRegisters) shared.q.prefetch(params.q_map, from);
     shared.q_channel.await_room(count++);
     shared.q.template load<1>(params.q_map, from, 0, shared.q_channel.filled[0]);
+    if (params.merges) prefetch_rows(params.out, from, T::block_rows(item).size());
   });
 }
 

@@ -10,7 +10,8 @@ namespace spanattn::sm90 {
 // A configuration as constants that device code can read.
 template <spanattn_dtype kDtype, const ForwardConfig& kConfig>
 struct ForwardTraits {
-  static constexpr Element kElement = kDtype == SPANATTN_BFLOAT16 ? Element::kBfloat16 : Element::kFloat16;
+  static constexpr Element kElement = element_of(kDtype);
+  static constexpr bool kIsGeneral = kConfig.is_general;
   static constexpr int kHeadSize = kConfig.head_size;
   static constexpr int kValueSize = kConfig.value_size;
   static constexpr int kTileKeys = kConfig.tile_keys;
@@ -26,7 +27,10 @@ struct ForwardTraits {
   static constexpr int kThreads = kConfig.threads();
   static constexpr int kConsumerWarps = 4 * kGroups;
   static constexpr int kLoaders = 3;
+  // A job stays until its rows are stored, which is after the next has begun, when the loaders want a third.
+  static constexpr int kJobSlots = 4;
   static_assert(kTileKeys <= plan::kMaxFragmentColumns && kConsumerWarps * kBlocks <= 32);
+  static_assert(!(kIsGeneral && kChainsJobs));
 
   SPANATTN_DEVICE static int block_rank() { return static_cast<int>(blockIdx.x % kBlocks); }
   SPANATTN_DEVICE static Interval block_rows(const plan::WorkItem& item) {

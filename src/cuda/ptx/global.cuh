@@ -1,0 +1,31 @@
+// Atomic accesses to global memory. Those with a condition are predicated, because a fragment has dozens.
+#pragma once
+
+#include "cuda/ptx/basic.cuh"
+
+namespace spanattn::ptx {
+
+SPANATTN_DEVICE int load_relaxed(const int* from) {
+  int value = 0;
+  asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(__cvta_generic_to_global(from)) : "memory");
+  return value;
+}
+
+SPANATTN_DEVICE void store_relaxed(int* to, int value) {
+  asm volatile("st.relaxed.gpu.global.s32 [%0], %1;" ::"l"(__cvta_generic_to_global(to)), "r"(value) : "memory");
+}
+
+SPANATTN_DEVICE void add_if(bool condition, float* sum, float value) {
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; @p red.global.add.f32 [%1], %2; }" ::"r"(int{condition}),
+               "l"(__cvta_generic_to_global(sum)), "f"(value));
+}
+
+// To an aligned pair (sm90).
+SPANATTN_DEVICE void add_or_store(bool adds, float* to, float first, float second) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.s32 p, %0, 0; @p red.global.add.v2.f32 [%1], {%2, %3};"
+      "  @!p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(int{adds}),
+      "l"(__cvta_generic_to_global(to)), "f"(first), "f"(second));
+}
+
+}  // namespace spanattn::ptx
