@@ -27,14 +27,8 @@ constexpr Backend kSm90{.id = SPANATTN_SM90, .name = "sm90", .why_unusable = [](
                         }};
 #endif
 
-constexpr Backend without(Backend backend, unsigned features) {
-  backend.forward.features &= ~features;
-  backend.backward.features &= ~features;
-  return backend;
-}
-
 // In order of preference; the last serves everything.
-constexpr std::array kBackends{kSm90, without(cpu::kCpu, kMerging | kPart), kPortable};
+constexpr std::array kBackends{kSm90, cpu::kCpu, kPortable};
 
 constexpr std::array kFeatureNames{
     std::pair{kBias, "bias"},

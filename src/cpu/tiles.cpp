@@ -31,8 +31,8 @@ class Painter {
 
   [[nodiscard]] Bits of(const plan::BlockMap& map) const {
     Bits bits{};
-    const plan::KeyTiles block_rows{{0, rows_.end}, map.block.queries};
-    const plan::KeyTiles block_columns{{0, columns_.end}, map.block.keys};
+    const plan::KeyTiles block_rows{{-map.first_query, rows_.end}, map.block.queries};
+    const plan::KeyTiles block_columns{{-map.first_key, columns_.end}, map.block.keys};
     const Interval rows = block_rows.touching(rows_);
     const Interval columns = block_columns.touching(columns_);
     for (int i = rows.begin; i < rows.end; ++i) {

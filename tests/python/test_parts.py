@@ -13,6 +13,8 @@ from spanattn._options import Options
 from spanattn.masks._geometry import Extent, Part
 from spanattn.masks._placement import Placement
 
+pytestmark = pytest.mark.each_cpu_level
+
 QUERIES, KEYS, HEADS = 300, 333, 4
 CU_Q, CU_K = [5, 40, 40, 210, 290], [0, 70, 75, 260, 320]
 Q_RANGES, K_RANGES, KINDS = [[0, 200], [90, 300], [20, 140]], [[10, 250], [100, 333], [130, 300]], [1, 2, 3]
@@ -69,45 +71,45 @@ def in_parts(q, k, v, dout, mask, options, cuts):
 
 @pytest.mark.parametrize("cuts", CUTS)
 @pytest.mark.parametrize("name", MASKS)
-def test_parts_merge_to_the_whole(portable, name, cuts):
+def test_parts_merge_to_the_whole(target, name, cuts):
     batch, mask, visible = MASKS[name]
-    q, k, v = portable.inputs(batch, QUERIES, KEYS, HEADS, 2, 64)
+    q, k, v = target.inputs(batch, QUERIES, KEYS, HEADS, 2, 64)
     dout = torch.randn_like(q)
-    results = in_parts(q, k, v, dout, mask, Options(backend=portable.backend, deterministic=cuts == "odd"), CUTS[cuts])
+    results = in_parts(q, k, v, dout, mask, Options(backend=target.backend, deterministic=cuts == "odd"), CUTS[cuts])
     Expected(q, k, v, visible, dout).assert_matches(results)
 
 
 @pytest.mark.parametrize("cuts", CUTS)
 @pytest.mark.parametrize("name", ["none", "packed", "padded"])
-def test_alibi_and_dropout_are_those_of_the_whole(portable, name, cuts):
+def test_alibi_and_dropout_are_those_of_the_whole(target, name, cuts):
     batch, mask, _ = MASKS[name]
-    q, k, v = portable.inputs(batch, QUERIES, KEYS, HEADS, 2, 64)
-    dout, slopes = torch.randn_like(q), portable.tensor([0.02, 0.01, 0.005, 0.03], torch.float32)
-    options = Options(alibi_slopes=slopes, dropout_p=0.3, dropout_seed=portable.tensor([77]), backend="portable")
+    q, k, v = target.inputs(batch, QUERIES, KEYS, HEADS, 2, 64)
+    dout, slopes = torch.randn_like(q), target.tensor([0.02, 0.01, 0.005, 0.03], torch.float32)
+    options = Options(alibi_slopes=slopes, dropout_p=0.3, dropout_seed=target.tensor([77]), backend="portable")
     wide, placement = [t.double() for t in (q, k, v)], None if mask is None else mask._placement(q, k)
     out, lse, _ = _dispatch.forward(*wide, placement, options, need_lse=True)
     saved = _dispatch.Saved(*wide, out, lse, None)
     expected = (out, lse, *_dispatch.backward((dout.double(), None), saved, placement, options, [False, False]))
-    results = in_parts(q, k, v, dout, mask, options._replace(backend=portable.backend), CUTS[cuts])
+    results = in_parts(q, k, v, dout, mask, options._replace(backend=target.backend), CUTS[cuts])
     tolerance = 1e-5 if q.dtype == torch.float32 else 5e-3
     torch.testing.assert_close(tuple(results), expected, rtol=tolerance, atol=tolerance, check_dtype=False)
 
 
-def test_rows_that_see_no_key_keep_their_bits(portable):
-    q, k, v = portable.inputs(None, 200, 50)
-    out, lse = portable.randn(200, 2, 32, dtype=torch.float32), portable.randn(200, 2, dtype=torch.float32)
+def test_rows_that_see_no_key_keep_their_bits(target):
+    q, k, v = target.inputs(None, 200, 50)
+    out, lse = target.randn(200, 2, 32, dtype=torch.float32), target.randn(200, 2, dtype=torch.float32)
     before = out.clone(), lse.clone()
-    _dispatch.merge_forward(q, k, v, masks.causal()._placement(q, k), Options(backend=portable.backend), out, lse)
+    _dispatch.merge_forward(q, k, v, masks.causal()._placement(q, k), Options(backend=target.backend), out, lse)
     assert_identical((out[:150], lse[:150]), [tensor[:150] for tensor in before])
     assert (lse[150:] > before[1][150:]).all()
 
 
-def test_huge_scores_merge_to_a_mean_of_the_values(portable):
-    q, k, v = portable.inputs(None, 4, 1, size=64)
+def test_huge_scores_merge_to_a_mean_of_the_values(target):
+    q, k, v = target.inputs(None, 4, 1, size=64)
     q, k = torch.full_like(q, 2048), torch.full_like(k, 2048)
     out, lse = torch.empty_like(q, dtype=torch.float32), torch.full_like(q[..., 0], -math.inf, dtype=torch.float32)
     for _ in range(2):
-        _dispatch.merge_forward(q, k, v, None, Options(backend=portable.backend), out, lse)
+        _dispatch.merge_forward(q, k, v, None, Options(backend=target.backend), out, lse)
     torch.testing.assert_close(out, v.float().expand_as(out), rtol=2e-3, atol=0)
 
 

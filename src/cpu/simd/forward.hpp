@@ -83,6 +83,7 @@ class Forward final : public ForwardKernel {
   void finish() override {
     rows_.for_each([&](int panel, int v, const Lanes& lanes) {
       Softmax& softmax = softmax_[panel][v];
+      if (problem_.merges) return merge_into_results(lanes, v, softmax, sums_[panel]);
       const Ints is_keyless = softmax.total == 0;
       const Floats decay = add_sinks(lanes, softmax);
       const Floats factors = is_keyless ? Floats{} : decay / softmax.total;
@@ -144,6 +145,27 @@ class Forward final : public ForwardKernel {
     }
     softmax.total += total;
     return decay;
+  }
+
+  // The result that out and lse hold joins the softmax as one more key.
+  void merge_into_results(const Lanes& lanes, int v, Softmax& softmax, const HeadPanel& sums) const {
+    const Ints is_keyless = softmax.total == 0;
+    const auto outs = [&](int lane) { return is_keyless[lane] != 0 ? Line{} : lanes.lines_of(problem_.out)(lane); };
+    Floats earlier{};
+    for (int lane = 0; lane < lanes.count; ++lane) earlier[lane] = lanes.lines_of(problem_.lse)(lane).read(0)[0];
+    const Floats decay = softmax.raise_peak(earlier);
+    const Floats weight = exp(earlier - softmax.reference());
+    softmax.total += weight;
+    for (int lane = 0; lane < lanes.count; ++lane) {
+      if (is_keyless[lane] != 0) continue;
+      const Line out = outs(lane);
+      const float share = weight[lane] / softmax.total[lane];
+      for (int first = 0; first < out.size; first += kLanes) {
+        out.write(first, earlier[lane] == -kInfinity ? Floats{} : out.read(first) * share, false);
+      }
+      lanes.lines_of(problem_.lse)(lane).write(0, Floats{softmax.reference()[lane] + logf(softmax.total[lane])}, false);
+    }
+    sums.unpack(v, problem_.v.size, decay / softmax.total, true, outs);
   }
 
   Floats add_sinks(const Lanes& lanes, Softmax& softmax) const {

@@ -85,7 +85,7 @@ class Cells {
     const plan::Sequence& sequence = rows_.sequence;
     Floats slopes{};
     for (int lane = 0; lane < kLanes; ++lane) slopes[lane] = options_.alibi_slopes.at(sequence.index, heads_[lane]);
-    const Ints distances = (lanes_.tokens - sequence.queries.end) - (first_ - sequence.keys.end);
+    const Ints distances = (lanes_.tokens - sequence.whole_queries.end) - (first_ - sequence.whole_keys.end);
     for (int n = 0; n < count_; ++n) cells.at[n][v_] -= slopes * magnitude(convert<Floats>(distances - n));
   }
 
@@ -111,7 +111,7 @@ class Cells {
     const auto seed = static_cast<uint64_t>(*options_.dropout.seed);
     const int sequence = rows_.sequence.index;
     int counters[5][kLanes];
-    const Ints parts[5] = {heads_, queries >> 4, queries & 7, keys >> 4, (keys & 7) >> 1};
+    const Ints parts[5] = {heads_ + options_.dropout.first_head, queries >> 4, queries & 7, keys >> 4, (keys & 7) >> 1};
     std::memcpy(counters, parts, sizeof(counters));
     uint32_t words[4][kLanes];
 #pragma omp simd
@@ -129,8 +129,8 @@ class Cells {
   // A draw serves four keys of a lane's query, or two queries of a lane's key.
   template <bool kLanesAreKeys>
   void draw(CellPanel& factors) const {
-    const Ints places = lanes_.tokens - rows_.sequence.queries.begin;
-    const int first = first_ - rows_.sequence.keys.begin;
+    const Ints places = lanes_.tokens - rows_.sequence.whole_queries.begin;
+    const int first = first_ - rows_.sequence.whole_keys.begin;
     const auto threshold = static_cast<int>(options_.dropout.threshold);
     const Floats factor = broadcast(options_.dropout.factor);
     const auto set = [&](int place, Words bits) {
