@@ -43,8 +43,11 @@ add_library(spanattn_objects OBJECT
   src/api/dispatch.cpp
   src/api/expression.cpp
   src/api/mask.cpp
+  src/api/merge.cpp
   src/api/options.cpp
   src/api/views.cpp
+  src/core/merge.cpp
+  src/plan/balance.cpp
   src/plan/geometry.cpp
   src/plan/host_planner.cpp
   src/plan/neighborhood.cpp
@@ -57,6 +60,7 @@ set_source_files_properties(src/plan/neighborhood.cpp PROPERTIES COMPILE_OPTIONS
 include(cmake/Cpu.cmake)
 if(CUDAToolkit_FOUND)
   include(cmake/Kernels.cmake)
+  target_sources(spanattn_objects PRIVATE src/cuda/merge.cu)
 endif()
 
 add_library(spanattn SHARED)

@@ -184,6 +184,20 @@ typedef struct spanattn_call {
   int32_t spare_processors; /* multiprocessors of a GPU to leave to other streams; one cluster of blocks always runs */
 } spanattn_call;
 
+#define SPANATTN_MOST_MERGED 40
+
+/* Results over disjoint keys, and where their merged result goes, which must overlap none of them. */
+typedef struct spanattn_merging {
+  uint32_t size;
+  int32_t count;               /* from 1 to SPANATTN_MOST_MERGED */
+  const spanattn_tensor* outs; /* [(batch), queries, heads, value size] each, of one dtype */
+  const spanattn_tensor* lses; /* [(batch), queries, heads] each, float32; where one is -inf its out is not read */
+  spanattn_tensor out;         /* bfloat16, float16 or float32, as are the outs */
+  spanattn_tensor lse;
+  void* stream;
+  int64_t threads;
+} spanattn_merging;
+
 typedef struct spanattn_dispatch {
   uint32_t size;
   int32_t backend; /* spanattn_backend, never AUTO */
@@ -235,6 +249,9 @@ SPANATTN_API spanattn_status spanattn_forward(const spanattn_call* call);
 /* Writes every element of the gradients, on call->stream. */
 SPANATTN_API spanattn_status spanattn_backward(const spanattn_call* call);
 
+/* Writes every element of out and lse, on merging->stream. A row without keys in any result gets 0 and -inf. */
+SPANATTN_API spanattn_status spanattn_merge(const spanattn_merging* merging);
+
 /* Validates a mask's shapes, and the values of those of its tensors that lie on the host. */
 SPANATTN_API spanattn_status spanattn_check_mask(const spanattn_mask* mask, spanattn_extent extent);
 
@@ -242,6 +259,17 @@ SPANATTN_API spanattn_status spanattn_check_mask(const spanattn_mask* mask, span
 SPANATTN_API spanattn_status spanattn_count_tiles(const spanattn_mask* mask, spanattn_extent extent,
                                                   int32_t tile_queries, int32_t tile_keys,
                                                   spanattn_tile_counts* counts);
+
+/* Plans a mask whose tensors lie on the host, or a part of it. For each `unit` queries it writes their visible cells,
+ * over all batch rows and heads, and for each `unit` keys whether any query sees one. Both are exact for sequences and
+ * for bands that apply to the whole mask; other terms are taken to show all of each tile that they touch. */
+SPANATTN_API spanattn_status spanattn_count_cells(const spanattn_mask* mask, spanattn_extent extent,
+                                                  const spanattn_part* part, int32_t unit, double* query_cells,
+                                                  uint8_t* seen_keys);
+
+/* Writes the rank that owns each of `count` units. Ranks get equally many, to within one, and nearly equal costs, in
+ * at most 2 * ranks - 1 stretches. */
+SPANATTN_API spanattn_status spanattn_deal(const double* costs, int32_t count, int32_t ranks, int32_t* owners);
 
 #define SPANATTN_NEIGHBORHOOD_BLOCK 128
 

@@ -114,6 +114,14 @@ inline void make_plan(const spanattn_call& call) { check(spanattn_plan(&call)); 
 inline void forward(const spanattn_call& call) { check(spanattn_forward(&call)); }
 inline void backward(const spanattn_call& call) { check(spanattn_backward(&call)); }
 
+inline void merge(std::span<const spanattn_tensor> outs, std::span<const spanattn_tensor> lses,
+                  const spanattn_tensor& out, const spanattn_tensor& lse, void* stream = nullptr) {
+  if (outs.size() != lses.size()) throw Error(SPANATTN_BAD_VALUE, "outs and lses must be equally many");
+  const spanattn_merging merging{
+      sizeof(merging), static_cast<int32_t>(outs.size()), outs.data(), lses.data(), out, lse, stream, 0};
+  check(spanattn_merge(&merging));
+}
+
 inline spanattn_tile_counts count_tiles(const spanattn_mask& mask, spanattn_extent extent, int32_t tile_queries = 128,
                                         int32_t tile_keys = 128) {
   spanattn_tile_counts counts{};

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from ctypes import pointer, sizeof
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -79,7 +80,7 @@ def forward(
     return Results(out, lse, parts)
 
 
-def merge_forward(
+def forward_into(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -88,20 +89,24 @@ def merge_forward(
     out: Tensor,
     lse: Tensor,
     spare_processors: int = 0,
+    merges: bool = False,
 ) -> None:
-    """Merges the call's result into `out` and `lse`, as `spanattn_call.merges` says."""
+    """Writes the call's result to `out` and `lse`, or merges it into them as `spanattn_call.merges` says."""
     call = _describe(q, k, v, placement, options)
     set_view(call, "out", out)
     set_view(call, "lse", lse)
-    call.merges, call.spare_processors = 1, spare_processors
+    call.merges, call.spare_processors = merges, spare_processors
     dispatch = _choose(call)
-    if _goes_to_portable(dispatch):
-        if q.dim() == 3:
-            q, k, v, out, lse = (t[None] for t in (q, k, v, out, lse))
-        with torch.no_grad(), torch._C._DisableAutocast():
-            portable.merge_forward(q, k, v, placement.geometry if placement else Geometry(), options, out, lse)
-    else:
-        _run(library.spanattn_forward, q, call, dispatch, placement)
+    if not _goes_to_portable(dispatch):
+        return _run(library.spanattn_forward, q, call, dispatch, placement)
+    if q.dim() == 3:
+        q, k, v, out, lse = (t[None] for t in (q, k, v, out, lse))
+    with torch.no_grad(), torch._C._DisableAutocast():
+        run = portable.merge_forward if merges else portable.forward_into
+        run(q, k, v, placement.geometry if placement else Geometry(), options, out, lse)
+
+
+merge_forward = partial(forward_into, merges=True)
 
 
 def backward(

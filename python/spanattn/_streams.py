@@ -1,6 +1,6 @@
 """Moving tensors between the host and a GPU's streams without waiting."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -52,3 +52,32 @@ class Handoff:
             stream.wait_event(self._written[1])
             for tensor in self.tensors:
                 tensor.record_stream(stream)
+
+
+def visit_on_device(groups: Sequence[Sequence[Tensor]], device: torch.device, visit: Callable[..., None]) -> None:
+    """Calls `visit(n, *group n on the device)`. A group on the host is copied while the one before it is visited."""
+    if all(tensor.device == device for group in groups for tensor in group):
+        for n, group in enumerate(groups):
+            visit(n, *group)
+        return
+    computing, copying = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+
+    def fetch(source: Tensor) -> Tensor:
+        if source.device == device:
+            return source
+        # The memory belongs to the computing stream, which may only now be done with its last contents.
+        copy = torch.empty(source.shape, dtype=source.dtype, device=device)
+        copying.wait_stream(computing)
+        with torch.cuda.stream(copying):
+            # Of a slice of tokens only each batch row is contiguous, and torch would gather it in unpinned memory.
+            by_rows = source.dim() == 4 and not source.is_contiguous()
+            for target, row in zip(copy, source, strict=True) if by_rows else [(copy, source)]:
+                target.copy_(row, non_blocking=True)
+        return copy
+
+    arriving = [*map(fetch, groups[0])]
+    for n in range(len(groups)):
+        computing.wait_stream(copying)
+        arrived = arriving
+        arriving = [*map(fetch, groups[n + 1])] if n + 1 < len(groups) else []
+        visit(n, *arrived)

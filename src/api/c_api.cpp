@@ -8,8 +8,10 @@
 
 #include "api/dispatch.hpp"
 #include "api/mask.hpp"
+#include "api/merge.hpp"
 #include "api/views.hpp"
 #include "cpu/levels.hpp"
+#include "plan/balance.hpp"
 #include "plan/host_planner.hpp"
 #include "plan/neighborhood.hpp"
 
@@ -101,6 +103,26 @@ spanattn_tile_counts count_tiles(const spanattn_mask* mask, spanattn_extent exte
   return {visited.full, visited.partial, std::max<int64_t>(0, grid - visited.full - visited.partial)};
 }
 
+void count_cells(const CheckedMask& mask, int unit, double* query_cells, uint8_t* seen_keys) {
+  if (unit < 1) bad_value("unit is ", unit, "; it must be at least 1");
+  if (query_cells == nullptr || seen_keys == nullptr) bad_value("query_cells or seen_keys is null");
+  mask.need_device({SPANATTN_HOST, 0});
+  const auto units = [&](int64_t tokens) { return ceil_div<size_t>(tokens, unit); };
+  plan::count_cells(mask.geometry(), unit, {query_cells, units(mask.extent().queries)},
+                    {seen_keys, units(mask.extent().keys)});
+}
+
+void deal(const double* costs, int count, int ranks, int32_t* owners) {
+  if (count < 0) bad_value("count is ", count, "; it must not be negative");
+  if (ranks < 1) bad_value("ranks is ", ranks, "; it must be at least 1");
+  if (costs == nullptr || owners == nullptr) bad_value("costs or owners is null");
+  const std::span units(costs, count);
+  if (!std::ranges::all_of(units, [](double cost) { return std::isfinite(cost) && cost >= 0; })) {
+    bad_value("costs must be finite and not negative");
+  }
+  plan::deal(units, ranks, {owners, units.size()});
+}
+
 void neighborhood(plan::Video video, const double* coefficient, int64_t count, double min_width, uint8_t* keep) {
   if (video.frames < 1) bad_value("num_frames is ", video.frames, "; it must be at least 1");
   if (video.tokens < video.frames || video.tokens > plan::kMaxTokens) {
@@ -163,6 +185,10 @@ spanattn_status spanattn_backward(const spanattn_call* call) {
   return api::guarded([&] { api::run(call, true); });
 }
 
+spanattn_status spanattn_merge(const spanattn_merging* merging) {
+  return api::guarded([&] { api::merge(merging); });
+}
+
 spanattn_status spanattn_check_mask(const spanattn_mask* mask, spanattn_extent extent) {
   return api::guarded([&] { api::CheckedMask(mask, extent).check_values(); });
 }
@@ -173,6 +199,15 @@ spanattn_status spanattn_count_tiles(const spanattn_mask* mask, spanattn_extent 
     if (counts == nullptr) spanattn::bad_value("counts is null");
     *counts = api::count_tiles(mask, extent, {tile_queries, tile_keys});
   });
+}
+
+spanattn_status spanattn_count_cells(const spanattn_mask* mask, spanattn_extent extent, const spanattn_part* part,
+                                     int32_t unit, double* query_cells, uint8_t* seen_keys) {
+  return api::guarded([&] { api::count_cells({mask, extent, part}, unit, query_cells, seen_keys); });
+}
+
+spanattn_status spanattn_deal(const double* costs, int32_t count, int32_t ranks, int32_t* owners) {
+  return api::guarded([&] { api::deal(costs, count, ranks, owners); });
 }
 
 spanattn_status spanattn_neighborhood(int64_t tokens, int64_t frames, const double* coefficient,

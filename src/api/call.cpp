@@ -10,21 +10,8 @@
 namespace spanattn::api {
 namespace {
 
-// A batch of one may lack its axis, and `lse` lacks the last.
-TokenTensor token_tensor(const spanattn_tensor& tensor, bool has_batch) {
-  std::array<int, 4> shape{1, 1, 1, 1};
-  std::array<int64_t, 4> strides{};
-  for (int axis = 0; axis < tensor.rank; ++axis) {
-    shape[axis + (has_batch ? 0 : 1)] = static_cast<int>(tensor.shape[axis]);
-    strides[axis + (has_batch ? 0 : 1)] = tensor.strides[axis];
-  }
-  return {tensor.data, tensor.dtype, shape[0],   shape[1],   shape[2],
-          shape[3],    strides[0],   strides[1], strides[2], strides[3]};
-}
-
 TokenTensor check_input(Argument input, const spanattn_tensor& q) {
-  input.need_rank(3, 4, "[batch, tokens, heads, head size] or [tokens, heads, head size]");
-  input.need_floating();
+  input.need_tokens();
   if (input.tensor.dtype != q.dtype) {
     bad_type(input.name, " is ", dtype_name(input.tensor.dtype), " but q is ", dtype_name(q.dtype),
              "; q, k and v must have one dtype");
@@ -32,10 +19,6 @@ TokenTensor check_input(Argument input, const spanattn_tensor& q) {
   if (input.tensor.rank != q.rank || (q.rank == 4 && input.tensor.shape[0] != q.shape[0])) {
     bad_value(input.name, " has shape ", input.shape(), " but q has ", shape_text(shape_of(q)),
               "; they must have the same batch, or neither have one");
-  }
-  if (std::ranges::max(shape_of(input.tensor)) > INT32_MAX ||
-      (q.rank == 4 && input.tensor.shape[0] * input.tensor.shape[1] > plan::kMaxTokens)) {
-    bad_value(input.name, " has shape ", input.shape(), "; each size, and its tokens in all, must be under 2^31");
   }
   input.need_device(q.device);
   input.need_data();
@@ -62,11 +45,7 @@ TokenTensor check_shaped(Argument argument, int dtype, std::span<const int64_t> 
   argument.need_dtype({dtype});
   argument.need_device(q.device);
   argument.need_data();
-  for (int axis = 0; axis < argument.tensor.rank && access == Access::kWrite; ++axis) {
-    if (argument.tensor.strides[axis] == 0 && shape[axis] > 1 && std::ranges::min(shape) > 0) {
-      bad_value(argument.name, " has a stride of 0; each of its elements needs memory of its own");
-    }
-  }
+  if (access == Access::kWrite) argument.need_own_elements();
   return token_tensor(argument.tensor, q.rank == 4);
 }
 

@@ -41,6 +41,17 @@ CellTensor cell_tensor(const spanattn_tensor& tensor) {
   return {tensor.data, tensor.dtype, stride(4), stride(3), stride(2), stride(1)};
 }
 
+TokenTensor token_tensor(const spanattn_tensor& tensor, bool has_batch) {
+  std::array<int, 4> shape{1, 1, 1, 1};
+  std::array<int64_t, 4> strides{};
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    shape[axis + (has_batch ? 0 : 1)] = static_cast<int>(tensor.shape[axis]);
+    strides[axis + (has_batch ? 0 : 1)] = tensor.strides[axis];
+  }
+  return {tensor.data, tensor.dtype, shape[0],   shape[1],   shape[2],
+          shape[3],    strides[0],   strides[1], strides[2], strides[3]};
+}
+
 void Argument::need_rank(int lowest, int highest, const char* layout) const {
   if (!is_given(tensor)) bad_value(name, " is absent; it must be ", layout);
   if (tensor.rank < lowest || tensor.rank > highest) {
@@ -86,6 +97,23 @@ void Argument::need_device(spanattn_device device) const {
 void Argument::need_data() const {
   if (tensor.data == nullptr && !is_empty() && tensor.device.type != SPANATTN_OTHER_DEVICE) {
     bad_value(name, " has shape ", shape(), " but its data is null");
+  }
+}
+
+void Argument::need_tokens() const {
+  need_rank(3, 4, "[batch, tokens, heads, head size] or [tokens, heads, head size]");
+  need_floating();
+  if (std::ranges::max(shape_of(tensor)) > INT32_MAX ||
+      (tensor.rank == 4 && tensor.shape[0] * tensor.shape[1] > plan::kMaxTokens)) {
+    bad_value(name, " has shape ", shape(), "; each size, and its tokens in all, must be under 2^31");
+  }
+}
+
+void Argument::need_own_elements() const {
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.strides[axis] == 0 && tensor.shape[axis] > 1 && !is_empty()) {
+      bad_value(name, " has a stride of 0; each of its elements needs memory of its own");
+    }
   }
 }
 

@@ -11,6 +11,7 @@
 #include <string>
 
 #include "core/error.hpp"
+#include "core/problem.hpp"
 #include "plan/numbers.hpp"
 
 namespace spanattn::api {
@@ -49,6 +50,8 @@ std::string shape_text(std::span<const int64_t> shape);
 std::span<const int64_t> shape_of(const spanattn_tensor& tensor);
 // Its axes are the last of [batch, heads, queries, keys].
 CellTensor cell_tensor(const spanattn_tensor& tensor);
+// A batch of one may lack its axis, and `lse` lacks the last.
+TokenTensor token_tensor(const spanattn_tensor& tensor, bool has_batch);
 
 // A tensor with the name by which its caller knows it. Each check throws a message that starts with that name.
 struct Argument {
@@ -63,6 +66,10 @@ struct Argument {
   void need_broadcast_to_scores(spanattn_extent extent) const;
   void need_device(spanattn_device device) const;
   void need_data() const;
+  // Floating, [(batch), tokens, heads, size], and within the limits.
+  void need_tokens() const;
+  // For a tensor that is written.
+  void need_own_elements() const;
 
   [[nodiscard]] bool is_empty() const { return std::ranges::count(shape_of(tensor), 0) > 0; }
   [[nodiscard]] int64_t from_end(int axis) const { return tensor.shape[tensor.rank - axis]; }

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "plan/work.hpp"
-
 namespace spanattn::plan {
 namespace {
 
@@ -49,19 +47,22 @@ void plan_on_host(const Geometry& geometry, const Plan& plan) {
   for (int64_t row = 0; row < rows; ++row) order_row(plan, row);
 }
 
-TileCounts count_tiles(const Geometry& geometry, TileShape tile) {
+void for_each_item(const Geometry& geometry, TileShape tile, const std::function<void(const WorkItem&, int)>& visit) {
   std::vector<Span> memory(ceil_div(Plan(geometry, tile, nullptr).bytes, sizeof(Span)));  // Span is the most aligned
   const Plan plan(geometry, tile, memory.data());
   plan_on_host(geometry, plan);
 
   const WorkOrder order{.band = geometry.band, .heads = std::max(plan.pattern_heads, 1)};
   const int heads_alike = geometry.heads / order.heads;
+  for (int ticket = 0; ticket < order.count_tickets(plan); ++ticket) visit(order.item(plan, ticket), heads_alike);
+}
+
+TileCounts count_tiles(const Geometry& geometry, TileShape tile) {
   TileCounts counts;
-  for (int ticket = 0; ticket < order.count_tickets(plan); ++ticket) {
-    const WorkItem item = order.item(plan, ticket);
+  for_each_item(geometry, tile, [&](const WorkItem& item, int heads_alike) {
     for_each_tile(item, item.region.queries, tile.keys,
                   [&](const TileVisit& visit) { (visit.tests == 0 ? counts.full : counts.partial) += heads_alike; });
-  }
+  });
   return counts;
 }
 

@@ -1,4 +1,4 @@
-// Reading the caller's numbers, of any floating dtype, on host and device.
+// Reading and writing the caller's numbers, of any floating dtype, on host and device.
 #pragma once
 
 #include <spanattn/spanattn.h>
@@ -9,6 +9,7 @@
 #include "plan/host_device.hpp"
 
 #ifdef __CUDACC__
+#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #endif
 
@@ -42,6 +43,37 @@ struct Float16 {
 #endif
   }
 };
+
+// To the nearest, and ties to even.
+template <class Number>
+SPANATTN_HD Number rounded(float value) {
+  return value;
+}
+
+template <>
+SPANATTN_HD Bfloat16 rounded(float value) {
+#ifdef __CUDA_ARCH__
+  return {__bfloat16_as_ushort(__float2bfloat16_rn(value))};
+#else
+  const auto bits = std::bit_cast<uint32_t>(value);
+  return {static_cast<uint16_t>(std::isnan(value) ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)};
+#endif
+}
+
+template <>
+SPANATTN_HD Float16 rounded(float value) {
+#ifdef __CUDA_ARCH__
+  return {__half_as_ushort(__float2half_rn(value))};
+#else
+  const float magnitude = std::abs(value);
+  const auto wide = std::bit_cast<uint32_t>(magnitude);
+  uint32_t bits = (wide - ((127U - 15) << 23) + 0xFFF + (wide >> 13 & 1)) >> 13;
+  if (magnitude < 0x1p-14F) bits = static_cast<uint32_t>(std::nearbyint(magnitude * 0x1p24F));
+  if (magnitude >= 0x1p16F) bits = 0x7C00;
+  if (std::isnan(value)) bits = 0x7FFF;
+  return {static_cast<uint16_t>((std::signbit(value) ? 0x8000 : 0) | bits)};
+#endif
+}
 
 // Calls `visit` with `data` as a pointer to its floating dtype.
 template <class Visit>

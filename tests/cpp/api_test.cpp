@@ -62,6 +62,48 @@ TEST_F(Call, ThatOnlyPythonCanRunWritesNothing) {
   EXPECT_THAT(memory, ::testing::Each(7));
 }
 
+TEST_F(Call, ThatMergesNeedsLseAndTakesNoParts) {
+  valid.merges = 1;
+  valid.out = floats({2, 5, 4, 3});
+  expect_refusal(SPANATTN_BAD_VALUE, "lse is absent");
+  valid.lse = floats({2, 5, 4});
+  EXPECT_EQ(prepare(valid).backend, SPANATTN_CPU);
+  valid.lse_parts = floats({2, 5, 4, 2});
+  expect_refusal(SPANATTN_BAD_VALUE, "a merged lse has no parts");
+}
+
+TEST_F(Call, ThatIsAPartMustLieInsideTheWhole) {
+  spanattn_part part{.size = sizeof(part), .first_key = 3, .total_queries = 5, .total_keys = 10, .total_heads = 4};
+  valid.part = &part;
+  EXPECT_EQ(prepare(valid).backend, SPANATTN_CPU);
+  for (const int64_t first : {int64_t{-1}, int64_t{4}, INT64_MAX}) {
+    part.first_key = first;
+    expect_refusal(SPANATTN_BAD_VALUE, "part.first_key is");
+  }
+}
+
+TEST(Merge, WeighsResultsByTheirSumsAndRefusesBeforeItWrites) {
+  std::array values{1.0F, 5.0F, 9.0F};
+  std::array sums{std::log(3.0F), 0.0F, 9.0F};
+  const auto out_at = [&](int n) { return tensor(&values.at(n), SPANATTN_FLOAT32, {1, 1, 1}); };
+  const auto lse_at = [&](int n) { return tensor(&sums.at(n), SPANATTN_FLOAT32, {1, 1}); };
+  const std::array outs{out_at(0), out_at(1)};
+  const std::array lses{lse_at(0), lse_at(1)};
+  EXPECT_THAT([&] { merge(outs, lses, out_at(2), out_at(2)); }, fails_with(SPANATTN_BAD_VALUE, "lse has 3 dimensions"));
+  EXPECT_EQ(values[2], 9);
+  merge(outs, lses, out_at(2), lse_at(2));
+  EXPECT_FLOAT_EQ(values[2], 2);
+  EXPECT_FLOAT_EQ(sums[2], std::log(4.0F));
+}
+
+TEST(Deal, RefusesCostsThatCannotBeShared) {
+  const std::array<double, 2> costs{1, NAN};
+  std::array<int32_t, 2> owners{};
+  EXPECT_EQ(spanattn_deal(costs.data(), 2, 2, owners.data()), SPANATTN_BAD_VALUE);
+  EXPECT_EQ(spanattn_deal(costs.data(), 1, 0, owners.data()), SPANATTN_BAD_VALUE);
+  EXPECT_EQ(spanattn_deal(costs.data(), 1, 3, owners.data()), SPANATTN_OK);
+}
+
 TEST_F(Call, ForcingAnUnusableBackendFails) {
   valid.backend = SPANATTN_SM90;
   expect_refusal(SPANATTN_UNSUPPORTED, "sm90 cannot run on cpu");

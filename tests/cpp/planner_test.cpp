@@ -2,9 +2,11 @@
 #include <gtest/gtest.h>
 
 #include <functional>
+#include <numeric>
 #include <vector>
 
 #include "api/mask.hpp"
+#include "plan/balance.hpp"
 #include "plan/cells.hpp"
 #include "plan/host_planner.hpp"
 #include "random_mask.hpp"
@@ -286,6 +288,57 @@ TEST(Planner, OrdersMoreSequencesAndRowsThanOneWindow) {
   expect_exact(geometry, HostPlan(geometry, {16, 8}).get(), [&](int, int, int i, int j) {
     return j <= i && i - j <= 3 && std::ranges::upper_bound(offsets, i) == std::ranges::upper_bound(offsets, j);
   });
+}
+
+TEST(Balance, CountsEveryVisibleCellAndWithoutAPatternNoOther) {
+  for (int seed = 0; seed < 300; ++seed) {
+    SCOPED_TRACE(seed);
+    const RandomMask mask(seed, {.leaves = seed % 5 / 2, .layout = static_cast<Layout>(seed % 3)});
+    const spanattn_extent extent = mask.extent();
+    const int unit = std::array{1, 16, 50, 128}[seed % 4];
+    std::vector<double> cells(ceil_div<size_t>(extent.queries, unit));
+    std::vector<uint8_t> seen(ceil_div<size_t>(extent.keys, unit));
+    for (int plane = 0; plane < extent.batch * extent.heads; ++plane) {
+      for (int cell = 0; cell < extent.queries * extent.keys; ++cell) {
+        const int64_t i = cell / extent.keys;
+        const int64_t j = cell % extent.keys;
+        if (!mask.sees(static_cast<int>(plane / extent.heads), static_cast<int>(plane % extent.heads), i, j)) continue;
+        ++cells[i / unit];
+        seen[j / unit] = 1;
+      }
+    }
+    std::vector<double> counted(cells.size(), -1);
+    std::vector<uint8_t> flagged(seen.size(), 9);
+    check(spanattn_count_cells(mask.mask(), extent, nullptr, unit, counted.data(), flagged.data()));
+    EXPECT_TRUE(std::ranges::equal(counted, cells, std::greater_equal{}));
+    EXPECT_TRUE(std::ranges::equal(flagged, seen, std::greater_equal{}));
+    if (!geometry_of(mask).pattern.empty()) continue;
+    EXPECT_EQ(counted, cells);
+    EXPECT_EQ(flagged, seen);
+  }
+}
+
+TEST(Balance, DealsEqualCountsAndCostsInFewStretches) {
+  for (int seed = 0; seed < 200; ++seed) {
+    SCOPED_TRACE(seed);
+    const int ranks = 1 + seed % 40;
+    std::vector<double> costs(64 * ranks + seed % 7);
+    const int period = 50 + 37 * seed;
+    for (int unit = 0; unit < std::ssize(costs); ++unit) costs[unit] = unit % period;
+    std::vector<int32_t> owners(costs.size());
+    plan::deal(costs, ranks, owners);
+    std::vector<double> work(ranks);
+    std::vector<int> counts(ranks);
+    int stretches = 0;
+    for (size_t unit = 0; unit < costs.size(); ++unit) {
+      work.at(owners[unit]) += costs[unit];
+      ++counts[owners[unit]];
+      stretches += unit == 0 || owners[unit] != owners[unit - 1] ? 1 : 0;
+    }
+    EXPECT_LE(std::ranges::max(work), 1.05 * std::reduce(work.begin(), work.end()) / ranks);
+    EXPECT_LE(std::ranges::max(counts) - std::ranges::min(counts), 1);
+    EXPECT_LT(stretches, 2 * ranks);
+  }
 }
 
 }  // namespace

@@ -19,6 +19,7 @@ STRUCTS = {
     "gradients": abi.Gradients,
     "part": abi.Part,
     "call": abi.Call,
+    "merging": abi.Merging,
     "dispatch": abi.Dispatch,
     "extent": abi.Extent,
     "tile_counts": abi.TileCounts,
@@ -47,7 +48,7 @@ def test_constants_have_the_headers_values():
     dtypes = ("bfloat16", "float16", "float32", "float64", "int32", "int64", "bool")
     constants = {
         **{name: views.dtype_code(name, getattr(torch, name)) for name in dtypes},
-        **{name: getattr(abi, name) for name in ("HOST", "CUDA", "OTHER_DEVICE")},
+        **{name: getattr(abi, name) for name in ("HOST", "CUDA", "OTHER_DEVICE", "UNSUPPORTED")},
         **{name: getattr(_terms, name) for name in ("BAND", "SPANS", "BLOCKS", "DENSE", "AND", "OR")},
         **{name: getattr(_terms, name) for name in ("BOTTOM_RIGHT", "TOP_LEFT")},
         **abi.BACKEND_IDS,

@@ -3,6 +3,7 @@
 from ctypes import POINTER, Structure, c_char, c_double, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 
 HOST, CUDA, OTHER_DEVICE = range(3)
+UNSUPPORTED = 3
 BACKEND_IDS = {"sm90": 1, "cpu": 3, "portable": 2}
 
 
@@ -77,6 +78,19 @@ class Call(Structure):
         ("part", POINTER(Part)),
         ("merges", c_int32),
         ("spare_processors", c_int32),
+    )
+
+
+class Merging(Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("count", c_int32),
+        ("outs", POINTER(View)),
+        ("lses", POINTER(View)),
+        ("out", View),
+        ("lse", View),
+        ("stream", c_void_p),
+        ("threads", c_int64),
     )
 
 

@@ -16,8 +16,11 @@ library.spanattn_prepare.argtypes = (POINTER(abi.Call), POINTER(abi.Dispatch))
 library.spanattn_plan.argtypes = (POINTER(abi.Call),)
 library.spanattn_forward.argtypes = (POINTER(abi.Call),)
 library.spanattn_backward.argtypes = (POINTER(abi.Call),)
+library.spanattn_merge.argtypes = (POINTER(abi.Merging),)
 library.spanattn_check_mask.argtypes = (POINTER(abi.Mask), abi.Extent)
 library.spanattn_count_tiles.argtypes = (POINTER(abi.Mask), abi.Extent, c_int32, c_int32, POINTER(abi.TileCounts))
+library.spanattn_count_cells.argtypes = (POINTER(abi.Mask), abi.Extent, POINTER(abi.Part), c_int32, c_void_p, c_void_p)
+library.spanattn_deal.argtypes = (POINTER(c_double), c_int32, c_int32, POINTER(c_int32))
 library.spanattn_neighborhood.argtypes = (c_int64, c_int64, POINTER(c_double), c_int64, c_double, c_void_p)
 
 _EXCEPTIONS = {1: ValueError, 2: TypeError, 3: ValueError, 4: RuntimeError}

@@ -73,6 +73,10 @@ class Mask:
         return any(term.kind not in LAYOUTS for term in self._terms)
 
     def _resolve(self, q_len: int, k_len: int, device: torch.device) -> tuple[Geometry, Extent]:
+        extent = self._extent(q_len, k_len)
+        return Geometry.of(place(self._terms, extent, device)), extent
+
+    def _extent(self, q_len: int, k_len: int) -> Extent:
         """The mask without a call: its own tensors say how many batch rows and heads there are."""
         leading = [(1, 1)]
         for term in self._terms:
@@ -82,5 +86,4 @@ class Mask:
                 elif tensor is not None and term.kind in (BLOCKS, DENSE):
                     leading.append((1, 1, 1, 1, *tensor.shape)[-4:-2])  # type: ignore[arg-type]
         batch, heads = (next((size for size in sizes if size != 1), 1) for sizes in zip(*leading, strict=True))
-        extent = Extent(batch, q_len, k_len, heads)
-        return Geometry.of(place(self._terms, extent, device)), extent
+        return Extent(batch, q_len, k_len, heads)

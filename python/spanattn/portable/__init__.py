@@ -6,6 +6,7 @@ q, k and v as `[batch, tokens, heads, size]`.
 """
 
 from spanattn.portable._backward import Gradients, backward
-from spanattn.portable._forward import forward, merge_forward
+from spanattn.portable._forward import forward, forward_into, merge_forward
+from spanattn.portable._merge import merge, merge_backward
 
-__all__ = ["Gradients", "backward", "forward", "merge_forward"]
+__all__ = ["Gradients", "backward", "forward", "forward_into", "merge", "merge_backward", "merge_forward"]

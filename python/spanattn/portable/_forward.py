@@ -21,13 +21,21 @@ def forward(
     """Contiguous `out` and `lse`; the second may be None unless it is needed."""
     if not need_lse and (fused := fused_forward(q, k, v, geometry, options)) is not None:
         return fused, None
+    out = q.new_empty((*q.shape[:3], v.shape[3]), dtype=options.out_dtype or q.dtype)
+    lse = q.new_empty(q.shape[:3], dtype=lse_dtype(q.dtype))
+    forward_into(q, k, v, geometry, options, out, lse)
+    return out, lse
+
+
+def forward_into(
+    q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: Options, out: Tensor, lse: Tensor
+) -> None:
     # Queries that no tile holds see no key.
-    out = q.new_zeros((*q.shape[:3], v.shape[3]), dtype=options.out_dtype or q.dtype)
-    lse = q.new_full(q.shape[:3], -torch.inf, dtype=lse_dtype(q.dtype))
+    out.zero_()
+    lse.fill_(-torch.inf)
     for tile, values, result in _tile_results(q, k, v, geometry, options):
         tile.queries_of(out).copy_(values)
         tile.queries_of(lse.unsqueeze(3)).copy_(result.lse)
-    return out, lse
 
 
 def merge_forward(

@@ -187,7 +187,9 @@ def test_registering(monkeypatch):
 
     assert registries.SPARSE_OPERATOR_REGISTER["spanattn_operator"]({}).q_block_size == 128
     built = {name: backend() for name, backend in registries.ATTN_WEIGHT_REGISTER.items()}
-    assert sorted(built) == ["spanattn", "spanattn_nbhd", "spanattn_nbhd_original", "spanattn_padded"]
+    assert sorted(built) == [
+        f"spanattn{end}" for end in ("", "_nbhd", "_nbhd_original", "_padded", "_ring", "_ulysses")
+    ]
     assert (built["spanattn_nbhd"].attnmap_frame_num, built["spanattn_nbhd"].coefficient) == (5, [0.5])
     assert (built["spanattn_nbhd_original"].attnmap_frame_num, built["spanattn_nbhd_original"].coefficient) == (5, None)
     for backend in built.values():

@@ -14,6 +14,7 @@ from spanattn.compat.lightx2v._backends import (
     SparseOperator,
     attend,
 )
+from spanattn.compat.lightx2v._parallel import RingAttnWeight, UlyssesAttnWeight
 from spanattn.compat.lightx2v._ring import RingComm, ring_attn_sub, update_out_and_lse
 
 __all__ = [
@@ -21,8 +22,10 @@ __all__ = [
     "NbhdAttnWeight",
     "OriginalNbhdAttnWeight",
     "PaddedAttnWeight",
+    "RingAttnWeight",
     "RingComm",
     "SparseOperator",
+    "UlyssesAttnWeight",
     "attention",
     "register",
     "ring_attn_sub",
@@ -30,7 +33,14 @@ __all__ = [
 ]
 
 _ATTENTION_TYPES = ("flash_attn2", "flash_attn3", "sage_attn2", "torch_sdpa", "spanattn")
-_BACKENDS = (DenseAttnWeight, NbhdAttnWeight, OriginalNbhdAttnWeight, PaddedAttnWeight)
+_BACKENDS = (
+    DenseAttnWeight,
+    NbhdAttnWeight,
+    OriginalNbhdAttnWeight,
+    PaddedAttnWeight,
+    RingAttnWeight,
+    UlyssesAttnWeight,
+)
 
 
 def attention(attention_type: str = "flash_attn2", *args: Any, **kwargs: Any) -> Tensor:

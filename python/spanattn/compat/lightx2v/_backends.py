@@ -118,11 +118,13 @@ class OriginalNbhdAttnWeight(_Weightless):
 
     def apply(self, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """As `DenseAttnWeight.apply`, over as many keys as queries."""
+        return attend(self.pattern(q.shape[-3]), q, k, v, *args, **kwargs)
+
+    def pattern(self, tokens: int) -> Mask:
         if self.attnmap_frame_num is None:
             raise ValueError("attnmap_frame_num is not set; set it, or pass the model's config to register()")
         coefficient = None if self.coefficient is None else tuple(self.coefficient)
-        pattern = _neighborhood(q.shape[-3], self.attnmap_frame_num, coefficient, self.min_width)
-        return attend(pattern, q, k, v, *args, **kwargs)
+        return _neighborhood(tokens, self.attnmap_frame_num, coefficient, self.min_width)
 
 
 class NbhdAttnWeight(OriginalNbhdAttnWeight):

@@ -1,0 +1,236 @@
+"""The public class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal, overload
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, it does not import the compiler
+
+from spanattn._arguments import read_inputs, read_options
+from spanattn._attention import with_fresh_seed
+from spanattn._options import Options
+from spanattn._parts import place_whole
+from spanattn._streams import to_device
+from spanattn.distributed._agreement import agreement
+from spanattn.distributed._functions import Attend, Gather, Holding, SumOverRanks, select, spread
+from spanattn.distributed._layout import cheapest_layout, heads_of, ring_sizes, stretches_of
+from spanattn.distributed._ranges import common, count, union
+from spanattn.distributed._ring import Ring
+from spanattn.distributed._schedule import Schedule
+from spanattn.distributed._traffic import Message, Traffic, post
+from spanattn.distributed._ulysses import Team
+from spanattn.distributed._work import Work
+from spanattn.masks import Mask, _integer
+from spanattn.masks._geometry import Extent
+
+SPARE_PROCESSORS = 4
+
+
+class ContextParallel:
+    """Self-attention over `tokens` tokens that are spread across a group. Build it once, on every rank of the group.
+
+    `cp.gather(cp.attention(cp.shard(q), cp.shard(k), cp.shard(v)))` equals `attention(q, k, v, mask)`.
+
+    Args:
+        tokens: The length of the whole token axis, replicated tokens included.
+        mask: Any but a dense one, over the whole axis. Its values are read now.
+        group: By default the world.
+        strategy: `"ring"` passes keys round, `"ulysses"` trades tokens for heads, and `"hybrid"` does both. `"auto"`
+            is the ring, or, given `heads`, whichever moves the fewest bytes while dividing the query heads evenly.
+        ring_size: How many shards pass keys round; it divides the ranks.
+        heads: For `"auto"`: the number of heads, or those of the queries and of the keys.
+        replicated: Consecutive positions whose tokens every rank holds, such as a video's text.
+        shard_sizes: Gives the ranks these many consecutive tokens, replicated ones apart, instead of equal work.
+        spare_processors: The multiprocessors that the kernels leave to transfers.
+        check_calls: Whether ranks compare their arguments at every call, or only now.
+    """
+
+    def __init__(
+        self,
+        tokens: int,
+        mask: Mask | None = None,
+        *,
+        group: dist.ProcessGroup | None = None,
+        strategy: Literal["auto", "ring", "ulysses", "hybrid"] = "auto",
+        ring_size: int | None = None,
+        heads: int | tuple[int, int] | None = None,
+        replicated: range = range(0),
+        shard_sizes: Sequence[int] | None = None,
+        spare_processors: int = SPARE_PROCESSORS,
+        check_calls: bool = True,
+    ) -> None:
+        self._group = _read_group(group)
+        rank, ranks = self._group.rank(), self._group.size()
+        with agreement(self._group, "ContextParallel") as claims:
+            self.tokens, self._spare_processors = _count("tokens", tokens), _count("spare_processors", spare_processors)
+            if mask is not None and not isinstance(mask, Mask):
+                raise TypeError(f"mask is a {type(mask).__name__}; it must be one of spanattn.masks")
+            self._replicated = _read_replicated(replicated, self.tokens)
+            head_counts = None if heads is None else _read_heads(heads)
+            ring_size = None if ring_size is None else _integer("ring_size", ring_size)
+            sizes = ring_sizes(strategy, ranks, ring_size, head_counts[0] if head_counts else None)
+            stretches = None
+            if shard_sizes is not None:
+                shard_sizes = [_integer("shard_sizes", size) for size in shard_sizes]
+                stretches = stretches_of(shard_sizes, self._replicated, self.tokens, ranks)
+            self._work = Work(self.tokens, mask)
+            claims.update(tokens=self.tokens, mask=self._work.fingerprint(), strategy=strategy, ring_size=ring_size)
+            claims.update(heads=head_counts, replicated=replicated, shard_sizes=shard_sizes, check_calls=check_calls)
+
+        self._layout = layout = cheapest_layout(self._work, ranks, sizes, head_counts or (1, 1), stretches)
+        self.strategy: str = layout.strategy
+        self.ring_size: int = layout.ring_size
+        self._check_calls = check_calls
+        self._holding = Holding.of(layout.tokens[rank], self._replicated)
+        self.local_tokens: int = count(self._holding.held)
+        shard, self._member = divmod(rank, layout.team_size)
+        self._schedule = Schedule(layout.routes, shard)
+        members = layout.team(shard)
+        team = Team(self._group, members, [count(layout.tokens[member]) for member in members], self._member)
+        self._team = team if layout.team_size > 1 or strategy == "ulysses" else None
+
+    def positions(self, device: torch.device | str = "cpu") -> Tensor:
+        """Where each local token stands on the whole token axis: int64 `[local_tokens]`, rising."""
+        stretches = [torch.arange(held.start, held.stop, device="cpu") for held in self._holding.held or [range(0)]]
+        return to_device(torch.cat(stretches), torch.device(device))
+
+    def shard(self, tensor: Tensor, dim: int = -3) -> Tensor:
+        """A copy of this rank's tokens, from a tensor that has all of them along `dim`. No rank waits for another."""
+        _check_tokens("the tensor to shard", tensor, dim, self.tokens)
+        pieces = [tensor.narrow(dim, held.start, len(held)) for held in self._holding.held or [range(0)]]
+        return torch.cat(pieces, dim)
+
+    @_disable_dynamo
+    def gather(self, tensor: Tensor, dim: int = -3) -> Tensor:
+        """All tokens in order, on every rank. The gradient of the local tokens is their part of this rank's."""
+        with self._agreement("gather") as claims:
+            _check_tokens("the tensor to gather", tensor, dim, self.local_tokens)
+            claims.update(tensor=_without_tokens(tensor, dim))
+        owned = self._holding.keep_owned(tensor.movedim(dim, 0))
+        whole: Tensor = Gather.apply(self._group, self._layout.tokens, owned)  # type: ignore[no-untyped-call]
+        return whole.movedim(0, dim).contiguous()
+
+    @overload
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Any
+    ) -> tuple[Tensor, Tensor]: ...
+    @overload
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **options: Any
+    ) -> Tensor: ...
+    @_disable_dynamo
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Any
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """The local tokens' results, from their q, k and v. It takes every option of `attention` but `bias`."""
+        with self._agreement("attention") as claims:
+            q, k, v = read_inputs(q, k, v, None)
+            settings = read_options(q, **options)
+            self._check_inputs(q, k, v, settings)
+            whole = Extent.of(q, k)._replace(queries=self.tokens, keys=self.tokens)
+            placement = place_whole(self._work.mask, whole, q, k, v, settings)
+            claims.update(_claims_of(q, k, v, settings), return_lse=bool(return_lse))
+        if settings.dropout_p > 0:
+            settings = with_fresh_seed(settings, q.device)
+        if settings.dropout_seed is not None:
+            dist.broadcast(settings.dropout_seed, dist.get_global_rank(self._group, 0), self._group)
+
+        team_size, key_heads = self._layout.team_size, k.shape[-2]
+        shares = [heads_of(member, team_size, whole.heads, key_heads) for member in range(team_size)]
+        ring = Ring(
+            self._schedule,
+            Traffic(self._schedule, self._post),
+            placement,
+            whole,
+            shares[self._member],
+            whole.heads // max(key_heads, 1),
+            settings,
+            self._spare_processors,
+        )
+        has_batch = q.dim() == 4
+        owned = (self._holding.keep_owned(t.transpose(0, 1) if has_batch else t[:, None]) for t in (q, k, v))
+        results = Attend.apply(ring, self._team, shares, return_lse, *owned, settings.sinks)  # type: ignore[no-untyped-call]
+        out, *lse = ((t.transpose(0, 1) if has_batch else t[:, 0]).contiguous() for t in map(self._replicate, results))
+        return (out, lse[0]) if return_lse else out
+
+    def _agreement(self, action: str) -> AbstractContextManager[dict[str, object]]:
+        return agreement(self._group, action) if self._check_calls else nullcontext({})
+
+    def _check_inputs(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
+        if options.bias is not None:
+            raise ValueError("bias is given, but it grows with the square of the tokens; ContextParallel takes none")
+        for name, tensor in (("q", q), ("k", k), ("v", v)):
+            _check_tokens(name, tensor, -3, self.local_tokens)
+            if tensor.device != q.device:
+                raise ValueError(f"{name} is on {tensor.device}; it must be on q's device, {q.device}")
+
+    def _post(self, sends: Sequence[Message], receives: Sequence[Message]) -> Callable[[], None]:
+        def addressed(messages: Sequence[Message]) -> list[Message]:
+            return [(self._layout.team(shard)[self._member], tensor) for shard, tensor in messages if tensor.numel()]
+
+        return post(self._group, addressed(sends), addressed(receives))
+
+    def _replicate(self, result: Tensor) -> Tensor:
+        """From the results of the tokens that this rank computed, those of the tokens that it holds."""
+        if not self._replicated:
+            return result
+        owned, shared = self._holding.owned, [self._replicated]
+        mine = union(common(owned, shared))
+        everyones = SumOverRanks.apply(self._group, spread(select(result, owned, mine), mine, shared))  # type: ignore[no-untyped-call]
+        before, after = (common(owned, [side]) for side in (range(shared[0].start), range(shared[0].stop, self.tokens)))
+        return torch.cat([select(result, owned, before), everyones, select(result, owned, after)])
+
+
+def _read_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    if not dist.is_initialized():
+        raise RuntimeError("torch.distributed is not initialised; call init_process_group first, as under torchrun")
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group is {group!r}; it must be a ProcessGroup that this process belongs to")
+    return group
+
+
+def _count(name: str, value: int) -> int:
+    if (number := _integer(name, value)) < 0:
+        raise ValueError(f"{name} is {number}; it must not be negative")
+    return number
+
+
+def _read_heads(heads: int | Sequence[int]) -> tuple[int, int]:
+    counts = [_integer("heads", n) for n in (heads if isinstance(heads, (tuple, list)) else (heads, heads))]
+    if len(counts) != 2 or min(counts) < 1 or counts[0] % counts[1]:
+        raise ValueError(f"heads is {heads}; it must be positive: one number, or the query heads and a divisor of them")
+    return counts[0], counts[1]
+
+
+def _read_replicated(replicated: range, tokens: int) -> range:
+    if not isinstance(replicated, range):
+        raise TypeError(f"replicated is a {type(replicated).__name__}; it must be a range of positions")
+    if replicated and (replicated.step != 1 or replicated.start < 0 or replicated.stop > tokens):
+        raise ValueError(f"replicated is {replicated}; it must hold consecutive positions from 0 to {tokens}")
+    return replicated or range(0)
+
+
+def _check_tokens(name: str, tensor: Tensor, dim: int, tokens: int) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
+    if not -tensor.dim() <= dim < tensor.dim() or tensor.shape[dim] != tokens:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must have {tokens} tokens along axis {dim}")
+
+
+def _without_tokens(tensor: Tensor, dim: int) -> str:
+    sizes = ["tokens" if axis == dim % tensor.dim() else str(size) for axis, size in enumerate(tensor.shape)]
+    return f"[{', '.join(sizes)}] of {tensor.dtype} on {tensor.device.type}"
+
+
+def _claims_of(q: Tensor, k: Tensor, v: Tensor, options: Options) -> dict[str, object]:
+    claims: dict[str, object] = {name: _without_tokens(t, -3) for name, t in (("q", q), ("k", k), ("v", v))}
+    claims.update((name, list(v.shape) if isinstance(v, Tensor) else v) for name, v in options._asdict().items())
+    # A rank that builds no graph would leave the others alone in the backward pass.
+    needs_graph = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (q, k, v, options.sinks))
+    return {**claims, "whether gradients are needed": needs_graph}

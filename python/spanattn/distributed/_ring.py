@@ -1,0 +1,129 @@
+"""One rank's passes over its shard's schedule. Tensors are `[tokens, batch, heads, size]`, with the rank's heads."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from spanattn import _dispatch
+from spanattn._options import Options, lse_dtype
+from spanattn._parts import Partial, options_of
+from spanattn.distributed._layout import Heads, regular_heads
+from spanattn.distributed._ranges import overlap, place_in
+from spanattn.distributed._schedule import Schedule, Step
+from spanattn.distributed._traffic import Pair, Traffic
+from spanattn.masks._geometry import Extent, Part
+from spanattn.masks._placement import Placement
+
+
+class _Launch(NamedTuple):
+    part: Part
+    rows: slice
+    columns: slice
+    heads: slice
+    key_heads: slice
+
+    def of_queries(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensor[self.rows, :, self.heads].transpose(0, 1) for tensor in tensors]
+
+    def of_keys(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensor[self.columns, :, self.key_heads].transpose(0, 1) for tensor in tensors]
+
+
+@dataclass(frozen=True)
+class Ring:
+    schedule: Schedule
+    traffic: Traffic
+    placement: Placement
+    whole: Extent
+    heads: Heads
+    group_size: int  # the query heads that read one key head
+    options: Options
+    spare_processors: int
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        own = self.schedule.tokens
+        out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=self.options.out_dtype)
+        lse = q.new_empty(q.shape[:-1], dtype=lse_dtype(q.dtype))
+        partials = {rows: Partial(out[place_in(own, rows)], q.dtype) for rows in self.schedule.merged}
+
+        def run(launch: _Launch, keys: Pair, spare: int) -> None:
+            queries, is_final = launch.part.queries, launch.part.queries in self.schedule.final
+            if is_final:
+                results = launch.of_queries((out, lse))
+            else:
+                rows, partial = next(item for item in partials.items() if overlap(item[0], queries))
+                results = launch._replace(rows=place_in([rows], queries)).of_queries((partial.out, partial.lse))
+            (own_q,), (own_k, own_v) = launch.of_queries([q]), launch.of_keys(keys)
+            narrow, options = self.placement.narrowed(launch.part), options_of(launch.part, self.options, is_final)
+            _dispatch.forward_into(own_q, own_k, own_v, narrow, options, results[0], results[1], spare, not is_final)
+
+        for n, keys in self._keys_of_steps(k, v):
+            for launch in self._launches(n):
+                run(launch, keys, self._spare(n + 1))
+        sinks = options_of(Part.all_of(self.whole)._replace(heads=self.heads.queries), self.options, True).sinks
+        for rows, partial in partials.items():
+            partial.finish(sinks, out[place_in(own, rows)], lse[place_in(own, rows)])
+        return out, lse
+
+    def backward(self, dout: Tensor, dlse: Tensor | None, saved: Sequence[Tensor]) -> list[Tensor]:
+        """dq, dk and dv in the dtype of their sums, from q, k, v, out and lse."""
+        q, k, v, out, lse = saved
+        of_queries = [q, dout.to(q.dtype), out.to(q.dtype), lse, *([] if dlse is None else [dlse])]
+        dq, *sums = (tensor.new_zeros(tensor.shape, dtype=lse.dtype) for tensor in (q, k, v))
+
+        def run(launch: _Launch, keys: Pair, gradients: Pair, spare: int) -> None:
+            own_dq, own_q, own_dout, own_out, own_lse, *own_dlse = launch.of_queries([dq, *of_queries])
+            own_k, own_v, *dkeys = launch.of_keys([*keys, *gradients])
+            _dispatch.backward(
+                (own_dout, own_dlse[0] if own_dlse else None),
+                _dispatch.Saved(own_q, own_k, own_v, own_out, own_lse, None),
+                self.placement.narrowed(launch.part),
+                options_of(launch.part, self.options),
+                wanted=(False, False),
+                into=(own_dq, *dkeys),
+                accumulate=True,
+                spare_processors=spare,
+            )
+
+        returning = None
+        for n, keys in self._keys_of_steps(k, v):
+            gradients = [torch.zeros_like(tensor, dtype=lse.dtype) for tensor in keys] if n else sums
+            for launch in self._launches(n):
+                run(launch, keys, gradients, max(self._spare(n + 1), self._spare(n - 1)))
+            if returning is not None:
+                returning()
+                returning = None  # frees its buffers before the next are made
+            returning = self.traffic.give_back(self.schedule.steps[n], gradients, sums)
+        if returning is not None:
+            returning()
+        return [dq, *sums]
+
+    def _keys_of_steps(self, k: Tensor, v: Tensor) -> Iterator[tuple[int, Pair]]:
+        """While one step is computed, the next one's keys arrive."""
+        keys = [k, v]
+        for n, following in enumerate(self.schedule.steps[1:]):
+            arriving = self.traffic.fetch(following, (k, v))
+            yield n, keys
+            keys[:] = arriving()  # in place, so that the caller lets go of the last ones too
+        yield len(self.schedule.steps) - 1, keys
+
+    def _launches(self, n: int) -> Iterator[_Launch]:
+        step = self.schedule.steps[n]
+        for heads, key_heads in regular_heads(self.heads.queries, self.group_size):
+            for queries, keys, _ in step.calls:
+                yield _Launch(
+                    Part(self.whole, queries, keys, heads),
+                    place_in(self.schedule.tokens, queries),
+                    place_in(step.keys, keys),
+                    place_in([self.heads.queries], heads),
+                    place_in([self.heads.keys], key_heads),
+                )
+
+    def _spare(self, n: int) -> int:
+        """The multiprocessors to leave free while step n's keys or gradients travel."""
+        steps: Sequence[Step] = self.schedule.steps[n : n + 1] if n > 0 else ()
+        travels = any(source != target for step in steps for source, target, _ in step.incoming + step.outgoing)
+        return self.spare_processors if travels else 0

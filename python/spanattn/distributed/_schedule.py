@@ -1,0 +1,49 @@
+"""One shard's calls and messages, step by step."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from spanattn.distributed._ranges import count, hull, overlap, union, without
+from spanattn.distributed._routes import Routes, Transfer
+
+
+class Call(NamedTuple):
+    queries: range
+    keys: range
+    cells: float
+
+
+class Step(NamedTuple):
+    keys: Sequence[range]  # that the step's k and v hold
+    incoming: list[Transfer]
+    outgoing: list[Transfer]
+    calls: list[Call]
+
+
+class Schedule:
+    def __init__(self, routes: Routes, index: int) -> None:
+        self.index, self.tokens = index, routes.shards[index]
+        self.steps: list[Step] = []
+        for n, transfers in enumerate(routes.steps):
+            incoming = [transfer for transfer in transfers if transfer.target == index]
+            outgoing = [transfer for transfer in transfers if transfer.source == index]
+            keys = union(transfer.keys for transfer in incoming) if n else self.tokens
+            calls = list(_calls(routes, routes.queries[index][n > 0], keys))
+            self.steps.append(Step(keys, incoming, outgoing, calls))
+        rows = [call.queries for step in self.steps for call in step.calls]
+        # Queries of a single call get their final result from it. The others, keyless ones too, are merged.
+        alone = [queries for queries in set(rows) if count(overlap(queries, other) for other in rows) == len(queries)]
+        self.final = set(alone)
+        self.merged = without(self.tokens, union(alone))
+
+    def cells(self) -> float:
+        return sum(call.cells for step in self.steps for call in step.calls)
+
+
+def _calls(routes: Routes, queries: Sequence[range], keys: Sequence[range]) -> Iterator[Call]:
+    """For each pair of ranges, the smallest rectangle that holds its visible cells."""
+    for rows in queries:
+        for columns in keys:
+            seen = routes.work.seen(rows, columns, routes.unit)
+            if seen.cells:
+                yield Call(hull(seen.queries), hull(seen.keys), seen.cells)

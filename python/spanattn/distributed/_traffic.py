@@ -1,0 +1,94 @@
+"""Keys and their gradients on their way between the shards of a ring. Tensors here have their tokens first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from spanattn.distributed._ranges import count, place_in
+from spanattn.distributed._schedule import Schedule, Step
+
+Message = tuple[int, Tensor]  # with the peer's rank in the group
+Pair = Sequence[Tensor]  # of keys and values, or of their gradients
+
+
+def post(group: dist.ProcessGroup, sends: Sequence[Message], receives: Sequence[Message]) -> Callable[[], None]:
+    """Starts the transfers, and returns what waits for them. Messages between two ranks keep their order."""
+    messages = [*receives, *sends]
+    if not messages:
+        return lambda: None
+    # gloo sends only host memory.
+    is_staged = messages[0][1].is_cuda and "cuda:gloo" in dist.get_backend_config(group)
+    landings = [torch.empty_like(tensor, device="cpu") if is_staged else tensor for _, tensor in receives]
+    parcels = [(tensor.cpu() if is_staged else tensor).contiguous() for _, tensor in sends]
+    operations = [
+        dist.P2POp(dist.irecv if n < len(receives) else dist.isend, tensor, dist.get_global_rank(group, peer), group)
+        for n, ((peer, _), tensor) in enumerate(zip(messages, landings + parcels, strict=True))
+    ]
+    running = dist.batch_isend_irecv(operations)
+
+    def wait() -> None:
+        for work in running:
+            work.wait()
+        operations.clear()  # held until now, so that no parcel's memory is reused on its way
+        for (_, tensor), landing in zip(receives, landings, strict=True):
+            if is_staged:
+                tensor.copy_(landing)
+
+    return wait
+
+
+class Traffic:
+    """All ranks must start their exchanges in one order. Each method returns what finishes its exchange."""
+
+    def __init__(self, schedule: Schedule, post: Callable[[Sequence[Message], Sequence[Message]], Callable[[], None]]):
+        """`post` takes the peers as shards."""
+        self._own, self._index, self._post = schedule.tokens, schedule.index, post
+
+    def fetch(self, step: Step, own: Pair) -> Callable[[], Pair]:
+        buffers = self._new_buffers(step, own)
+        sends: list[Message] = []
+        receives: list[Message] = []
+        for tensor, buffer in zip(own, buffers, strict=True):
+            for source, _, keys in step.incoming:
+                if source == self._index:
+                    buffer[place_in(step.keys, keys)].copy_(tensor[place_in(self._own, keys)])
+                else:
+                    receives.append((source, buffer[place_in(step.keys, keys)]))
+            sends += [(to, tensor[place_in(self._own, keys)]) for _, to, keys in step.outgoing if to != self._index]
+        wait = self._post(sends, receives)
+
+        def finish() -> Pair:
+            wait()
+            return buffers
+
+        return finish
+
+    def give_back(self, step: Step, gradients: Pair, sums: Pair) -> Callable[[], None]:
+        """Adds the gradients of a step's keys to their owners' `sums`."""
+        sends: list[Message] = []
+        receives: list[Message] = []
+        additions = []
+        for gradient, total in zip(gradients, sums, strict=True):
+            sends += [(to, gradient[place_in(step.keys, keys)]) for to, _, keys in step.incoming if to != self._index]
+            for _, reader, keys in step.outgoing:
+                rows = total[place_in(self._own, keys)]
+                if reader == self._index:
+                    rows.add_(gradient[place_in(step.keys, keys)])
+                else:
+                    receives.append((reader, rows.new_empty(rows.shape)))
+                    additions.append((rows, receives[-1][1]))
+        wait = self._post(sends, receives)
+
+        def finish() -> None:
+            wait()
+            for rows, addend in additions:
+                rows.add_(addend)
+
+        return finish
+
+    def _new_buffers(self, step: Step, own: Pair) -> Pair:
+        return [tensor.new_empty((count(step.keys), *tensor.shape[1:])) for tensor in own]

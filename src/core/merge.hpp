@@ -1,0 +1,115 @@
+// Merging partial results over disjoint keys. The host and a GPU's threads run the same function.
+#pragma once
+
+#include <cmath>
+
+#include "core/problem.hpp"
+#include "plan/numbers.hpp"
+
+namespace spanattn {
+
+// A TokenTensor without its shape, so that many fit in a kernel's parameters.
+struct StridedRows {
+  const void* data = nullptr;
+  int64_t batch_stride = 0;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+  int64_t element_stride = 0;
+};
+
+struct Merging {
+  int count = 0;
+  int dtype = SPANATTN_ABSENT;  // of the outs
+  StridedRows outs[SPANATTN_MOST_MERGED];
+  StridedRows lses[SPANATTN_MOST_MERGED];
+  TokenTensor out, lse;
+};
+
+// One query of one head.
+class MergedRow {
+ public:
+  SPANATTN_HD MergedRow(const Merging& merging, int64_t row) : merging_(merging) {
+    const int64_t flat_token = row / merging.out.heads;
+    head_ = static_cast<int>(row - flat_token * merging.out.heads);
+    batch_ = static_cast<int>(flat_token) / merging.out.tokens;
+    token_ = static_cast<int>(flat_token) % merging.out.tokens;
+    for (int n = 0; n < merging.count; ++n) peak_ = fmaxf(peak_, *in<float>(merging.lses[n]));
+  }
+
+  // Writes up to kWidth columns, and with the first of the row its lse. kIsAligned promises that all kWidth exist, and
+  // lie side by side at a multiple of 16 bytes in every tensor.
+  template <class From, class To, int kWidth, bool kIsAligned>
+  SPANATTN_HD void write(int column) const {
+    const int width = kIsAligned ? kWidth : lesser(kWidth, merging_.out.size - column);
+    float sums[kWidth] = {};
+    float total = 0;
+    for (int n = 0; n < merging_.count; ++n) {
+      const float lse = *in<float>(merging_.lses[n]);
+      if (lse == -INFINITY) continue;  // its out may hold anything
+      const float weight = expf(lse - peak_);
+      total += weight;
+      const int64_t stride = kIsAligned ? 1 : merging_.outs[n].element_stride;
+      add<From, kWidth, kIsAligned>(in<From>(merging_.outs[n]) + column * stride, stride, width, weight, sums);
+    }
+    const float share = total == 0 ? 0 : 1 / total;
+    const int64_t stride = kIsAligned ? 1 : merging_.out.element_stride;
+    To* target = static_cast<To*>(merging_.out.data) + merging_.out.offset(batch_, token_, head_) + column * stride;
+    if constexpr (kIsAligned) {
+      Pack<To, kWidth> pack;
+      for (int e = 0; e < kWidth; ++e) pack.values[e] = rounded<To>(sums[e] * share);
+      *reinterpret_cast<Pack<To, kWidth>*>(target) = pack;
+    } else {
+      for (int e = 0; e < kWidth; ++e) {
+        if (e < width) target[e * stride] = rounded<To>(sums[e] * share);
+      }
+    }
+    if (column == 0)
+      static_cast<float*>(merging_.lse.data)[merging_.lse.offset(batch_, token_, head_)] = peak_ + logf(total);
+  }
+
+ private:
+  template <class Value, int kWidth>
+  struct alignas(16) Pack {
+    Value values[kWidth];
+  };
+
+  template <class From, int kWidth, bool kIsAligned>
+  SPANATTN_HD static void add(const From* source, int64_t stride, int width, float weight, float (&sums)[kWidth]) {
+    if constexpr (kIsAligned) {
+      const auto pack = *reinterpret_cast<const Pack<From, kWidth>*>(source);
+      for (int e = 0; e < kWidth; ++e) sums[e] += weight * static_cast<float>(pack.values[e]);
+    } else {
+      for (int e = 0; e < kWidth; ++e) {
+        if (e < width) sums[e] += weight * static_cast<float>(source[e * stride]);
+      }
+    }
+  }
+
+  template <class Value>
+  [[nodiscard]] SPANATTN_HD const Value* in(const StridedRows& rows) const {
+    return static_cast<const Value*>(rows.data) + batch_ * rows.batch_stride + token_ * rows.token_stride +
+           head_ * rows.head_stride;
+  }
+
+  const Merging& merging_;
+  int batch_, token_, head_;
+  float peak_ = -INFINITY;
+};
+
+// Whether MergedRow::write may be told so for this width.
+bool is_aligned(const Merging& merging, int width);
+
+// Calls `visit` with a value of the outs' type and one of the result's.
+template <class Visit>
+void with_merged_types(const Merging& merging, const Visit& visit) {
+  const auto with_type = [](int dtype, const auto& then) {
+    if (dtype == SPANATTN_BFLOAT16) return then(Bfloat16{});
+    if (dtype == SPANATTN_FLOAT16) return then(Float16{});
+    return then(float{});
+  };
+  with_type(merging.dtype, [&](auto from) { with_type(merging.out.dtype, [&](auto to) { visit(from, to); }); });
+}
+
+void merge_on_host(const Merging& merging, int threads);
+
+}  // namespace spanattn

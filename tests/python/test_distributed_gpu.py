@@ -1,0 +1,71 @@
+"""`ContextParallel` on one GPU: two processes that share it over gloo, and one over NCCL."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from parallel_cases import cases, check, check_options
+from spanattn.distributed import ContextParallel
+from spanattn.distributed._traffic import post
+from worlds import World
+
+pytestmark = pytest.mark.gpu
+
+TOKENS = 1203
+CASES = cases(TOKENS)
+SHAPES = {"device": "cuda", "tokens": TOKENS, "sizes": (128, 128)}
+on_each_grid = pytest.mark.parametrize(
+    ("backend", "strategy"), [(backend, strategy) for backend in ("gloo", "nccl") for strategy in ("ring", "ulysses")]
+)
+
+
+@pytest.fixture(scope="module")
+def worlds():
+    worlds = {"gloo": World(2), "nccl": World(1, "nccl")}
+    yield worlds
+    for world in worlds.values():
+        world.close()
+
+
+@on_each_grid
+@pytest.mark.parametrize("name", CASES)
+def test_masks(worlds, backend, strategy, name):
+    settings = {"strategy": strategy, "replicated": range(TOKENS - 77, TOKENS) if name == "full" else range(0)}
+    check(worlds[backend], CASES[name], settings, options={"backend": "sm90"}, dtype=torch.bfloat16, **SHAPES)
+
+
+@on_each_grid
+def test_float16_and_heads_that_the_ranks_do_not_divide(worlds, backend, strategy):
+    check(worlds[backend], CASES["causal"], {"strategy": strategy}, dtype=torch.float16, heads=(9, 3), **SHAPES)
+
+
+@on_each_grid
+@pytest.mark.parametrize("name", ["full", "packed"])
+def test_dropout_and_the_other_options_equal_one_device(worlds, backend, strategy, name):
+    check_options(worlds[backend], CASES[name], {"strategy": strategy}, 1e-3, dtype=torch.float16, **SHAPES)
+
+
+def send_to_itself():
+    sent = torch.randn(2, 3, 1000, 8, device="cuda", dtype=torch.bfloat16).mT
+    received = torch.zeros(sent.shape, device="cuda", dtype=sent.dtype)
+    post(dist.group.WORLD, [(0, tensor) for tensor in sent], [(0, tensor) for tensor in received])()
+    return torch.equal(sent, received)
+
+
+def test_messages_through_nccl(worlds):
+    assert worlds["nccl"].run(send_to_itself) == [True]
+
+
+def call_without_waiting():
+    cp = ContextParallel(TOKENS, CASES["packed"][1], strategy="ulysses", replicated=range(9))
+    q = torch.randn(TOKENS, 2, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    cp.attention(q, q, q).sum().backward()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        cp.gather(cp.attention(q, q, q, dropout_p=0.1)).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_call_over_nccl_never_waits_for_the_device(worlds):
+    worlds["nccl"].run(call_without_waiting)

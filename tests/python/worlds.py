@@ -1,0 +1,82 @@
+"""Groups of real processes over loopback, each started once for many tests."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import traceback
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+ANSWER_SECONDS = 120
+
+
+class Raised(NamedTuple):
+    kind: str
+    message: str
+    traceback: str
+
+
+class World:
+    def __init__(self, size, backend="gloo"):
+        self.size, self._backend, self._processes = size, backend, []
+
+    def attempt(self, function, *arguments, **keywords):
+        """What `function` returns on each rank, or `Raised`; None for a rank that has ended."""
+        if not self._processes:
+            self._start()
+        for pipe in self._pipes:
+            pipe.send_bytes(pickle.dumps((function, arguments, keywords)))
+        return [self._answer(pipe) for pipe in self._pipes]
+
+    def run(self, function, *arguments, **keywords):
+        answers = self.attempt(function, *arguments, **keywords)
+        if failures := [answer.traceback for answer in answers if isinstance(answer, Raised)]:
+            self.close()  # its ranks may be out of step
+            raise AssertionError("\n".join(failures))
+        return answers
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        if self._processes:
+            self._folder.cleanup()
+        self._processes = []
+
+    def _start(self):
+        context = multiprocessing.get_context("spawn")
+        self._folder = tempfile.TemporaryDirectory()
+        self._pipes = []
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            arguments = (theirs, self._backend, f"file://{self._folder.name}/store", rank, self.size)
+            self._processes.append(context.Process(target=_serve, args=arguments, daemon=True))
+            self._processes[-1].start()
+            theirs.close()
+            self._pipes.append(ours)
+
+    def _answer(self, pipe):
+        if not pipe.poll(ANSWER_SECONDS):
+            self.close()
+            raise TimeoutError("a rank hangs")
+        try:
+            return pickle.loads(pipe.recv_bytes())
+        except EOFError:
+            return None
+
+
+def _serve(pipe, backend, store, rank, size):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group(backend, store, timedelta(seconds=ANSWER_SECONDS / 2), size, rank)
+    while True:
+        function, arguments, keywords = pickle.loads(pipe.recv_bytes())
+        try:
+            answer = function(*arguments, **keywords)
+        except Exception as error:
+            answer = Raised(type(error).__name__, str(error), traceback.format_exc())
+        pipe.send_bytes(pickle.dumps(answer))
