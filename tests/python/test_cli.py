@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from dataclasses import replace
@@ -133,6 +134,9 @@ def test_mask_draws_text_and_png(cli, tmp_path):
         (["bench", "--skip", "*"], "no row to run"),
         (["bench", "--peers", "cudn"], "--peers names 'cudn'"),
         (["bench", "--scale", "0"], "needs --inputs"),
+        (["bench", "--link-gbs", "9"], "--link-gbs needs --scaling"),
+        (["bench", "--scaling", "--peers", "none"], "--peers is for one device"),
+        (["bench", "--scaling", "--pass", "bwd"], "only --pass fwd"),
     ],
 )
 def test_mistakes_get_one_line_and_status_2(cli, arguments, message):
@@ -296,6 +300,51 @@ def test_an_interrupted_run_keeps_its_finished_rows(run_bench, monkeypatch):
     status, out, document = run_bench("wan-cross", "small-call")
     assert (status, [row["name"] for row in document["results"]]) == (130, ["wan-cross"])
     assert "wan-cross" in out
+
+
+def test_ring_4_runs_in_chunks_beside_a_peer_that_merges(run_bench, monkeypatch):
+    counts, chunked_attention = set(), spanattn.chunked_attention
+    monkeypatch.setattr(
+        spanattn, "chunked_attention", lambda *qkv: (counts.add(len(qkv[1])), chunked_attention(*qkv))[1]
+    )
+    status, _, document = run_bench("ring-4", "--peers", "sdpa,flex")
+    statuses = {who: outcome["status"] for who, outcome in document["results"][0]["outcomes"].items()}
+    assert (status, counts, statuses) == (0, {4}, {"spanattn": "ok", "sdpa": "ok", "flex": "unsupported"})
+
+
+def test_scaling_is_labelled_an_estimate_and_follows_the_link(run_bench):
+    status, out, document = run_bench("cp-full", "--scaling", "--ranks", "4", "--tokens", "512", "--link-gbs", "1e-5")
+    assert status == 0
+    assert "ESTIMATE" in out
+    ring, hybrid = document["estimates"]
+    assert (ring["strategy"], hybrid["strategy"], ring["imbalance"]) == ("ring", "hybrid", 1)
+    assert ring["received_mb"] == 384 * 2 * 2 * 128 * 2 / 1e6
+    for estimate in (ring, hybrid):  # so slow a link is all that counts
+        assert estimate["estimated_ms"] == pytest.approx(estimate["received_mb"] / 1e-5, rel=0.01)
+
+
+def torchrun(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
+    command = [sys.executable, "-m", "torch.distributed.run", *address, "--nproc-per-node", "2", *map(str, arguments)]
+    environment = os.environ | {"PYTHONPATH": str(Path(spanattn.__file__).parents[1]), "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, env=environment | {"GLOO_SOCKET_IFNAME": "lo"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_bench_under_torchrun(tmp_path):
+    options = ["--pass", "both", "--tokens", 600, "--json", tmp_path / "results.json"]
+    out = torchrun("-m", "spanattn", "bench", "cp-causal", *QUICK, *options)
+    assert out.count("x one device") == 1
+    results = json.loads((tmp_path / "results.json").read_text())["results"]
+    rows = [(row["direction"], row["strategy"]) for row in results if row["passed"] and row["speedup"] > 0]
+    assert rows == [("fwd", "ring"), ("fwd", "ulysses"), ("bwd", "ring"), ("bwd", "ulysses")]
+
+
+def test_the_torchrun_example():
+    out = torchrun(Path(__file__).parents[2] / "examples" / "context_parallel.py")
+    assert float(out.split()[-1]) < 1e-5
 
 
 def qkv(prefix="", q=(2, 9, 4, 8), k=(2, 6, 2, 8), v=(2, 6, 2, 16)):

@@ -3,6 +3,8 @@
 spanattn bench 'wan-*' nbhd-480p --json results.json --plot results.png
 spanattn bench --pass bwd --peers cudnn,fa2 'gqa*'
 spanattn bench --inputs layers.safetensors --causal
+torchrun --nproc-per-node 8 -m spanattn bench --pass both
+spanattn bench --scaling --link-gbs 50
 """
 
 import argparse
@@ -16,14 +18,14 @@ from pathlib import Path
 import torch
 from rich.table import Table
 
-from spanattn.cli.bench import inputs, plot, record, report
+from spanattn.cli.bench import inputs, many, plot, record, report
 from spanattn.cli.bench.peers import PEERS, Peer
 from spanattn.cli.bench.planning import PlanningWorkload, planning_workloads
 from spanattn.cli.bench.problem import Problem
 from spanattn.cli.bench.race import race
 from spanattn.cli.bench.results import OURS, Outcome, Planning, Race
 from spanattn.cli.bench.timing import Method
-from spanattn.cli.bench.workloads import workloads
+from spanattn.cli.bench.workloads import Workload, parallel_workloads, workloads
 from spanattn.cli.common import (
     UsageError,
     add_device_argument,
@@ -71,17 +73,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     own.add_argument("--causal", action="store_true", default=None, help="aligned to the bottom right")
     own.add_argument("--scale", type=float, help="default: 1 / sqrt(head size)")
     own.add_argument("--dtype", choices=list(inputs.DTYPES), help="cast to this (default: run as stored)")
+    many.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     device, console = chosen_device(arguments.device), make_console()
-    rows = _chosen_rows(arguments, device)
+    is_many = many.is_asked_for(arguments)
+    rows = _chosen_rows(arguments, device, is_many)
     if arguments.list:
         table = Table.grid(padding=(0, 2))
         for row in rows:
             table.add_row(row.name, row.direction, row.shape)
         console.print(table)
         return 0
+    if is_many:
+        by_name = {workload.name: workload for workload in parallel_workloads(device, arguments.tokens)}
+        return many.run(arguments, [(by_name[row.name], row.direction == "bwd") for row in rows], device)
     if arguments.plot:
         require_extra("matplotlib", "--plot")
     peers, method = _chosen_peers(arguments.peers), Method(arguments.turns, arguments.turn_ms)
@@ -128,12 +135,14 @@ def _measure(
         return Race(row.name, row.direction, row.shape, outcomes={OURS: Outcome.failed(exception)})
 
 
-def _chosen_rows(arguments: argparse.Namespace, device: torch.device) -> list[_Row]:
+def _chosen_rows(arguments: argparse.Namespace, device: torch.device, is_many: bool) -> list[_Row]:
     directions = ["fwd", "bwd"] if arguments.passes == "both" else [arguments.passes]
     if arguments.inputs:
         rows = list(_file_rows(arguments, directions, device))
     elif given := [name for name in ("layout", "causal", "scale", "dtype") if getattr(arguments, name) is not None]:
         raise UsageError(f"--{given[0]} describes your own inputs; it needs --inputs")
+    elif is_many:
+        rows = list(_workload_rows(parallel_workloads(device, arguments.tokens), directions, device))
     else:
         rows = list(_built_in_rows(directions, device))
     for glob in arguments.names:
@@ -149,12 +158,16 @@ def _chosen_rows(arguments: argparse.Namespace, device: torch.device) -> list[_R
     return chosen
 
 
-def _built_in_rows(directions: list[str], device: torch.device) -> Iterator[_Row]:
-    for workload in workloads(device):
+def _workload_rows(listed: list[Workload], directions: list[str], device: torch.device) -> Iterator[_Row]:
+    for workload in listed:
         for direction in directions:
             if direction in workload.passes:
                 build = partial(workload.build, device, direction == "bwd")
                 yield _Row(workload.name, direction, str(workload.shape), build)
+
+
+def _built_in_rows(directions: list[str], device: torch.device) -> Iterator[_Row]:
+    yield from _workload_rows(workloads(device), directions, device)
     if "fwd" in directions:
         for planning in planning_workloads(device):
             yield _Row(planning.name, "plan", str(planning.shape), planning)

@@ -23,6 +23,7 @@ class Problem:
     dropout_p: float = 0.0
     deterministic: bool = False
     replans: bool = False  # the mask is built inside every timed call
+    chunks: int = 1  # of the keys, which then have no mask
     unit: Unit | None = None  # where it is not operations a second
     check_all_rows: bool = False  # if they are few enough
 
@@ -31,6 +32,9 @@ class Problem:
         batch, queries, heads, head_size = self.q.shape
         _, keys, kv_heads, value_size = self.v.shape
         return Shape(batch, queries, keys, heads, kv_heads, head_size, value_size)
+
+    def key_chunks(self) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+        return self.k.chunk(self.chunks, 1), self.v.chunk(self.chunks, 1)
 
     def operations(self) -> int:
         shape = self.shape

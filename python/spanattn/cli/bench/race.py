@@ -32,7 +32,10 @@ def race(name: str, problem: Problem, peers: Sequence[Peer], method: Method, tel
         reference = Reference(problem)
         row.checked_rows = "all" if reference.complete else "sampled"
         entrants: dict[str, _Entrant] = {}
-        for who, prepare in ((OURS, _ours), *((peer.name, peer.prepare) for peer in peers)):
+        for who, prepare in (
+            (OURS, _ours),
+            *((peer.name, peer.in_chunks if problem.chunks > 1 else peer.prepare) for peer in peers),
+        ):
             tell(f"checking {who}")
             try:
                 contender, error = _check(prepare, problem, reference)
@@ -63,6 +66,9 @@ def race(name: str, problem: Problem, peers: Sequence[Peer], method: Method, tel
 def _ours(problem: Problem) -> Contender:
     q, k, v, kept_mask = problem.q, problem.k, problem.v, problem.pattern.mask()
     scale, dropout_p, deterministic = problem.scale, problem.dropout_p, problem.deterministic
+    if problem.chunks > 1:
+        ks, vs = problem.key_chunks()
+        return Contender(lambda: spanattn.chunked_attention(q, ks, vs))
 
     def call() -> torch.Tensor:
         mask = problem.pattern.mask() if problem.replans else kept_mask

@@ -15,6 +15,8 @@ PatternMaker = Callable[[Shape, torch.device], Pattern]
 WAN_480P = Shape(1, 32760, 32760, 12, 12)
 WAN_720P = Shape(1, 75600, 75600, 40, 40)
 _CPU_TOKENS = 2048
+_DOCUMENTS = [64 + (37 * i * i + 101 * i) % 1409 for i in range(96)]
+_LONG_DOCUMENTS = [30000, 900, 4700, 21000, 12000, 7000]
 
 
 def full(shape: Shape, device: torch.device) -> Band:
@@ -78,6 +80,7 @@ class Workload:
     dropout_p: float = 0.0
     deterministic: bool = False
     replans: bool = False
+    chunks: int = 1
     unit: Unit | None = None
 
     def build(self, device: torch.device, backward: bool = False) -> Problem:
@@ -93,6 +96,7 @@ class Workload:
             dropout_p=self.dropout_p,
             deterministic=self.deterministic,
             replans=self.replans,
+            chunks=self.chunks,
             unit=self.unit,
         )
 
@@ -117,6 +121,20 @@ def workloads(device: torch.device) -> list[Workload]:
     return [*_cpu_workloads(), *(replace(w, shape=shrunk(w.shape)) for w in _gpu_workloads()), small_call]
 
 
+def parallel_workloads(device: torch.device, tokens: int | None = None) -> list[Workload]:
+    shape = WAN_720P if device.type == "cuda" else shrunk(WAN_720P)
+    shape = replace(shape, queries=tokens or shape.queries, keys=tokens or shape.keys)
+    patterns: dict[str, PatternMaker] = {
+        "full": full,
+        "causal": causal,
+        "long-docs": partial(packed, _LONG_DOCUMENTS, _LONG_DOCUMENTS, True),
+        "short-docs": partial(packed, _DOCUMENTS, _DOCUMENTS, True),
+        "window": window,
+        "nbhd": neighborhood,
+    }
+    return [Workload(f"cp-{name}", shape, pattern) for name, pattern in patterns.items()]
+
+
 def _cpu_workloads() -> Iterator[Workload]:
     for label, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
         for suffix, pattern in (("", full), ("-causal", causal)):
@@ -131,6 +149,7 @@ def _gpu_workloads() -> Iterator[Workload]:
     yield Workload("nbhd-480p", WAN_480P, neighborhood)
     yield Workload("nbhd-720p", WAN_720P, neighborhood, forward)
     yield Workload("top-k", Shape(1, 32768, 32768, 12, 12), top_k, forward, replans=True)
+    yield Workload("ring-4", WAN_480P, passes=forward, chunks=4)
     q_lens, k_lens = (3345, 5611), (5210, 6950)
     for suffix, pattern in (("", full), ("-causal", causal)):
         for size in (128, 192):
@@ -142,10 +161,9 @@ def _gpu_workloads() -> Iterator[Workload]:
                 partial(packed, q_lens, k_lens, pattern is causal),
                 replans=True,
             )
-    documents = [64 + (37 * i * i + 101 * i) % 1409 for i in range(96)]
-    tokens = sum(documents)
+    tokens = sum(_DOCUMENTS)
     yield Workload(
-        "packed-docs", Shape(1, tokens, tokens, 32, 8), partial(packed, documents, documents, True), replans=True
+        "packed-docs", Shape(1, tokens, tokens, 32, 8), partial(packed, _DOCUMENTS, _DOCUMENTS, True), replans=True
     )
     yield Workload("d64-causal", Shape(4, 4096, 4096, 32, 32, 64, 64), causal)
     yield Workload("d256-causal", Shape(2, 8192, 8192, 16, 16, 256, 256), causal)

@@ -3,8 +3,9 @@
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
-from spanattn.cli.bench.peers import external, flex, pytorch
+from spanattn.cli.bench.peers import chunks, external, flex, pytorch
 from spanattn.cli.bench.problem import Contender, Problem
 
 
@@ -14,6 +15,7 @@ class Peer:
     title: str
     function: str  # what must import, by its dotted name
     prepare: Callable[[Problem], Contender]  # raises Unsupported
+    in_chunks: Callable[[Problem], Contender] = chunks.untimed
 
     @property
     def in_pytorch(self) -> bool:
@@ -32,12 +34,24 @@ class Peer:
 _SDPA = "torch.nn.functional.scaled_dot_product_attention"
 
 PEERS = (
-    Peer("cudnn", "PyTorch's cuDNN attention", _SDPA, pytorch.cudnn),
-    Peer("fa2", "PyTorch's FlashAttention-2", _SDPA, pytorch.flash),
+    Peer("cudnn", "PyTorch's cuDNN attention", _SDPA, pytorch.cudnn, chunks.cudnn),
+    Peer("fa2", "PyTorch's FlashAttention-2", _SDPA, pytorch.flash, chunks.flash),
     Peer("flex", "PyTorch's FlexAttention", "torch.nn.attention.flex_attention.flex_attention", flex.flex),
-    Peer("sdpa", "PyTorch's own choice, for the CPU and float32", _SDPA, pytorch.own_choice),
-    Peer("flash_attn", "FlashAttention-2", "flash_attn.flash_attn_func", external.flash_attention_2),
-    Peer("fa3", "FlashAttention-3", "flash_attn_interface.flash_attn_func", external.flash_attention_3),
+    Peer("sdpa", "PyTorch's own choice, for the CPU and float32", _SDPA, pytorch.own_choice, chunks.on_cpu),
+    Peer(
+        "flash_attn",
+        "FlashAttention-2",
+        "flash_attn.flash_attn_func",
+        external.flash_attention_2,
+        partial(chunks.flash_attention, "flash_attn"),
+    ),
+    Peer(
+        "fa3",
+        "FlashAttention-3",
+        "flash_attn_interface.flash_attn_func",
+        external.flash_attention_3,
+        partial(chunks.flash_attention, "flash_attn_interface"),
+    ),
     Peer("fa4", "FlashAttention-4", "flash_attn.cute.flash_attn_func", external.flash_attention_4),
     Peer("magi", "MagiAttention", "magi_attention.functional.flex_flash_attn_func", external.magi),
 )
