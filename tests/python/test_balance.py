@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 import reference
 from checks import Expected, Results
 from parallel_cases import CASES, cases, inputs
-from spanattn import masks
+from spanattn import _dispatch, masks
 from spanattn.distributed._layout import Layout
 from spanattn.distributed._rehearsal import Rehearsal
 from spanattn.distributed._schedule import Schedule
@@ -96,6 +96,19 @@ def test_many_ranks_compute_the_whole(name, ranks, ring_size):
     Expected(q, k, v, visible).assert_matches(Results(out, lse))
 
 
+def test_a_step_s_keys_travel_during_the_step_before_and_have_processors_left_to_them(monkeypatch):
+    events = []
+
+    def post(sends, receives):
+        events.append("post")
+        return lambda: events.append("wait")
+
+    monkeypatch.setattr(_dispatch, "forward_into", lambda *arguments: events.append(arguments[7]))
+    rehearsal = Rehearsal(Layout(Work(500, None), 5, 5), 4, *inputs(1, 500)[:3], spare_processors=6)
+    replace(rehearsal.ring, traffic=Traffic(rehearsal.schedule, post)).forward(*rehearsal.inputs)
+    assert events == ["post", 6, "wait", "post", 6, "wait", 0]
+
+
 def peak_bytes(call):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         call()
@@ -103,6 +116,7 @@ def peak_bytes(call):
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 @pytest.mark.parametrize("mask", [None, masks.causal(), masks.window(300, 300)], ids=["full", "causal", "window"])
 def test_a_rank_s_memory_follows_its_shard_and_not_the_sequence(mask):
     """In both passes. The buffers are the real ones; only the messages that would fill them are left out."""

@@ -3,10 +3,12 @@
 import os
 import time
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
 import reference
 from checks import assert_identical, assert_l2_close
@@ -98,18 +100,22 @@ def two_layers(x, weights, attend):
     return x
 
 
-def train_a_step(x, weights, is_compiled):
+def train_a_step(x, weights, wrapper):
     cp = ContextParallel(x.shape[1], masks.causal(), strategy="hybrid", replicated=range(40, 50))
-    model = torch.compile(two_layers, backend="aot_eager") if is_compiled else two_layers
+    model = {
+        "none": two_layers,
+        "compile": torch.compile(two_layers, backend="aot_eager"),
+        "checkpoint": partial(checkpoint, two_layers, use_reentrant=False),
+    }[wrapper]
     weights.requires_grad_()
     cp.gather(model(cp.shard(x, 1), weights, cp.attention), 1).square().sum().backward()
     return weights.grad
 
 
-@pytest.mark.parametrize("is_compiled", [False, True])
-def test_a_model_s_gradients_are_the_sum_over_the_ranks(worlds, is_compiled):
+@pytest.mark.parametrize("wrapper", ["none", "compile", "checkpoint"])
+def test_a_model_s_gradients_are_the_sum_over_the_ranks(worlds, wrapper):
     x, weights = torch.randn(2, 101, 16), torch.randn(2, 16, 3, 2, 8) / 4
-    summed = sum(worlds[4].run(train_a_step, x, weights, is_compiled))
+    summed = sum(worlds[4].run(train_a_step, x, weights, wrapper))
     weights = weights.double().requires_grad_()
     plain = two_layers(x.double(), weights, lambda *qkv: reference.attention(*qkv, reference.causal(101, 101))[0])
     plain.square().sum().backward()
