@@ -46,7 +46,6 @@ add_library(spanattn_objects OBJECT
   src/api/merge.cpp
   src/api/options.cpp
   src/api/views.cpp
-  src/core/merge.cpp
   src/plan/balance.cpp
   src/plan/geometry.cpp
   src/plan/host_planner.cpp

@@ -5,6 +5,7 @@ target_sources(spanattn_objects PRIVATE
   src/cpu/backward.cpp
   src/cpu/forward.cpp
   src/cpu/levels.cpp
+  src/cpu/merge.cpp
   src/cpu/threads.cpp
   src/cpu/tiles.cpp)
 target_link_libraries(spanattn_objects PUBLIC OpenMP::OpenMP_CXX)

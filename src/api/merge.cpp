@@ -2,7 +2,7 @@
 
 #include "api/dispatch.hpp"
 #include "api/views.hpp"
-#include "core/merge.hpp"
+#include "cpu/merge.hpp"
 #include "cuda/merge.hpp"
 
 namespace spanattn::api {
@@ -64,7 +64,7 @@ void merge(const spanattn_merging* call) {
                   .lse = token_tensor(given.lse, has_batch)};
   std::transform(given.outs, given.outs + given.count, merging.outs, rows_of);
   std::transform(given.lses, given.lses + given.count, merging.lses, rows_of);
-  if (given.out.device.type == SPANATTN_HOST) merge_on_host(merging, clamp_to(given.threads, 0, INT32_MAX));
+  if (given.out.device.type == SPANATTN_HOST) cpu::merge_on_host(merging, clamp_to(given.threads, 0, INT32_MAX));
 #ifdef SPANATTN_WITH_CUDA
   if (given.out.device.type == SPANATTN_CUDA) cuda::merge_on_device(merging, given.out.device.index, given.stream);
 #endif

@@ -1,7 +1,9 @@
 // Merging partial results over disjoint keys. The host and a GPU's threads run the same function.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
+#include <span>
 
 #include "core/problem.hpp"
 #include "plan/numbers.hpp"
@@ -97,7 +99,16 @@ class MergedRow {
 };
 
 // Whether MergedRow::write may be told so for this width.
-bool is_aligned(const Merging& merging, int width);
+inline bool is_aligned(const Merging& merging, int width) {
+  const auto fits = [](const auto& rows, int dtype) {
+    const int64_t per_pack = dtype == SPANATTN_FLOAT32 ? 4 : 8;
+    return reinterpret_cast<uintptr_t>(rows.data) % 16 == 0 && rows.element_stride == 1 &&
+           (rows.batch_stride | rows.token_stride | rows.head_stride) % per_pack == 0;
+  };
+  return merging.out.size > 0 && merging.out.size % width == 0 && fits(merging.out, merging.out.dtype) &&
+         std::ranges::all_of(std::span(merging.outs, merging.count),
+                             [&](const StridedRows& rows) { return fits(rows, merging.dtype); });
+}
 
 // Calls `visit` with a value of the outs' type and one of the result's.
 template <class Visit>
@@ -109,7 +120,5 @@ void with_merged_types(const Merging& merging, const Visit& visit) {
   };
   with_type(merging.dtype, [&](auto from) { with_type(merging.out.dtype, [&](auto to) { visit(from, to); }); });
 }
-
-void merge_on_host(const Merging& merging, int threads);
 
 }  // namespace spanattn

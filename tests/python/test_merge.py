@@ -65,6 +65,7 @@ def test_strides(device):
 def test_narrowing_rounds_as_torch_does(device, dtype):
     halves = torch.arange(-(1 << 15), 1 << 15).short().view(dtype).float()
     values = torch.cat([halves, (halves + halves.roll(1)) / 2, halves * 1.0003, torch.randn(1 << 16) * 4e4])
+    values[values.abs() < torch.finfo(torch.float32).tiny] = 0  # the CPU flushes them
     values = values.to(device).view(-1, 1, 64)
     out, lse = torch.empty_like(values, dtype=dtype), torch.empty_like(values[..., 0])
     merge_into([values], [torch.zeros_like(lse)], out, lse)
