@@ -41,7 +41,8 @@ Plan::Plan(const Geometry& geometry, TileShape tile, void* memory) : batch(geome
     unsorted_sequences = arena.take<Sequence>(segment_count);
   }
 
-  if (!geometry.pattern.empty()) {
+  // Without batch rows or heads a block map has no memory to read.
+  if (!geometry.pattern.empty() && batch.rows > 0 && geometry.heads > 0) {
     const std::span leaves(geometry.pattern.leaves, geometry.pattern.leaf_count());
     const auto any_leaf = [&](auto test) { return std::ranges::any_of(leaves, test); };
     const auto any_map = [&](auto test) {
