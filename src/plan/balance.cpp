@@ -12,7 +12,7 @@ namespace spanattn::plan {
 namespace {
 
 // Each further stretch costs a rank launches and transfers, so this much uneven work is the cheaper.
-constexpr double kToleratedInOneStretch = 1.03;
+constexpr double kToleratedInOneStretch = 1.045;
 constexpr double kToleratedForFewerStretches = 0.01;
 
 // Calls `visit` with each run of keys that the item's tiles cover.
