@@ -1,8 +1,17 @@
+import os
+from pathlib import Path
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("checks")
+
+# `make test-emulated` tests another build of the library than the package's own.
+if build := os.environ.get("SPANATTN_TEST_BUILD"):
+    with mock.patch("importlib.resources.files", return_value=Path(build).resolve()):
+        import spanattn  # noqa: F401
 
 from checks import Target  # noqa: E402
 from spanattn._native.library import cpu_level  # noqa: E402
