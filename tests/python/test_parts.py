@@ -83,7 +83,8 @@ def test_parts_merge_to_the_whole(target, name, cuts):
 @pytest.mark.parametrize("name", ["none", "packed", "padded"])
 def test_alibi_and_dropout_are_those_of_the_whole(target, name, cuts):
     batch, mask, _ = MASKS[name]
-    q, k, v = target.inputs(batch, QUERIES, KEYS, HEADS, 2, 64)
+    dtype = torch.float16 if target.dtype == torch.bfloat16 else None  # the tolerance is finer than bfloat16
+    q, k, v = target.inputs(batch, QUERIES, KEYS, HEADS, 2, 64, dtype=dtype)
     dout, slopes = torch.randn_like(q), target.tensor([0.02, 0.01, 0.005, 0.03], torch.float32)
     options = Options(alibi_slopes=slopes, dropout_p=0.3, dropout_seed=target.tensor([77]), backend="portable")
     wide, placement = [t.double() for t in (q, k, v)], None if mask is None else mask._placement(q, k)
