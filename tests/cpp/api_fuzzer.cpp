@@ -1,6 +1,7 @@
-// libFuzzer's target: calls of the C ABI with any shapes, strides, spans and lengths. Each view is true to its memory.
+// libFuzzer's target: calls of the C ABI with any shapes, strides, spans and lengths, whole or as parts of larger ones.
 //
-// A call must either be refused and write nothing, or write every result, the same on one thread as on three.
+// Each view is true to its memory. A call must either be refused and write nothing, or write every result, the same on
+// one thread as on three.
 #include <fuzzer/FuzzedDataProvider.h>
 
 #include <cstdio>
@@ -19,7 +20,9 @@ void require(bool holds, const char* claim) {
 
 class FuzzedMask {
  public:
-  FuzzedMask(spanattn_extent extent, Pick pick) : extent_(extent), pick_(std::move(pick)) {
+  // Dense masks have the `own` extent of the call, which may be a part.
+  FuzzedMask(spanattn_extent extent, spanattn_extent own, Pick pick)
+      : extent_(extent), own_(own), pick_(std::move(pick)) {
     const int64_t layout = pick_(0, 3);
     if (layout == 1) {
       const int64_t offsets = pick_(0, 6);
@@ -60,9 +63,9 @@ class FuzzedMask {
   }
 
   // Runs of shown and of hidden cells, along some of the axes.
-  spanattn_tensor map(int dtype, int64_t rows, int64_t columns) {
+  spanattn_tensor map(int dtype, int64_t heads, int64_t rows, int64_t columns) {
     const auto or_one = [&](int64_t size) { return pick_(0, 1) == 0 ? 1 : size; };
-    const Shape shape{or_one(extent_.batch), or_one(extent_.heads), rows, columns};
+    const Shape shape{or_one(extent_.batch), or_one(heads), rows, columns};
     int64_t cell = 0;
     return filled(dtype, shape, [&, run = pick_(1, 1 << pick_(0, 15))] { return cell++ / run % 3; });
   }
@@ -81,22 +84,32 @@ class FuzzedMask {
     } else if (term.kind == SPANATTN_BLOCKS) {
       term.block_queries = usually(1, 200);
       term.block_keys = usually(1, 200);
-      term.map = map(SPANATTN_BOOL, ceil_div(extent_.queries, std::max<int64_t>(term.block_queries, 1)),
+      term.map = map(SPANATTN_BOOL, extent_.heads, ceil_div(extent_.queries, std::max<int64_t>(term.block_queries, 1)),
                      ceil_div(extent_.keys, std::max<int64_t>(term.block_keys, 1)));
     } else {
-      const int64_t rows = pick_(0, 1) == 0 ? 1 : extent_.queries;
-      term.map =
-          map(static_cast<int>(pick_(SPANATTN_BFLOAT16, SPANATTN_BOOL)), rows, pick_(0, 1) == 0 ? 1 : extent_.keys);
+      const int64_t rows = pick_(0, 1) == 0 ? 1 : own_.queries;
+      term.map = map(static_cast<int>(pick_(SPANATTN_BFLOAT16, SPANATTN_BOOL)), own_.heads, rows,
+                     pick_(0, 1) == 0 ? 1 : own_.keys);
     }
     return term;
   }
 
   spanattn_extent extent_;
+  spanattn_extent own_;
   Pick pick_;
   spanattn_mask mask_{.size = sizeof(spanattn_mask)};
   std::vector<spanattn_term> terms_;
   std::deque<HostTensor> tensors_;
 };
+
+spanattn_part part_around(spanattn_extent own, int64_t most_tokens, const Pick& pick) {
+  const int64_t most_heads = std::min<int64_t>(most_tokens, 2);
+  spanattn_part part{sizeof(part), pick(0, most_tokens), pick(0, most_tokens), pick(0, most_heads)};
+  part.total_queries = part.first_query + own.queries + pick(0, most_tokens);
+  part.total_keys = part.first_key + own.keys + pick(0, most_tokens);
+  part.total_heads = part.first_head + own.heads + pick(0, most_heads);
+  return part;
+}
 
 // Sometimes puts any tensor in the place of an input.
 void spoil(HostCall& host, const Pick& pick) {
@@ -137,9 +150,13 @@ void fuzz(const Pick& pick) {
   constexpr std::array<std::array<int, 3>, 6> kLimits{
       {{9, 9, 9}, {40, 40, 20}, {5, 5, 260}, {20, 600, 3}, {300, 140, 2}, {2, 2500, 2}}};
   const auto [queries, keys, head_size] = kLimits[pick(0, kLimits.size() - 1)];
-  const spanattn_extent extent{(1 + pick(0, 2)) % 3, pick(0, queries), pick(0, keys), (1 + pick(0, 4)) % 5};
-  const FuzzedMask mask(extent, pick);
-  HostCall host(extent, mask.mask(), head_size, pick);
+  const spanattn_extent own{(1 + pick(0, 2)) % 3, pick(0, queries), pick(0, keys), (1 + pick(0, 4)) % 5};
+  const bool is_part = pick(0, 3) == 3;
+  const spanattn_part part = part_around(own, is_part ? 150 : 0, pick);
+  const spanattn_extent extent{own.batch, part.total_queries, part.total_keys, part.total_heads};
+  const FuzzedMask mask(extent, own, pick);
+  HostCall host(own, mask.mask(), head_size, pick);
+  if (is_part) host.call.part = &part;
   spoil(host, pick);
 
   const auto run_on = [&](int threads) {
