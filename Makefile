@@ -1,17 +1,20 @@
 # Every target sets up what it needs, in .venv and build/.
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
+# A folder with clang and its runtimes, for the sanitizers and libFuzzer.
+CLANG_PREFIX ?= $(CURDIR)/.venv/clang
+FUZZ_SECONDS ?= 600
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 CUDA_ROOT = $(shell dirname $$(dirname $$(command -v nvcc || echo .)))
-CXX_SOURCES := $(shell find include src tests/cpp -name '*.h' -o -name '*.hpp' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+CXX_SOURCES := $(shell find examples include src tests/cpp -name '*.[ch]' -o -name '*.hpp' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test library lint format test-cpp test-python
+.PHONY: demo test library lint format sanitized fuzz test-cpp test-python test-sanitized test-emulated
 
 demo: library
 	.venv/bin/spanattn demo
 
-test: lint test-cpp test-python
+test: lint test-cpp test-python test-sanitized test-emulated
 
 .venv/ready: requirements-dev.txt tests/python/compat/requirements-no-deps.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -20,6 +23,10 @@ test: lint test-cpp test-python
 	@# Installs the Python files in place; `library` builds what they load.
 	.venv/bin/pip install --quiet --no-deps --editable . --config-settings wheel.cmake=false
 	touch $@
+
+$(CURDIR)/.venv/clang/bin/clang++: | .venv/ready
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/clang --channel conda-forge \
+	  clangxx=20 compiler-rt llvm-openmp llvm-tools gtest gmock
 
 library: .venv/ready
 	.venv/bin/cmake -S . -B build -G Ninja --log-level=WARNING $(CMAKE_ARGS)
@@ -49,3 +56,28 @@ test-cpp: library
 
 test-python: library
 	.venv/bin/pytest -q
+
+# Two builds in which any processor with AVX2 runs every level.
+EMULATING := -G Ninja --log-level=ERROR -DSPANATTN_CUDA=OFF -DSPANATTN_EMULATE_AVX512=ON
+
+sanitized: .venv/ready $(CLANG_PREFIX)/bin/clang++
+	.venv/bin/cmake -S . -B build/sanitized $(EMULATING) -DSPANATTN_TESTS=ON -DSPANATTN_SANITIZE=ON \
+	  -DCMAKE_CXX_COMPILER=$(CLANG_PREFIX)/bin/clang++ -DCMAKE_PREFIX_PATH=$(CLANG_PREFIX)
+	.venv/bin/cmake --build build/sanitized --parallel $(JOBS)
+
+# The tests ask for more threads than there may be cores.
+test-sanitized fuzz: export OMP_WAIT_POLICY := passive
+
+test-sanitized: sanitized
+	.venv/bin/ctest --test-dir build/sanitized --output-on-failure --parallel $(JOBS)
+
+fuzz: sanitized
+	mkdir -p build/corpus
+	build/sanitized/tests/cpp/spanattn_fuzzer build/corpus -artifact_prefix=build/ -max_len=600 -len_control=0 \
+	  -max_total_time=$(FUZZ_SECONDS) -timeout=60 -print_funcs=0
+
+# -O1 builds in a fraction of the time.
+test-emulated: .venv/ready
+	.venv/bin/cmake -S . -B build/emulated $(EMULATING) -DCMAKE_CXX_FLAGS_RELEASE=-O1
+	.venv/bin/cmake --build build/emulated --parallel $(JOBS)
+	SPANATTN_TEST_BUILD=build/emulated .venv/bin/pytest -q -k avx512

@@ -10,10 +10,31 @@ target_link_libraries(spanattn_tests PRIVATE spanattn_objects GTest::gtest_main 
 gtest_discover_tests(spanattn_tests)
 
 if(SPANATTN_SANITIZE)
+  target_compile_options(spanattn_tests PRIVATE -fno-sanitize=fuzzer-no-link)
   add_executable(spanattn_fuzzer api_fuzzer.cpp)
   target_link_libraries(spanattn_fuzzer PRIVATE spanattn_objects -fsanitize=fuzzer)
-  add_test(NAME Fuzzer.SeededRun COMMAND spanattn_fuzzer -seed=1 -runs=3000 -max_len=600 -len_control=0)
-elseif(CMAKE_BUILD_TYPE STREQUAL "Release")
+  add_test(NAME Fuzzer.SeededRun COMMAND spanattn_fuzzer -seed=1 -runs=3000 -max_len=600 -len_control=0 -print_funcs=0)
+  return()
+endif()
+
+add_test(NAME Example.InstallsTheLibrary COMMAND
+  ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR} --component library --prefix ${CMAKE_CURRENT_BINARY_DIR}/installed)
+set_tests_properties(Example.InstallsTheLibrary PROPERTIES FIXTURES_SETUP installed)
+
+# Builds an example as a user's project would, and runs it.
+function(add_example_test folder program)
+  add_test(NAME Example.${program} COMMAND ${CMAKE_CTEST_COMMAND}
+    --build-and-test ${PROJECT_SOURCE_DIR}/examples/${folder} ${CMAKE_CURRENT_BINARY_DIR}/examples/${folder}
+    --build-generator ${CMAKE_GENERATOR} --build-makeprogram ${CMAKE_MAKE_PROGRAM}
+    --build-options -DCMAKE_PREFIX_PATH=${CMAKE_CURRENT_BINARY_DIR}/installed
+    --test-command ${program})
+  set_tests_properties(Example.${program} PROPERTIES FIXTURES_REQUIRED installed ${ARGN})
+endfunction()
+
+add_example_test(c causal PASS_REGULAR_EXPRESSION "means: 0.0 0.5 1.0 3.0 3.5 4.0 4.5\n")
+add_example_test(cpp gradients)
+
+if(CMAKE_BUILD_TYPE STREQUAL "Release")
   foreach(level IN LISTS cpu_levels)
     add_test(NAME Level.SharesNoCode/${level} COMMAND
       ${CMAKE_CURRENT_SOURCE_DIR}/check-level.sh ${CMAKE_NM} ${level} $<TARGET_OBJECTS:spanattn_${level}>)
