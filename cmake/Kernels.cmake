@@ -39,6 +39,6 @@ target_sources(spanattn_objects PRIVATE
   src/cuda/sm90/tensor_map.cpp)
 target_include_directories(spanattn_objects PRIVATE ${generated})
 target_compile_definitions(spanattn_objects PRIVATE SPANATTN_WITH_CUDA)
-target_compile_options(spanattn_objects PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-v>")
+target_compile_options(spanattn_objects PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-v;-Xfatbin=-compress-all>")
 target_link_libraries(spanattn_objects PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})
 set_target_properties(spanattn_objects PROPERTIES CUDA_COMPILER_LAUNCHER ${CMAKE_CURRENT_LIST_DIR}/check-ptxas.sh)

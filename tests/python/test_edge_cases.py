@@ -188,6 +188,13 @@ def test_sizes_of_zero(target, shape, mask):
     assert torch.equal(target.attention(q, k, v, mask), results.out)
 
 
+@pytest.mark.parametrize(("batch", "heads"), [(0, 2), (2, 0)])
+def test_a_block_map_without_rows_or_heads(target, batch, heads):
+    q, k, v = target.inputs(batch, 5, 5, heads)
+    keep = target.tensor([True]).expand(batch, heads, 1, 1)
+    assert target.run(q, k, v, masks.blocks(keep), dout=q).out.shape == q.shape
+
+
 def test_head_sizes_of_zero(float32_target):
     q, k, v = float32_target.inputs(1, 3, 5)
     assert torch.equal(

@@ -53,6 +53,16 @@ class Barrier {
     }
   }
 
+  // As wait(), but returns at once. The answer takes as long as a load, so ask well before it is needed.
+  SPANATTN_DEVICE bool has_ended(uint32_t parity) const {
+    int has_ended = 0;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.s32 %0, 1, 0, p; }"
+                 : "=r"(has_ended)
+                 : "r"(address()), "r"(parity)
+                 : "memory");
+    return has_ended != 0;
+  }
+
   SPANATTN_DEVICE uint32_t address() const { return shared_address(&state_); }
 
  private:

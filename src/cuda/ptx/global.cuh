@@ -5,14 +5,21 @@
 
 namespace spanattn::ptx {
 
-SPANATTN_DEVICE int load_relaxed(const int* from) {
+SPANATTN_DEVICE int load_acquire(const int* from) {
   int value = 0;
-  asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(__cvta_generic_to_global(from)) : "memory");
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(__cvta_generic_to_global(from)) : "memory");
   return value;
 }
 
-SPANATTN_DEVICE void store_relaxed(int* to, int value) {
-  asm volatile("st.relaxed.gpu.global.s32 [%0], %1;" ::"l"(__cvta_generic_to_global(to)), "r"(value) : "memory");
+SPANATTN_DEVICE void store_release(int* to, int value) {
+  asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(__cvta_generic_to_global(to)), "r"(value) : "memory");
+}
+
+SPANATTN_DEVICE void add_if(bool condition, float* sums, float4 values) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.s32 p, %0, 0; @p red.global.add.v4.f32 [%1], {%2, %3, %4, %5}; }" ::"r"(int{condition}),
+      "l"(__cvta_generic_to_global(sums)), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w)
+      : "memory");
 }
 
 SPANATTN_DEVICE void add_if(bool condition, float* sum, float value) {

@@ -25,11 +25,13 @@ struct Channel {
   // The writer's side. A new barrier counts as having ended a phase, so the first round passes at once.
   SPANATTN_DEVICE void await_room(uint32_t count) const { emptied[slot(count)].wait(parity(count) ^ 1); }
 
+  SPANATTN_DEVICE bool has_room(uint32_t count) const { return emptied[slot(count)].has_ended(parity(count) ^ 1); }
+
   SPANATTN_DEVICE void await(uint32_t count) const { filled[slot(count)].wait(parity(count)); }
+  SPANATTN_DEVICE bool is_filled(uint32_t count) const { return filled[slot(count)].has_ended(parity(count)); }
 
   // By a whole warp. Every block's writer hears it, since each writes into all blocks.
-  SPANATTN_DEVICE void release(uint32_t count, bool condition = true) {
-    const int lane = cuda::WarpTeam::rank();
+  SPANATTN_DEVICE void release(uint32_t count, bool condition = true, int lane = cuda::WarpTeam::rank()) {
     if constexpr (kBlocks == 1) {
       emptied[slot(count)].arrive_if(condition && lane == 0);
     } else {

@@ -85,9 +85,8 @@ struct alignas(1024) SharedTile {
   }
 
   // A lane's address for load_matrix and store_matrix, of 16 rows and the step-th 16 columns.
-  SPANATTN_DEVICE uint32_t matrix_address(int first_row, int step) const {
-    const int lane = WarpTeam::rank();
-    const uint32_t first = address(0, first_row + lane % 16) + (lane / 16 ^ lane % 8) * 16;
+  SPANATTN_DEVICE uint32_t matrix_address(int first_row, int step, int lane = WarpTeam::rank()) const {
+    const uint32_t first = address(0, first_row + (lane & 15)) + (lane >> 4 ^ (lane & 7)) * 16;
     return (first ^ step % 4 * 32) + step / 4 * kPanelBytes;
   }
 
@@ -108,6 +107,7 @@ struct alignas(1024) SharedTile {
 
   // Into L2.
   SPANATTN_DEVICE static void prefetch(const CUtensorMap& map, TilePosition from) {
+#pragma unroll 1
     for (int panel = 0; panel < kPanels; ++panel) ptx::tma_prefetch(map, from.box(panel));
   }
 
@@ -116,7 +116,7 @@ struct alignas(1024) SharedTile {
   SPANATTN_DEVICE void load(const CUtensorMap& map, TilePosition from, int block, ptx::Barrier& landed) {
     const int first_row = block * (kRows / kBlocks);
     landed.arrive_expecting(kBytes);
-#pragma unroll
+#pragma unroll(kPanels > 2 ? 1 : 2)  // each box takes eight of the few uniform registers
     for (int panel = 0; panel < kPanels; ++panel) {
       if constexpr (kBlocks == 1) {
         ptx::tma_load(map, from.box(panel), address(panel), landed);
@@ -145,16 +145,17 @@ SPANATTN_DEVICE ptx::Descriptor step_of(SharedRows<kRows, kColumns> left, int st
   return left.tile.descriptor(left.first_row) + left.tile.column_step_bytes(step);
 }
 
-// Starts result = left right^T. Nothing may touch `result` or `left` until wgmma_wait has passed it.
+// Starts result = left right^T, or +=. Nothing may touch `result` or `left` until wgmma_wait has passed it.
 template <Element kElement, class Left, int kRows, int kColumns>
 SPANATTN_DEVICE void issue_product_transposed(Accumulator<kRows>& result, const Left& left,
-                                              const SharedTile<kRows, kColumns>& right) {
+                                              const SharedTile<kRows, kColumns>& right, bool adds = false) {
   const ptx::Descriptor first = right.descriptor();
   ptx::pin(result.values);
   ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kColumns / 16; ++step) {
-    ptx::wgmma<kElement, false>(result.values, step_of(left, step), first + right.column_step_bytes(step), step > 0);
+    ptx::wgmma<kElement, false>(result.values, step_of(left, step), first + right.column_step_bytes(step),
+                                adds || step > 0);
   }
   ptx::wgmma_commit();
   ptx::pin(result.values);

@@ -17,7 +17,7 @@ struct BackwardConfig {
   bool shares_keys = false;
   int tile_queries = 64;
   int query_stages = 2;
-  int dq_slabs = 2;  // of each warp's buffer; its share of dQ leaves in rounds of this many
+  int dq_slabs = 2;  // that leave through shared memory; the rest of a warpgroup's share leaves from registers
 
   [[nodiscard]] constexpr int block_keys() const { return (shares_keys ? 1 : kGroups) * kGroupRows; }
   // In the transposed plan a tile's "queries" are the keys that a block owns, and its "keys" the queries that stream

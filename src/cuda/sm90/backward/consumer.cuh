@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cuda/common/fragment_options.cuh"
+#include "cuda/sm90/backward/dq.cuh"
 #include "cuda/sm90/backward/output.cuh"
 
 namespace spanattn::sm90 {
@@ -30,23 +31,30 @@ class BackwardConsumer {
       const int tiles = WarpTeam::uniform(item().tile_count);
       Dq dq;
       if (tiles > 0) {
-        step<false>();
+        await_tile();
+        if (misses_tile()) {
+          sit_out();
+        } else {
+          step<false>();
+        }
 #pragma unroll 1
         for (int n = 1; n < tiles; ++n) step<true>();
-        shared_.slope_channel.await(tile_ - 1);
+        await_slopes();
         issue_dq(dq);
         await_dq<0>(dq);
       }
       if (++member == heads) {
         member = 0;
-        finish_keys();
+        finish_keys(tile_ - (tiles > 0 ? 1 : 0));
       }
-      if (tiles > 0) add_dq(dq_output(), dq);
-      if (params_.dq_marks != nullptr) DqTurn(params_, item(), warp_).move_mark(plan::kMaxTokens);
+      if (tiles > 0) {
+        dq_output().await_room(tile_ - 1);
+        __syncwarp();
+        stage_dq(dq);
+      }
       __syncwarp();
-      shared_.jobs.release(job_, WarpTeam::rank() == 0);
+      shared_.jobs.release(job_, lane_ == 0);
     }
-    ptx::await_stores_read();
   }
 
  private:
@@ -56,69 +64,98 @@ class BackwardConsumer {
   using Dk = Accumulator<T::DkColumns::kCount>;
   using Dv = Accumulator<T::DvColumns::kCount>;
   using Notes = QueryTileNotes<kQueries>;
+  using Numbers = typename QueryNumbers<kQueries>::Own;
 
   // Two products share the tensor cores' queue only if their fragments fit these registers.
   static constexpr int kFreeRegisters = 192 - Dk::kCount - Dv::kCount;
   static constexpr bool kDpWaits = 2 * Scores::kCount > kFreeRegisters;
   static constexpr bool kDqWaits = Scores::kCount + Dq::kCount > kFreeRegisters;
-  static constexpr bool kRoundsEarly = kDpWaits || T::kIsGeneral;  // and so forms dS from the rounded P
+  static constexpr bool kRoundsEarly = kDpWaits || T::kIsGeneral;               // and so forms dS from the rounded P
+  static constexpr bool kReadsAhead = !kRoundsEarly && kQueries == kGroupRows;  // the statistics, into 16 registers
   static_assert(!(T::kIsGeneral && kDpWaits));
-  static_assert(DqTarget::kRing >= T::kQueryStages + (kDqWaits ? 2 : 1));
+
+  SPANATTN_DEVICE void await_tile() {
+    shared_.query_channel.await(tile_);
+    flags_ = shared_.notes[shared_.query_channel.slot(tile_)].flags;
+  }
+
+  // Under a causal mask the second warpgroup's keys come after all of a job's first queries.
+  SPANATTN_DEVICE bool misses_tile() const {
+    if constexpr (T::kSharesKeys || kQueries > kGroupRows) return false;
+    const int group_row = first_row_ - (warp_ & 3) * kWarpRows;
+    return WarpTeam::any(kQueries - group_row <= shared_.notes[shared_.query_channel.slot(tile_)].visit.lower);
+  }
+
+  // In place of a job's first step.
+  SPANATTN_DEVICE void sit_out() {
+    owed_padding_ = padding_of(shared_.notes[shared_.query_channel.slot(tile_)].visit);
+    await_slope_room();
+    stage_slopes({});
+    publish_slopes();
+    shared_.query_channel.release(tile_++);
+    next_is_loaded_ = false;
+  }
+
+  SPANATTN_DEVICE static Interval padding_of(const plan::TileVisit& visit) {
+    return {visit.first_key - visit.columns.begin, visit.first_key};
+  }
 
   template <bool kOwesDq>
   SPANATTN_DEVICE void step() {
-    shared_.query_channel.await(tile_);
+    if (kOwesDq && !next_is_loaded_) await_tile();
     const uint32_t slot = shared_.query_channel.slot(tile_);
     Operand<kQueries> probabilities;
     Operand<kQueries> slopes;
-    find_slopes<kOwesDq && !kDqWaits>(slot, probabilities, slopes);
+    const Interval padding = find_slopes<kOwesDq>(slot, probabilities, slopes);
 
     Dq dq;
     if constexpr (kOwesDq && !kDqWaits) issue_dq(dq);
+    next_is_loaded_ = shared_.query_channel.is_filled(tile_ + 1);
     issue_product<T::kElement>(dv_, probabilities, shared_.dout[slot], typename T::DvColumns{group()});
+    if (next_is_loaded_) flags_ = shared_.notes[shared_.query_channel.slot(tile_ + 1)].flags;
     stage_slopes(slopes);
     issue_product<T::kElement>(dk_, slopes, shared_.q[slot], typename T::DkColumns{group()});
-    if constexpr (kOwesDq && !kDqWaits) {
-      const DqOutput<T> output = dq_output();
-      await_dq<2>(dq);
-      output.stage(dq);
-      publish_slopes();
-      output.add(dq);
-    } else {
-      publish_slopes();
-    }
+    if constexpr (kOwesDq && !kDqWaits) await_dq<2>(dq);
+    publish_slopes();
+    if constexpr (kOwesDq && !kDqWaits) stage_dq(dq);
 
     ptx::wgmma_wait<0>();
     ptx::pin(dk_.values);
     ptx::pin(dv_.values);
     ptx::pin(probabilities.steps);
     ptx::pin(slopes.steps);
-    __syncwarp();
-    shared_.query_channel.release(tile_);
     if constexpr (kOwesDq && kDqWaits) {
-      shared_.slope_channel.await(tile_ - 1);
+      await_slopes();
       issue_dq(dq);
-      const DqOutput<T> output = dq_output();
+    }
+    __syncwarp();
+    shared_.query_channel.release(tile_, true, lane_);
+    if constexpr (kOwesDq && kDqWaits) {
+      dq_output().await_room(tile_ - 1);
       await_dq<0>(dq);
-      add_dq(output, dq);
+      stage_dq(dq);
     }
     ++tile_;
+    owed_padding_ = padding;
   }
 
-  // P, as dropout leaves it, and dS = P (dP - delta).
-  template <bool kDqFollows>
-  SPANATTN_DEVICE void find_slopes(uint32_t slot, Operand<kQueries>& probabilities, Operand<kQueries>& rounded_slopes) {
+  // P, as dropout leaves it, and dS = P (dP - delta). Returns the tile's padding; see DqOutput::stage.
+  template <bool kOwesDq>
+  SPANATTN_DEVICE Interval find_slopes(uint32_t slot, Operand<kQueries>& probabilities,
+                                       Operand<kQueries>& rounded_slopes) {
     const Notes& notes = shared_.notes[slot];
-    const bool is_masked = WarpTeam::any(notes.visit.tests != 0) || first_row_ < 0;
-    const bool has_peaks = WarpTeam::any(notes.has_peaks != 0);
+    const bool is_masked = WarpTeam::any((flags_ & Notes::kIsMasked) != 0) || first_row_ < 0;
+    const bool has_peaks = WarpTeam::any((flags_ & Notes::kHasPeaks) != 0);
     plan::CellBits visible = plan::CellBits::all();
     if (is_masked) visible = visible_cells(notes.visit);
+    Numbers offset;
+    if constexpr (kReadsAhead) offset = notes.offset.own(lane());
 
     Scores scores;
-    Scores slopes;  // dP, then dS
     issue_product_transposed<T::kElement>(scores, own_rows(shared_.k), shared_.q[slot]);
+    Scores slopes;  // dP, then dS
     const auto issue_dp = [&] {
-      issue_product_transposed<T::kElement>(slopes, own_rows(shared_.v), shared_.dout[slot]);
+      issue_product_transposed<T::kElement>(slopes, own_rows(shared_.v), shared_.dout[slot], /*adds=*/kDpWaits);
     };
     if constexpr (!kDpWaits && !T::kIsGeneral) issue_dp();
 
@@ -128,33 +165,52 @@ class BackwardConsumer {
     ptx::wgmma_wait<kDpWaits || T::kIsGeneral ? 0 : 1>();
     ptx::pin(scores.values);
 
-    auto& softcap_slopes = shared_.buffers[warp_].softcap_slopes;
+    auto& softcap_slopes = shared_.buffers[0][warp_].softcap_slopes;
     if constexpr (T::kIsGeneral) {
-      if (params_.changes.options.softcap > 0) await_buffer();
+      if (params_.changes.options.softcap > 0) dq_output().await_room(tile_ - (kOwesDq ? 1 : 0));
       options.change(scores, [&](int step, const auto& tanh) { softcap_slopes.keep(step, tanh); });
       issue_dp();  // the options needed its registers
     }
-    if (has_peaks) notes.peak.for_each([&](int n, float peak) { scores.values[n] -= peak; });
+    if (has_peaks) {
+      const Numbers peak = notes.peak.own(lane());
+      for_each_index([&](int n) { scores.values[n] -= peak[n]; });
+    }
+    if constexpr (!kReadsAhead) offset = notes.offset.own(lane());
+    const bool dq_may_start =
+        kOwesDq && !kDqWaits && (shared_.slope_channel.is_filled(tile_ - 1) & dq_output().has_room(tile_ - 1));
+    const Interval padding = padding_of(notes.visit);
     const float scale = params_.scale.sign * params_.scale.base2;
-    notes.offset.for_each(
-        [&](int n, float offset) { scores.values[n] = ptx::exp2(fmaf(scores.values[n], scale, -offset)); });
+    for_each_index([&](int n) { scores.values[n] = ptx::exp2(fmaf(scores.values[n], scale, -offset[n])); });
+    Numbers delta;
+    if constexpr (kReadsAhead) delta = notes.delta.own(lane());
     if (is_masked) scores.hide_all_but(visible, 0);
     ptx::pin(scores.values);
     if constexpr (kRoundsEarly) {
       scores.template round_into<T::kElement>(probabilities);
       ptx::pin(probabilities.steps);
     }
-    if constexpr (kDpWaits) issue_dp();
+    if constexpr (kDpWaits) {
+      // With no registers to keep delta in, the product starts from it.
+      const Numbers start = notes.delta.own(lane());
+      for_each_index([&](int n) { slopes.values[n] = -start[n]; });
+      issue_dp();
+    }
+    if constexpr (T::kIsGeneral) delta = notes.delta.own(lane());
 
     // Here, since ptxas scatters the registers of what straddles a wait.
-    if constexpr (kDqFollows) shared_.slope_channel.await(tile_ - 1);
+    if (kOwesDq && !kDqWaits && !dq_may_start) {
+      await_slopes();
+      dq_output().await_room(tile_ - 1);
+    }
     ptx::wgmma_wait<0>();
     ptx::pin(slopes.values);
+    await_slope_room();
     if (T::kIsGeneral && options.drops()) slopes.hide_all_but(kept, 0);
     const float factor = T::kIsGeneral ? params_.changes.options.dropout.factor : 1;
-    notes.delta.for_each([&](int n, float delta) {
+    if constexpr (!kReadsAhead && !kRoundsEarly) delta = notes.delta.own(lane());
+    for_each_index([&](int n) {
       const float probability = kRoundsEarly ? probabilities.template at<T::kElement>(n) : scores.values[n];
-      slopes.values[n] = probability * fmaf(slopes.values[n], factor, -delta);
+      slopes.values[n] = probability * (kDpWaits ? slopes.values[n] : fmaf(slopes.values[n], factor, -delta[n]));
     });
     if (T::kIsGeneral && options.drops()) probabilities.clear_all_but(kept);
     if constexpr (!kRoundsEarly) scores.template round_into<T::kElement>(probabilities);
@@ -163,33 +219,44 @@ class BackwardConsumer {
       if (params_.changes.options.softcap > 0) softcap_slopes.apply(slopes);
     }
     slopes.template round_into<T::kElement>(rounded_slopes);
+    return padding;
+  }
+
+  template <class Visit>
+  SPANATTN_DEVICE static void for_each_index(const Visit& visit) {
+#pragma unroll
+    for (int n = 0; n < Scores::kCount; ++n) visit(n);
   }
 
   SPANATTN_DEVICE plan::CellBits visible_cells(const plan::TileVisit& visit) const {
-    const int row = first_row_ + WarpTeam::rank() / 4;
+    const int row = first_row_ + (lane() >> 2);
     const plan::CellBits own_rows{{row >= 0 ? ~0U : 0U, row + 8 >= 0 ? ~0U : 0U}};
     return pattern_cells(params_.schedule, item(), visit, first_row_) & own_rows &
-           plan::band_cells(visit, first_row_, WarpTeam::rank());
+           plan::band_cells(visit, first_row_, lane());
+  }
+
+  // Unless dQ waits, every warp was done with the slot before it published the tile before.
+  SPANATTN_DEVICE void await_slope_room() const {
+    if constexpr (kDqWaits) shared_.slope_channel.await_room(tile_);
   }
 
   SPANATTN_DEVICE void stage_slopes(const Operand<kQueries>& slopes) {
     if (T::kSharesKeys && group() != 0) return;
     const uint32_t slot = shared_.slope_channel.slot(tile_);
-    // Otherwise every warp was done with this slot before it published the tile before.
-    if constexpr (kDqWaits) shared_.slope_channel.await_room(tile_);
 #pragma unroll
     for (int step = 0; step < slopes.kSteps; ++step) {
-      ptx::store_matrix(shared_.slopes[slot].matrix_address(warp_ * kWarpRows, step), slopes.steps[step]);
+      ptx::store_matrix(shared_.slopes[slot].matrix_address(warp_ * kWarpRows, step, lane()), slopes.steps[step]);
     }
   }
 
-  // And whatever else the warp has staged.
   SPANATTN_DEVICE void publish_slopes() {
     publish_staged();
-    shared_.slope_channel.filled[shared_.slope_channel.slot(tile_)].arrive_if(WarpTeam::rank() == 0);
+    shared_.slope_channel.filled[shared_.slope_channel.slot(tile_)].arrive_if(lane_ == 0);
   }
 
   // These are for the tile before tile_.
+  SPANATTN_DEVICE void await_slopes() const { shared_.slope_channel.await(tile_ - 1); }
+
   SPANATTN_DEVICE void issue_dq(Dq& dq) {
     issue_transposed_product<T::kElement>(dq, shared_.slopes[shared_.slope_channel.slot(tile_ - 1)],
                                           kQueries > kGroupRows ? group() : 0, shared_.k,
@@ -200,19 +267,15 @@ class BackwardConsumer {
   SPANATTN_DEVICE void await_dq(Dq& dq) {
     ptx::wgmma_wait<kStillPending>();
     ptx::pin(dq.values);
-    if constexpr (kDqWaits) shared_.slope_channel.release(tile_ - 1);
+    if constexpr (kDqWaits) shared_.slope_channel.release(tile_ - 1, true, lane_);
   }
 
-  SPANATTN_DEVICE DqOutput<T> dq_output() const { return {params_, shared_, item(), tile_ - 1, warp_}; }
+  SPANATTN_DEVICE DqOutput<T> dq_output() const { return {params_, shared_, warp_}; }
+  SPANATTN_DEVICE void stage_dq(const Dq& dq) const { dq_output().stage(dq, item(), owed_padding_, lane()); }
 
-  SPANATTN_DEVICE static void add_dq(const DqOutput<T>& output, const Dq& dq) {
-    output.stage(dq);
-    publish_staged();
-    output.add(dq);
-  }
-
-  SPANATTN_DEVICE void finish_keys() {
+  SPANATTN_DEVICE void finish_keys(uint32_t next_staged_tile) {
     shared_.key_channel.release(0);
+    dq_output().await_room(next_staged_tile);
     const KeyOutput<T> output(params_, shared_, item(), first_row_, warp_);
     if constexpr (T::kIsGeneral) {
       const float factor = params_.changes.options.dropout.factor;
@@ -229,6 +292,8 @@ class BackwardConsumer {
   }
 
   SPANATTN_DEVICE const plan::WorkItem& item() const { return shared_.jobs[job_].item; }
+  // Seems to change at each step, so that the addresses made from it are not all kept in registers.
+  SPANATTN_DEVICE int lane() const { return ptx::blur_lowest_bit(lane_, tile_); }
   SPANATTN_DEVICE int key_warp() const { return T::kSharesKeys ? warp_ & 3 : warp_; }
   SPANATTN_DEVICE int group() const { return warp_ >> 2; }
   // The same, but seeming to change at each step: the compiler would otherwise keep some thirty descriptors of K and V
@@ -239,9 +304,16 @@ class BackwardConsumer {
   BackwardShared<T>& shared_;
   int warp_;  // among the block's consumer warps
 
+  // By a shuffle, or ptxas would read the special register at each use, which takes as long as a load.
+  int lane_ = WarpTeam::broadcast(WarpTeam::rank(), WarpTeam::rank());
+
+  bool next_is_loaded_ = false;
+  uint32_t flags_ = 0;  // of the notes
   uint32_t job_ = 0;
   uint32_t tile_ = 0;
   int first_row_ = 0;  // among the item's keys; negative in the rows of zeros before them
+
+  Interval owed_padding_;  // of the tile whose dQ is owed
 
   Dk dk_;
   Dv dv_;

@@ -20,11 +20,10 @@ __global__ void __launch_bounds__(T::kThreads, 1) backward_attention(const __gri
   const int warp = WarpTeam::uniform(static_cast<int>(threadIdx.x / cuda::kWarpSize));
   if (warp < 4) {
     ptx::give_up_registers<24>();
-    if (warp == 3) return stream_statistics<T>(shared);
+    if (warp == 1) return stream_statistics<T>(shared);
+    if (warp >= 2) return DqOutput<T>(params, shared, 4 * (warp - 2)).add_all();
     if (!ptx::is_elected()) return;
-    if (warp == 0) schedule_key_tiles<T>(params.schedule, shared.jobs);
-    if (warp == 1) load_key_tiles<T>(params, shared);
-    if (warp == 2) stream_queries<T>(params, shared);
+    BackwardLoader<T>(params, shared).run();
   } else {
     ptx::claim_registers<240>();
     BackwardConsumer<T>(params, shared, warp - 4).run();

@@ -11,7 +11,7 @@
 
 namespace spanattn::sm90 {
 
-inline constexpr int kDqMarksPerJob = 4 * BackwardConfig::kGroups;
+inline constexpr int kDqMarksPerJob = BackwardConfig::kGroups;
 
 struct BackwardParams {
   CUtensorMap q_map, k_map, v_map, dout_map;  // all clip; see tensor_map.hpp

@@ -1,72 +1,85 @@
-// The producer warpgroup: one thread hands out jobs, one loads K and V, one Q and dO, and a warp their statistics.
+// The producers that feed the consumers: one thread hands out jobs and loads their tiles, and a warp their statistics.
 #pragma once
 
 #include "cuda/sm90/backward/shared.cuh"
 
 namespace spanattn::sm90 {
 
-// A ticket is a tile of keys, and gives one job for each query head that reads them.
 template <class T>
-SPANATTN_DEVICE void schedule_key_tiles(const Schedule& schedule, JobQueue<T>& jobs) {
-  const int tickets = count_tickets(schedule);
-  // Where jobs wait for earlier tickets, none may be kept for a block that has yet to start.
-  const int dealt = schedule.order.keeps_order ? 0 : static_cast<int>(gridDim.x);
-  int ticket = dealt == 0 && tickets > 0 ? next_ticket(schedule, 0, 0) : static_cast<int>(blockIdx.x);
-  int member = 0;
-  for (uint32_t issued = 0;; ++issued, ++member) {
-    if (issued > 0) jobs.await_want_after(issued - 1);
-    if (issued >= JobQueue<T>::kSlots) jobs.retire(issued - JobQueue<T>::kSlots);
-    if (member == schedule.order.heads_per_ticket) {
-      member = 0;
-      ticket = next_ticket(schedule, ticket, dealt);
+class BackwardLoader {
+ public:
+  SPANATTN_DEVICE BackwardLoader(const BackwardParams& params, BackwardShared<T>& shared)
+      : params_(params), shared_(shared) {}
+
+  // A ticket is a tile of keys, and gives one job for each query head that reads them.
+  SPANATTN_DEVICE void run() {
+    const Schedule& schedule = params_.schedule;
+    const int tickets = count_tickets(schedule);
+    // Where jobs wait for earlier tickets, none may be kept for a block that has yet to start.
+    const int dealt = schedule.order.keeps_order ? 0 : static_cast<int>(gridDim.x);
+    int ticket = dealt == 0 && tickets > 0 ? next_ticket(schedule, 0, 0) : static_cast<int>(blockIdx.x);
+    int member = 0;
+    for (uint32_t job = 0;; ++job, ++member) {
+      if (member == schedule.order.heads_per_ticket) {
+        member = 0;
+        ticket = next_ticket(schedule, ticket, dealt);
+      }
+      if (job >= JobQueue<T>::kSlots) shared_.jobs.retire(job - JobQueue<T>::kSlots);
+      shared_.jobs.publish(
+          job, ticket < tickets ? Job{schedule.order.item(schedule.plan, ticket, member)} : Job{.kind = Job::kStop});
+      // Read back, since ptxas keeps nothing that hangs on an atomic's result in uniform registers.
+      if (shared_.jobs.await(job).kind == Job::kStop) break;
+      load_job(shared_.jobs[job].item, member == 0);
     }
-    if (ticket >= tickets) return jobs.publish(issued, {.kind = Job::kStop});
-    jobs.publish(issued, {schedule.order.item(schedule.plan, ticket, member)});
+    take_slot(nullptr, {});
   }
-}
 
-template <class T>
-SPANATTN_DEVICE void load_key_tiles(const BackwardParams& params, BackwardShared<T>& shared) {
-  const int heads = params.schedule.order.heads_per_ticket;
-  uint32_t count = 0;
-  for_each_job(shared.jobs, [&](const plan::WorkItem& item) {
-    if (item.head % heads != 0) return;
-    const TilePosition from{item.sequence.batch, item.head / heads, -T::empty_rows(item), item.region.queries.begin};
-    // The buffers are busy until the previous ticket's last product, so the consumers will be waiting for this load.
-    shared.k.prefetch(params.k_map, from);
-    shared.v.prefetch(params.v_map, from);
-    shared.key_channel.await_room(count++);
-    shared.k.template load<1>(params.k_map, from, 0, shared.key_channel.filled[0]);
-    shared.v.template load<1>(params.v_map, from, 0, shared.key_channel.filled[0]);
-  });
-}
-
-template <class T>
-SPANATTN_DEVICE void stream_queries(const BackwardParams& params, BackwardShared<T>& shared) {
-  uint32_t count = 0;
-  const auto take_slot = [&](const cuda::RowStatistics* statistics, const plan::TileVisit& visit, float* dq_sums) {
-    const uint32_t slot = shared.query_channel.slot(count);
-    shared.query_channel.await_room(count);
-    shared.dq_targets[count++ % DqTarget::kRing] = {dq_sums, visit.first_key, visit.columns.begin};
-    shared.notes[slot].statistics = statistics;
-    shared.notes[slot].visit = visit;
-    shared.slot_taken[slot].arrive_if(true);
-    return slot;
-  };
-  for_each_job(shared.jobs, [&](const plan::WorkItem& item) {
-    int until_notice = item.tile_count - JobQueue<T>::kNotice;
-    if (until_notice <= 0) shared.jobs.want_next();
+ private:
+  // K and V have one buffer, which is busy until the previous ticket's last product. So they are fetched as far as L2,
+  // and loaded once the stages are full of this job's queries.
+  SPANATTN_DEVICE void load_job(const plan::WorkItem& item, bool has_new_keys) {
+    int until_keys = has_new_keys ? T::kQueryStages : 0;
+    if (has_new_keys) {
+      shared_.k.prefetch(params_.k_map, keys_of(item));
+      shared_.v.prefetch(params_.v_map, keys_of(item));
+    }
     plan::for_each_tile_in(item, item.tiles, item.region.queries, T::kTileQueries, [&](const plan::TileVisit& visit) {
       const TilePosition from{item.sequence.batch, item.head, -visit.columns.begin, visit.first_key};
-      const uint32_t slot = take_slot(params.rows.statistics + params.rows.index(from.batch, from.head, from.origin),
-                                      visit, params.rows.dq_slab(from.batch, from.head, from.origin + from.row, 0));
-      shared.q[slot].template load<1>(params.q_map, from, 0, shared.slot_loaded[slot]);
-      shared.dout[slot].template load<1>(params.dout_map, from, 0, shared.slot_loaded[slot]);
-      if (--until_notice == 0) shared.jobs.want_next();
+      const uint32_t slot =
+          take_slot(params_.rows.statistics + params_.rows.index(from.batch, from.head, from.origin), visit);
+      shared_.q[slot].template load<1>(params_.q_map, from, 0, shared_.slot_loaded[slot]);
+      shared_.dout[slot].template load<1>(params_.dout_map, from, 0, shared_.slot_loaded[slot]);
+      if (--until_keys == 0) load_keys(item);
     });
-  });
-  take_slot(nullptr, {}, nullptr);
-}
+    if (until_keys > 0) load_keys(item);
+  }
+
+  SPANATTN_DEVICE void load_keys(const plan::WorkItem& item) {
+    const TilePosition from = keys_of(item);
+    shared_.key_channel.await_room(tickets_++);
+    shared_.k.template load<1>(params_.k_map, from, 0, shared_.key_channel.filled[0]);
+    shared_.v.template load<1>(params_.v_map, from, 0, shared_.key_channel.filled[0]);
+  }
+
+  SPANATTN_DEVICE TilePosition keys_of(const plan::WorkItem& item) const {
+    return {item.sequence.batch, item.head / params_.schedule.order.heads_per_ticket, -T::empty_rows(item),
+            item.region.queries.begin};
+  }
+
+  SPANATTN_DEVICE uint32_t take_slot(const cuda::RowStatistics* statistics, const plan::TileVisit& visit) {
+    const uint32_t slot = shared_.query_channel.slot(tiles_);
+    shared_.query_channel.await_room(tiles_++);
+    shared_.notes[slot].visit = visit;
+    shared_.notes[slot].statistics = statistics;
+    shared_.slot_taken[slot].arrive_if(true);
+    return slot;
+  }
+
+  const BackwardParams& params_;
+  BackwardShared<T>& shared_;
+  uint32_t tickets_ = 0;
+  uint32_t tiles_ = 0;
+};
 
 // By a whole warp: a tile's statistics start at any token, and the consumers want each kind together.
 template <class T>
@@ -88,8 +101,9 @@ SPANATTN_DEVICE void stream_statistics(BackwardShared<T>& shared) {
       keyless |= (row.offset == INFINITY ? 1 : 0) << first / cuda::kWarpSize;
       has_peaks = has_peaks || row.peak != 0;
     }
-    has_peaks = WarpTeam::any(has_peaks);
-    if (WarpTeam::rank() == 0) notes.has_peaks = has_peaks;
+    const uint32_t flags =
+        (notes.visit.tests != 0 ? notes.kIsMasked : 0) | (WarpTeam::any(has_peaks) ? notes.kHasPeaks : 0);
+    if (WarpTeam::rank() == 0) notes.flags = flags;
 
     // A query that saw no key may hold anything, and 0 x NaN would carry that into dK and dV.
     shared.slot_loaded[slot].wait(shared.query_channel.parity(count));

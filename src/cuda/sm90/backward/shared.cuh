@@ -23,7 +23,7 @@ struct BackwardTraits {
   static constexpr int kGroups = BackwardConfig::kGroups;
   static constexpr int kConsumerWarps = 4 * kGroups;
   static constexpr int kThreads = 128 * (kGroups + 1);
-  static constexpr int kLoaders = 2;
+  static constexpr int kLoaders = kGroups;  // the adders, which also read the jobs
   static constexpr int kJobSlots = 3;
   static constexpr int kBlocks = 1;
   static constexpr int kSlopeStages = 2;
@@ -33,6 +33,10 @@ struct BackwardTraits {
   using DvColumns = ColumnShare<kValueSize, kSharesKeys ? kGroups : 1>;
   using DqColumns = ColumnShare<kHeadSize, kGroups * kGroupRows / kTileQueries>;
 
+  // The slabs of a share that the buffers have no room for.
+  static constexpr int kDirectSlabs = DqColumns::kCount / cuda::QueryRows::kSlabColumns - kDqSlabs;
+
+  SPANATTN_DEVICE static int first_dq_row(int warp) { return warp * kWarpRows & (kTileQueries - 1); }
   SPANATTN_DEVICE static int block_rank() { return 0; }
   // Like a sequence's last queries, its last keys fill the end of their tile; this many rows of zeros come first.
   SPANATTN_DEVICE static int empty_rows(const plan::WorkItem& item) { return kBlockKeys - item.region.queries.size(); }
@@ -47,43 +51,41 @@ struct QueryNumbers {
     reinterpret_cast<float*>(of)[cuda::position_among_sixteen(query)] = value;
   }
 
-  // Calls `visit(n, the number of accumulator n's query)`.
-  template <class Visit>
-  SPANATTN_DEVICE void for_each(const Visit& visit) const {
-    const float4* first = of + ptx::lane_afresh() % 4;
-#pragma unroll
-    for (int step = 0; step < kQueries / 16; ++step) {
-      const float4 own = first[4 * step];
-      const float numbers[] = {own.x, own.y, own.z, own.w};
-#pragma unroll
-      for (int n = 0; n < 8; ++n) visit(8 * step + n, numbers[n / 4 * 2 + n % 2]);
+  struct Own {
+    float4 steps[kQueries / 16];
+
+    // The number of accumulator n's query.
+    SPANATTN_DEVICE float operator[](int n) const {
+      const float numbers[] = {steps[n / 8].x, steps[n / 8].y, steps[n / 8].z, steps[n / 8].w};
+      return numbers[n / 4 % 2 * 2 + n % 2];
     }
+  };
+
+  SPANATTN_DEVICE Own own(int lane) const {
+    Own own;
+#pragma unroll
+    for (int step = 0; step < kQueries / 16; ++step) own.steps[step] = of[4 * step + (lane & 3)];
+    return own;
   }
 };
 
 // What comes with a tile of queries; see cuda::RowStatistics.
 template <int kQueries>
 struct QueryTileNotes {
+  // One word tells a consumer all that it needs of most tiles: each read waits behind the tensor cores'.
+  static constexpr uint32_t kIsMasked = 1;
+  static constexpr uint32_t kHasPeaks = 2;
+
   QueryNumbers<kQueries> offset, delta, peak;
   [[no_unique_address]] plan::TileVisit visit;  // the rest lies in its padding: kBackward128 has no byte to spare
-  int has_peaks;
+  uint32_t flags;
   const cuda::RowStatistics* statistics;  // of the tile's first query; null after the last tile
 };
 
-// Where a tile's dQ goes. It is needed a step later than the notes, so it has a longer ring.
-struct alignas(16) DqTarget {
-  static constexpr int kRing = 4;
-
-  float* sums;      // the first slab's, of the tile's first row
-  int first_query;  // that the tile really holds
-  int empty_rows;   // before that
-};
-
-// A warp's way out for its 16 rows of dQ, and at a ticket's end for dK and dV.
-template <int kSlabs>
+// A warp's 16 rows of a slab of dQ on their way out. At other times the warp has other uses for the first slab.
 union WarpBuffer {
-  float dq[kSlabs][kWarpRows][cuda::QueryRows::kSlabColumns];
-  SharedTile<kWarpRows, kPanelColumns> panel;
+  float dq[kWarpRows][cuda::QueryRows::kSlabColumns];
+  SharedTile<kWarpRows, kPanelColumns> panel;  // of dK or dV
   cuda::SoftcapSlopes<kGroupRows> softcap_slopes;
 };
 
@@ -94,9 +96,8 @@ struct BackwardShared {
   SharedTile<T::kTileQueries, T::kHeadSize> q[T::kQueryStages];
   SharedTile<T::kTileQueries, T::kValueSize> dout[T::kQueryStages];
   SharedTile<T::kBlockKeys, T::kTileQueries> slopes[T::kSlopeStages];  // dS, transposed
-  WarpBuffer<T::kDqSlabs> buffers[T::kConsumerWarps];
+  WarpBuffer buffers[T::kDqSlabs][T::kConsumerWarps];
   QueryTileNotes<T::kTileQueries> notes[T::kQueryStages];
-  DqTarget dq_targets[DqTarget::kRing];  // filled with the notes
 
   // All are emptied by all consumer warps.
   Channel<1> key_channel;                  // k and v, from their loader; counts tickets
@@ -105,6 +106,8 @@ struct BackwardShared {
   // To the statistics' warp: from the loader of q and dout, and from the TMA.
   ptx::Barrier slot_taken[T::kQueryStages];
   ptx::Barrier slot_loaded[T::kQueryStages];
+  Channel<1> dq_channels[T::kGroups];  // the buffers, from a warpgroup to its adder
+  Interval dq_paddings[T::kGroups];    // travel with them
   JobQueue<T> jobs;
 
   SPANATTN_DEVICE void init() {
@@ -113,6 +116,7 @@ struct BackwardShared {
     for (ptx::Barrier& barrier : slot_loaded) barrier.init(2);
     for (ptx::Barrier& barrier : slot_taken) barrier.init(1);
     slope_channel.init(T::kConsumerWarps, T::kConsumerWarps);
+    for (Channel<1>& channel : dq_channels) channel.init(1, 4);
     jobs.init();
   }
 };
