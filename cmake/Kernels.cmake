@@ -1,41 +1,60 @@
 # The CUDA sources, and one object file for each row of the kernel table.
 
-# Named as in src/cuda/sm90/*/config.hpp.
-set(forward_configs kHead64 kHead64Sparse kHead128 kHead128Sparse kHead128Paired kHead192 kHead256
+# Named as in src/cuda/*/*/config.hpp.
+set(sm90_forward kHead64 kHead64Sparse kHead128 kHead128Sparse kHead128Paired kHead192 kHead256
   kHead64General kHead128General kHead192General kHead256General)
-set(backward_configs kBackward64 kBackward128 kBackward192 kBackward256
+set(sm90_backward kBackward64 kBackward128 kBackward192 kBackward256
   kBackward64General kBackward128General kBackward192General kBackward256General)
+set(sm80_forward kForward64Large kForward128Large kForward64 kForward128 kForward192 kForward256
+  kForward64General kForward128General kForward192General kForward256General)
+set(sm80_backward kBackward64Large kBackward128Large kBackward256Large ${sm90_backward})
+
+# All but sm90's kernels are translated once, and assembled for each family. The driver compiles the PTX for any other.
+set(sm90_code --generate-code=arch=compute_90a,code=sm_90a)
+set(sm80_code --gpu-architecture=compute_80 --gpu-code=compute_80,sm_80,sm_90)
+set(sm80_large_code ${sm80_code})  # which no device of compute capability 12 has room for
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+  string(APPEND sm80_code ,sm_120)
+endif()
 
 set(generated ${PROJECT_BINARY_DIR}/generated)
-foreach(pass forward backward)
-  set(table "")
-  foreach(config IN LISTS ${pass}_configs)
-    foreach(dtype SPANATTN_BFLOAT16 SPANATTN_FLOAT16)
-      if("${config}_${dtype}" MATCHES "${SPANATTN_KERNEL_FILTER}")
-        set(source ${generated}/${pass}_${config}_${dtype}.cu)
-        file(CONFIGURE OUTPUT ${source} CONTENT [[
-#include "cuda/sm90/@pass@/kernel.cuh"
-namespace spanattn::sm90 {
-template decltype(@pass@_kernel<@dtype@, @config@>()) @pass@_kernel<@dtype@, @config@>();
+foreach(backend sm90 sm80)
+  foreach(pass forward backward)
+    set(table "")
+    foreach(config IN LISTS ${backend}_${pass})
+      foreach(dtype SPANATTN_BFLOAT16 SPANATTN_FLOAT16)
+        if("${backend}_${config}_${dtype}" MATCHES "${SPANATTN_KERNEL_FILTER}")
+          set(source ${generated}/${backend}_${config}_${dtype}.cu)
+          file(CONFIGURE OUTPUT ${source} CONTENT [[
+#include "cuda/@backend@/@pass@/kernel.cuh"
+namespace spanattn::@backend@ {
+template cuda::KernelImage @pass@_kernel<@dtype@, @config@>();
 }
 ]])
-        target_sources(spanattn_objects PRIVATE ${source})
-        string(APPEND table "${pass}_kernel<${dtype}, ${config}>(),\n")
-      endif()
+          target_sources(spanattn_objects PRIVATE ${source})
+          set(code ${${backend}_code})
+          if(config MATCHES Large)
+            set(code ${sm80_large_code})
+          endif()
+          set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${code}")
+          string(APPEND table "${pass}_kernel<${dtype}, ${config}>(),\n")
+        endif()
+      endforeach()
     endforeach()
+    file(CONFIGURE OUTPUT ${generated}/${backend}_${pass}_kernels.inc CONTENT "${table}")
   endforeach()
-  file(CONFIGURE OUTPUT ${generated}/sm90_${pass}_kernels.inc CONTENT "${table}")
 endforeach()
 
+set(small_kernels src/cuda/aligned.cu src/cuda/backward_rows.cu src/cuda/merge.cu src/cuda/planner.cu)
+set_source_files_properties(${small_kernels} PROPERTIES COMPILE_OPTIONS "${sm80_code}")
 target_sources(spanattn_objects PRIVATE
-  src/cuda/aligned.cu
-  src/cuda/backward_rows.cu
-  src/cuda/planner.cu
+  ${small_kernels}
+  src/cuda/backward_pass.cpp
+  src/cuda/forward_pass.cpp
+  src/cuda/launch.cpp
   src/cuda/runtime.cpp
+  src/cuda/sm80/backend.cpp
   src/cuda/sm90/backend.cpp
-  src/cuda/sm90/backward/host.cpp
-  src/cuda/sm90/forward/host.cpp
-  src/cuda/sm90/launch.cpp
   src/cuda/sm90/tensor_map.cpp)
 target_include_directories(spanattn_objects PRIVATE ${generated})
 target_compile_definitions(spanattn_objects PRIVATE SPANATTN_WITH_CUDA)

@@ -46,7 +46,7 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.project_in(x).unflatten(-1, (3, HEADS, -1)).unbind(2)
         x = x + self.project_out(self.attention(q, k, v).flatten(2))
-        return x + self.mlp(x)
+        return torch.add(x, self.mlp(x))
 
 
 class Gpt(nn.Module):
@@ -58,7 +58,8 @@ class Gpt(nn.Module):
         self.layers = nn.Sequential(*blocks, nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY))
 
     def forward(self, text: Tensor) -> Tensor:
-        return self.layers(self.embed(text) + self.positions)
+        logits: Tensor = self.layers(self.embed(text) + self.positions)
+        return logits
 
 
 def train(attention: Attention, steps: int, batch: int, tokens: int, device: str) -> list[float]:

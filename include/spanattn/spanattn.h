@@ -46,7 +46,8 @@ typedef enum spanattn_backend {
   SPANATTN_AUTO = 0,
   SPANATTN_SM90 = 1,
   SPANATTN_PORTABLE = 2, /* PyTorch operations: spanattn_prepare can choose it, only the Python package runs it */
-  SPANATTN_CPU = 3
+  SPANATTN_CPU = 3,
+  SPANATTN_SM80 = 4
 } spanattn_backend;
 
 typedef struct spanattn_device {

@@ -56,7 +56,7 @@ def attention(  # type: ignore[misc]
         deterministic: Makes `dq` repeat bit for bit, and a sequence's results independent of the rest of the batch.
         return_lse: Also returns the natural log of each row's sum of exponentials, `q.shape[:-1]`.
         out_dtype: `q`'s dtype, or float32.
-        backend: `"sm90"`, `"cpu"` or `"portable"`; raises if that one cannot serve the call.
+        backend: `"sm90"`, `"sm80"`, `"cpu"` or `"portable"`; raises if that one cannot serve the call.
 
     Returns:
         `out` of shape `q.shape[:-1] + (Dv,)`, or `(out, lse)`.

@@ -152,10 +152,7 @@ def prepare_backward(
     Also returns the tensors that the call points into, by their fields' names or their sources' places.
     """
     (dout, dlse), (q, k, v, out, lse, lse_parts) = douts, saved
-    options = options._replace(
-        backend=options.backend if options.backend == "portable" else None,  # a forced one may lack this pass
-        deterministic=options.deterministic or torch.are_deterministic_algorithms_enabled(),
-    )
+    options = options._replace(deterministic=options.deterministic or torch.are_deterministic_algorithms_enabled())
     call, gradients = _describe(q, k, v, placement, options), abi.Gradients(sizeof(abi.Gradients))
     call.gradients, call.spare_processors, gradients.accumulate = pointer(gradients), spare_processors, accumulate
     named = {"out": out.to(q.dtype), "lse": lse, "lse_parts": lse_parts, "dout": dout.to(q.dtype), "dlse": dlse}
@@ -173,6 +170,8 @@ def prepare_backward(
             view_of(sums[n]) if n in sums else abi.View() for n in range(len(sources))
         )
         gradients.dmasks, gradients.dmask_count = (abi.View * len(dmasks))(*dmasks), len(dmasks)
+    if call.backend and library.spanattn_prepare(call, abi.Dispatch(_DISPATCH_SIZE)) == abi.UNSUPPORTED:
+        call.backend = 0  # one that was forced to serve the forward pass may lack this one
     return call, _choose(call), views
 
 

@@ -5,6 +5,7 @@
 
 #include "api/views.hpp"
 #include "cpu/backend.hpp"
+#include "cuda/sm80/backend.hpp"
 #include "cuda/sm90/backend.hpp"
 
 namespace spanattn::api {
@@ -20,15 +21,16 @@ constexpr Backend kPortable{.id = SPANATTN_PORTABLE,
                             .backward = kAnything};
 
 #ifdef SPANATTN_WITH_CUDA
+using sm80::kSm80;
 using sm90::kSm90;
 #else
-constexpr Backend kSm90{.id = SPANATTN_SM90, .name = "sm90", .why_unusable = [](spanattn_device) {
-                          return std::string("this library was built without CUDA");
-                        }};
+std::string why_not_built(spanattn_device /*device*/) { return "this library was built without CUDA"; }
+constexpr Backend kSm90{.id = SPANATTN_SM90, .name = "sm90", .why_unusable = why_not_built};
+constexpr Backend kSm80{.id = SPANATTN_SM80, .name = "sm80", .why_unusable = why_not_built};
 #endif
 
 // In order of preference; the last serves everything.
-constexpr std::array kBackends{kSm90, cpu::kCpu, kPortable};
+constexpr std::array kBackends{kSm90, kSm80, cpu::kCpu, kPortable};
 
 constexpr std::array kFeatureNames{
     std::pair{kBias, "bias"},
@@ -75,9 +77,12 @@ Choice choose_backend(const CheckedCall& call) {
   Choice choice;
   for (const Backend& backend : candidates) {
     if (const std::string why = backend.why_unusable(call.problem.device); !why.empty()) {
-      if (!choice.reason.empty()) continue;
+      // Of a GPU that is too old, sm80 has the most to say.
+      const bool says_more = backend.id == SPANATTN_SM80 && call.problem.device.type == SPANATTN_CUDA;
+      if (!choice.reason.empty() && !says_more) continue;
       choice.reason = join(backend.name, " cannot run on ", device_name(call.problem.device), ": ", why);
     } else if (const std::string lacking = what_it_lacks(backend, call); !lacking.empty()) {
+      if (choice.is_fallback) continue;
       choice.reason =
           join(backend.name, " does not support ", lacking, call.problem.is_backward ? " in the backward pass" : "");
       choice.is_fallback = true;

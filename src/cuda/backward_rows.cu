@@ -24,9 +24,16 @@ struct alignas(16) Chunk {
   Value values[kCount];
 };
 
-// threadIdx.x is a chunk of a row, and the rest of the grid counts rows in the order of q.
+// threadIdx.x is a chunk of a row, and the rest of the grid counts rows in the order of q, or else of the sums.
 struct Position {
-  SPANATTN_DEVICE explicit Position(const QueryRows& rows) {
+  SPANATTN_DEVICE explicit Position(const QueryRows& rows, bool queries_first = false) {
+    if (queries_first) {
+      const int64_t vector = row / rows.queries;
+      query = static_cast<int>(row - vector * rows.queries);
+      batch = static_cast<int>(vector / rows.heads);
+      head = static_cast<int>(vector % rows.heads);
+      return;
+    }
     const int64_t token = row / rows.heads;
     head = static_cast<int>(row - token * rows.heads);
     batch = static_cast<int>(static_cast<uint32_t>(token) / rows.queries);
@@ -90,26 +97,41 @@ __global__ void write_statistics(Sources from, QueryRows rows) {
       row.offset == -INFINITY ? RowStatistics{.offset = INFINITY} : row;
 }
 
-template <class Value>
-__global__ void write_dq(QueryRows rows, TokenTensor dq, float scale, bool accumulates) {
-  const Position at(rows);
-  if (at.batch >= dq.batch || at.column >= dq.size) return;
+SPANATTN_DEVICE void read_sums(const QueryRows& rows, const Position& at, float (&sums)[kChunk]) {
+  if (rows.layout == DqLayout::kFours) {
+#pragma unroll
+    for (int n = 0; n < 2; ++n) {
+      const auto four =
+          *reinterpret_cast<const Chunk<float>*>(rows.dq_four(at.batch, at.head, at.query, at.column + n));
+#pragma unroll
+      for (int m = 0; m < 4; ++m) sums[2 * m + n] = four.values[m];
+    }
+    return;
+  }
   const float* sixteen =
       rows.dq_slab(at.batch, at.head, at.query, at.column) + QueryRows::sixteen_at(at.column / 16 % 2, at.query);
-  float sums[kChunk];
 #pragma unroll
   for (int n = 0; n < kChunk; n += 2) {
     const auto pair = *reinterpret_cast<const float2*>(sixteen + position_among_sixteen(at.column % 16 + n));
-    sums[n] = pair.x * scale;
-    sums[n + 1] = pair.y * scale;
+    sums[n] = pair.x;
+    sums[n + 1] = pair.y;
   }
+}
+
+template <class Value>
+__global__ void write_dq(QueryRows rows, TokenTensor dq, float scale, bool accumulates) {
+  const Position at(rows, /*queries_first=*/rows.layout == DqLayout::kFours);
+  if (at.batch >= dq.batch || at.column >= dq.size) return;
+  float sums[kChunk];
+  read_sums(rows, at, sums);
   auto* chunks = reinterpret_cast<Chunk<Value>*>(at.in<Value>(dq) + at.column);
   constexpr int kCount = Chunk<Value>::kCount;
 #pragma unroll
   for (int first = 0; first < kChunk && at.column + first < dq.size; first += kCount) {
     Chunk<Value> chunk = accumulates ? chunks[first / kCount] : Chunk<Value>{};
 #pragma unroll
-    for (int n = 0; n < kCount; ++n) chunk.values[n] = Value(static_cast<float>(chunk.values[n]) + sums[first + n]);
+    for (int n = 0; n < kCount; ++n)
+      chunk.values[n] = Value(static_cast<float>(chunk.values[n]) + scale * sums[first + n]);
     chunks[first / kCount] = chunk;
   }
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/problem.hpp"
+#include "cuda/kernel_image.hpp"
 #include "plan/arena.hpp"
 
 namespace spanattn::cuda {
@@ -19,18 +20,20 @@ SPANATTN_HD int position_among_sixteen(int column) { return (column & ~14) | (co
 struct QueryRows {
   static constexpr int kSlabColumns = 32;
 
-  QueryRows(const TokenTensor& q, int width, Arena& workspace)
+  QueryRows(const TokenTensor& q, int width, DqLayout layout, Arena& workspace)
       : statistics(workspace.take<RowStatistics>(q.vectors())),
         dq_sums(workspace.take<float>(q.vectors() * width)),
         heads(q.heads),
         queries(q.tokens),
-        width(width) {}
+        width(width),
+        layout(layout) {}
 
   [[nodiscard]] SPANATTN_HD int64_t index(int batch, int head, int query) const {
     return (int64_t{batch} * heads + head) * queries + query;
   }
 
-  // The query's part of the slab that holds `column`; the next query's follows at once.
+  // With DqLayout::kSlabs, for copies of whole rows: the query's part of the slab that holds `column`; the next query's
+  // follows at once.
   [[nodiscard]] SPANATTN_HD float* dq_slab(int batch, int head, int query, int column) const {
     return dq_sums + index(batch, head, 0) * width + (int64_t{column >> 5} * queries + query) * kSlabColumns;
   }
@@ -39,11 +42,18 @@ struct QueryRows {
   // shared memory.
   SPANATTN_HD static int sixteen_at(int n, int query) { return 16 * (n ^ (query & 1)); }
 
+  // With DqLayout::kFours, for atomics from registers: every other column of eight lies together, and then the same for
+  // the next query, so that a fragment's register is 128 contiguous bytes. This is the four that `column` starts.
+  [[nodiscard]] SPANATTN_HD float* dq_four(int batch, int head, int query, int column) const {
+    return dq_sums + index(batch, head, 0) * width + (int64_t{column / 8 * 2 + column % 2} * queries + query) * 4;
+  }
+
   RowStatistics* statistics;  // [batch, heads, queries]
-  float* dq_sums;             // [batch, heads, slabs, queries, kSlabColumns], not yet scaled
+  float* dq_sums;             // not yet scaled
   int heads;
   int queries;
   int width;  // a multiple of 64, up to 256
+  DqLayout layout;
 };
 
 // What the forward pass's peaks are multiplied by; but by 1 if `unless` is given and points to anything but 0.

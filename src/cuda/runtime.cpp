@@ -25,6 +25,18 @@ int device_attribute(cudaDeviceAttr attribute, int device) {
   return value;
 }
 
+std::string why_not_capable(spanattn_device device, plan::Interval capabilities, const char* needed) {
+  if (device.type != SPANATTN_CUDA) return join("it needs an NVIDIA GPU of compute capability ", needed);
+  try {
+    const int major = device_attribute(cudaDevAttrComputeCapabilityMajor, device.index);
+    const int minor = device_attribute(cudaDevAttrComputeCapabilityMinor, device.index);
+    if (capabilities.contains({10 * major + minor, 10 * major + minor + 1})) return {};
+    return join("it needs compute capability ", needed, ", and this GPU has ", major, ".", minor);
+  } catch (const Failure& failure) {
+    return failure.what();
+  }
+}
+
 DeviceScope::DeviceScope(int device) {
   static const auto get_context = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
   static const auto set_context = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");

@@ -4,7 +4,12 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <spanattn/spanattn.h>
+
 #include <cstdint>
+#include <string>
+
+#include "plan/region.hpp"
 
 namespace spanattn::cuda {
 
@@ -25,6 +30,10 @@ Function* driver_function(const char* name) {
 }
 
 int device_attribute(cudaDeviceAttr attribute, int device);
+
+// Empty if the device is a GPU whose compute capability, times ten, lies in `capabilities`, which `needed` puts in
+// words.
+std::string why_not_capable(spanattn_device device, plan::Interval capabilities, const char* needed);
 
 // Makes a device current, and afterwards restores the thread's context, or its having none.
 class DeviceScope {

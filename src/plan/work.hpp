@@ -89,33 +89,50 @@ struct alignas(16) TileVisit {
   SpanList spans;
 };
 
-// Visits those of an item's key tiles that lie in `tiles`, in rising order. `rows` are those of its queries that the
-// caller owns.
+// In what follows, `rows` are those of an item's queries that the caller owns.
+
+// The whole tiles that the band does not cut.
+SPANATTN_HD Interval open_tiles(const WorkItem& item, Interval rows, int tile_keys) {
+  const KeyTiles grid{item.region.keys, tile_keys};
+  return grid.inside(item.region.full_keys(rows)) & Interval{0, grid.keys.size() / tile_keys};
+}
+
+// An item without a pattern has one strip, over `tiles`.
+SPANATTN_HD Strip strip_of(const WorkItem& item, int index, Interval tiles) {
+  return item.strips == nullptr ? Strip{words_of(tiles), ~0U, 0, {}} : item.strips[index];
+}
+
+// From a word's tiles that are not open, and those that its strip calls partial.
+SPANATTN_HD uint32_t tests_of(uint32_t cut, uint32_t partial, int bit) {
+  return (cut >> bit & 1) * TileVisit::kTestBand | (partial >> bit & 1) * TileVisit::kTestPattern;
+}
+
+SPANATTN_HD TileVisit visit_of(const WorkItem& item, Interval rows, int tile_keys, int first_key, uint32_t tests,
+                               SpanList spans) {
+  TileVisit tile{.tests = tests, .columns = {0, tile_keys}, .first_key = first_key, .spans = spans};
+  if ((tests & TileVisit::kTestBand) != 0) {
+    tile.columns.begin = tile_keys - lesser(tile_keys, item.region.keys.end - first_key);
+    const int64_t corner = int64_t{rows.begin} - first_key + tile.columns.begin;
+    tile.lower = clamp_to(corner + item.region.lower, -TileVisit::kFar, TileVisit::kFar);
+    tile.upper = clamp_to(corner + item.region.upper, -TileVisit::kFar, TileVisit::kFar);
+  }
+  return tile;
+}
+
+// Visits those of an item's key tiles that lie in `tiles`, in rising order.
 template <class Visit>
 SPANATTN_HD void for_each_tile_in(const WorkItem& item, Interval tiles, Interval rows, int tile_keys,
                                   const Visit& visit) {
-  const KeyTiles grid{item.region.keys, tile_keys};
-  const Interval open = grid.inside(item.region.full_keys(rows)) & Interval{0, grid.keys.size() / tile_keys};
+  const Interval open = open_tiles(item, rows, tile_keys);
   const int strip_count = item.strips == nullptr ? 1 : item.strip_count;
   for (int s = 0; s < strip_count; ++s) {
-    const Strip strip = item.strips == nullptr ? Strip{words_of(tiles), ~0U, 0, {}} : item.strips[s];
+    const Strip strip = strip_of(item, s, tiles);
     for (int word = strip.words.begin; word < strip.words.end; ++word) {
       const uint32_t cut = ~bits_in_word(open, word);
       for (uint32_t bits = strip.visit & bits_in_word(tiles, word); bits != 0; bits &= bits - 1) {
         const int bit = lowest_bit(bits);
         const int first_key = item.region.keys.begin + (word * kTilesPerWord + bit) * tile_keys;
-        TileVisit tile{
-            .tests = (cut >> bit & 1) * TileVisit::kTestBand | (strip.partial >> bit & 1) * TileVisit::kTestPattern,
-            .columns = {0, tile_keys},
-            .first_key = first_key,
-            .spans = strip.spans};
-        if ((tile.tests & TileVisit::kTestBand) != 0) {
-          tile.columns.begin = tile_keys - lesser(tile_keys, item.region.keys.end - first_key);
-          const int64_t corner = int64_t{rows.begin} - first_key + tile.columns.begin;
-          tile.lower = clamp_to(corner + item.region.lower, -TileVisit::kFar, TileVisit::kFar);
-          tile.upper = clamp_to(corner + item.region.upper, -TileVisit::kFar, TileVisit::kFar);
-        }
-        visit(tile);
+        visit(visit_of(item, rows, tile_keys, first_key, tests_of(cut, strip.partial, bit), strip.spans));
       }
     }
   }

@@ -26,6 +26,7 @@ class Target(NamedTuple):
     device: str
     backend: str
     cpu_level: str = ""  # by default the highest
+    tiles: str = ""  # of sm80; by default those that suit the GPU
 
     def __str__(self):
         return "-".join(filter(None, self))
@@ -35,7 +36,7 @@ class Target(NamedTuple):
         """The most exact of the back end's usual dtypes."""
         if self.cpu_level == "avx512_bf16":  # for any other it is the level below
             return torch.bfloat16
-        return torch.float16 if self.backend == "sm90" else torch.float32
+        return torch.float16 if self.backend in ("sm90", "sm80") else torch.float32
 
     def randn(self, *shape, dtype=None):
         return torch.randn(shape, device=self.device, dtype=torch.float32).to(dtype or self.dtype)
@@ -140,7 +141,7 @@ def assert_identical(first, second):
 
 
 def assert_repeats(first, second):
-    """Two sequences that end in dq, dk and dv are identical, but for the order in which sm90 sums dq."""
+    """Two sequences that end in dq, dk and dv are identical, but for the order in which a GPU sums dq."""
     assert_identical([*first[:-3], *first[-2:]], [*second[:-3], *second[-2:]])
     is_unordered = first[-3].is_cuda and first[-3].element_size() == 2
     last_bit = torch.finfo(first[-3].dtype).eps if is_unordered else 0

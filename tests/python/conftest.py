@@ -17,7 +17,7 @@ from checks import Target  # noqa: E402
 from spanattn._native.library import cpu_level  # noqa: E402
 
 HAS_GPU = torch.cuda.is_available()
-HAS_SM90 = HAS_GPU and torch.version.hip is None and torch.cuda.get_device_capability() == (9, 0)
+CAPABILITY = torch.cuda.get_device_capability() if HAS_GPU and torch.version.hip is None else (0, 0)
 
 ALL_CPU_LEVELS = ["baseline", "avx2", "avx512", "avx512_bf16"]
 CPU_LEVELS = ALL_CPU_LEVELS[: ALL_CPU_LEVELS.index(cpu_level()) + 1]
@@ -25,8 +25,10 @@ CPU_LEVELS = ALL_CPU_LEVELS[: ALL_CPU_LEVELS.index(cpu_level()) + 1]
 TARGETS = [Target("cpu", "portable")]
 if HAS_GPU:
     TARGETS.append(Target("cuda", "portable"))
-if HAS_SM90:
+if CAPABILITY == (9, 0):
     TARGETS.append(Target("cuda", "sm90"))
+if CAPABILITY >= (8, 0):
+    TARGETS += [Target("cuda", "sm80"), Target("cuda", "sm80", tiles="small")]
 
 # The fixtures that examples share hold no state.
 settings.register_profile(
@@ -40,7 +42,9 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a Hopper GPU, and is deselected without one")
+    config.addinivalue_line(
+        "markers", "gpu: needs a GPU of compute capability 8.0 or later, and is deselected without one"
+    )
     config.addinivalue_line("markers", "each_cpu_level: runs `cpu` at every instruction-set level that runs here")
 
 
@@ -53,6 +57,7 @@ def pytest_generate_tests(metafunc):
         "float32_target": [t for t in every if t.dtype == torch.float32],
         "portable": [t for t in every if t.backend == "portable"],
         "native": [t for t in every if t.backend != "portable"],
+        "gpu": [t for t in every if t.backend in ("sm90", "sm80")],
         "cpu": [t for t in every if t.backend == "cpu"],
     }
     for name, targets in fixtures.items():
@@ -61,7 +66,7 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not HAS_SM90:
+    if CAPABILITY < (8, 0):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]
 
@@ -72,7 +77,9 @@ def _seeded():
 
 
 @pytest.fixture(autouse=True)
-def _at_the_targets_level(request, monkeypatch):
+def _with_the_targets_kernels(request, monkeypatch):
     for value in request.node.callspec.params.values() if hasattr(request.node, "callspec") else ():
         if isinstance(value, Target) and value.cpu_level:
             monkeypatch.setenv("SPANATTN_CPU_LEVEL", value.cpu_level)
+        if isinstance(value, Target) and value.tiles:
+            monkeypatch.setenv("SPANATTN_SM80_TILES", value.tiles)

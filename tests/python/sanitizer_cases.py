@@ -1,6 +1,6 @@
-"""Small ragged calls of every sm90 kernel and planner kernel, for compute-sanitizer (see docs/development.md).
+"""Small ragged calls of a GPU back end's kernels, for compute-sanitizer (see docs/development.md).
 
-Arguments choose shapes by their numbers, for the slower tools.
+The first argument is the back end. Any more choose shapes by their numbers, for the slower tools.
 """
 
 import itertools
@@ -43,7 +43,7 @@ def main():
     shapes.append((2055, 2049, 128, 128))  # long enough for clusters
     calls = 0
     for (queries, keys, size, value_size), dtype in zip(
-        [shapes[int(n)] for n in sys.argv[1:]] or shapes,
+        [shapes[int(n)] for n in sys.argv[2:]] or shapes,
         itertools.cycle((torch.bfloat16, torch.float16, torch.bfloat16)),
     ):
         q, k, v = (
@@ -51,7 +51,7 @@ def main():
             for n, heads, d in ((queries, 2, size), (keys, 1, size), (keys, 1, value_size))
         )
         for mask, options in itertools.product(cases(queries, keys), option_sets(queries, keys)):
-            out, _ = spanattn.attention(q, k, v, mask, return_lse=True, backend="sm90", **options)
+            out, _ = spanattn.attention(q, k, v, mask, return_lse=True, backend=sys.argv[1], **options)
             assert out.isfinite().all()
             out.backward(torch.randn_like(out))
             calls += 1

@@ -29,9 +29,9 @@ def worlds():
 
 @on_each_grid
 @pytest.mark.parametrize("name", CASES)
-def test_masks(worlds, backend, strategy, name):
+def test_masks(worlds, gpu, backend, strategy, name):
     settings = {"strategy": strategy, "replicated": range(TOKENS - 77, TOKENS) if name == "full" else range(0)}
-    check(worlds[backend], CASES[name], settings, options={"backend": "sm90"}, dtype=torch.bfloat16, **SHAPES)
+    check(worlds[backend], CASES[name], settings, options={"backend": gpu.backend}, dtype=torch.bfloat16, **SHAPES)
 
 
 @on_each_grid

@@ -92,8 +92,8 @@ def test_nan_stays_in_its_own_sequence(target, dtype, poisoned, poison):
     mask = masks.packed(target.tensor([0, 50, 70, 260]))
     inputs = dict(zip("qkv", target.inputs(None, 260, 260, dtype=dtype), strict=True))
     inputs["dout"] = torch.randn_like(inputs["q"])
-    # sm90's kernel sums at most two terms into these dq, in which order does not matter.
-    deterministic = target.backend != "sm90"
+    # A GPU kernel sums at most two terms into these dq, in which order does not matter.
+    deterministic = target.backend not in ("sm90", "sm80")
     clean = target.run(mask=mask, deterministic=deterministic, **inputs)
     inputs[poisoned][60, :, :] = poison
     results = target.run(mask=mask, deterministic=deterministic, **inputs)

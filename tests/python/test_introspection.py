@@ -15,7 +15,7 @@ def test_backends_lists_the_one_under_test_as_usable(target):
 
 def test_backends_gives_a_reason_for_just_the_unusable_ones():
     backends = spanattn.backends()
-    assert [backend.name for backend in backends] == ["sm90", "cpu", "portable"]
+    assert [backend.name for backend in backends] == ["sm90", "sm80", "cpu", "portable"]
     assert all(backend.usable != bool(backend.reason) for backend in backends)
     assert torch.cuda.is_available() or not backends[0].usable
 
@@ -58,10 +58,11 @@ def test_the_host_runs_cpu_without_a_warning():
 
 
 @pytest.mark.gpu
-def test_sm90_is_the_default_where_it_can_serve():
+def test_the_newest_kernels_are_the_default():
+    newest = "sm90" if torch.cuda.get_device_capability() == (9, 0) else "sm80"
     q = torch.randn(1, 200, 2, 64, dtype=torch.bfloat16, device="cuda")
-    assert spanattn.explain(q, q, q).backend == "sm90"
-    assert torch.equal(spanattn.attention(q, q, q), spanattn.attention(q, q, q, backend="sm90"))
+    assert spanattn.explain(q, q, q).backend == newest
+    assert torch.equal(spanattn.attention(q, q, q), spanattn.attention(q, q, q, backend=newest))
 
 
 def test_falling_back_warns_once_with_the_reason(native):

@@ -1,4 +1,4 @@
-"""A seeded sample of calls with any shape, mask and options. test_sm90_backward.py has a far larger one."""
+"""A seeded sample of calls with any shape, mask and options. test_gpu_backward.py has a far larger one."""
 
 import random
 

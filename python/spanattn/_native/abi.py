@@ -4,7 +4,8 @@ from ctypes import POINTER, Structure, c_char, c_double, c_int32, c_int64, c_siz
 
 HOST, CUDA, OTHER_DEVICE = range(3)
 UNSUPPORTED = 3
-BACKEND_IDS = {"sm90": 1, "cpu": 3, "portable": 2}
+UNSUPPORTED = 3  # a status
+BACKEND_IDS = {"sm90": 1, "sm80": 4, "cpu": 3, "portable": 2}
 
 
 class Device(Structure):

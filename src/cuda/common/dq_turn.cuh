@@ -4,19 +4,19 @@
 #pragma once
 
 #include "cuda/common/teams.cuh"
+#include "cuda/params.hpp"
 #include "cuda/ptx/global.cuh"
-#include "plan/work.hpp"
 
 namespace spanattn::cuda {
 
 // For a whole warp.
 class DqTurn {
  public:
-  // `marks` has one for each row of the plan, zero at first.
-  SPANATTN_DEVICE DqTurn(int* marks, const plan::WorkItem& item, const plan::Pattern& pattern)
-      : mark_(marks + item.row),
+  // A job has `marks` marks, each for its own part of every tile.
+  SPANATTN_DEVICE DqTurn(const BackwardParams& params, const plan::WorkItem& item, int mark, int marks)
+      : mark_(params.dq_marks + (int64_t{item.head} * marks + mark) * params.schedule.plan.max_rows + item.row),
         // Under a band, the job before has waited for all that matter.
-        earlier_jobs_(WarpTeam::uniform(pattern.empty() ? lesser(item.rank, 1) : item.rank)) {}
+        earlier_jobs_(WarpTeam::uniform(params.schedule.pattern.empty() ? lesser(item.rank, 1) : item.rank)) {}
 
   // Until the earlier jobs have added the tile that starts at `query`, or passed it by.
   SPANATTN_DEVICE void await(int query) const {

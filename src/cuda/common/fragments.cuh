@@ -99,8 +99,8 @@ struct Accumulator {
 
   // Stores this thread's share of a row's first `columns`, an even number.
   template <class Pair, class MakePair>
-  SPANATTN_DEVICE void store_row(int row, Pair* pairs, int columns, const MakePair& make_pair) const {
-    const int own = WarpTeam::rank() % 4;
+  SPANATTN_DEVICE void store_row(int row, int lane, Pair* pairs, int columns, const MakePair& make_pair) const {
+    const int own = lane % 4;
 #pragma unroll
     for (int n = 0; n < kColumns / 8; ++n) {
       if (8 * n < columns - 2 * own)

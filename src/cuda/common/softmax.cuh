@@ -13,6 +13,7 @@
 // The warp branches as one, but each row decides for itself, so no row's bits depend on its neighbours.
 #pragma once
 
+#include <cfloat>
 #include <numbers>
 
 #include "core/problem.hpp"
@@ -34,6 +35,12 @@ struct RowTotals {
 
   SPANATTN_DEVICE float lse(int row, Scale scale) const {
     return fmaf(peak[row], scale.natural, log_sum[row] * std::numbers::ln2_v<float>);
+  }
+
+  SPANATTN_DEVICE void add_options(const ScoreOptions& options, int head, Scale scale) {
+#pragma unroll 1
+    for (int n = 0; n < options.sinks.rows; ++n) add_sink(options.sinks.at(n, head), scale);
+    for (float& inverse : inverse_sum.of) inverse *= options.dropout.factor;
   }
 
   // Adds a logit that carries no value to each row that saw a key.
@@ -134,7 +141,7 @@ class RowSoftmax {
       const float log_sum = anchor_[row] + ptx::log2(sum);
       totals.inverse_sum[row] = sum == 0 ? 0 : inverse;
       totals.log_sum[row] = sum == 0 ? -INFINITY : log_sum;
-      totals.peak[row] = kIsFirstTry || sum == 0 ? 0 : peak_[row];
+      totals.peak[row] = kIsFirstTry ? 0 : fmaxf(peak_[row], -FLT_MAX);
     }
     return totals;
   }

@@ -79,6 +79,12 @@ SPANATTN_DEVICE int lane_afresh() {
   return static_cast<int>(lane % 32);
 }
 
+SPANATTN_DEVICE int thread_afresh() {
+  uint32_t thread = 0;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return static_cast<int>(thread % 1024);
+}
+
 SPANATTN_DEVICE uint64_t opaque(uint64_t value) {
   asm("" : "+l"(value));
   return value;

@@ -1,20 +1,92 @@
 #include "cuda/sm90/backend.hpp"
 
-#include "core/error.hpp"
+#include <algorithm>
+#include <numeric>
+
+#include "cuda/passes.hpp"
 #include "cuda/runtime.hpp"
+#include "cuda/sm90/backward/params.hpp"
+#include "cuda/sm90/forward/params.hpp"
+#include "cuda/sm90/tensor_map.hpp"
 
 namespace spanattn::sm90 {
+namespace {
 
-std::string why_unusable(spanattn_device device) {
-  if (device.type != SPANATTN_CUDA) return "it needs an NVIDIA GPU of compute capability 9.0";
-  try {
-    const int major = cuda::device_attribute(cudaDevAttrComputeCapabilityMajor, device.index);
-    const int minor = cuda::device_attribute(cudaDevAttrComputeCapabilityMinor, device.index);
-    if (major == 9 && minor == 0) return {};
-    return join("it needs compute capability 9.0, and this GPU has ", major, ".", minor);
-  } catch (const Failure& failure) {
-    return failure.what();
+// A pair of blocks loads each K and V tile once, but visits the key tiles that either needs, and idles one block where
+// a sequence has an odd number of query tiles. Pairing is the only choice that depends on the batch, and changes no
+// bit.
+Purpose purpose_of(const Problem& problem) {
+  constexpr int kLongSequence = 2048;
+  const plan::Geometry& geometry = problem.geometry;
+  const int sequences = geometry.batch.is_packed ? geometry.batch.packed_sequences : 1;
+  const auto is_pair_aligned = [&](const plan::Leaf& leaf) {
+    return leaf.kind == plan::Leaf::Kind::kBlocks && !geometry.batch.is_packed &&
+           std::gcd(leaf.blocks.block.queries, leaf.blocks.first_query) % kHead128Paired.tile().queries == 0;
+  };
+  const bool rows_are_equal =
+      geometry.band == plan::Band{} &&
+      std::all_of(geometry.pattern.leaves, geometry.pattern.leaves + geometry.pattern.leaf_count(), is_pair_aligned);
+  const bool is_long = std::min(problem.q.tokens, problem.k.tokens) / kLongSequence >= sequences;
+  if (rows_are_equal && is_long && problem.q.size > kHead64.head_size) return Purpose::kEqualRows;
+  return geometry.pattern.empty() ? Purpose::kAny : Purpose::kSparse;
+}
+
+cuda::KernelChoice forward_kernels(const Problem& problem) {
+  static const std::initializer_list<cuda::KernelImage> kernels{
+#include "sm90_forward_kernels.inc"
+  };
+  return {kernels, purpose_of(problem)};
+}
+
+cuda::KernelChoice backward_kernels() {
+  static const std::initializer_list<cuda::KernelImage> kernels{
+#include "sm90_backward_kernels.inc"
+  };
+  return {kernels};
+}
+
+void launch_forward(const cuda::Launches& launches, const plan::Plan& plan, const cuda::ForwardParams& common) {
+  const cuda::KernelImage& kernel = launches.kernel();
+  ForwardParams params{common};
+  params.q_map = make_plain_map(params.q, kernel.tile.queries / kernel.blocks);
+  // A map that is never used must still be valid to prefetch.
+  const bool has_keys = params.k.tokens > 0;
+  params.k_map = has_keys ? make_clipping_map(params.k, kernel.tile.keys / kernel.blocks) : params.q_map;
+  params.v_map = has_keys ? make_clipping_map(params.v, kernel.tile.keys / kernel.blocks) : params.q_map;
+  if (params.out.dtype != SPANATTN_FLOAT32) params.out_map = make_plain_map(params.out, kWarpRows);
+  launches.run(plan, params);
+}
+
+void launch_backward(const cuda::Launches& launches, const plan::Plan& plan, const cuda::BackwardParams& common) {
+  const auto [block_keys, tile_queries] = launches.kernel().tile;
+  BackwardParams params{common};
+  params.k_map = make_clipping_map(params.k, block_keys);
+  params.v_map = make_clipping_map(params.v, block_keys);
+  if (params.q.tokens > 0) {
+    params.q_map = make_clipping_map(params.q, tile_queries);
+    params.dout_map = make_clipping_map(params.dout, tile_queries);
   }
+  launches.run(plan, params);
+}
+
+}  // namespace
+
+std::string why_unusable(spanattn_device device) { return cuda::why_not_capable(device, {90, 91}, "9.0"); }
+
+Requirements forward_requirements(const Problem& problem) {
+  return cuda::forward_requirements(problem, forward_kernels(problem));
+}
+
+void forward(const Problem& problem, const plan::Plan& plan, void* workspace) {
+  cuda::forward(problem, plan, workspace, forward_kernels(problem), launch_forward);
+}
+
+Requirements backward_requirements(const Problem& problem) {
+  return cuda::backward_requirements(problem, backward_kernels());
+}
+
+void backward(const Problem& problem, const plan::Plan& plan, void* workspace) {
+  cuda::backward(problem, plan, workspace, backward_kernels(), launch_backward);
 }
 
 }  // namespace spanattn::sm90

@@ -1,30 +1,10 @@
 // How work reaches the warps of a persistent block, in either pass.
 #pragma once
 
+#include "cuda/common/tickets.cuh"
 #include "cuda/sm90/channel.cuh"
-#include "cuda/sm90/schedule.hpp"
-#include "plan/cells.hpp"
 
 namespace spanattn::sm90 {
-
-SPANATTN_DEVICE int count_tickets(const Schedule& schedule) {
-  const bool stands_aside =
-      schedule.runs != Runs::kAlways && (*schedule.plan.masks_add != 0) != (schedule.runs == Runs::kIfMasksAdd);
-  return stands_aside ? 0 : schedule.order.count_tickets(schedule.plan);
-}
-
-SPANATTN_DEVICE int next_ticket(const Schedule& schedule, int ticket, int clusters) {
-  return clusters + (schedule.taken_tickets == nullptr ? ticket : atomicAdd(schedule.taken_tickets, 1));
-}
-
-// For a whole warp, whose rows start `first_row` into the item.
-SPANATTN_DEVICE plan::CellBits pattern_cells(const Schedule& schedule, const plan::WorkItem& item,
-                                             const plan::TileVisit& visit, int first_row) {
-  cuda::WarpTeam warp;
-  if (schedule.pattern.empty() || !warp.any((visit.tests & plan::TileVisit::kTestPattern) != 0))
-    return plan::CellBits::all();
-  return plan::PatternCells(item, visit, first_row, ptx::lane_afresh()).visible(schedule.plan, schedule.pattern, warp);
-}
 
 struct Job {
   enum Kind : int { kFirstTry, kCareful, kStop };  // NOLINT(performance-enum-size): it has a word to itself

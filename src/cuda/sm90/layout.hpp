@@ -1,10 +1,14 @@
 #pragma once
 
+#include "cuda/common/layout.hpp"
+#include "cuda/kernel_image.hpp"
+
 namespace spanattn::sm90 {
 
-// A tile lies in shared memory as panels of this many 16-bit columns: 128 bytes, the widest swizzle.
-inline constexpr int kPanelColumns = 64;
-inline constexpr int kWarpRows = 16;
+using cuda::kPanelColumns;
+using cuda::kWarpRows;
+using cuda::Purpose;
+
 inline constexpr int kGroupRows = 64;  // of a warpgroup
 
 }  // namespace spanattn::sm90

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/fragments.cuh"
+#include "cuda/common/swizzled_tile.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/layout.hpp"
@@ -9,14 +10,11 @@
 namespace spanattn::sm90 {
 
 using cuda::Accumulator;
+using cuda::element_of;
 using cuda::Operand;
 using cuda::WarpTeam;
 using plan::Interval;
 using ptx::Element;
-
-constexpr Element element_of(spanattn_dtype dtype) {
-  return dtype == SPANATTN_BFLOAT16 ? Element::kBfloat16 : Element::kFloat16;
-}
 
 // Where a tile starts in a map of tensor_map.hpp.
 struct TilePosition {
@@ -59,36 +57,11 @@ SPANATTN_DEVICE void await_buffer() {
   __syncwarp();
 }
 
-// Panels of kRows x 64 16-bit values. In row r, the 16-byte chunk c lies at position c ^ (r % 8).
+// TMA and wgmma take a row's place in the swizzle from its address.
 template <int kRows, int kColumns>
-struct alignas(1024) SharedTile {
-  static constexpr int kPanels = kColumns / kPanelColumns;
-  static constexpr int kRowBytes = 2 * kPanelColumns;
-  static constexpr int kPanelBytes = kRows * kRowBytes;
-  static constexpr int kBytes = kPanels * kPanelBytes;
-
-  std::byte bytes[kBytes];
-
-  SPANATTN_DEVICE uint32_t address(int panel = 0, int row = 0) const {
-    return ptx::shared_address(bytes) + panel * kPanelBytes + row * kRowBytes;
-  }
-
-  SPANATTN_DEVICE uint4 chunk(int row, int index) const {
-    return *reinterpret_cast<const uint4*>(bytes + index / 8 * kPanelBytes + row * kRowBytes +
-                                           (index % 8 ^ row % 8) * 16);
-  }
-
-  SPANATTN_DEVICE void clear_row(int row) {
-#pragma unroll 1
-    for (int n = 0; n < 8 * kPanels; ++n)
-      reinterpret_cast<uint4*>(bytes + n / 8 * kPanelBytes + row * kRowBytes)[n % 8] = {};
-  }
-
-  // A lane's address for load_matrix and store_matrix, of 16 rows and the step-th 16 columns.
-  SPANATTN_DEVICE uint32_t matrix_address(int first_row, int step, int lane = WarpTeam::rank()) const {
-    const uint32_t first = address(0, first_row + (lane & 15)) + (lane >> 4 ^ (lane & 7)) * 16;
-    return (first ^ step % 4 * 32) + step / 4 * kPanelBytes;
-  }
+struct alignas(1024) SharedTile : cuda::SwizzledTile<kRows, kColumns> {
+  using Base = cuda::SwizzledTile<kRows, kColumns>;
+  using Base::address, Base::kBytes, Base::kPanelBytes, Base::kPanels, Base::kRowBytes;
 
   SPANATTN_DEVICE ptx::Descriptor descriptor(int first_row = 0) const {
     return ptx::Descriptor::at(address(0, first_row), kPanelBytes);
@@ -116,7 +89,7 @@ struct alignas(1024) SharedTile {
   SPANATTN_DEVICE void load(const CUtensorMap& map, TilePosition from, int block, ptx::Barrier& landed) {
     const int first_row = block * (kRows / kBlocks);
     landed.arrive_expecting(kBytes);
-#pragma unroll(kPanels > 2 ? 1 : 2)  // each box takes eight of the few uniform registers
+#pragma unroll 1  // each box takes eight of the few uniform registers
     for (int panel = 0; panel < kPanels; ++panel) {
       if constexpr (kBlocks == 1) {
         ptx::tma_load(map, from.box(panel), address(panel), landed);

@@ -10,7 +10,7 @@ spanattn bench --scaling --link-gbs 50
 import argparse
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 from rich.table import Table
 
+from spanattn._native.abi import BACKEND_IDS
 from spanattn.cli.bench import inputs, many, plot, record, report
 from spanattn.cli.bench.peers import PEERS, Peer
 from spanattn.cli.bench.planning import PlanningWorkload, planning_workloads
@@ -57,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"none, or some of {', '.join(peer.name for peer in PEERS)} (default: all that import)",
     )
     add_device_argument(parser)
+    parser.add_argument("--backend", choices=list(BACKEND_IDS), help="for attention rows (default: the fastest)")
     parser.add_argument("--turns", type=positive_int, default=Method.turns, metavar="N", help="default: %(default)s")
     parser.add_argument(
         "--turn-ms",
@@ -87,6 +89,8 @@ def run(arguments: argparse.Namespace) -> int:
         console.print(table)
         return 0
     if is_many:
+        if arguments.backend:
+            raise UsageError("--backend is for rows on one device")
         by_name = {workload.name: workload for workload in parallel_workloads(device, arguments.tokens)}
         return many.run(arguments, [(by_name[row.name], row.direction == "bwd") for row in rows], device)
     if arguments.plot:
@@ -104,7 +108,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         with report.Tracker(console, len(rows)) as tracker:
             for row in rows:
-                result = _measure(row, device, peers, method, tracker.begin(row.name))
+                result = _measure(row, device, arguments.backend, peers, method, tracker.begin(row.name))
                 if isinstance(result, Race):
                     races.append(result)
                 else:
@@ -123,12 +127,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _measure(
-    row: _Row, device: torch.device, peers: list[Peer], method: Method, tell: Callable[[str], None]
+    row: _Row, device: torch.device, backend: str | None, peers: list[Peer], method: Method, tell: Callable[[str], None]
 ) -> Race | Planning:
     try:
         if isinstance(row.source, PlanningWorkload):
             return row.source.measure(row.name, row.source.shape, device, method)
-        return race(row.name, row.source(), peers, method, tell)
+        return race(row.name, replace(row.source(), backend=backend), peers, method, tell)
     except Exception as exception:  # such as a row that is too large for this card
         if isinstance(row.source, PlanningWorkload):
             return Planning(row.name, Outcome.failed(exception), row.shape)

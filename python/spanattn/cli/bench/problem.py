@@ -22,6 +22,7 @@ class Problem:
     scale: float | None = None
     dropout_p: float = 0.0
     deterministic: bool = False
+    backend: str | None = None  # of spanattn
     replans: bool = False  # the mask is built inside every timed call
     chunks: int = 1  # of the keys, which then have no mask
     unit: Unit | None = None  # where it is not operations a second

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -65,29 +66,24 @@ def race(name: str, problem: Problem, peers: Sequence[Peer], method: Method, tel
 
 def _ours(problem: Problem) -> Contender:
     q, k, v, kept_mask = problem.q, problem.k, problem.v, problem.pattern.mask()
-    scale, dropout_p, deterministic = problem.scale, problem.dropout_p, problem.deterministic
+    options = _options(problem)
     if problem.chunks > 1:
         ks, vs = problem.key_chunks()
         return Contender(lambda: spanattn.chunked_attention(q, ks, vs))
 
     def call() -> torch.Tensor:
         mask = problem.pattern.mask() if problem.replans else kept_mask
-        return spanattn.attention(q, k, v, mask, scale=scale, dropout_p=dropout_p, deterministic=deterministic)
+        return spanattn.attention(q, k, v, mask, return_lse=False, **options)
 
     return Contender(call)
 
 
+def _options(problem: Problem) -> dict[str, Any]:
+    return {name: getattr(problem, name) for name in ("scale", "dropout_p", "deterministic", "backend")}
+
+
 def _backend(problem: Problem) -> str:
-    mask = problem.pattern.mask()
-    explanation = spanattn.explain(
-        problem.q,
-        problem.k,
-        problem.v,
-        mask,
-        scale=problem.scale,
-        dropout_p=problem.dropout_p,
-        deterministic=problem.deterministic,
-    )
+    explanation = spanattn.explain(problem.q, problem.k, problem.v, problem.pattern.mask(), **_options(problem))
     return explanation.backward_backend if problem.backward else explanation.backend
 
 

@@ -64,7 +64,7 @@ class BackwardConsumer {
   using Dk = Accumulator<T::DkColumns::kCount>;
   using Dv = Accumulator<T::DvColumns::kCount>;
   using Notes = QueryTileNotes<kQueries>;
-  using Numbers = typename QueryNumbers<kQueries>::Own;
+  using Numbers = cuda::ColumnNumbers<kQueries>;
 
   // Two products share the tensor cores' queue only if their fragments fit these registers.
   static constexpr int kFreeRegisters = 192 - Dk::kCount - Dv::kCount;

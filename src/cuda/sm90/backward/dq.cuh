@@ -99,11 +99,8 @@ class DqOutput {
   }
 
   SPANATTN_DEVICE cuda::DqTurn turn_of(const plan::WorkItem& item) const {
-    const Schedule& schedule = params_.schedule;
-    return {params_.dq_marks + (int64_t{item.head} * kDqMarksPerJob + group()) * schedule.plan.max_rows, item,
-            schedule.pattern};
+    return {params_, item, group(), T::kGroups};
   }
-
   SPANATTN_DEVICE int group() const { return warp_ >> 2; }
 
   const BackwardParams& params_;

@@ -20,10 +20,13 @@ __global__ void __launch_bounds__(T::kThreads, 1) backward_attention(const __gri
   const int warp = WarpTeam::uniform(static_cast<int>(threadIdx.x / cuda::kWarpSize));
   if (warp < 4) {
     ptx::give_up_registers<24>();
-    if (warp == 1) return stream_statistics<T>(shared);
+    // In another order ptxas joins the roles again at their end, and the loader loses its uniform registers.
+    if (warp == 0) {
+      if (ptx::is_elected()) BackwardLoader<T>(params, shared).run();
+      return;
+    }
     if (warp >= 2) return DqOutput<T>(params, shared, 4 * (warp - 2)).add_all();
-    if (!ptx::is_elected()) return;
-    BackwardLoader<T>(params, shared).run();
+    stream_statistics<T>(shared);
   } else {
     ptx::claim_registers<240>();
     BackwardConsumer<T>(params, shared, warp - 4).run();
@@ -31,12 +34,19 @@ __global__ void __launch_bounds__(T::kThreads, 1) backward_attention(const __gri
 }
 
 template <spanattn_dtype kDtype, const BackwardConfig& kConfig>
-BackwardKernel backward_kernel() {
+cuda::KernelImage backward_kernel() {
   using Traits = BackwardTraits<kDtype, kConfig>;
   static_assert(sizeof(BackwardShared<Traits>) <= 227 * 1024);
-  return {{kDtype, reinterpret_cast<const void*>(backward_attention<Traits>), sizeof(BackwardShared<Traits>),
-           Traits::kThreads, Traits::kBlocks},
-          kConfig};
+  return {.dtype = kDtype,
+          .head_size = kConfig.head_size,
+          .value_size = kConfig.value_size,
+          .is_general = kConfig.is_general,
+          .tile = kConfig.tile(),
+          .function = reinterpret_cast<const void*>(backward_attention<Traits>),
+          .shared_bytes = sizeof(BackwardShared<Traits>),
+          .threads = Traits::kThreads,
+          .starts_early = true,
+          .dq_marks = Traits::kGroups};
 }
 
 }  // namespace spanattn::sm90

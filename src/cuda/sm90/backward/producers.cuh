@@ -13,16 +13,14 @@ class BackwardLoader {
 
   // A ticket is a tile of keys, and gives one job for each query head that reads them.
   SPANATTN_DEVICE void run() {
-    const Schedule& schedule = params_.schedule;
+    const cuda::Schedule& schedule = params_.schedule;
     const int tickets = count_tickets(schedule);
-    // Where jobs wait for earlier tickets, none may be kept for a block that has yet to start.
-    const int dealt = schedule.order.keeps_order ? 0 : static_cast<int>(gridDim.x);
-    int ticket = dealt == 0 && tickets > 0 ? next_ticket(schedule, 0, 0) : static_cast<int>(blockIdx.x);
+    int ticket = first_ticket(schedule, tickets);
     int member = 0;
     for (uint32_t job = 0;; ++job, ++member) {
       if (member == schedule.order.heads_per_ticket) {
         member = 0;
-        ticket = next_ticket(schedule, ticket, dealt);
+        ticket = next_ticket(schedule, ticket, dealt_tickets(schedule));
       }
       if (job >= JobQueue<T>::kSlots) shared_.jobs.retire(job - JobQueue<T>::kSlots);
       shared_.jobs.publish(
@@ -95,9 +93,9 @@ SPANATTN_DEVICE void stream_statistics(BackwardShared<T>& shared) {
     for (int first = 0; first < T::kTileQueries; first += cuda::kWarpSize) {
       const int column = first + WarpTeam::rank();
       const cuda::RowStatistics row = notes.statistics[greater(column - notes.visit.columns.begin, 0)];
-      notes.offset.set(column, row.offset);
-      notes.delta.set(column, row.delta);
-      notes.peak.set(column, row.peak);
+      notes.offset[column] = row.offset;
+      notes.delta[column] = row.delta;
+      notes.peak[column] = row.peak;
       keyless |= (row.offset == INFINITY ? 1 : 0) << first / cuda::kWarpSize;
       has_peaks = has_peaks || row.peak != 0;
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/fragment_options.cuh"
+#include "cuda/common/query_numbers.cuh"
 #include "cuda/sm90/backward/params.hpp"
 #include "cuda/sm90/jobs.cuh"
 #include "cuda/sm90/tiles.cuh"
@@ -42,33 +43,6 @@ struct BackwardTraits {
   SPANATTN_DEVICE static int empty_rows(const plan::WorkItem& item) { return kBlockKeys - item.region.queries.size(); }
 };
 
-// One number for each query of a tile, laid out so that a thread reads four of its own at once.
-template <int kQueries>
-struct QueryNumbers {
-  float4 of[kQueries / 4];
-
-  SPANATTN_DEVICE void set(int query, float value) {
-    reinterpret_cast<float*>(of)[cuda::position_among_sixteen(query)] = value;
-  }
-
-  struct Own {
-    float4 steps[kQueries / 16];
-
-    // The number of accumulator n's query.
-    SPANATTN_DEVICE float operator[](int n) const {
-      const float numbers[] = {steps[n / 8].x, steps[n / 8].y, steps[n / 8].z, steps[n / 8].w};
-      return numbers[n / 4 % 2 * 2 + n % 2];
-    }
-  };
-
-  SPANATTN_DEVICE Own own(int lane) const {
-    Own own;
-#pragma unroll
-    for (int step = 0; step < kQueries / 16; ++step) own.steps[step] = of[4 * step + (lane & 3)];
-    return own;
-  }
-};
-
 // What comes with a tile of queries; see cuda::RowStatistics.
 template <int kQueries>
 struct QueryTileNotes {
@@ -76,7 +50,7 @@ struct QueryTileNotes {
   static constexpr uint32_t kIsMasked = 1;
   static constexpr uint32_t kHasPeaks = 2;
 
-  QueryNumbers<kQueries> offset, delta, peak;
+  cuda::QueryNumbers<kQueries> offset, delta, peak;
   [[no_unique_address]] plan::TileVisit visit;  // the rest lies in its padding: kBackward128 has no byte to spare
   uint32_t flags;
   const cuda::RowStatistics* statistics;  // of the tile's first query; null after the last tile

@@ -9,13 +9,6 @@ namespace spanattn::sm90 {
 // What the consumer warpgroups do in strict rotation, to keep them out of step with each other.
 enum class Turns : uint8_t { kNone, kProducts, kSoftmax };
 
-// The masks that a configuration is tuned for. Every kernel is exact for every mask.
-enum class Purpose : uint8_t {
-  kAny,
-  kSparse,     // a pattern of blocks or spans
-  kEqualRows,  // long sequences whose neighbouring query tiles visit the same key tiles
-};
-
 struct ForwardConfig {
   int head_size;  // smaller ones are filled with zeros on load
   int value_size;

@@ -143,13 +143,8 @@ class Consumer {
   SPANATTN_DEVICE void drain(uint32_t job) {
     issue_values();
     cuda::RowTotals totals = softmax_.totals();
-    if constexpr (T::kIsGeneral) {
-      const ScoreOptions& options = params_.changes.options;
-#pragma unroll 1
-      for (int n = 0; n < options.sinks.rows; ++n)
-        totals.add_sink(options.sinks.at(n, shared_.jobs[job].item.head), params_.scale);
-      for (float& inverse : totals.inverse_sum.of) inverse *= options.dropout.factor;
-    }
+    if constexpr (T::kIsGeneral)
+      totals.add_options(params_.changes.options, shared_.jobs[job].item.head, params_.scale);
     await_values();
     finish_job(job, totals);
   }

@@ -48,12 +48,20 @@ __global__ void __launch_bounds__(T::kThreads, 1) forward_attention(const __grid
 }
 
 template <spanattn_dtype kDtype, const ForwardConfig& kConfig>
-ForwardKernel forward_kernel() {
+cuda::KernelImage forward_kernel() {
   using Traits = ForwardTraits<kDtype, kConfig>;
   static_assert(sizeof(ForwardShared<Traits>) <= 227 * 1024);
-  return {{kDtype, reinterpret_cast<const void*>(forward_attention<Traits>), sizeof(ForwardShared<Traits>),
-           Traits::kThreads, Traits::kBlocks},
-          kConfig};
+  return {.dtype = kDtype,
+          .head_size = kConfig.head_size,
+          .value_size = kConfig.value_size,
+          .is_general = kConfig.is_general,
+          .purpose = kConfig.purpose,
+          .tile = kConfig.tile(),
+          .function = reinterpret_cast<const void*>(forward_attention<Traits>),
+          .shared_bytes = sizeof(ForwardShared<Traits>),
+          .threads = Traits::kThreads,
+          .blocks = kConfig.blocks,
+          .starts_early = true};
 }
 
 }  // namespace spanattn::sm90

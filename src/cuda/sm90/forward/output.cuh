@@ -1,31 +1,20 @@
-// Writing one warp's 16 rows of a job. No barrier wider than the warp is needed.
+// Writing one warp's 16 rows of a job through shared memory. No barrier wider than the warp is needed.
 #pragma once
 
-#include "cuda/common/merge_row.cuh"
-#include "cuda/common/softmax.cuh"
+#include "cuda/common/row_output.cuh"
 #include "cuda/sm90/forward/shared.cuh"
 
 namespace spanattn::sm90 {
 
 template <class T>
-class WarpOutput {
+class WarpOutput : public cuda::RowOutput<T::kValueSize> {
  public:
-  using Rows = Accumulator<T::kValueSize>;
+  using Base = cuda::RowOutput<T::kValueSize>;
+  using Rows = typename Base::Rows;
   using Buffer = typename ForwardShared<T>::OutTile;
 
-  // `first_row` counts from the item's first query.
   SPANATTN_DEVICE WarpOutput(const ForwardParams& params, const plan::WorkItem& item, int first_row)
-      : params_(params),
-        batch_(item.sequence.batch),
-        head_(item.head),
-        rows_(item.region.queries.slice(first_row, kWarpRows)) {}
-
-  // Of the rows that exist.
-  SPANATTN_DEVICE bool is_finite(Rows& out) const {
-    const cuda::RowValues zeros = out.zero_if_finite();
-    const uint32_t faults = (zeros[0] != 0 ? 1 : 0) | (zeros[1] != 0 ? 2 : 0);
-    return !WarpTeam::any((faults & ((has_row(0) ? 1 : 0) | (has_row(1) ? 2 : 0))) != 0);
-  }
+      : Base(params, item, first_row), out_map_(params.out_map) {}
 
   // Fills the buffer from this panel on. Doing the first well before store() hides the wait in its fence.
   SPANATTN_DEVICE static void stage(const Rows& out, Buffer& buffer, int first_panel = 0) {
@@ -41,73 +30,19 @@ class WarpOutput {
   }
 
   // After stage().
-  SPANATTN_DEVICE void store(const Rows& out, const cuda::RowTotals& totals, Buffer& buffer) const {
-    if (params_.out.dtype == SPANATTN_FLOAT32) {
-      if (params_.merges) return merge(out, totals);
-      store_from_registers<float2>(out, [](float low, float high) { return float2{low, high}; });
-    } else if constexpr (T::kOutPanels == 0) {
-      store_from_registers<uint32_t>(out, [](float low, float high) { return ptx::pack<T::kElement>(low, high); });
+  SPANATTN_DEVICE void store(Rows& out, const cuda::RowTotals& totals, Buffer& buffer) const {
+    if (params_.out.dtype == SPANATTN_FLOAT32) return this->store_wide(out, totals);
+    if constexpr (T::kOutPanels == 0) {
+      this->template store_from_registers<uint32_t>(
+          out, [](float low, float high) { return ptx::pack<T::kElement>(low, high); });
     } else {
       store_through(buffer, out);
     }
-    store_lse(totals);
-  }
-
-  SPANATTN_DEVICE void store_keyless() const {
-    if (params_.merges) return;
-    store_lse({.log_sum = {-INFINITY, -INFINITY}});
-    const TokenTensor& out = params_.out;
-    const int per_chunk = out.dtype == SPANATTN_FLOAT32 ? 4 : 8;  // of 16 bytes, which divide the size and the strides
-    const int chunks = out.size / per_chunk;
-    for (int n = WarpTeam::rank(); n < rows_.size() * chunks; n += cuda::kWarpSize) {
-      const int64_t offset = out.offset(batch_, rows_.begin + n / chunks, head_);
-      static_cast<uint4*>(out.data)[(per_chunk == 4 ? offset >> 2 : offset >> 3) + n % chunks] = {};
-    }
+    this->store_lse(totals);
   }
 
  private:
-  SPANATTN_DEVICE static int index_of(int own_row) { return WarpTeam::rank() / 4 + 8 * own_row; }
-  SPANATTN_DEVICE bool has_row(int own_row) const { return index_of(own_row) < rows_.size(); }
-
-  // Calls `visit(row, its offset in tensor)` for those of the thread's two rows that exist.
-  template <class Visit>
-  SPANATTN_DEVICE void for_own_rows(const TokenTensor& tensor, const Visit& visit) const {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      if (has_row(row)) visit(row, tensor.offset(batch_, rows_.begin + index_of(row), head_));
-    }
-  }
-
-  SPANATTN_DEVICE void merge(const Rows& out, const cuda::RowTotals& totals) const {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const bool has_keys = has_row(row) && totals.log_sum[row] != -INFINITY;
-      const int query = rows_.begin + index_of(row);
-      cuda::merge_row(out, row, totals.lse(row, params_.scale), has_keys ? params_.out.size : 0,
-                      static_cast<float*>(params_.out.data) + params_.out.offset(batch_, query, head_),
-                      static_cast<float*>(params_.lse.data) + params_.lse.offset(batch_, query, head_));
-    }
-  }
-
-  SPANATTN_DEVICE void store_lse(const cuda::RowTotals& totals) const {
-    if (params_.lse.data == nullptr || WarpTeam::rank() % 4 != 0) return;
-    for_own_rows(params_.lse, [&](int row, int64_t offset) {
-      static_cast<float*>(params_.lse.data)[offset] = totals.lse(row, params_.scale);
-    });
-    if (params_.lse_parts.data == nullptr) return;
-    for_own_rows(params_.lse_parts, [&](int row, int64_t offset) {
-      float* parts = static_cast<float*>(params_.lse_parts.data) + offset;
-      parts[0] = totals.peak[row];
-      parts[params_.lse_parts.element_stride] = totals.log_sum[row];
-    });
-  }
-
-  template <class Pair, class MakePair>
-  SPANATTN_DEVICE void store_from_registers(const Rows& out, const MakePair& make_pair) const {
-    for_own_rows(params_.out, [&](int row, int64_t offset) {
-      out.store_row(row, static_cast<Pair*>(params_.out.data) + (offset >> 1), params_.out.size, make_pair);
-    });
-  }
+  using Base::batch_, Base::head_, Base::params_, Base::rows_;
 
   SPANATTN_DEVICE void store_through(Buffer& buffer, const Rows& out) const {
 #pragma unroll
@@ -119,8 +54,7 @@ class WarpOutput {
       } else if (WarpTeam::rank() == 0) {
 #pragma unroll
         for (int panel = 0; panel < Buffer::kPanels; ++panel) {
-          ptx::tma_store(params_.out_map, TilePosition{batch_, head_, rows_.begin}.box(first + panel),
-                         buffer.address(panel));
+          ptx::tma_store(out_map_, TilePosition{batch_, head_, rows_.begin}.box(first + panel), buffer.address(panel));
         }
         ptx::commit_stores();
       }
@@ -140,10 +74,7 @@ class WarpOutput {
     }
   }
 
-  const ForwardParams& params_;
-  int batch_;
-  int head_;
-  Interval rows_;
+  const CUtensorMap& out_map_;
 };
 
 }  // namespace spanattn::sm90

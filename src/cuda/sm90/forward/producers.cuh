@@ -8,10 +8,8 @@ namespace spanattn::sm90 {
 // Takes tickets as late as the loaders allow, so that "longest first" holds, and sends failed jobs round again.
 template <class T>
 SPANATTN_DEVICE void schedule_jobs(const ForwardParams& params, JobQueue<T>& jobs) {
-  const Schedule& schedule = params.schedule;
-  // Addends and ALiBi move a row's scores too far for an anchor.
-  const bool is_careful =
-      T::kIsGeneral && (params.changes.options.addend_count > 0 || params.changes.options.alibi_slopes.rows > 0);
+  const cuda::Schedule& schedule = params.schedule;
+  const bool is_careful = T::kIsGeneral && params.changes.outrun_anchors();
   const int clusters = static_cast<int>(gridDim.x / T::kBlocks);
   const int tickets = count_tickets(schedule);
   int ticket = static_cast<int>(blockIdx.x / T::kBlocks);

@@ -2,7 +2,7 @@
 
 #include "plan/work.hpp"
 
-namespace spanattn::sm90 {
+namespace spanattn::cuda {
 
 // Most additive masks hold only zeros and minus infinity, and so need no general kernel. Only the device knows, so both
 // kernels are launched, and one ends at once.
@@ -18,13 +18,4 @@ struct Schedule {
   plan::Pattern pattern;
 };
 
-// A compiled kernel and the shape of its launch.
-struct KernelImage {
-  int dtype;
-  const void* function;
-  int shared_bytes;
-  int threads;
-  int blocks;  // of a cluster
-};
-
-}  // namespace spanattn::sm90
+}  // namespace spanattn::cuda

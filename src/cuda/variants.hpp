@@ -3,7 +3,7 @@
 
 #include "core/options.hpp"
 
-namespace spanattn::sm90 {
+namespace spanattn::cuda {
 
 enum class Variants : uint8_t {
   kLean,
@@ -27,4 +27,4 @@ inline Variants backward_variants(ScoreOptions options) {
   return forward_variants(options);
 }
 
-}  // namespace spanattn::sm90
+}  // namespace spanattn::cuda

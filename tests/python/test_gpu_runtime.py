@@ -1,4 +1,4 @@
-"""The Hopper back end among streams, graphs and threads, and its use of memory."""
+"""The GPU back ends among streams, graphs and threads, and their use of memory."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -8,12 +8,11 @@ import torch
 
 import reference
 import spanattn
-from checks import Expected, Target, assert_identical, assert_l2_close
+from checks import Expected, assert_identical, assert_l2_close
 from spanattn import masks
 
 pytestmark = pytest.mark.gpu
 
-SM90 = Target("cuda", "sm90")
 TOKENS = 3000
 
 
@@ -46,45 +45,45 @@ def captured(function):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_a_call_never_waits(device):
-    q, k, v = SM90.inputs(1, TOKENS, TOKENS, 16)
+def test_a_call_never_waits(gpu, device):
+    q, k, v = gpu.inputs(1, TOKENS, TOKENS, 16)
     make_mask = mixed_mask(device)
-    expected = SM90.attention(q, k, v, make_mask())
+    expected = gpu.attention(q, k, v, make_mask())
     with while_the_gpu_is_busy():
-        out = SM90.attention(q, k, v, make_mask())
+        out = gpu.attention(q, k, v, make_mask())
     assert torch.equal(out, expected)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_a_graph_replays_on_new_inputs(device):
-    q, k, v = SM90.inputs(1, TOKENS, TOKENS, 16)
+def test_a_graph_replays_on_new_inputs(gpu, device):
+    q, k, v = gpu.inputs(1, TOKENS, TOKENS, 16)
     mask = mixed_mask(device)()
-    graph, out = captured(lambda: SM90.attention(q, k, v, mask))
+    graph, out = captured(lambda: gpu.attention(q, k, v, mask))
     for _ in range(2):
         q.normal_()
         graph.replay()
-        assert torch.equal(out, SM90.attention(q, k, v, mask))
+        assert torch.equal(out, gpu.attention(q, k, v, mask))
 
 
-def test_a_graph_follows_lengths_on_the_device_and_freezes_those_on_the_host():
-    q, k, v = SM90.inputs(2, 200, 500)
-    q_lens, k_lens = torch.tensor([200, 150]), SM90.tensor([500, 20])
+def test_a_graph_follows_lengths_on_the_device_and_freezes_those_on_the_host(gpu):
+    q, k, v = gpu.inputs(2, 200, 500)
+    q_lens, k_lens = torch.tensor([200, 150]), gpu.tensor([500, 20])
     mask = masks.padded(q_lens, k_lens)
-    graph, out = captured(lambda: SM90.attention(q, k, v, mask))
+    graph, out = captured(lambda: gpu.attention(q, k, v, mask))
     q_lens.fill_(1)
-    k_lens.copy_(SM90.tensor([3, 400]))
+    k_lens.copy_(gpu.tensor([3, 400]))
     graph.replay()
-    assert torch.equal(out, SM90.attention(q, k, v, masks.padded([200, 150], [3, 400])))
+    assert torch.equal(out, gpu.attention(q, k, v, masks.padded([200, 150], [3, 400])))
 
 
-@pytest.mark.parametrize("backend", ["sm90", "portable"])
-def test_dropout_in_a_graph_is_fresh_at_each_replay_and_the_same_in_backward(backend):
-    q, k, _ = SM90.inputs(1, 64, 64, 1, size=64)
+@pytest.mark.parametrize("is_portable", [False, True])
+def test_dropout_in_a_graph_is_fresh_at_each_replay_and_the_same_in_backward(gpu, is_portable):
+    q, k, _ = gpu.inputs(1, 64, 64, 1, size=64)
     identity = torch.eye(64, device="cuda", dtype=q.dtype)[None, :, None]
 
     def kept_in_both_passes():
         v = identity.clone().requires_grad_()
-        out = spanattn.attention(q, k, v, dropout_p=0.5, backend=backend)
+        out = spanattn.attention(q, k, v, dropout_p=0.5, backend="portable" if is_portable else gpu.backend)
         return out.detach()[0, :, 0] != 0, torch.autograd.grad(out, v, identity)[0][0, :, 0].T != 0
 
     graph, (forward, backward) = captured(kept_in_both_passes)
@@ -95,74 +94,74 @@ def test_dropout_in_a_graph_is_fresh_at_each_replay_and_the_same_in_backward(bac
     assert not torch.equal(forward, first)
 
 
-def test_another_stream_waits_for_the_plan():
-    q, k, v = SM90.inputs(1, TOKENS, TOKENS)
+def test_another_stream_waits_for_the_plan(gpu):
+    q, k, v = gpu.inputs(1, TOKENS, TOKENS)
     make_mask = mixed_mask("cuda")
-    expected, mask, other = SM90.attention(q, k, v, make_mask()).clone(), make_mask(), torch.cuda.Stream()
+    expected, mask, other = gpu.attention(q, k, v, make_mask()).clone(), make_mask(), torch.cuda.Stream()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     torch.cuda._sleep(400_000_000)
-    SM90.attention(q, k, v, mask)
+    gpu.attention(q, k, v, mask)
     planned = torch.cuda.current_stream().record_event()
     with torch.cuda.stream(other):
-        out = SM90.attention(q, k, v, mask)
+        out = gpu.attention(q, k, v, mask)
     other.synchronize()
     planned.synchronize()
     assert torch.equal(out, expected)
 
 
-def test_threads_share_a_mask():
-    q, k, v = SM90.inputs(1, TOKENS, TOKENS, 8)
+def test_threads_share_a_mask(gpu):
+    q, k, v = gpu.inputs(1, TOKENS, TOKENS, 8)
     make_mask = mixed_mask("cuda")
-    expected, mask = SM90.attention(q, k, v, make_mask()), make_mask()
+    expected, mask = gpu.attention(q, k, v, make_mask()), make_mask()
     torch.cuda.synchronize()
 
     def on_its_own_stream(_):
         with torch.cuda.stream(torch.cuda.Stream()):
-            return torch.equal(SM90.attention(q, k, v, mask), expected)
+            return torch.equal(gpu.attention(q, k, v, mask), expected)
 
     with ThreadPoolExecutor(4) as threads:
         assert all(threads.map(on_its_own_stream, range(16)))
 
 
-def test_repeats_are_bitwise_equal():
-    q, k, v = SM90.inputs(1, TOKENS, TOKENS, 32, 8, 128, dtype=torch.bfloat16)
+def test_repeats_are_bitwise_equal(gpu):
+    q, k, v = gpu.inputs(1, TOKENS, TOKENS, 32, 8, 128, dtype=torch.bfloat16)
     for make_mask in (mixed_mask("cuda"), lambda: None):
-        first = SM90.run(q, k, v, make_mask())
+        first = gpu.run(q, k, v, make_mask())
         for _ in range(50):
-            assert_identical(SM90.run(q, k, v, make_mask()), first)
+            assert_identical(gpu.run(q, k, v, make_mask()), first)
 
 
 @pytest.mark.parametrize(
     "mask", [None, masks.causal(), masks.packed([0, 5000, 8192])], ids=["none", "causal", "packed"]
 )
-def test_forward_takes_under_two_percent_of_its_inputs(mask):
-    q, k, v = SM90.inputs(1, 8192, 8192, 8, size=128)
+def test_forward_takes_under_two_percent_of_its_inputs(gpu, mask):
+    q, k, v = gpu.inputs(1, 8192, 8192, 8, size=128)
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    out = SM90.attention(q, k, v, mask)
+    out = gpu.attention(q, k, v, mask)
     assert torch.cuda.max_memory_allocated() - before - out.nbytes <= 0.02 * 3 * q.nbytes
 
 
-def test_a_tensor_past_two_to_the_31_elements():
+def test_a_tensor_past_two_to_the_31_elements(gpu):
     tokens, seen = 2_097_153, 512
     x = torch.randn(tokens, 16, 64, device="cuda", dtype=torch.float16)
-    out, lse = SM90.attention(x, x, x, masks.window(seen - 1, 0), scale=0.02, return_lse=True)
+    out, lse = gpu.attention(x, x, x, masks.window(seen - 1, 0), scale=0.02, return_lse=True)
     keys = x[-(seen + 200) :]
     expected = Expected(x[-200:], keys, keys, reference.window(seen - 1, 0)(200, len(keys)), scale=0.02).exact
     assert_l2_close(out[-200:], expected.out, torch.float16)
     torch.testing.assert_close(lse[-200:].double(), expected.lse, rtol=3e-5, atol=1e-5)
 
 
-def test_rows_further_apart_than_32_bits_reach():
+def test_rows_further_apart_than_32_bits_reach(gpu):
     wide = torch.empty(410_923, 9728, device="cuda", dtype=torch.bfloat16)
     q = wide[:, : 16 * 96].unflatten(1, (16, 96)).normal_()
-    _, k, v = SM90.inputs(None, 1, 200, 16, size=96, dtype=torch.bfloat16)
-    assert torch.equal(SM90.attention(q, k, v), SM90.attention(q.contiguous(), k, v))
+    _, k, v = gpu.inputs(None, 1, 200, 16, size=96, dtype=torch.bfloat16)
+    assert torch.equal(gpu.attention(q, k, v), gpu.attention(q.contiguous(), k, v))
 
 
-def test_gradients_of_rows_further_apart_than_32_bits_reach():
+def test_gradients_of_rows_further_apart_than_32_bits_reach(gpu):
     wide = torch.empty(410_923, 9728, device="cuda", dtype=torch.bfloat16)
     dout = wide[:, : 16 * 96].unflatten(1, (16, 96)).normal_()
-    q, k, v = SM90.inputs(None, 410_923, 8, 16, size=96, dtype=torch.bfloat16)
-    assert_identical(SM90.run(q, k, v, dout=dout), SM90.run(q, k, v, dout=dout.contiguous()))
+    q, k, v = gpu.inputs(None, 410_923, 8, 16, size=96, dtype=torch.bfloat16)
+    assert_identical(gpu.run(q, k, v, dout=dout), gpu.run(q, k, v, dout=dout.contiguous()))

@@ -1,0 +1,131 @@
+// Writing one warp's 16 rows of a forward job from its registers.
+#pragma once
+
+#include <numbers>
+
+#include "cuda/common/layout.hpp"
+#include "cuda/common/softmax.cuh"
+#include "cuda/params.hpp"
+
+namespace spanattn::cuda {
+
+template <int kColumns>
+class RowOutput {
+ public:
+  using Rows = Accumulator<kColumns>;
+
+  // `first_row` counts from the item's first query.
+  SPANATTN_DEVICE RowOutput(const ForwardParams& params, const plan::WorkItem& item, int first_row)
+      : params_(params),
+        batch_(item.sequence.batch),
+        head_(item.head),
+        rows_(item.region.queries.slice(first_row, kWarpRows)) {}
+
+  // Of the rows that exist.
+  SPANATTN_DEVICE bool is_finite(Rows& out) const {
+    const RowValues zeros = out.zero_if_finite();
+    const uint32_t faults = (zeros[0] != 0 ? 1 : 0) | (zeros[1] != 0 ? 2 : 0);
+    return !WarpTeam::any((faults & ((has_row(0) ? 1 : 0) | (has_row(1) ? 2 : 0))) != 0);
+  }
+
+  // To a float32 out, with the lse.
+  SPANATTN_DEVICE void store_wide(Rows& out, const RowTotals& totals) const {
+    if (params_.merges) return merge(out, totals);
+    store_from_registers<float2>(out, [](float low, float high) { return float2{low, high}; });
+    store_lse(totals);
+  }
+
+  SPANATTN_DEVICE void store_lse(const RowTotals& totals) const {
+    if (params_.lse.data == nullptr || lane_ % 4 != 0) return;
+    for_own_rows(params_.lse, [&](int row, int64_t offset) {
+      static_cast<float*>(params_.lse.data)[offset] = totals.lse(row, params_.scale);
+    });
+    if (params_.lse_parts.data == nullptr) return;
+    for_own_rows(params_.lse_parts, [&](int row, int64_t offset) {
+      float* parts = static_cast<float*>(params_.lse_parts.data) + offset;
+      parts[0] = totals.peak[row];
+      parts[params_.lse_parts.element_stride] = totals.log_sum[row];
+    });
+  }
+
+  SPANATTN_DEVICE void store_keyless() const {
+    if (params_.merges) return;
+    store_lse({.log_sum = {-INFINITY, -INFINITY}});
+    const TokenTensor& out = params_.out;
+    const int per_chunk = out.dtype == SPANATTN_FLOAT32 ? 4 : 8;  // of 16 bytes, which divide the size and the strides
+    const int chunks = out.size / per_chunk;
+    for (int n = lane_; n < rows_.size() * chunks; n += kWarpSize) {
+      const int64_t offset = out.offset(batch_, rows_.begin + n / chunks, head_);
+      static_cast<uint4*>(out.data)[(per_chunk == 4 ? offset >> 2 : offset >> 3) + n % chunks] = {};
+    }
+  }
+
+ protected:
+  template <class Pair, class MakePair>
+  SPANATTN_DEVICE void store_from_registers(const Rows& out, const MakePair& make_pair) const {
+    for_own_rows(params_.out, [&](int row, int64_t offset) {
+      out.store_row(row, lane_, static_cast<Pair*>(params_.out.data) + (offset >> 1), params_.out.size, make_pair);
+    });
+  }
+
+  const ForwardParams& params_;
+  int lane_ = ptx::lane_afresh();
+  int batch_;
+  int head_;
+  plan::Interval rows_;
+
+ private:
+  SPANATTN_DEVICE int index_of(int own_row) const { return lane_ / 4 + 8 * own_row; }
+  SPANATTN_DEVICE bool has_row(int own_row) const { return index_of(own_row) < rows_.size(); }
+
+  // Calls `visit(row, its offset in tensor)` for those of the thread's two rows that exist.
+  template <class Visit>
+  SPANATTN_DEVICE void for_own_rows(const TokenTensor& tensor, const Visit& visit) const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      if (has_row(row)) visit(row, tensor.offset(batch_, rows_.begin + index_of(row), head_));
+    }
+  }
+
+  // Into a result over other keys; see spanattn_call::merges.
+  //
+  // All loads come before any store, and none is conditional: the GPU has too few predicates to keep many such loads
+  // in flight. Rows and columns that do not exist read the nearest that do.
+  SPANATTN_DEVICE void merge(Rows& out, const RowTotals& totals) const {
+    if (WarpTeam::any(rows_.empty())) return;
+    const int last_pair = params_.out.size / 2 - 1;
+    float2* pairs[2];
+    float* held_lse[2];
+    RowValues lse;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int query = lesser(rows_.begin + lane_ / 4 + 8 * row, rows_.end - 1);
+      pairs[row] =
+          reinterpret_cast<float2*>(static_cast<float*>(params_.out.data) + params_.out.offset(batch_, query, head_));
+      held_lse[row] = static_cast<float*>(params_.lse.data) + params_.lse.offset(batch_, query, head_);
+      const float own = totals.lse(row, params_.scale);
+      const float other = *held_lse[row];
+      const float ratio = ptx::exp2(-fabsf(own - other) * std::numbers::log2e_v<float>);
+      const float larger = ptx::reciprocal(1 + ratio);
+      const float weight = own > other ? larger : ratio * larger;
+      const float other_weight = own > other ? ratio * larger : larger;
+      lse[row] = fmaf(ptx::log2(1 + ratio), std::numbers::ln2_v<float>, fmaxf(own, other));
+#pragma unroll
+      for (int n = 0; n < kColumns / 8; ++n) {
+        const float2 held = pairs[row][lesser(4 * n + lane_ % 4, last_pair)];
+        float* values = out.values + 4 * n + 2 * row;
+        values[0] = fmaf(values[0], weight, other == -INFINITY ? 0 : held.x * other_weight);
+        values[1] = fmaf(values[1], weight, other == -INFINITY ? 0 : held.y * other_weight);
+      }
+    }
+    __syncwarp();
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      if (!has_row(row) || totals.log_sum[row] == -INFINITY) continue;
+      out.store_row(row, lane_, pairs[row], params_.out.size, [](float low, float high) { return float2{low, high}; });
+      if (lane_ % 4 == 0) *held_lse[row] = lse[row];
+    }
+  }
+};
+
+}  // namespace spanattn::cuda

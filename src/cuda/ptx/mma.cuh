@@ -1,0 +1,53 @@
+// A warp's matrix product, and the asynchronous copies that feed it (sm80 and later).
+#pragma once
+
+#include "cuda/ptx/basic.cuh"
+
+namespace spanattn::ptx {
+
+// d += a b, 16 x 8 x 16 with float32 sums. `d` has four values and `b` two.
+template <Element kElement>
+SPANATTN_DEVICE void mma(float* d, const uint32_t (&a)[4], const uint32_t* b) {
+#define SPANATTN_MMA(TYPE)                                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (kElement == Element::kBfloat16) {
+    SPANATTN_MMA("bf16");
+  } else {
+    SPANATTN_MMA("f16");
+  }
+#undef SPANATTN_MMA
+}
+
+// As load_matrix, with each 8 x 8 quarter transposed.
+SPANATTN_DEVICE void load_matrix_transposed(uint32_t (&to)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(address)
+               : "memory");
+}
+
+SPANATTN_DEVICE void store_shared(uint32_t address, uint32_t value) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+
+// Reads only the first `given` bytes, and writes zeros for the rest.
+SPANATTN_DEVICE void copy_chunk(uint32_t to, const void* from, int given = 16) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(__cvta_generic_to_global(from)),
+               "r"(given)
+               : "memory");
+}
+
+SPANATTN_DEVICE void copy_word(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(__cvta_generic_to_global(from)) : "memory");
+}
+
+// Until this thread's copies have landed.
+SPANATTN_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Unlike __syncthreads(), warps may meet here from different places in the code.
+SPANATTN_DEVICE void sync_block() { asm volatile("barrier.sync 1;" ::: "memory"); }
+
+}  // namespace spanattn::ptx

@@ -1,0 +1,225 @@
+// The forward kernel. A block owns 128 queries, and each warp 16 or 32 of them.
+//
+// K and V have one buffer each: V loads while the scores are computed, and the next K during the softmax and P V. So a
+// step has two barriers, and each says both that one tile has landed and that the other's buffer is free.
+#pragma once
+
+#include "cuda/common/fragment_options.cuh"
+#include "cuda/common/row_output.cuh"
+#include "cuda/sm80/forward/config.hpp"
+#include "cuda/sm80/jobs.cuh"
+
+namespace spanattn::sm80 {
+
+// A configuration as constants that device code can read.
+template <spanattn_dtype kDtype, const ForwardConfig& kConfig>
+struct ForwardTraits {
+  static constexpr Element kElement = cuda::element_of(kDtype);
+  static constexpr bool kIsGeneral = kConfig.is_general;
+  static constexpr int kHeadSize = kConfig.head_size;
+  static constexpr int kValueSize = kConfig.value_size;
+  static constexpr int kTileKeys = kConfig.tile_keys;
+  static constexpr int kFragments = kConfig.fragments;
+  static constexpr int kResidents = kConfig.residents;
+  static constexpr int kThreads = ForwardConfig::kTileQueries / (kFragments * kWarpRows) * cuda::kWarpSize;
+};
+
+template <class T>
+struct ForwardShared {
+  SwizzledTile<ForwardConfig::kTileQueries, T::kHeadSize> q;  // and at a job's end, its output
+  SwizzledTile<T::kTileKeys, T::kHeadSize> k;
+  SwizzledTile<T::kTileKeys, T::kValueSize> v;
+  Job<T::kTileKeys> job;
+  int key_head;
+  // For want of registers.
+  struct Tries {
+    uint32_t owed;  // the fragments that are yet to be stored
+    bool is_careful;
+  } tries[T::kThreads / cuda::kWarpSize];
+  cuda::RowSoftmax<T::kElement> softmax[T::kFragments][T::kFragments > 1 ? T::kThreads : 1];
+};
+
+template <class T>
+class ForwardWarp {
+ public:
+  SPANATTN_DEVICE ForwardWarp(const cuda::ForwardParams& params, ForwardShared<T>& shared)
+      : params_(params), shared_(shared) {}
+
+  // A job whose rows are not all finite goes round again, with a careful softmax. Each row is stored exactly once.
+  SPANATTN_DEVICE void run() {
+    job().init(params_.schedule);
+    while (job().take_next(params_.schedule)) {
+      if (job().item().tile_count == 0) {
+        unrolled<T::kFragments>([&](int m) { output(m).store_keyless(); });
+        continue;
+      }
+      set_tries(low_bits(T::kFragments), T::kIsGeneral && params_.changes.outrun_anchors());
+#pragma unroll 1
+      for (;;) {
+        attend(tries().is_careful);
+        const uint32_t owed = finish(tries().owed, tries().is_careful);
+        if (__syncthreads_or(static_cast<int>(owed)) == 0) break;
+        set_tries(owed, true);
+        job().rewind();
+      }
+    }
+  }
+
+ private:
+  using Scores = Accumulator<T::kTileKeys>;
+  using Tile = typename Job<T::kTileKeys>::Tile;
+
+  SPANATTN_DEVICE void attend(bool is_careful) {
+    const int key_head = job().item().head / params_.schedule.order.heads_per_key_head;
+    if (threadIdx.x == 0) shared_.key_head = key_head;
+    start_load<T::kThreads>(shared_.q, job().own_rows(params_.q, job().item().head), thread());
+    start_load<T::kThreads>(shared_.k, job().rows_of(job().tile(0), params_.k, key_head), thread());
+    unrolled<T::kFragments>([&](int m) {
+      softmax(m).start(is_careful, job().item().tile_count == 1);
+      out_[m] = {};
+    });
+#pragma unroll 1
+    for (int n = 0; n < job().item().tile_count; ++n) {
+      ptx::await_copies();
+      ptx::sync_block();
+      const Tile tile = job().tile(n);
+      start_load<T::kThreads>(shared_.v, job().rows_of(tile, params_.v, shared_.key_head), thread());
+      job().look_ahead(n);
+      bool is_plain = !T::kIsGeneral && tile.tests == 0;
+      unrolled<T::kFragments>([&](int m) { is_plain = is_plain && softmax(m).is_at_zero(); });
+      if (is_plain) {
+        step</*kIsPlain=*/true>(n, tile);
+      } else {
+        step</*kIsPlain=*/false>(n, tile);
+      }
+    }
+  }
+
+  // A plain step needs neither a mask nor anchors. With no branch in it, the exponentials run among the products.
+  template <bool kIsPlain>
+  SPANATTN_DEVICE void step(int n, Tile tile) {
+    plan::CellBits visible[T::kFragments];
+    unrolled<T::kFragments>([&](int m) { visible[m] = plan::CellBits::all(); });
+    const bool is_masked = !kIsPlain && tile.tests != 0;
+    if constexpr (!kIsPlain) {
+      uint32_t sees = !is_masked && first_row(0) < job().item().region.queries.size() ? 1 : 0;
+#pragma unroll 1
+      for (int m = 0; m < (is_masked ? T::kFragments : 0); ++m) {
+        const plan::CellBits cells = job().visible_cells(params_.schedule, tile, first_row(m));
+        unrolled<T::kFragments>([&](int own) { visible[own] = own == m ? cells : visible[own]; });
+        sees |= cells.rows[0] | cells.rows[1];
+      }
+      if (!WarpTeam::any(sees != 0)) return pass_to_values(n);
+    }
+
+    Scores scores[T::kFragments] = {};
+    multiply<T::kElement, T::kHeadSize>(scores, part(shared_.q, first_row(0)).left(),
+                                        part(shared_.k).right_transposed());
+    pass_to_values(n);
+
+    unrolled<T::kFragments>([&](int m) {
+      if constexpr (T::kIsGeneral) options(n, m).change(scores[m], [](int, const auto&) {});
+      if (!kIsPlain && job().tile(n).tests != 0) scores[m].hide_all_but(visible[m]);
+      if (!kIsPlain && softmax(m).needs_maximum()) {
+        const cuda::Rescale rescale = softmax(m).find_reference(scores[m], params_.scale);
+        if (rescale.is_needed) out_[m].scale_rows(rescale.factor);
+      }
+      softmax(m).template exponentiate<kIsPlain>(scores[m], params_.scale);
+      if (softmax(m).template has_outgrown<kIsPlain>()) {
+        const cuda::RowValues factor = softmax(m).raise_anchors();
+        scores[m].scale_rows(factor);
+        out_[m].scale_rows(factor);
+      }
+      if (T::kIsGeneral && params_.changes.options.dropout.threshold != 0)
+        scores[m].hide_all_but(options(n, m).template kept</*kByKeys=*/false>(), 0);
+    });
+    const auto probabilities = [&](uint32_t (&matrix)[4], int m, int deep) {
+      scores[m].template round_step<T::kElement>(deep, matrix);
+    };
+    multiply<T::kElement, T::kTileKeys>(out_, probabilities, part(shared_.v).right());
+  }
+
+  SPANATTN_DEVICE void pass_to_values(int n) {
+    ptx::await_copies();
+    ptx::sync_block();
+    if (n + 1 < job().item().tile_count)
+      start_load<T::kThreads>(shared_.k, job().rows_of(job().tile(n + 1), params_.k, shared_.key_head), thread());
+  }
+
+  // Stores those of the owed fragments that are finite, and returns the others.
+  SPANATTN_DEVICE uint32_t finish(uint32_t owed, bool is_careful) {
+    unrolled<T::kFragments>([&](int m) {
+      cuda::RowTotals totals = softmax(m).totals();
+      if constexpr (T::kIsGeneral) totals.add_options(params_.changes.options, job().item().head, params_.scale);
+      out_[m].scale_rows(totals.inverse_sum);
+      const auto rows = output(m);
+      if ((owed >> m & 1) == 0 || (!is_careful && !rows.is_finite(out_[m]))) return;
+      owed ^= 1U << m;
+      if (params_.out.dtype == SPANATTN_FLOAT32) return rows.store_wide(out_[m], totals);
+      rows.store_lse(totals);
+      part(shared_.q, first_row(m)).template store<T::kElement>(0, out_[m]);
+      __syncwarp();
+      TileRows to = job().own_rows(params_.out, job().item().head);
+      to.first_token += first_row(m);
+      to.rows = to.rows & Interval{first_row(m), first_row(m) + kWarpRows};
+      store_rows<cuda::kWarpSize>(shared_.q, to, ptx::lane_afresh());
+    });
+    return owed;
+  }
+
+  SPANATTN_DEVICE cuda::FragmentOptions<T::kTileKeys> options(int n, int m) const {
+    const Tile tile = job().tile(n);
+    const plan::TileVisit visit{.tests = tile.tests, .columns = {tile.empty_columns}, .first_key = tile.first_key};
+    return {params_.changes, job().item(), visit, first_row(m)};
+  }
+
+  SPANATTN_DEVICE cuda::RowOutput<T::kValueSize> output(int m) const { return {params_, job().item(), first_row(m)}; }
+
+  template <class SomeTile>
+  SPANATTN_DEVICE TilePart<SomeTile> part(const SomeTile& tile, int row = 0) const {
+    return {tile, row, 0, ptx::lane_afresh()};
+  }
+
+  SPANATTN_DEVICE Job<T::kTileKeys>& job() const { return shared_.job; }
+  SPANATTN_DEVICE void set_tries(uint32_t owed, bool is_careful) const {
+    if (ptx::lane_afresh() == 0) tries() = {owed, is_careful};
+    __syncwarp();
+  }
+  SPANATTN_DEVICE cuda::RowSoftmax<T::kElement>& softmax(int m) {
+    if constexpr (T::kFragments > 1) return shared_.softmax[m][thread()];
+    return softmax_;
+  }
+  SPANATTN_DEVICE auto& tries() const { return shared_.tries[thread() / cuda::kWarpSize]; }
+  SPANATTN_DEVICE static int thread() { return ptx::thread_afresh(); }
+  SPANATTN_DEVICE static int first_row(int m) { return (thread() / cuda::kWarpSize * T::kFragments + m) * kWarpRows; }
+
+  const cuda::ForwardParams& params_;
+  ForwardShared<T>& shared_;
+  Accumulator<T::kValueSize> out_[T::kFragments];
+  cuda::RowSoftmax<T::kElement> softmax_;  // of a lone fragment
+};
+
+template <class T>
+__global__ void __launch_bounds__(T::kThreads, T::kResidents)
+    forward_attention(const __grid_constant__ cuda::ForwardParams params) {
+  extern __shared__ __align__(128) std::byte memory[];
+  ForwardWarp<T>(params, *reinterpret_cast<ForwardShared<T>*>(memory)).run();
+}
+
+template <spanattn_dtype kDtype, const ForwardConfig& kConfig>
+cuda::KernelImage forward_kernel() {
+  using Traits = ForwardTraits<kDtype, kConfig>;
+  static_assert(fits(kConfig.purpose, sizeof(ForwardShared<Traits>), kConfig.residents));
+  return {.dtype = kDtype,
+          .head_size = kConfig.head_size,
+          .value_size = kConfig.value_size,
+          .is_general = kConfig.is_general,
+          .purpose = kConfig.purpose,
+          .tile = kConfig.tile(),
+          .function = reinterpret_cast<const void*>(forward_attention<Traits>),
+          .shared_bytes = sizeof(ForwardShared<Traits>),
+          .threads = Traits::kThreads,
+          .residents = kConfig.residents};
+}
+
+}  // namespace spanattn::sm80

@@ -1,0 +1,118 @@
+// A block's job in shared memory, with the next of its tiles. The first warp keeps both, so that the others spend no
+// registers on walking the plan.
+#pragma once
+
+#include "cuda/common/tickets.cuh"
+#include "cuda/sm80/tiles.cuh"
+
+namespace spanattn::sm80 {
+
+template <int kTileColumns>
+class Job {
+ public:
+  struct alignas(8) Tile {
+    int first_key;
+    uint8_t empty_columns;  // before that key
+    uint8_t tests;
+    uint16_t strip;
+  };
+
+  // These three are by the whole block, and the last two are barriers.
+  SPANATTN_DEVICE void init(const cuda::Schedule& schedule) {
+    if (threadIdx.x != 0) return;
+    tickets_ = cuda::count_tickets(schedule);
+    ticket_ = cuda::first_ticket(schedule, tickets_);
+    member_ = -1;
+  }
+
+  // A ticket gives a job for each of its heads.
+  SPANATTN_DEVICE bool take_next(const cuda::Schedule& schedule) {
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      if (++member_ == schedule.order.heads_per_ticket) {
+        ticket_ = cuda::next_ticket(schedule, ticket_, cuda::dealt_tickets(schedule));
+        member_ = 0;
+      }
+      item_ = ticket_ < tickets_ ? schedule.order.item(schedule.plan, ticket_, member_) : plan::WorkItem{};
+    }
+    rewind();
+    return ticket_ < tickets_;
+  }
+
+  SPANATTN_DEVICE void rewind() {
+    if (threadIdx.x == 0) cursor_ = {};
+    __syncwarp();
+    look_ahead(0);
+    __syncthreads();
+  }
+
+  // After the next barrier, the two tiles that follow this one can be read too.
+  SPANATTN_DEVICE void look_ahead(int tile) {
+    if (threadIdx.x >= cuda::kWarpSize) return;
+#pragma unroll 1
+    while (cursor_.listed < lesser(tile + 3, item_.tile_count)) list_word();
+  }
+
+  SPANATTN_DEVICE const plan::WorkItem& item() const { return item_; }
+  SPANATTN_DEVICE int member() const { return member_; }
+  SPANATTN_DEVICE Tile tile(int n) const { return tiles_[n & (kRing - 1)]; }
+
+  SPANATTN_DEVICE plan::TileVisit visit(Tile tile) const {
+    const plan::SpanList spans = item_.strips == nullptr ? plan::SpanList{} : item_.strips[tile.strip].spans;
+    return plan::visit_of(item_, item_.region.queries, kTileColumns, tile.first_key, tile.tests, spans);
+  }
+
+  // For a whole warp, whose fragment starts `first_row` into the item. Rows past its end see nothing.
+  SPANATTN_DEVICE plan::CellBits visible_cells(const cuda::Schedule& schedule, Tile tile, int first_row) const {
+    const plan::TileVisit tested = visit(tile);
+    const int lane = ptx::lane_afresh();
+    const int rows_left = item_.region.queries.size() - first_row - lane / 4;
+    return cuda::pattern_cells(schedule, item_, tested, first_row) & plan::band_cells(tested, first_row, lane) &
+           plan::CellBits{{rows_left > 0 ? ~0U : 0U, rows_left > 8 ? ~0U : 0U}};
+  }
+
+  SPANATTN_DEVICE TileRows own_rows(const TokenTensor& tensor, int head) const {
+    return {tensor, item_.sequence.batch, head, item_.region.queries.begin, {0, item_.region.queries.size()}};
+  }
+  SPANATTN_DEVICE TileRows rows_of(Tile tile, const TokenTensor& tensor, int head) const {
+    return {tensor, item_.sequence.batch, head, tile.first_key, {tile.empty_columns, kTileColumns}};
+  }
+
+ private:
+  static constexpr int kRing = 2 * plan::kTilesPerWord;
+
+  struct Cursor {
+    int listed;
+    int strip;
+    int word;
+  };
+
+  // A lane for each of a word's tiles.
+  SPANATTN_DEVICE void list_word() {
+    const Cursor at = cursor_;
+    const plan::Strip strip = plan::strip_of(item_, at.strip, item_.tiles);
+    const int word = greater(at.word, strip.words.begin);
+    const uint32_t bits = word < strip.words.end ? strip.visit & plan::bits_in_word(item_.tiles, word) : 0;
+    const int bit = ptx::lane_afresh();
+    if ((bits >> bit & 1) != 0) {
+      const uint32_t cut = ~plan::bits_in_word(plan::open_tiles(item_, item_.region.queries, kTileColumns), word);
+      const int first_key = item_.region.keys.begin + (word * plan::kTilesPerWord + bit) * kTileColumns;
+      tiles_[(at.listed + __popc(bits & low_bits(bit))) & (kRing - 1)] = {
+          first_key, static_cast<uint8_t>(kTileColumns - lesser(kTileColumns, item_.region.keys.end - first_key)),
+          static_cast<uint8_t>(plan::tests_of(cut, strip.partial, bit)), static_cast<uint16_t>(at.strip)};
+    }
+    __syncwarp();
+    const bool ends_strip = word + 1 >= strip.words.end;
+    if (bit == 0) cursor_ = {at.listed + __popc(bits), at.strip + (ends_strip ? 1 : 0), ends_strip ? 0 : word + 1};
+    __syncwarp();
+  }
+
+  plan::WorkItem item_;
+  Tile tiles_[kRing];
+  Cursor cursor_;
+  int tickets_;
+  int ticket_;
+  int member_;
+};
+
+}  // namespace spanattn::sm80

@@ -1,0 +1,147 @@
+// Tiles in shared memory: copying them in and out, and multiplying by them.
+#pragma once
+
+#include "core/problem.hpp"
+#include "cuda/common/fragments.cuh"
+#include "cuda/common/swizzled_tile.cuh"
+#include "cuda/ptx/mma.cuh"
+
+namespace spanattn::sm80 {
+
+using cuda::Accumulator;
+using cuda::kWarpRows;
+using cuda::SwizzledTile;
+using cuda::WarpTeam;
+using plan::Interval;
+using ptx::Element;
+
+// The vectors of a tensor that some of a tile's rows hold.
+struct TileRows {
+  const TokenTensor& tensor;
+  int batch;
+  int head;
+  int first_token;  // in the first of `rows`
+  Interval rows;
+
+  SPANATTN_DEVICE uint16_t* vector(int row) const {
+    return static_cast<uint16_t*>(tensor.data) + tensor.offset(batch, first_token - rows.begin + row, head);
+  }
+};
+
+// By a whole block; await_copies() and a barrier must follow. The other rows and columns become zeros.
+template <int kThreads, int kRows, int kColumns>
+SPANATTN_DEVICE void start_load(SwizzledTile<kRows, kColumns>& tile, const TileRows& from, int thread) {
+  constexpr int kRowsAPass = kThreads / 8;
+  const int row = thread >> 3;
+  const int column = (thread & 7) * 8;
+  const uint32_t to = tile.address(0, row) + ((thread ^ row) & 7) * 16;
+  const uint16_t* values = from.vector(row) + column;
+  const int64_t pass_stride = kRowsAPass * from.tensor.token_stride;
+  if (from.rows.size() == kRows && from.tensor.size == kColumns) {
+#pragma unroll
+    for (int first = 0; first < kRows; first += kRowsAPass, values += pass_stride) {
+#pragma unroll
+      for (int panel = 0; panel < tile.kPanels; ++panel)
+        ptx::copy_chunk(to + panel * tile.kPanelBytes + first * tile.kRowBytes, values + panel * cuda::kPanelColumns);
+    }
+    return;
+  }
+#pragma unroll 1
+  for (int first = 0; first < kRows; first += kRowsAPass, values += pass_stride) {
+    const int size = from.rows.contains({first + row, first + row + 1}) ? from.tensor.size : 0;
+#pragma unroll
+    for (int panel = 0; panel < tile.kPanels; ++panel) {
+      const int given = greater(0, lesser(size - panel * cuda::kPanelColumns - column, 8));
+      ptx::copy_chunk(to + panel * tile.kPanelBytes + first * tile.kRowBytes,
+                      given > 0 ? values + panel * cuda::kPanelColumns : from.tensor.data, 2 * given);
+    }
+  }
+}
+
+// By kThreads threads, to a tensor whose size is a multiple of 8.
+template <int kThreads, int kRows, int kColumns>
+SPANATTN_DEVICE void store_rows(const SwizzledTile<kRows, kColumns>& tile, const TileRows& to, int thread) {
+#pragma unroll 2
+  for (int row = to.rows.begin + (thread >> 3); row < to.rows.end; row += kThreads / 8) {
+#pragma unroll
+    for (int panel = 0; panel < tile.kPanels; ++panel) {
+      const int chunk = 8 * panel + (thread & 7);
+      if (8 * chunk < to.tensor.size) reinterpret_cast<uint4*>(to.vector(row))[chunk] = tile.chunk(row, chunk);
+    }
+  }
+}
+
+// A warp's part of a tile. It has every kStride-th 16 columns from the step-th, whose index shares no bit with theirs.
+template <class Tile, int kStride = 1>
+struct TilePart {
+  const Tile& tile;
+  int first_row;
+  int first_step;
+  int lane;
+
+  // Rounds a fragment into the m-th 16 rows.
+  template <Element kElement, int kColumns>
+  SPANATTN_DEVICE void store(int m, const Accumulator<kColumns>& fragment) const {
+    const uint32_t first =
+        tile.moved(tile.address(0, first_row + (lane >> 2)) + (lane >> 2) * 16 + (lane & 3) * 4, 2 * first_step);
+#pragma unroll
+    for (int n = 0; n < kColumns / 4; ++n) {
+      ptx::store_shared(
+          tile.moved(first, n / 4 * 2 * kStride + n / 2 % 2) + (kWarpRows * m + 8 * (n % 2)) * tile.kRowBytes,
+          ptx::pack<kElement>(fragment.values[2 * n], fragment.values[2 * n + 1]));
+    }
+  }
+
+  // The sides of a product, as functions that load a 16 x 16 matrix. Each names how it reads the part: a left side
+  // by its rows and then the depth, a right side by the depth and then its columns.
+  SPANATTN_DEVICE auto left() const { return reader</*kIsLeft=*/true, /*kIsDeepInRows=*/false>(); }
+  SPANATTN_DEVICE auto left_transposed() const { return reader<true, true>(); }
+  SPANATTN_DEVICE auto right() const { return reader<false, true>(); }
+  SPANATTN_DEVICE auto right_transposed() const { return reader<false, false>(); }
+
+ private:
+  template <bool kIsLeft, bool kIsDeepInRows>
+  SPANATTN_DEVICE auto reader() const {
+    // The order of the four quarters, such that each mma finds its operands in neighbouring registers.
+    const int lower = kIsLeft != kIsDeepInRows ? lane >> 3 & 1 : lane >> 4;
+    const int later = kIsLeft != kIsDeepInRows ? lane >> 4 : lane >> 3 & 1;
+    const uint32_t first =
+        tile.moved(tile.address(0, first_row + 8 * lower + (lane & 7)) + (later ^ (lane & 7)) * 16, 2 * first_step);
+    return [first](uint32_t (&matrix)[4], int across, int deep) {
+      if constexpr (kIsDeepInRows) {
+        ptx::load_matrix_transposed(matrix, Tile::moved(first, 2 * kStride * across) + 16 * deep * Tile::kRowBytes);
+      } else {
+        ptx::load_matrix(matrix, Tile::moved(first, 2 * kStride * deep) + 16 * across * Tile::kRowBytes);
+      }
+    };
+  }
+};
+
+// result += left right. Several fragments share each read of the right side, which is what shared memory is short of.
+template <Element kElement, int kDepth, int kColumns, int kFragments, class Left, class Right>
+SPANATTN_DEVICE void multiply(Accumulator<kColumns> (&result)[kFragments], const Left& left, const Right& right) {
+#pragma unroll
+  for (int deep = 0; deep < kDepth / 16; ++deep) {
+    uint32_t a[kFragments][4];
+#pragma unroll
+    for (int m = 0; m < kFragments; ++m) left(a[m], m, deep);
+#pragma unroll
+    for (int n = 0; n < kColumns / 16; ++n) {
+      uint32_t b[4];
+      right(b, n, deep);
+#pragma unroll
+      for (int m = 0; m < kFragments; ++m) {
+        ptx::mma<kElement>(result[m].values + 8 * n, a[m], b);
+        ptx::mma<kElement>(result[m].values + 8 * n + 4, a[m], b + 2);
+      }
+    }
+  }
+}
+
+template <int kCount, class Visit>
+SPANATTN_DEVICE void unrolled(const Visit& visit) {
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) visit(n);
+}
+
+}  // namespace spanattn::sm80
