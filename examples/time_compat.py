@@ -59,7 +59,7 @@ def neighborhood_backend(problem: Problem) -> lightx2v.OriginalNbhdAttnWeight:
 def surfaces(problem: Problem) -> Iterator[tuple[str, Call, Call]]:
     """Each surface that can make the problem's call, and the native call with the same mask and results."""
     batched = (problem.q, problem.k, problem.v)
-    flat, heads_first = (problem.q[0], problem.k[0], problem.v[0]), [t.transpose(1, 2) for t in batched]
+    flat, heads_first = [t.squeeze(0) for t in batched], [t.transpose(1, 2) for t in batched]
     pattern = problem.pattern
 
     def native(return_lse: Any = False) -> Any:

@@ -63,6 +63,14 @@ def attention(  # type: ignore[misc]
     """
     q, k, v = read_inputs(q, k, v, mask)
     options = read_options(q, scale, bias, softcap, alibi_slopes, sinks, dropout_p, deterministic, out_dtype, backend)
+    out, lse = attend(q, k, v, mask, options, return_lse)
+    return (out, lse) if return_lse else out
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, options: Options, need_lse: bool, lse_by_head: bool = False
+) -> tuple[Tensor, Any]:
+    """`attention` on arguments that have been read. `lse_by_head` is a wish; see `_dispatch.forward`."""
     if options.dropout_p > 0:
         options = with_fresh_seed(options, q.device)
 
@@ -74,10 +82,10 @@ def attention(  # type: ignore[misc]
             tensor is not None and tensor.requires_grad
             for tensor in (q, k, v, options.bias, options.sinks, *(() if mask is None else mask._watched))
         ):
-            out, lse = _ops.eager_attention(q, k, v, placement, options)
+            out, lse = _ops.eager_attention(q, k, v, placement, options, lse_by_head)
         else:
-            out, lse, _ = _dispatch.forward(q, k, v, placement, options, return_lse)
-    return (out, lse) if return_lse else out
+            out, lse, _ = _dispatch.forward(q, k, v, placement, options, need_lse, False, lse_by_head)
+    return out, lse
 
 
 def with_fresh_seed(options: Options, device: torch.device) -> Options:

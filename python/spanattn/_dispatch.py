@@ -58,7 +58,9 @@ def forward(
     options: Options,
     need_lse: bool,
     need_parts: bool = False,
+    lse_by_head: bool = False,
 ) -> Results:
+    """`lse_by_head` asks for an `lse` whose tokens are contiguous, which `portable` does not heed."""
     call, dispatch = prepare(q, k, v, placement, options)
     parts = q.new_empty((*q.shape[:-1], 2), dtype=torch.float32) if need_parts else None
     if _goes_to_portable(dispatch):
@@ -72,7 +74,12 @@ def forward(
     set_view(call, "out", out)
     lse = None
     if need_lse:
-        lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
+        if lse_by_head:
+            lse = q.new_empty_strided(
+                q.shape[:-1], (q.shape[-3] * q.shape[-2], 1, q.shape[-3])[4 - q.dim() :], dtype=torch.float32
+            )
+        else:
+            lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
         set_view(call, "lse", lse)
     if parts is not None:
         set_view(call, "lse_parts", parts)

@@ -114,9 +114,13 @@ class _EagerAttention(torch.autograd.Function):
     """The operator's formula round a placed mask, which an operator cannot take, so that layers share its plans."""
 
     @staticmethod
-    def forward(ctx: Any, placement: Placement | None, options: Options, *inputs: Any) -> tuple[Tensor | None, ...]:
+    def forward(
+        ctx: Any, placement: Placement | None, options: Options, lse_by_head: bool, *inputs: Any
+    ) -> tuple[Tensor | None, ...]:
         q, k, v = inputs[:3]
-        results = _dispatch.forward(q, k, v, placement, options, need_lse=True, need_parts=True)
+        results = _dispatch.forward(
+            q, k, v, placement, options, need_lse=True, need_parts=True, lse_by_head=lse_by_head
+        )
         _save(ctx, (q, k, v, *encode(placement.terms if placement else ()), *options), results)
         ctx.placement = placement
         return tuple(results)
@@ -125,15 +129,15 @@ class _EagerAttention(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         # Compiled autograd needs the operator.
         placement = None if torch.compiler.is_compiling() else ctx.placement
-        gradients, dmask = _gradients(ctx, dout, dlse, ctx.needs_input_grad[5:], placement)
-        return None, None, *gradients, *dmask
+        gradients, dmask = _gradients(ctx, dout, dlse, ctx.needs_input_grad[6:], placement)
+        return None, None, None, *gradients, *dmask
 
 
 def eager_attention(
-    q: Tensor, k: Tensor, v: Tensor, placement: Placement | None, options: Options
+    q: Tensor, k: Tensor, v: Tensor, placement: Placement | None, options: Options, lse_by_head: bool
 ) -> tuple[Tensor, Tensor]:
     _, tensors = encode(placement.terms if placement else ())
     out, lse, _ = _EagerAttention.apply(  # type: ignore[no-untyped-call]
-        placement, options, q, k, v, options.bias, options.sinks, *tensors
+        placement, options, lse_by_head, q, k, v, options.bias, options.sinks, *tensors
     )
     return out, lse

@@ -101,8 +101,8 @@ SPANATTN_DEVICE void read_sums(const QueryRows& rows, const Position& at, float 
   if (rows.layout == DqLayout::kFours) {
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
-      const auto four =
-          *reinterpret_cast<const Chunk<float>*>(rows.dq_four(at.batch, at.head, at.query, at.column + n));
+      const auto four = *reinterpret_cast<const Chunk<float>*>(
+          rows.dq_four(rows.index(at.batch, at.head, 0), at.query, at.column + n));
 #pragma unroll
       for (int m = 0; m < 4; ++m) sums[2 * m + n] = four.values[m];
     }

@@ -44,8 +44,9 @@ struct QueryRows {
 
   // With DqLayout::kFours, for atomics from registers: every other column of eight lies together, and then the same for
   // the next query, so that a fragment's register is 128 contiguous bytes. This is the four that `column` starts.
-  [[nodiscard]] SPANATTN_HD float* dq_four(int batch, int head, int query, int column) const {
-    return dq_sums + index(batch, head, 0) * width + (int64_t{column / 8 * 2 + column % 2} * queries + query) * 4;
+  // `head_index` is index() of the head's first query.
+  [[nodiscard]] SPANATTN_HD float* dq_four(int64_t head_index, int query, int column) const {
+    return dq_sums + head_index * width + (int64_t{column / 8 * 2 + column % 2} * queries + query) * 4;
   }
 
   RowStatistics* statistics;  // [batch, heads, queries]

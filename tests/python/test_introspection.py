@@ -1,12 +1,13 @@
 """`backends`, `explain`, and the warning that a fall-back gives."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 import spanattn
-from spanattn import masks
+from spanattn import _dispatch, masks
 
 
 def test_backends_lists_the_one_under_test_as_usable(target):
@@ -21,19 +22,18 @@ def test_backends_gives_a_reason_for_just_the_unusable_ones():
 
 
 @pytest.mark.parametrize(
-    ("make_mask", "in_squares", "in_tall_tiles"),
+    ("make_mask", "in_squares", "in_tall_tiles", "in_narrow_tiles"),
     [
-        (lambda tensor: None, (16, 0, 0), (8, 0, 0)),
-        (lambda tensor: masks.causal(), (6, 4, 6), (2, 4, 2)),
-        (lambda tensor: masks.window(0, 0), (0, 4, 12), (0, 4, 4)),
-        (lambda tensor: masks.blocks(tensor(torch.eye(4, dtype=torch.bool))), (4, 0, 12), (0, 4, 4)),
-        (lambda tensor: masks.spans(tensor([[0, 256]]), tensor([[128, 300]])), (2, 2, 12), (1, 1, 6)),
+        (lambda tensor: None, (16, 0, 0), (8, 0, 0), (32, 0, 0)),
+        (lambda tensor: masks.causal(), (6, 4, 6), (2, 4, 2), (12, 8, 12)),
+        (lambda tensor: masks.window(0, 0), (0, 4, 12), (0, 4, 4), (0, 8, 24)),
+        (lambda tensor: masks.blocks(tensor(torch.eye(4, dtype=torch.bool))), (4, 0, 12), (0, 4, 4), (8, 0, 24)),
+        (lambda tensor: masks.spans(tensor([[0, 256]]), tensor([[128, 300]])), (2, 2, 12), (1, 1, 6), (4, 2, 26)),
     ],
 )
-def test_explain_counts_tiles(target, make_mask, in_squares, in_tall_tiles):
-    tile, (full, partial, skipped) = (
-        ((256, 128), in_tall_tiles) if target.backend == "cpu" else ((128, 128), in_squares)
-    )
+def test_explain_counts_tiles(target, make_mask, in_squares, in_tall_tiles, in_narrow_tiles):
+    by_backend = {"cpu": ((256, 128), in_tall_tiles), "sm80": ((128, 64), in_narrow_tiles)}
+    tile, (full, partial, skipped) = by_backend.get(target.backend, ((128, 128), in_squares))
     q, k, v = target.inputs(2, 512, 512, heads=3, size=128)
     explanation = spanattn.explain(q, k, v, make_mask(target.tensor), backend=target.backend)
     assert (explanation.backend, explanation.tile_shape) == (target.backend, tile)
@@ -66,12 +66,11 @@ def test_the_newest_kernels_are_the_default():
 
 
 def test_falling_back_warns_once_with_the_reason(native):
-    # No other test falls back for this reason.
     q = torch.zeros(1, 4, 1, 304, dtype=torch.bfloat16, device=native.device)
     explanation = spanattn.explain(q, q, q)
     assert explanation.backend == "portable"
-    assert f"{native.backend} does not support head size 304" in explanation.reason
-    with warnings.catch_warnings(record=True) as caught:
+    assert f"{spanattn.explain(*[q[..., :8]] * 3).backend} does not support head size 304" in explanation.reason
+    with mock.patch.object(_dispatch, "_warned", set()), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for backend in ("portable", None, None):
             spanattn.attention(q, q, q, backend=backend)

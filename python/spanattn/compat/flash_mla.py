@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from spanattn import attention
+from spanattn._arguments import read_inputs, read_options
+from spanattn._attention import attend
 from spanattn.compat._masks import NO_WINDOW, flash_packing
 from spanattn.masks import Values
 
@@ -28,9 +29,9 @@ def flash_attn_varlen_func(
 ) -> tuple[Tensor, Tensor]:
     """`out [T, H, Dv]`, and `lse [T, H]` with strides `(1, T)`. The offsets alone say where the sequences lie."""
     mask = flash_packing(cu_seqlens_qo, cu_seqlens_kv, causal, window_size)
-    out, lse = attention(
-        q, k, v, mask, scale=softmax_scale, dropout_p=dropout_p, deterministic=deterministic, return_lse=True
-    )
+    q, k, v = read_inputs(q, k, v, mask)
+    options = read_options(q, softmax_scale, dropout_p=dropout_p, deterministic=deterministic)
+    out, lse = attend(q, k, v, mask, options, need_lse=True, lse_by_head=True)
     if lse.requires_grad:
         lse = lse.detach()
-    return out, lse.mT.contiguous().mT
+    return out, lse if lse.stride() == (1, len(lse)) else lse.mT.contiguous().mT

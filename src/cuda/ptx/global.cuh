@@ -1,4 +1,4 @@
-// Atomic accesses to global memory. Those with a condition are predicated, because a fragment has dozens.
+// Atomic accesses to global memory.
 #pragma once
 
 #include "cuda/ptx/basic.cuh"
@@ -20,6 +20,10 @@ SPANATTN_DEVICE void add_if(bool condition, float* sums, float4 values) {
       "{ .reg .pred p; setp.ne.s32 p, %0, 0; @p red.global.add.v4.f32 [%1], {%2, %3, %4, %5}; }" ::"r"(int{condition}),
       "l"(__cvta_generic_to_global(sums)), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w)
       : "memory");
+}
+
+SPANATTN_DEVICE void add(float* sum, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(__cvta_generic_to_global(sum)), "f"(value));
 }
 
 SPANATTN_DEVICE void add_if(bool condition, float* sum, float value) {

@@ -7,7 +7,8 @@
 
 namespace spanattn::sm80 {
 
-template <int kTileColumns>
+// The ring holds a word of tiles after those still in use. A power of two is cheaper, where there is room.
+template <int kTileColumns, int kRing = 2 * plan::kTilesPerWord>
 class Job {
  public:
   struct alignas(8) Tile {
@@ -25,8 +26,9 @@ class Job {
     member_ = -1;
   }
 
-  // A ticket gives a job for each of its heads.
-  SPANATTN_DEVICE bool take_next(const cuda::Schedule& schedule) {
+  // A ticket gives a job for each of its heads. One thread calls `note(item)`, to work out what all need at each step.
+  template <class Note>
+  SPANATTN_DEVICE bool take_next(const cuda::Schedule& schedule, const Note& note) {
     __syncthreads();
     if (threadIdx.x == 0) {
       if (++member_ == schedule.order.heads_per_ticket) {
@@ -34,6 +36,7 @@ class Job {
         member_ = 0;
       }
       item_ = ticket_ < tickets_ ? schedule.order.item(schedule.plan, ticket_, member_) : plan::WorkItem{};
+      note(item_);
     }
     rewind();
     return ticket_ < tickets_;
@@ -55,7 +58,7 @@ class Job {
 
   SPANATTN_DEVICE const plan::WorkItem& item() const { return item_; }
   SPANATTN_DEVICE int member() const { return member_; }
-  SPANATTN_DEVICE Tile tile(int n) const { return tiles_[n & (kRing - 1)]; }
+  SPANATTN_DEVICE Tile tile(int n) const { return tiles_[slot(n)]; }
 
   SPANATTN_DEVICE plan::TileVisit visit(Tile tile) const {
     const plan::SpanList spans = item_.strips == nullptr ? plan::SpanList{} : item_.strips[tile.strip].spans;
@@ -72,14 +75,18 @@ class Job {
   }
 
   SPANATTN_DEVICE TileRows own_rows(const TokenTensor& tensor, int head) const {
-    return {tensor, item_.sequence.batch, head, item_.region.queries.begin, {0, item_.region.queries.size()}};
+    return {tensor,
+            tensor.offset(item_.sequence.batch, 0, head),
+            item_.region.queries.begin,
+            {0, item_.region.queries.size()}};
   }
-  SPANATTN_DEVICE TileRows rows_of(Tile tile, const TokenTensor& tensor, int head) const {
-    return {tensor, item_.sequence.batch, head, tile.first_key, {tile.empty_columns, kTileColumns}};
+  SPANATTN_DEVICE static TileRows rows_of(Tile tile, const TokenTensor& tensor, int64_t head_offset) {
+    return {tensor, head_offset, tile.first_key - tile.empty_columns, {tile.empty_columns, kTileColumns}};
   }
 
  private:
-  static constexpr int kRing = 2 * plan::kTilesPerWord;
+  static_assert(kRing >= plan::kTilesPerWord + 2);
+  SPANATTN_DEVICE static uint32_t slot(int n) { return static_cast<uint32_t>(n) % kRing; }
 
   struct Cursor {
     int listed;
@@ -97,7 +104,7 @@ class Job {
     if ((bits >> bit & 1) != 0) {
       const uint32_t cut = ~plan::bits_in_word(plan::open_tiles(item_, item_.region.queries, kTileColumns), word);
       const int first_key = item_.region.keys.begin + (word * plan::kTilesPerWord + bit) * kTileColumns;
-      tiles_[(at.listed + __popc(bits & low_bits(bit))) & (kRing - 1)] = {
+      tiles_[slot(at.listed + __popc(bits & low_bits(bit)))] = {
           first_key, static_cast<uint8_t>(kTileColumns - lesser(kTileColumns, item_.region.keys.end - first_key)),
           static_cast<uint8_t>(plan::tests_of(cut, strip.partial, bit)), static_cast<uint16_t>(at.strip)};
     }

@@ -18,13 +18,13 @@ using ptx::Element;
 // The vectors of a tensor that some of a tile's rows hold.
 struct TileRows {
   const TokenTensor& tensor;
-  int batch;
-  int head;
-  int first_token;  // in the first of `rows`
+  int64_t head_offset;  // of the batch row and head
+  int origin;           // the token that the tile's first row would hold
   Interval rows;
 
-  SPANATTN_DEVICE uint16_t* vector(int row) const {
-    return static_cast<uint16_t*>(tensor.data) + tensor.offset(batch, first_token - rows.begin + row, head);
+  template <class Value = uint16_t>
+  SPANATTN_DEVICE Value* vector(int row) const {
+    return static_cast<Value*>(tensor.data) + head_offset + (origin + row) * tensor.token_stride;
   }
 };
 
@@ -37,7 +37,7 @@ SPANATTN_DEVICE void start_load(SwizzledTile<kRows, kColumns>& tile, const TileR
   const uint32_t to = tile.address(0, row) + ((thread ^ row) & 7) * 16;
   const uint16_t* values = from.vector(row) + column;
   const int64_t pass_stride = kRowsAPass * from.tensor.token_stride;
-  if (from.rows.size() == kRows && from.tensor.size == kColumns) {
+  if (from.rows.end - from.rows.begin == kRows && from.tensor.size == kColumns) {
 #pragma unroll
     for (int first = 0; first < kRows; first += kRowsAPass, values += pass_stride) {
 #pragma unroll

@@ -26,8 +26,12 @@ struct BackwardConfig {
 };
 
 // Each takes as many keys as fit, since every block of keys adds all of dQ once more.
-inline constexpr BackwardConfig kBackward64Large{
-    .head_size = 64, .value_size = 64, .purpose = Purpose::kLargeMemory, .block_keys = 128, .tile_queries = 128};
+inline constexpr BackwardConfig kBackward64Large{.head_size = 64,
+                                                 .value_size = 64,
+                                                 .purpose = Purpose::kLargeMemory,
+                                                 .block_keys = 128,
+                                                 .tile_queries = 128,
+                                                 .query_stages = 2};
 inline constexpr BackwardConfig kBackward128Large{.head_size = 128,
                                                   .value_size = 128,
                                                   .purpose = Purpose::kLargeMemory,

@@ -19,7 +19,12 @@ class BackwardWarp {
   SPANATTN_DEVICE void run() {
     const int heads = params_.schedule.order.heads_per_ticket;
     job().init(params_.schedule);
-    while (job().take_next(params_.schedule)) {
+    const auto note = [&](const plan::WorkItem& item) {
+      shared_.q_offset = params_.q.offset(item.sequence.batch, 0, item.head);
+      shared_.dout_offset = params_.dout.offset(item.sequence.batch, 0, item.head);
+      shared_.row_offset = params_.rows.index(item.sequence.batch, item.head, 0);
+    };
+    while (job().take_next(params_.schedule, note)) {
       if (job().member() == 0) {
         start_load<T::kThreads>(shared_.k, job().own_rows(params_.k, item().head / heads), thread());
         start_load<T::kThreads>(shared_.v, job().own_rows(params_.v, item().head / heads), thread());
@@ -37,52 +42,56 @@ class BackwardWarp {
   }
 
  private:
-  using Tile = typename Job<T::kTileQueries>::Tile;
+  using Tile = typename T::Job::Tile;
+  // The two warps that share a scheduler are in different halves. With two stages they load, and add to dQ, at opposite
+  // ends of a phase, so that one is multiplying meanwhile.
+  static constexpr bool kIsStaggered = T::kQueryStages > 1;
   static constexpr int kSlopesStep = T::kTileQueries / 16;  // where dS starts among the weights
 
   SPANATTN_DEVICE void step(int n) {
     QueryStage<T>& stage = shared_.stages[n % T::kQueryStages];
     const bool has_peaks = await_queries(stage);
-    if constexpr (T::kQueryStages > 1) load_queries(n + 1);
+    if (kIsStaggered && T::half() == 1) load_queries(n + 1);
     job().look_ahead(n);
     WarpWeights<T>(params_, shared_, stage, job().tile(n)).write(has_peaks);
+    if (kIsStaggered && T::half() == 0) load_queries(n + 1);
     __syncthreads();
 
-    // With two stages the atomic additions go first, to drain behind the other products. With one, the load does.
-    if constexpr (T::kQueryStages > 1) add_dq(job().tile(n));
+    if (params_.dq_marks != nullptr) turn().await(job().tile(n).first_key);
+    if (kIsStaggered && T::half() == 0) add_dq(job().tile(n));
     multiply<T::kElement, T::kTileQueries>(dv_, part_of(shared_.weights, T::first_key()).left(),
                                            part_of<2>(stage.dout, 0, T::half()).right());
     multiply<T::kElement, T::kTileQueries>(dk_, part_of(shared_.weights, T::first_key(), kSlopesStep).left(),
                                            part_of<2>(stage.q, 0, T::half()).right());
-    if constexpr (T::kQueryStages == 1) {
+    if constexpr (!kIsStaggered) {
       __syncthreads();
       load_queries(n + 1);
-      add_dq(job().tile(n));
     }
+    if (!kIsStaggered || T::half() == 1) add_dq(job().tile(n));
+    if (params_.dq_marks != nullptr) turn().move_mark(job().tile(n).first_key + 1);
   }
 
   SPANATTN_DEVICE void load_queries(int n) {
     if (n >= item().tile_count) return;
     const Tile tile = job().tile(n);
     QueryStage<T>& stage = shared_.stages[n % T::kQueryStages];
-    start_load<T::kThreads>(stage.q, job().rows_of(tile, params_.q, item().head), thread());
-    start_load<T::kThreads>(stage.dout, job().rows_of(tile, params_.dout, item().head), thread());
-    const int row = thread();
+    start_load<T::kThreads>(stage.q, job().rows_of(tile, params_.q, shared_.q_offset), thread());
+    start_load<T::kThreads>(stage.dout, job().rows_of(tile, params_.dout, shared_.dout_offset), thread());
+    const int row = own_query();
     if (row >= T::kTileQueries) return;
     const int query = tile.first_key + greater(row - tile.empty_columns, 0);
-    const cuda::RowStatistics* from =
-        params_.rows.statistics + params_.rows.index(item().sequence.batch, item().head, query);
+    const cuda::RowStatistics* from = params_.rows.statistics + shared_.row_offset + query;
     ptx::copy_word(ptx::shared_address(&stage.offset[row]), &from->offset);
     ptx::copy_word(ptx::shared_address(&stage.delta[row]), &from->delta);
-    ptx::copy_word(ptx::shared_address(&stage.peak[row]), &from->peak);
+    ptx::copy_word(ptx::shared_address(&shared_.peaks[row]), &from->peak);
   }
 
   // A barrier. Returns false only if no query has a peak.
   SPANATTN_DEVICE bool await_queries(QueryStage<T>& stage) {
     ptx::await_copies();
-    const int row = thread();
+    const int row = own_query();
     const bool is_keyless = row < T::kTileQueries && stage.offset[row] == INFINITY;
-    if (__syncthreads_or(is_keyless || (row < T::kTileQueries && stage.peak[row] != 0)) == 0) return false;
+    if (__syncthreads_or(is_keyless || (row < T::kTileQueries && shared_.peaks[row] != 0)) == 0) return false;
     // A query that saw no key may hold anything, and 0 x NaN would carry that into dK and dV.
     if (is_keyless) {
       stage.q.clear_row(row);
@@ -98,20 +107,18 @@ class BackwardWarp {
     multiply<T::kElement, T::kBlockKeys>(
         dq, part_of(shared_.weights, 0, kSlopesStep + T::first_query() / 16).left_transposed(),
         part_of<T::kRanks>(shared_.k, 0, T::rank()).right());
-    if (params_.dq_marks != nullptr) turn().await(tile.first_key);
+    // An empty row adds its zeros to the first real one: a condition would put a branch round each addition.
     const int lane = ptx::lane_afresh();
     const int first_row = T::first_query() + lane / 4 - tile.empty_columns;
-    float* sums =
-        params_.rows.dq_four(item().sequence.batch, item().head, tile.first_key + first_row, 16 * T::rank()) + lane % 4;
+    float* first = params_.rows.dq_four(shared_.row_offset, tile.first_key, 16 * T::rank()) + lane % 4;
     const int64_t four_stride = 4 * int64_t{params_.rows.queries};
-    unrolled<T::kHeadSize / T::kRanks / 4>([&](int four) {
-      unrolled<2 * kFragments>([&](int eight) {
-        ptx::add_if(first_row + 8 * eight >= 0, sums + 32 * eight,
-                    dq[eight / 2].values[four / 2 * 4 + eight % 2 * 2 + four % 2]);
+    unrolled<2 * kFragments>([&](int eight) {
+      float* sums = first + 4 * greater(first_row + 8 * eight, 0);
+      unrolled<T::kHeadSize / T::kRanks / 4>([&](int four) {
+        ptx::add(sums, dq[eight / 2].values[four / 2 * 4 + eight % 2 * 2 + four % 2]);
+        sums += four % 4 < 3 ? four_stride : (4 * T::kRanks - 3) * four_stride;
       });
-      sums += four % 4 < 3 ? four_stride : (4 * T::kRanks - 3) * four_stride;
     });
-    if (params_.dq_marks != nullptr) turn().move_mark(tile.first_key + 1);
   }
 
   SPANATTN_DEVICE void finish_keys(int key_head) {
@@ -142,8 +149,7 @@ class BackwardWarp {
     const int row = T::first_key() + 8 * eight + lane / 4;
     const int first_column = 16 * T::half() + 2 * (lane % 4);
     const int columns = row < to.rows.end ? to.tensor.size - first_column : 0;
-    float* vector =
-        static_cast<float*>(to.tensor.data) + to.tensor.offset(to.batch, to.first_token + row, to.head) + first_column;
+    float* vector = to.vector<float>(row) + first_column;
     unrolled<kColumns / 8>([&](int n) {
       const int column = n / 2 * 32 + n % 2 * 8;
       if (column >= columns) return;
@@ -154,8 +160,10 @@ class BackwardWarp {
   }
 
   SPANATTN_DEVICE cuda::DqTurn turn() const { return {params_, item(), T::warp(), T::kWarps}; }
-  SPANATTN_DEVICE Job<T::kTileQueries>& job() const { return shared_.job; }
+  SPANATTN_DEVICE typename T::Job& job() const { return shared_.job; }
   SPANATTN_DEVICE const plan::WorkItem& item() const { return shared_.job.item(); }
+  // Whose statistics the thread loads. Counted from the last warp, since the first lists the tiles.
+  SPANATTN_DEVICE static int own_query() { return T::kThreads - 1 - thread(); }
   SPANATTN_DEVICE static int thread() { return ptx::thread_afresh(); }
 
   const cuda::BackwardParams& params_;

@@ -19,6 +19,7 @@ struct BackwardTraits {
   static constexpr int kQueryStages = kConfig.query_stages;
   static constexpr int kWarps = kConfig.warps;
   static constexpr int kThreads = kWarps * cuda::kWarpSize;
+  using Job = sm80::Job<kTileQueries, plan::kTilesPerWord + 2>;
 
   // The warps form two halves of kRanks. For the scores a rank has some keys, and a half some queries; for dK and dV,
   // some keys and some columns; for dQ, some columns and some queries.
@@ -37,7 +38,7 @@ template <class T>
 struct QueryStage {
   SwizzledTile<T::kTileQueries, T::kHeadSize> q;
   SwizzledTile<T::kTileQueries, T::kValueSize> dout;
-  cuda::QueryNumbers<T::kTileQueries> offset, delta, peak;  // see cuda::RowStatistics
+  cuda::QueryNumbers<T::kTileQueries> offset, delta;  // see cuda::RowStatistics
 };
 
 template <class T>
@@ -46,7 +47,9 @@ struct BackwardShared {
   SwizzledTile<T::kBlockKeys, T::kValueSize> v;
   SwizzledTile<T::kBlockKeys, 2 * T::kTileQueries> weights;  // P, and to its right dS, both transposed
   QueryStage<T> stages[T::kQueryStages];
-  Job<T::kTileQueries> job;
+  float peaks[T::kTileQueries];  // of the last tile loaded, only to learn whether there are any
+  typename T::Job job;
+  int64_t q_offset, dout_offset, row_offset;  // of the job's batch row and head
 };
 
 template <int kStride = 1, class Tile>

@@ -9,7 +9,7 @@ namespace spanattn::sm80 {
 template <class T>
 class WarpWeights {
  public:
-  using Tile = typename Job<T::kTileQueries>::Tile;
+  using Tile = typename T::Job::Tile;
 
   SPANATTN_DEVICE WarpWeights(const cuda::BackwardParams& params, BackwardShared<T>& shared, const QueryStage<T>& stage,
                               Tile tile)
@@ -24,10 +24,7 @@ class WarpWeights {
     multiply<T::kElement, T::kHeadSize>(scores, part_of(shared_.k, T::first_key()).left(),
                                         part_of(stage_.q, T::first_query()).right_transposed());
     if constexpr (T::kIsGeneral) unrolled<kFragments>([&](int m) { change(m, scores[m]); });
-    if (has_peaks) {
-      const auto peak = own(stage_.peak);
-      for_each_cell([&](int m, int n) { scores[m].values[n] -= peak[n]; });
-    }
+    if (has_peaks) subtract_peaks(scores);
 
     const auto offset = own(stage_.offset);
     const float scale = params_.scale.sign * params_.scale.base2;
@@ -50,6 +47,13 @@ class WarpWeights {
       const plan::CellBits own{{cells.rows[0] >> T::first_query() / 4, cells.rows[1] >> T::first_query() / 4}};
       unrolled<kFragments>([&](int n) { visible_[n] = n == m ? own : visible_[n]; });
     }
+  }
+
+  // From global memory, for want of room.
+  SPANATTN_DEVICE void subtract_peaks(Scores (&scores)[kFragments]) const {
+    const cuda::RowStatistics* first = params_.rows.statistics + shared_.row_offset + tile_.first_key;
+    const int own = T::first_query() + 2 * (ptx::lane_afresh() % 4) - tile_.empty_columns;
+    for_each_cell([&](int m, int n) { scores[m].values[n] -= first[greater(own + n / 4 * 8 + n % 2, 0)].peak; });
   }
 
   SPANATTN_DEVICE void change(int m, Scores& scores) {

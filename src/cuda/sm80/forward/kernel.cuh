@@ -30,7 +30,7 @@ struct ForwardShared {
   SwizzledTile<T::kTileKeys, T::kHeadSize> k;
   SwizzledTile<T::kTileKeys, T::kValueSize> v;
   Job<T::kTileKeys> job;
-  int key_head;
+  int64_t k_offset, v_offset;  // of the job's batch row and head
   // For want of registers.
   struct Tries {
     uint32_t owed;  // the fragments that are yet to be stored
@@ -48,7 +48,12 @@ class ForwardWarp {
   // A job whose rows are not all finite goes round again, with a careful softmax. Each row is stored exactly once.
   SPANATTN_DEVICE void run() {
     job().init(params_.schedule);
-    while (job().take_next(params_.schedule)) {
+    const auto note = [&](const plan::WorkItem& item) {
+      const int key_head = item.head / params_.schedule.order.heads_per_key_head;
+      shared_.k_offset = params_.k.offset(item.sequence.batch, 0, key_head);
+      shared_.v_offset = params_.v.offset(item.sequence.batch, 0, key_head);
+    };
+    while (job().take_next(params_.schedule, note)) {
       if (job().item().tile_count == 0) {
         unrolled<T::kFragments>([&](int m) { output(m).store_keyless(); });
         continue;
@@ -70,10 +75,8 @@ class ForwardWarp {
   using Tile = typename Job<T::kTileKeys>::Tile;
 
   SPANATTN_DEVICE void attend(bool is_careful) {
-    const int key_head = job().item().head / params_.schedule.order.heads_per_key_head;
-    if (threadIdx.x == 0) shared_.key_head = key_head;
     start_load<T::kThreads>(shared_.q, job().own_rows(params_.q, job().item().head), thread());
-    start_load<T::kThreads>(shared_.k, job().rows_of(job().tile(0), params_.k, key_head), thread());
+    start_load<T::kThreads>(shared_.k, job().rows_of(job().tile(0), params_.k, shared_.k_offset), thread());
     unrolled<T::kFragments>([&](int m) {
       softmax(m).start(is_careful, job().item().tile_count == 1);
       out_[m] = {};
@@ -83,7 +86,7 @@ class ForwardWarp {
       ptx::await_copies();
       ptx::sync_block();
       const Tile tile = job().tile(n);
-      start_load<T::kThreads>(shared_.v, job().rows_of(tile, params_.v, shared_.key_head), thread());
+      start_load<T::kThreads>(shared_.v, job().rows_of(tile, params_.v, shared_.v_offset), thread());
       job().look_ahead(n);
       bool is_plain = !T::kIsGeneral && tile.tests == 0;
       unrolled<T::kFragments>([&](int m) { is_plain = is_plain && softmax(m).is_at_zero(); });
@@ -143,7 +146,7 @@ class ForwardWarp {
     ptx::await_copies();
     ptx::sync_block();
     if (n + 1 < job().item().tile_count)
-      start_load<T::kThreads>(shared_.k, job().rows_of(job().tile(n + 1), params_.k, shared_.key_head), thread());
+      start_load<T::kThreads>(shared_.k, job().rows_of(job().tile(n + 1), params_.k, shared_.k_offset), thread());
   }
 
   // Stores those of the owed fragments that are finite, and returns the others.
@@ -160,7 +163,6 @@ class ForwardWarp {
       part(shared_.q, first_row(m)).template store<T::kElement>(0, out_[m]);
       __syncwarp();
       TileRows to = job().own_rows(params_.out, job().item().head);
-      to.first_token += first_row(m);
       to.rows = to.rows & Interval{first_row(m), first_row(m) + kWarpRows};
       store_rows<cuda::kWarpSize>(shared_.q, to, ptx::lane_afresh());
     });
