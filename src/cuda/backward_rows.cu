@@ -141,7 +141,8 @@ __global__ void sum_dsinks(HeadTable sinks, TokenTensor lse, QueryRows rows, flo
   const auto head = static_cast<int>(blockIdx.x % rows.heads);
   const float sink = sinks.at(static_cast<int>(blockIdx.x / rows.heads), head);
   float sum = 0;
-  for (uint32_t token = threadIdx.x; token < static_cast<uint32_t>(lse.batch * lse.tokens); token += kSinkThreads) {
+  const auto tokens = static_cast<uint32_t>(lse.batch * lse.tokens);
+  for (uint32_t token = threadIdx.x; token < tokens; token += kSinkThreads) {
     const auto batch = static_cast<int>(token / rows.queries);
     const auto query = static_cast<int>(token % rows.queries);
     const RowStatistics row = rows.statistics[rows.index(batch, head, query)];
