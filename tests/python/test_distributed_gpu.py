@@ -30,6 +30,7 @@ def worlds():
 @on_each_grid
 @pytest.mark.parametrize("name", CASES)
 def test_masks(worlds, gpu, backend, strategy, name):
+    """The ranks have their own environments, so sm80's small tiles are not forced on them."""
     settings = {"strategy": strategy, "replicated": range(TOKENS - 77, TOKENS) if name == "full" else range(0)}
     check(worlds[backend], CASES[name], settings, options={"backend": gpu.backend}, dtype=torch.bfloat16, **SHAPES)
 
