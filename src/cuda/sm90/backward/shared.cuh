@@ -73,11 +73,11 @@ struct BackwardShared {
   WarpBuffer buffers[T::kDqSlabs][T::kConsumerWarps];
   QueryTileNotes<T::kTileQueries> notes[T::kQueryStages];
 
-  // All are emptied by all consumer warps.
-  Channel<1> key_channel;                  // k and v, from their loader; counts tickets
+  // These three are emptied by all consumer warps.
+  Channel<1> key_channel;                  // k and v, from the loader; counts tickets
   Channel<T::kQueryStages> query_channel;  // q, dout and notes, from the statistics' warp
   Channel<T::kSlopeStages> slope_channel;  // from all consumer warps
-  // To the statistics' warp: from the loader of q and dout, and from the TMA.
+  // To the statistics' warp: from the loader, and from the TMA once q and dout have landed.
   ptx::Barrier slot_taken[T::kQueryStages];
   ptx::Barrier slot_loaded[T::kQueryStages];
   Channel<1> dq_channels[T::kGroups];  // the buffers, from a warpgroup to its adder
