@@ -72,7 +72,7 @@ def train(attention: Attention, steps: int, batch: int, tokens: int, device: str
     losses = []
     for starts in torch.randint(len(windows), (steps, batch)):
         text = windows[starts]
-        with torch.autocast(device, torch.bfloat16):
+        with torch.autocast(device, torch.bfloat16, enabled=device != "cpu"):  # most CPUs are slow in bfloat16
             loss = functional.cross_entropy(model(text[:, :-1]).flatten(0, 1), text[:, 1:].flatten())
         optimizer.zero_grad()
         loss.backward()
