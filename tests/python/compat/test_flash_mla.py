@@ -84,10 +84,7 @@ def check_by_upstream_rules(cu_q, cu_k, heads, key_heads, size, causal, is_varle
         columns = (slice(*k_range), slice(first, first + step))
         plain = plain_attention(q[rows], k[columns], v[columns], dout[rows], scale, causal)
         for name, expected in plain.items():
-            absolute, relative, _ = BOUNDS[name]
-            # Upstream checks no gradient of grouped heads. Their dv sums each head's rounding of the probabilities.
-            absolute *= math.sqrt(group) if name == "dv" else 1
-            tallies[name] += tally(got[name][columns if name in ("dk", "dv") else rows], expected, absolute, relative)
+            tallies[name] += tally(got[name][columns if name in ("dk", "dv") else rows], expected, *BOUNDS[name][:2])
     for name, (misses, products, squares) in tallies.items():
         case = f"{name} of {heads}/{key_heads} heads, offsets {cu_q} and {cu_k}"
         assert misses == 0, case
