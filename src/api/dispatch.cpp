@@ -46,6 +46,7 @@ constexpr std::array kFeatureNames{
     std::pair{kOrderedBiasGradient, "deterministic=True with the gradient of a broadcast bias or mask"},
     std::pair{kMerging, "merging into a partial result"},
     std::pair{kPart, "a part of a larger problem"},
+    std::pair{kPages, "paged keys"},
 };
 
 // Empty if the back end has all that the call asks for.

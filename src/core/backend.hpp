@@ -23,6 +23,7 @@ enum Feature : uint16_t {
   kOrderedBiasGradient = 1 << 10,  // a deterministic sum over the axes that an addend is shared over
   kMerging = 1 << 11,              // Problem::merges
   kPart = 1 << 12,                 // a call that is a part of a larger problem
+  kPages = 1 << 13,
 };
 
 inline constexpr unsigned kEveryOption = kBias | kSoftcap | kAlibi | kSinks | kDropout | kDenseMask | kDeterministic;

@@ -10,6 +10,7 @@
 #include <numbers>
 
 #include "core/options.hpp"
+#include "core/pages.hpp"
 #include "plan/geometry.hpp"
 
 namespace spanattn {
@@ -65,6 +66,7 @@ struct Problem {
   bool accumulates = false;  // adds to every gradient, and all are float32
   bool merges = false;       // into a float32 out and lse, as spanattn_call::merges says
   TokenTensor q, k, v, out, lse, lse_parts;
+  Pages pages;  // where there are any, k and v hold them, and only the geometry counts keys and batch rows
   TokenTensor dout, dlse;
   TokenTensor dq, dk, dv;   // each in q's dtype or float32
   float* dsinks = nullptr;  // contiguous, as many as the sinks

@@ -1,0 +1,64 @@
+// Where a sequence's keys lie in a paged cache. Whatever the caller's numbers, a place is inside the cache.
+#pragma once
+
+#include "plan/geometry.hpp"
+
+namespace spanattn {
+
+// Division by a number that only the host knows ahead, as a multiplication. Exact for dividends under 2^31.
+class Divisor {
+ public:
+  Divisor() = default;
+  explicit Divisor(int value)
+      : value_(value),
+        shift_(std::bit_width(static_cast<uint32_t>(value - 1))),
+        factor_(static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << (31 + shift_), value))) {}
+
+  [[nodiscard]] SPANATTN_HD int value() const { return value_; }
+  [[nodiscard]] SPANATTN_HD int divide(int dividend) const {
+    return static_cast<int>(static_cast<uint32_t>(uint64_t{factor_} * (2U * dividend) >> 32) >> shift_);
+  }
+
+ private:
+  int value_ = 1;
+  int shift_ = 0;
+  uint32_t factor_ = 1U << 31;
+};
+
+// k and v are [pages, page size, heads, size]. A sequence's slots count through the pages of its row of the table.
+struct Pages {
+  struct Place {
+    int page;
+    int token;
+  };
+
+  int count = 0;     // of the cache's pages; 0 unless the call is paged and has room for a key
+  int capacity = 0;  // a sequence's slots
+  Divisor size;
+  plan::Integers table;  // its first row; without one, sequence s has page s alone
+  int64_t row_stride = 0;
+  plan::Integers first_slots;
+
+  SPANATTN_HD explicit operator bool() const { return count > 0; }
+
+  // Key j of a sequence, counted from plan::Sequence::whole_keys.begin, is in slot first_slot() + j.
+  [[nodiscard]] SPANATTN_HD int first_slot(int sequence) const {
+    return first_slots ? clamp_to(first_slots[sequence], 0, capacity) : 0;
+  }
+
+  // As the caller gave it.
+  [[nodiscard]] SPANATTN_HD int64_t entry(int sequence, int column) const {
+    if (!table) return sequence;
+    const int64_t index = sequence * row_stride + column * table.stride;
+    return plan::Integers{table.data, 1, table.is_wide}[index];
+  }
+
+  // For reading. A slot past the capacity is the last, and a page out of range the nearest.
+  [[nodiscard]] SPANATTN_HD Place place(int sequence, uint32_t slot) const {
+    const auto inside = static_cast<int>(lesser<uint32_t>(slot, capacity - 1));
+    const int column = size.divide(inside);
+    return {clamp_to(entry(sequence, column), 0, count - 1), inside - column * size.value()};
+  }
+};
+
+}  // namespace spanattn
