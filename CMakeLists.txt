@@ -38,13 +38,14 @@ endif()
 
 # Objects, so that the tests can reach what the shared library hides.
 add_library(spanattn_objects OBJECT
-  src/api/c_api.cpp
+  src/api/c_cache_api.cpp
   src/api/call.cpp
   src/api/dispatch.cpp
   src/api/expression.cpp
   src/api/mask.cpp
   src/api/merge.cpp
   src/api/options.cpp
+  src/api/pages.cpp
   src/api/views.cpp
   src/plan/balance.cpp
   src/plan/geometry.cpp

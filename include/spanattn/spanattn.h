@@ -183,7 +183,42 @@ typedef struct spanattn_call {
    * lse_parts or sinks. */
   int32_t merges;
   int32_t spare_processors; /* multiprocessors of a GPU to leave to other streams; one cluster of blocks always runs */
+  /* With either, k and v are a cache, [pages, page size, key heads, size], and key j of sequence s lies in slot
+   * first_slots[s] + j of its row of pages. The mask gives the lengths. Its key axis, and that of bias, is a sequence's
+   * capacity, columns x page size; or for packed sequences that of all of them. int32 or int64, on q's device. Forward
+   * only, and not with part. Entries past a sequence's keys may hold anything; a bad page or slot reads another. */
+  spanattn_tensor page_table;  /* [sequences, columns]; without it, sequence s has page s alone */
+  spanattn_tensor first_slots; /* [sequences]; needs the mask's k_lens or cu_seqlens_k */
 } spanattn_call;
+
+/* New tokens for a cache. Token t of sequence s becomes its key lengths[s] + t, which lies where spanattn_call says.
+ * A token that has no slot, page or rotary position is not written. Integers are int32 or int64. */
+typedef struct spanattn_appending {
+  uint32_t size;
+  spanattn_tensor k_cache; /* [pages, page size, key heads, head size] */
+  spanattn_tensor v_cache; /* [pages, page size, key heads, value size] */
+  spanattn_tensor page_table;
+  spanattn_tensor first_slots;
+  spanattn_tensor k;           /* [(batch), tokens, key heads, head size], in the caches' dtype */
+  spanattn_tensor v;           /* [(batch), tokens, key heads, value size] */
+  spanattn_tensor cu_seqlens;  /* optional, for a batch of one: [sequences + 1]; otherwise each row is a sequence */
+  spanattn_tensor lengths;     /* [sequences]: the keys that each has so far */
+  spanattn_tensor new_lengths; /* optional: [sequences], written with those that it then has; not `lengths` itself */
+  /* Optional rotary embedding: [positions, pairs] each, of one floating dtype. It turns the first 2 x pairs elements of
+   * each head of token t by row positions[s] + t. */
+  spanattn_tensor rotary_cos;
+  spanattn_tensor rotary_sin;
+  spanattn_tensor positions; /* optional: [sequences]; by default `lengths` */
+  /* Optional, with the rotary embedding: queries to turn likewise. One outside every sequence, or without a rotary
+   * position, is copied. */
+  spanattn_tensor q;              /* [(batch), queries, heads, head size] */
+  spanattn_tensor rotated_q;      /* q's shape and dtype; may be q itself */
+  spanattn_tensor cu_seqlens_q;   /* optional: as cu_seqlens, for q */
+  int32_t interleaved;            /* pair m is elements 2m and 2m + 1; otherwise m and m + pairs */
+  int32_t queries_share_position; /* all of a sequence's queries turn by row positions[s] */
+  void* stream;
+  int64_t threads;
+} spanattn_appending;
 
 #define SPANATTN_MOST_MERGED 40
 
@@ -252,6 +287,14 @@ SPANATTN_API spanattn_status spanattn_backward(const spanattn_call* call);
 
 /* Writes every element of out and lse, on merging->stream. A row without keys in any result gets 0 and -inf. */
 SPANATTN_API spanattn_status spanattn_merge(const spanattn_merging* merging);
+
+/* Writes the tokens into the caches, and every element of rotated_q and new_lengths, on appending->stream. */
+SPANATTN_API spanattn_status spanattn_append(const spanattn_appending* appending);
+
+/* These two validate the values of lengths, pages, slots and positions, as far as their tensors lie on the host, which
+ * here they may whatever the device of the others. */
+SPANATTN_API spanattn_status spanattn_check_pages(const spanattn_call* call);
+SPANATTN_API spanattn_status spanattn_check_append(const spanattn_appending* appending);
 
 /* Validates a mask's shapes, and the values of those of its tensors that lie on the host. */
 SPANATTN_API spanattn_status spanattn_check_mask(const spanattn_mask* mask, spanattn_extent extent);

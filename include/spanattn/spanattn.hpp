@@ -113,6 +113,7 @@ inline spanattn_dispatch prepare(const spanattn_call& call) {
 inline void make_plan(const spanattn_call& call) { check(spanattn_plan(&call)); }
 inline void forward(const spanattn_call& call) { check(spanattn_forward(&call)); }
 inline void backward(const spanattn_call& call) { check(spanattn_backward(&call)); }
+inline void check_pages(const spanattn_call& call) { check(spanattn_check_pages(&call)); }
 
 inline void merge(std::span<const spanattn_tensor> outs, std::span<const spanattn_tensor> lses,
                   const spanattn_tensor& out, const spanattn_tensor& lse, void* stream = nullptr) {

@@ -6,10 +6,11 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from spanattn import _dispatch, _ops
+from spanattn import _dispatch, _ops, _paged
 from spanattn._arguments import PerHead, read_inputs, read_options
 from spanattn._options import Options
-from spanattn.masks import Mask
+from spanattn._pages import Pages
+from spanattn.masks import Mask, Values
 from spanattn.masks._terms import DENSE, encode
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -29,6 +30,8 @@ def attention(  # type: ignore[misc]
     v: Tensor,
     mask: Mask | None = None,
     *,
+    page_table: Values | None = None,
+    first_slots: Values | None = None,
     scale: float | None = None,
     bias: Tensor | None = None,
     softcap: float = 0.0,
@@ -47,6 +50,10 @@ def attention(  # type: ignore[misc]
         k: `[B, Sk, Hk, D]` or `[Tk, Hk, D]`, where `H` is a multiple of `Hk`.
         v: As `k`, with any head size `Dv`.
         mask: From `spanattn.masks`; `None` shows every key.
+        page_table: `[sequences, columns]` page numbers. With this or `first_slots`, `k` and `v` are a cache,
+            `[pages, page size, Hk, D]`, the mask gives the lengths, and the call is forward only.
+        first_slots: `[sequences]`; key `j` of a sequence lies in slot `first_slots + j` of its pages. Without a table,
+            sequence `s` has page `s` alone.
         scale: Multiplies `q . k`; `D ** -0.5` by default.
         bias: Added to the scores after the softcap; broadcasts to `[B, H, Sq, Sk]`.
         softcap: Scores become `softcap * tanh(score / softcap)`; 0 for none.
@@ -63,7 +70,10 @@ def attention(  # type: ignore[misc]
     """
     q, k, v = read_inputs(q, k, v, mask)
     options = read_options(q, scale, bias, softcap, alibi_slopes, sinks, dropout_p, deterministic, out_dtype, backend)
-    out, lse = attend(q, k, v, mask, options, return_lse)
+    if page_table is None and first_slots is None:
+        out, lse = attend(q, k, v, mask, options, return_lse)
+    else:
+        out, lse = attend_pages(q, k, v, mask, options, return_lse, _paged.read_pages(k, page_table, first_slots))
     return (out, lse) if return_lse else out
 
 
@@ -85,6 +95,24 @@ def attend(
             out, lse = _ops.eager_attention(q, k, v, placement, options, lse_by_head)
         else:
             out, lse, _ = _dispatch.forward(q, k, v, placement, options, need_lse, False, lse_by_head)
+    return out, lse
+
+
+def attend_pages(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, options: Options, need_lse: bool, pages: Pages
+) -> tuple[Tensor, Any]:
+    """The same for a paged cache."""
+    if torch.is_grad_enabled():
+        _paged.refuse_gradients(q, k, v, mask, options)
+    if options.dropout_p > 0:
+        options = with_fresh_seed(options, q.device)
+
+    if _needs_operator(q, k, v):
+        code = encode(mask._terms if mask is not None else ())
+        out, lse = torch.ops.spanattn.paged_attention(q, k, v, *pages, *code, *options)
+    else:
+        placement, pages = _paged.place(q, k, mask, pages)
+        out, lse, _ = _dispatch.forward(q, k, v, placement, options, need_lse, pages=pages)
     return out, lse
 
 

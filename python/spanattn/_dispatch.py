@@ -14,6 +14,7 @@ from spanattn._native import abi
 from spanattn._native.library import check, library
 from spanattn._native.views import dtype_code, set_view, view_of
 from spanattn._options import DEFAULT_OPTIONS, Options
+from spanattn._pages import Pages
 from spanattn._streams import Handoff, current_stream
 from spanattn.masks import Mask
 from spanattn.masks._geometry import Extent, Geometry
@@ -44,9 +45,9 @@ class Saved(NamedTuple):
 
 
 def prepare(
-    q: Tensor, k: Tensor, v: Tensor, placement: Placement | None, options: Options
+    q: Tensor, k: Tensor, v: Tensor, placement: Placement | None, options: Options, pages: Pages | None = None
 ) -> tuple[abi.Call, abi.Dispatch]:
-    call = _describe(q, k, v, placement, options)
+    call = describe(q, k, v, placement, options, pages)
     return call, _choose(call)
 
 
@@ -59,12 +60,14 @@ def forward(
     need_lse: bool,
     need_parts: bool = False,
     lse_by_head: bool = False,
+    pages: Pages | None = None,
 ) -> Results:
     """`lse_by_head` asks for an `lse` whose tokens are contiguous, which `portable` does not heed."""
-    call, dispatch = prepare(q, k, v, placement, options)
+    call, dispatch = prepare(q, k, v, placement, options, pages)
     parts = q.new_empty((*q.shape[:-1], 2), dtype=torch.float32) if need_parts else None
     if _goes_to_portable(dispatch):
-        out, lse = _portable_forward(q, k, v, placement.geometry if placement else Geometry(), options, need_lse)
+        geometry = placement.geometry if placement else Geometry()
+        out, lse = _portable_forward(q, k, v, geometry, options, need_lse, pages)
         return Results(out, lse, None if parts is None else parts.zero_())
 
     if q.shape[-1] == v.shape[-1]:  # the quickest way to allocate
@@ -99,7 +102,7 @@ def forward_into(
     merges: bool = False,
 ) -> None:
     """Writes the call's result to `out` and `lse`, or merges it into them as `spanattn_call.merges` says."""
-    call = _describe(q, k, v, placement, options)
+    call = describe(q, k, v, placement, options)
     set_view(call, "out", out)
     set_view(call, "lse", lse)
     call.merges, call.spare_processors = merges, spare_processors
@@ -160,7 +163,7 @@ def prepare_backward(
     """
     (dout, dlse), (q, k, v, out, lse, lse_parts) = douts, saved
     options = options._replace(deterministic=options.deterministic or torch.are_deterministic_algorithms_enabled())
-    call, gradients = _describe(q, k, v, placement, options), abi.Gradients(sizeof(abi.Gradients))
+    call, gradients = describe(q, k, v, placement, options), abi.Gradients(sizeof(abi.Gradients))
     call.gradients, call.spare_processors, gradients.accumulate = pointer(gradients), spare_processors, accumulate
     named = {"out": out.to(q.dtype), "lse": lse, "lse_parts": lse_parts, "dout": dout.to(q.dtype), "dlse": dlse}
     into = into or [torch.empty_like(tensor, memory_format=torch.contiguous_format) for tensor in (q, k, v)]
@@ -189,7 +192,9 @@ def plan_only(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor | None:
     return _make_plan(q, call, dispatch) if dispatch.plan_bytes else None
 
 
-def _describe(q: Tensor, k: Tensor, v: Tensor, placement: Placement | None, options: Options) -> abi.Call:
+def describe(
+    q: Tensor, k: Tensor, v: Tensor, placement: Placement | None, options: Options, pages: Pages | None = None
+) -> abi.Call:
     call = abi.Call(_CALL_SIZE)
     set_view(call, "q", q)
     set_view(call, "k", k)
@@ -198,6 +203,11 @@ def _describe(q: Tensor, k: Tensor, v: Tensor, placement: Placement | None, opti
         call.mask = placement.address
         if placement.native_part is not None:
             call.part = placement.native_part
+    if pages is not None:
+        if pages.table is not None:
+            set_view(call, "page_table", pages.table)
+        if pages.first_slots is not None:
+            set_view(call, "first_slots", pages.first_slots)
     if options is not DEFAULT_OPTIONS:
         _set_options(call, options)
     return call
@@ -254,12 +264,14 @@ def _set_options(call: abi.Call, options: Options) -> None:
 
 
 def _portable_forward(
-    q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: Options, need_lse: bool
+    q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: Options, need_lse: bool, pages: Pages | None
 ) -> tuple[Tensor, Tensor | None]:
     with torch.no_grad(), torch._C._DisableAutocast():
         if q.dim() == 4:
-            return portable.forward(q, k, v, geometry, options, need_lse=need_lse)
-        out, lse = portable.forward(q[None], k[None], v[None], geometry, options, need_lse=need_lse)
+            return portable.forward(q, k, v, geometry, options, need_lse=need_lse, pages=pages)
+        if pages is None:
+            k, v = k[None], v[None]
+        out, lse = portable.forward(q[None], k, v, geometry, options, need_lse=need_lse, pages=pages)
         # Detached, so that autograd does not take the results for views.
         return out[0].detach(), None if lse is None else lse[0].detach()
 

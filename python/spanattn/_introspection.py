@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanattn import _dispatch
+from spanattn import _dispatch, _paged
 from spanattn._arguments import read_inputs, read_options
 from spanattn._native import abi
 from spanattn._native.library import check, last_error, library
 from spanattn._native.views import device_code
-from spanattn._options import lse_dtype
-from spanattn.masks import Mask
+from spanattn._options import Options, lse_dtype
+from spanattn.masks import Mask, Values
 from spanattn.masks._geometry import Extent
 from spanattn.masks._placement import Placement
 
@@ -67,25 +67,31 @@ def backends() -> list[Backend]:
 
 
 def explain(
-    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, *, return_lse: bool = False, **options: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask | None = None,
+    *,
+    page_table: Values | None = None,
+    first_slots: Values | None = None,
+    return_lse: bool = False,
+    **options: Any,
 ) -> Explanation:
     """What `attention` would do with the same arguments. Waits for the device if the mask's tensors lie there."""
     q, k, v = read_inputs(q, k, v, mask)
-    placement = None if mask is None else mask._placement(q, k)
-    settings = read_options(q, **options)
-    _, dispatch = _dispatch.prepare(q, k, v, placement, settings)
-    # Broadcast stand-ins: the library reads none of them.
-    out, lse, parts = (
-        q.new_empty((), dtype=dtype).expand(*q.shape[:-1], *tail)
-        for dtype, tail in ((q.dtype, v.shape[-1:]), (lse_dtype(q.dtype), ()), (torch.float32, (2,)))
-    )
-    _, backward, _ = _dispatch.prepare_backward(
-        (out, None), _dispatch.Saved(q, k, v, out, lse, parts), placement, settings
-    )
+    settings, terms = read_options(q, **options), () if mask is None else mask._terms
+    if page_table is None and first_slots is None:
+        extent, placement = Extent.of(q, k), None if mask is None else mask._placement(q, k)
+        _, dispatch = _dispatch.prepare(q, k, v, placement, settings)
+        backward_backend, backward_reason = _backward_choice(q, k, v, placement, settings)
+    else:
+        placement, pages = _paged.place(q, k, mask, _paged.read_pages(k, page_table, first_slots))
+        extent = pages.extent(q, k, terms)
+        _, dispatch = _dispatch.prepare(q, k, v, placement, settings, pages)
+        backward_backend, backward_reason = "none", "paged calls are forward only"
     tile = (dispatch.tile_queries, dispatch.tile_keys) if dispatch.tile_queries else _NOMINAL_TILE
 
-    extent = Extent.of(q, k)
-    on_host = Placement(() if mask is None else mask._terms, extent, torch.device("cpu"))
+    on_host = Placement(terms, extent, torch.device("cpu"))
     counts = abi.TileCounts()
     check(library.spanattn_count_tiles(on_host.native, abi.Extent(*extent), *tile, counts))
     return Explanation(
@@ -97,6 +103,17 @@ def explain(
         skipped_tiles=counts.skipped,
         plan_bytes=dispatch.plan_bytes,
         workspace_bytes=dispatch.workspace_bytes,
-        backward_backend=_BACKEND_NAMES[backward.backend],
-        backward_reason=backward.reason.decode(),
+        backward_backend=backward_backend,
+        backward_reason=backward_reason,
     )
+
+
+def _backward_choice(q: Tensor, k: Tensor, v: Tensor, placement: Placement | None, options: Options) -> tuple[str, str]:
+    # Broadcast stand-ins: the library reads none of them.
+    out, lse, parts = (
+        q.new_empty((), dtype=dtype).expand(*q.shape[:-1], *tail)
+        for dtype, tail in ((q.dtype, v.shape[-1:]), (lse_dtype(q.dtype), ()), (torch.float32, (2,)))
+    )
+    saved = _dispatch.Saved(q, k, v, out, lse, parts)
+    _, dispatch, _ = _dispatch.prepare_backward((out, None), saved, placement, options)
+    return _BACKEND_NAMES[dispatch.backend], dispatch.reason.decode()

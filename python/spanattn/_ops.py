@@ -12,7 +12,7 @@ from spanattn.masks._geometry import Extent
 from spanattn.masks._placement import Placement
 from spanattn.masks._terms import DENSE, decode, encode
 
-_MASK_AND_OPTIONS = (
+MASK_AND_OPTIONS = (
     "SymInt[] mask_code, Tensor[] mask_tensors, Tensor? bias, Tensor? alibi_slopes, Tensor? sinks, "
     "Tensor? dropout_seed, float? scale, float softcap, float dropout_p, bool deterministic, ScalarType? out_dtype, "
     "str? backend"
@@ -21,11 +21,11 @@ _OPTION_TENSORS = 4
 
 _registry = torch.library.Library("spanattn", "FRAGMENT")
 # The results are out, lse, and lse in the two parts that the backward pass reads.
-_registry.define(f"attention(Tensor q, Tensor k, Tensor v, {_MASK_AND_OPTIONS}) -> (Tensor, Tensor, Tensor)")
+_registry.define(f"attention(Tensor q, Tensor k, Tensor v, {MASK_AND_OPTIONS}) -> (Tensor, Tensor, Tensor)")
 # `wanted` is for bias, sinks and each dense mask; the result is dq, dk, dv and the wanted gradients.
 _registry.define(
     "attention_backward(Tensor dout, Tensor? dlse, Tensor out, Tensor lse, Tensor lse_parts, bool[] wanted, "
-    f"Tensor q, Tensor k, Tensor v, {_MASK_AND_OPTIONS}) -> Tensor[]"
+    f"Tensor q, Tensor k, Tensor v, {MASK_AND_OPTIONS}) -> Tensor[]"
 )
 
 

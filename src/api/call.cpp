@@ -4,25 +4,27 @@
 
 #include "api/mask.hpp"
 #include "api/options.hpp"
+#include "api/pages.hpp"
 #include "api/views.hpp"
 #include "plan/arena.hpp"
 
 namespace spanattn::api {
 namespace {
 
-TokenTensor check_input(Argument input, const spanattn_tensor& q) {
+TokenTensor check_input(Argument input, const spanattn_tensor& q, bool is_cache = false) {
+  if (is_cache) need_pages(input);
   input.need_tokens();
   if (input.tensor.dtype != q.dtype) {
     bad_type(input.name, " is ", dtype_name(input.tensor.dtype), " but q is ", dtype_name(q.dtype),
              "; q, k and v must have one dtype");
   }
-  if (input.tensor.rank != q.rank || (q.rank == 4 && input.tensor.shape[0] != q.shape[0])) {
+  if (!is_cache && (input.tensor.rank != q.rank || (q.rank == 4 && input.tensor.shape[0] != q.shape[0]))) {
     bad_value(input.name, " has shape ", input.shape(), " but q has ", shape_text(shape_of(q)),
               "; they must have the same batch, or neither have one");
   }
   input.need_device(q.device);
   input.need_data();
-  return token_tensor(input.tensor, q.rank == 4);
+  return token_tensor(input.tensor, input.tensor.rank == 4);
 }
 
 void check_shapes(const Problem& problem) {
@@ -30,11 +32,23 @@ void check_shapes(const Problem& problem) {
   const TokenTensor& k = problem.k;
   const TokenTensor& v = problem.v;
   if (k.size != q.size) bad_value("k has head size ", k.size, " but q has ", q.size, "; they must be equal");
+  if (v.batch != k.batch) bad_value("v has ", v.batch, " pages but k has ", k.batch, "; they must be equal");
   if (v.tokens != k.tokens) bad_value("v has ", v.tokens, " tokens but k has ", k.tokens, "; they must be equal");
   if (v.heads != k.heads) bad_value("v has ", v.heads, " heads but k has ", k.heads, "; they must be equal");
   if (k.heads == 0 ? q.heads != 0 : q.heads % k.heads != 0) {
     bad_value("q has ", q.heads, " heads and k has ", k.heads, "; q's must be a multiple of k's");
   }
+}
+
+spanattn_extent check_cache(const spanattn_call& call, Problem& problem) {
+  const CheckedPages pages = pages_of(call);
+  pages.need_device(problem.device);
+  problem.pages = pages.pages();
+  if (!problem.pages) {  // back ends then see a plain call without keys
+    problem.k.batch = problem.v.batch = problem.q.batch;
+    problem.k.tokens = problem.v.tokens = 0;
+  }
+  return extent_of(call, problem.pages);
 }
 
 enum class Access : uint8_t { kRead, kWrite };
@@ -105,8 +119,8 @@ CheckedCall check_call(const spanattn_call* call) {
   problem.stream = given.stream;
   problem.is_backward = given.gradients != nullptr;
   problem.q = check_input({"q", given.q}, given.q);
-  problem.k = check_input({"k", given.k}, given.q);
-  problem.v = check_input({"v", given.v}, given.q);
+  problem.k = check_input({"k", given.k}, given.q, is_paged(given));
+  problem.v = check_input({"v", given.v}, given.q, is_paged(given));
   check_shapes(problem);
   problem.out = problem.q.contiguous(problem.v.size);
   problem.out.dtype = is_given(given.out) ? given.out.dtype : given.q.dtype;
@@ -115,12 +129,15 @@ CheckedCall check_call(const spanattn_call* call) {
              ", or float32");
   }
 
-  const spanattn_extent extent{problem.q.batch, problem.q.tokens, problem.k.tokens, problem.q.heads};
+  const spanattn_extent extent =
+      is_paged(given) ? check_cache(given, problem)
+                      : spanattn_extent{problem.q.batch, problem.q.tokens, problem.k.tokens, problem.q.heads};
   const CheckedMask mask(given.mask, extent, given.part);
   mask.need_device(problem.device);
   problem.geometry = problem.is_backward ? mask.geometry().transposed() : mask.geometry();
 
   checked.features = check_options(given, mask, problem);
+  if (problem.pages) checked.features |= kPages;
   // Tickets are ints. A tile has at least 64 queries, but for the last of each of a sequence's two segments.
   const int64_t tiles =
       extent.batch * (problem.is_backward ? extent.keys : extent.queries) / 64 + 2 * mask.sequences() + 2;

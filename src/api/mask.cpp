@@ -11,17 +11,12 @@ namespace {
 // Each packed sequence and padded row takes up to two of a plan's segments, which an int counts.
 constexpr int64_t kMaxSequences = (int64_t{1} << 30) - 2;
 
-void need_integers(Argument argument, std::initializer_list<int64_t> shape, const char* layout) {
-  argument.need_dtype({SPANATTN_INT32, SPANATTN_INT64});
-  argument.need_shape(shape, layout);
-}
-
 void check_spans(const spanattn_term& term) {
   Argument{"q_ranges", term.q_ranges}.need_rank(2, 2, "[spans, 2]");
   const int64_t count = term.q_ranges.shape[0];
-  need_integers({"q_ranges", term.q_ranges}, {count, 2}, "[spans, 2]");
-  need_integers({"k_ranges", term.k_ranges}, {count, 2}, "[spans of q_ranges, 2]");
-  if (is_given(term.kinds)) need_integers({"kinds", term.kinds}, {count}, "[spans of q_ranges]");
+  Argument{"q_ranges", term.q_ranges}.need_integers({count, 2}, "[spans, 2]");
+  Argument{"k_ranges", term.k_ranges}.need_integers({count, 2}, "[spans of q_ranges, 2]");
+  if (is_given(term.kinds)) Argument{"kinds", term.kinds}.need_integers({count}, "[spans of q_ranges]");
 }
 
 void check_blocks(const spanattn_term& term, spanattn_extent extent) {
@@ -42,23 +37,6 @@ void check_blocks(const spanattn_term& term, spanattn_extent extent) {
       bad_value("keep has shape ", keep.shape(), "; with block_size (", term.block_queries, ", ", term.block_keys,
                 ") it must be [(batch), (heads), query blocks, key blocks] = ", shape_text(needed),
                 ", where batch and heads may be 1");
-    }
-  }
-}
-
-bool is_readable(const spanattn_tensor& tensor) { return is_given(tensor) && tensor.device.type == SPANATTN_HOST; }
-
-// `is_rising`: each value must also reach the one before it.
-void check_vector(Argument argument, int64_t highest, const char* what, bool is_rising) {
-  if (!is_readable(argument.tensor)) return;
-  const plan::Integers values = integers_of(argument.tensor);
-  for (int64_t n = 0; n < argument.tensor.shape[0]; ++n) {
-    if (values[n] < 0 || values[n] > highest) {
-      bad_value(argument.name, "[", n, "] is ", values[n], "; it must lie between 0 and ", what, highest);
-    }
-    if (is_rising && n > 0 && values[n] < values[n - 1]) {
-      bad_value(argument.name, "[", n, "] is ", values[n], " after ", values[n - 1],
-                "; cumulative lengths must not decrease");
     }
   }
 }
@@ -113,6 +91,29 @@ plan::Integers integers_of(const spanattn_tensor& tensor, int column) {
   return {static_cast<const char*>(tensor.data) + offset, tensor.strides[0], is_wide};
 }
 
+void check_vector(Argument argument, int64_t highest, const char* what, bool is_rising) {
+  if (!is_readable(argument.tensor)) return;
+  const plan::Integers values = integers_of(argument.tensor);
+  for (int64_t n = 0; n < argument.tensor.shape[0]; ++n) {
+    if (values[n] < 0 || values[n] > highest) {
+      bad_value(argument.name, "[", n, "] is ", values[n], "; it must lie between 0 and ", what, highest);
+    }
+    if (is_rising && n > 0 && values[n] < values[n - 1]) {
+      bad_value(argument.name, "[", n, "] is ", values[n], " after ", values[n - 1],
+                "; cumulative lengths must not decrease");
+    }
+  }
+}
+
+int64_t count_packed(Argument offsets) {
+  offsets.need_rank(1, 1, "[sequences + 1]");
+  const int64_t count = offsets.tensor.shape[0] - 1;
+  if (count < 0) bad_value(offsets.name, " is empty; it must be [sequences + 1]");
+  offsets.need_dtype({SPANATTN_INT32, SPANATTN_INT64});
+  if (count > kMaxSequences) bad_value(offsets.name, " has ", count, " sequences; it may have at most ", kMaxSequences);
+  return count;
+}
+
 template <class Visit>
 void CheckedMask::for_each_tensor(const Visit& visit) const {
   const auto if_given = [&](const char* name, const spanattn_tensor& tensor) {
@@ -163,15 +164,12 @@ void CheckedMask::check_layout() const {
   if (is_packed) {
     if (is_padded) bad_value("the mask has both cu_seqlens and lengths; give one or the other");
     if (extent_.batch != 1) bad_value("a packed mask needs a batch of one, but the batch is ", extent_.batch);
-    Argument{"cu_seqlens_q", mask_.cu_seqlens_q}.need_rank(1, 1, "[sequences + 1]");
-    const int64_t count = mask_.cu_seqlens_q.shape[0];
-    if (count == 0) bad_value("cu_seqlens_q is empty; it must be [sequences + 1]");
-    need_integers({"cu_seqlens_q", mask_.cu_seqlens_q}, {count}, "[sequences + 1]");
-    need_integers({"cu_seqlens_k", mask_.cu_seqlens_k}, {count}, "as long as cu_seqlens_q");
+    const int64_t count = count_packed({"cu_seqlens_q", mask_.cu_seqlens_q}) + 1;
+    Argument{"cu_seqlens_k", mask_.cu_seqlens_k}.need_integers({count}, "as long as cu_seqlens_q");
   }
-  if (is_given(mask_.q_lens)) need_integers({"q_lens", mask_.q_lens}, {extent_.batch}, "[batch]");
-  if (is_given(mask_.k_lens)) need_integers({"k_lens", mask_.k_lens}, {extent_.batch}, "[batch]");
-  if ((is_packed || is_padded) && sequences() > kMaxSequences) {
+  if (is_given(mask_.q_lens)) Argument{"q_lens", mask_.q_lens}.need_integers({extent_.batch}, "[batch]");
+  if (is_given(mask_.k_lens)) Argument{"k_lens", mask_.k_lens}.need_integers({extent_.batch}, "[batch]");
+  if (is_padded && sequences() > kMaxSequences) {
     bad_value("the mask has ", sequences(), " sequences; it may have at most ", kMaxSequences);
   }
 }

@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "api/views.hpp"
 #include "plan/geometry.hpp"
 
 namespace spanattn::api {
@@ -42,5 +43,11 @@ class CheckedMask {
 
 // One column of a vector or matrix of int32 or int64. Null if the tensor is absent.
 plan::Integers integers_of(const spanattn_tensor& tensor, int column = 0);
+
+// Checks a vector's values if it lies on the host. `is_rising`: each must also reach the one before it.
+void check_vector(Argument argument, int64_t highest, const char* what, bool is_rising);
+
+// The sequences of a vector of cumulative lengths, whose shape and dtype it checks.
+int64_t count_packed(Argument offsets);
 
 }  // namespace spanattn::api

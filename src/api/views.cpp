@@ -77,6 +77,11 @@ void Argument::need_shape(std::span<const int64_t> needed, const char* layout) c
   }
 }
 
+void Argument::need_integers(std::initializer_list<int64_t> needed, const char* layout) const {
+  need_dtype({SPANATTN_INT32, SPANATTN_INT64});
+  need_shape(needed, layout);
+}
+
 void Argument::need_broadcast_to_scores(spanattn_extent extent) const {
   need_rank(0, 4, "broadcastable to [batch, heads, queries, keys]");
   const std::array scores{extent.batch, extent.heads, extent.queries, extent.keys};

@@ -43,6 +43,9 @@ Struct read_struct(const char* name, const Struct* given) {
 }
 
 inline bool is_given(const spanattn_tensor& tensor) { return tensor.dtype != SPANATTN_ABSENT; }
+inline bool is_readable(const spanattn_tensor& tensor) {
+  return is_given(tensor) && tensor.device.type == SPANATTN_HOST;
+}
 
 const char* dtype_name(int dtype);
 std::string device_name(spanattn_device device);
@@ -63,6 +66,7 @@ struct Argument {
   void need_dtype(std::initializer_list<int> dtypes) const;
   void need_floating() const { need_dtype({SPANATTN_BFLOAT16, SPANATTN_FLOAT16, SPANATTN_FLOAT32, SPANATTN_FLOAT64}); }
   void need_shape(std::span<const int64_t> shape, const char* layout) const;
+  void need_integers(std::initializer_list<int64_t> shape, const char* layout) const;
   void need_broadcast_to_scores(spanattn_extent extent) const;
   void need_device(spanattn_device device) const;
   void need_data() const;

@@ -32,6 +32,9 @@ struct Tile {
   plan::Interval next_columns;          // of the tile that follows, if any
   const ColumnBits* visible = nullptr;  // for each of the rows' tokens; null if all cells are
   bool adds_masks = false;              // whether additive masks may be other than zero
+  // Where each of those columns lies in a paged cache; null without one.
+  const Pages::Place* places = nullptr;
+  const Pages::Place* next_places = nullptr;
 };
 
 // One thread's state. It runs jobs one after another, each from begin() to finish() or save().

@@ -118,6 +118,14 @@ void TileReader::start(const plan::WorkItem& item, Interval tiles, Order order) 
   if (order == Order::kRising) std::ranges::reverse(visits_);
 }
 
+const Pages::Place* TileReader::find(Interval columns, Places& places) const {
+  const plan::Sequence& sequence = item_.sequence;
+  const uint32_t first =
+      static_cast<uint32_t>(pages_.first_slot(sequence.index)) + (columns.begin - sequence.whole_keys.begin);
+  for (int n = 0; n < columns.size(); ++n) places[n] = pages_.place(sequence.index, first + n);
+  return places.data();
+}
+
 std::optional<Tile> TileReader::next() {
   if (visits_.empty()) return std::nullopt;
   const auto columns_of = [&](const plan::TileVisit& visit) {
@@ -126,6 +134,10 @@ std::optional<Tile> TileReader::next() {
   const plan::TileVisit visit = visits_.back();
   visits_.pop_back();
   Tile tile{columns_of(visit), visits_.empty() ? Interval{} : columns_of(visits_.back())};
+  if (pages_) {
+    tile.places = find(tile.columns, places_);
+    tile.next_places = find(tile.next_columns, next_places_);
+  }
   if (visit.tests == 0) return tile;
 
   const Painter painter(item_, tile.columns);

@@ -24,14 +24,15 @@ class TileReader {
  public:
   enum class Order : uint8_t { kRising, kFalling };
 
-  TileReader(const Problem& problem, const plan::Plan& plan) : pattern_(problem.geometry.pattern), plan_(plan) {
-    visits_.reserve(ceil_div(plan.batch.keys, kTileColumns));
+  TileReader(const Problem& problem, const plan::Plan& plan)
+      : pattern_(problem.geometry.pattern), pages_(problem.pages), plan_(plan) {
+    visits_.reserve(ceil_div(pages_ ? pages_.capacity : plan.batch.keys, kTileColumns));
   }
 
   // Starts on those of `tiles` that the item visits.
   void start(const plan::WorkItem& item, plan::Interval tiles, Order order);
 
-  // A tile's bits last until the next call.
+  // A tile's bits and places last until the next call.
   std::optional<Tile> next();
 
   struct Bits {
@@ -42,11 +43,18 @@ class TileReader {
   };
 
  private:
+  using Places = std::array<Pages::Place, kTileColumns>;
+
+  const Pages::Place* find(plan::Interval columns, Places& places) const;
+
   const plan::Pattern& pattern_;
+  const Pages& pages_;
   const plan::Plan& plan_;
   plan::WorkItem item_;
   std::vector<plan::TileVisit> visits_;  // those to come, the next one last
   Bits visible_{};
+  Places places_{};
+  Places next_places_{};
 };
 
 }  // namespace spanattn::cpu

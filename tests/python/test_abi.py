@@ -19,6 +19,7 @@ STRUCTS = {
     "gradients": abi.Gradients,
     "part": abi.Part,
     "call": abi.Call,
+    "appending": abi.Appending,
     "merging": abi.Merging,
     "dispatch": abi.Dispatch,
     "extent": abi.Extent,

@@ -3,7 +3,6 @@
 from ctypes import POINTER, Structure, c_char, c_double, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 
 HOST, CUDA, OTHER_DEVICE = range(3)
-UNSUPPORTED = 3
 UNSUPPORTED = 3  # a status
 BACKEND_IDS = {"sm90": 1, "sm80": 4, "cpu": 3, "portable": 2}
 
@@ -79,6 +78,21 @@ class Call(Structure):
         ("part", POINTER(Part)),
         ("merges", c_int32),
         ("spare_processors", c_int32),
+        ("page_table", View),
+        ("first_slots", View),
+    )
+
+
+class Appending(Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        *((name, View) for name in ("k_cache", "v_cache", "page_table", "first_slots", "k", "v", "cu_seqlens")),
+        *((name, View) for name in ("lengths", "new_lengths", "rotary_cos", "rotary_sin", "positions")),
+        *((name, View) for name in ("q", "rotated_q", "cu_seqlens_q")),
+        ("interleaved", c_int32),
+        ("queries_share_position", c_int32),
+        ("stream", c_void_p),
+        ("threads", c_int64),
     )
 
 

@@ -90,13 +90,22 @@ class Placements:
 def place(terms: Sequence[Term], extent: Extent, device: torch.device) -> tuple[Term, ...]:
     """Validated terms on `device`. All but dense masks are copies, so later writes reach neither plans nor backward."""
     own = [_each_tensor(term, _own_copy) for term in terms]
-    must_read = os.environ.get("SPANATTN_CHECK") == "1" and not is_capturing(device)
-    checked = [_each_tensor(term, _host_copy) for term in own] if must_read else own
+    checked = [_each_tensor(term, _host_copy) for term in own] if must_read_devices(device) else own
     layouts = [[term] for term in checked if term.kind in LAYOUTS]
     expression = [term for term in checked if term.kind not in LAYOUTS]
     for part in filter(None, [*layouts, expression]):
         check(library.spanattn_check_mask(native_mask(Geometry.of(part)), abi.Extent(*extent)))
     return tuple(_each_tensor(term, lambda _, tensor: to_device(tensor, device)) for term in own)
+
+
+def must_read_devices(device: torch.device) -> bool:
+    """Whether values that lie on a device are to be validated, at the cost of a wait."""
+    return os.environ.get("SPANATTN_CHECK") == "1" and not is_capturing(device)
+
+
+def as_index(integers: Tensor) -> Tensor:
+    """In a dtype that the library reads."""
+    return integers if integers.dtype in (torch.int32, torch.int64) else integers.long()
 
 
 def _each_tensor(term: Term, convert: Callable[[int, Tensor], Tensor]) -> Term:

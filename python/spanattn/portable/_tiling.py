@@ -29,9 +29,11 @@ _FEWEST_QUERIES = 64
 class Tiling:
     """Iterates over tiles that hold every visible cell once, and each query at most once."""
 
-    def __init__(self, q: Tensor, v: Tensor, geometry: Geometry, options: Options) -> None:
+    def __init__(self, q: Tensor, v: Tensor, geometry: Geometry, options: Options, keys: int | None = None) -> None:
+        """`keys` is the length of the key axis, where that is not `v`'s."""
         batch, queries, heads, head_size = q.shape
-        _, keys, key_heads, value_size = v.shape
+        key_heads, value_size = v.shape[2:]
+        keys = v.shape[1] if keys is None else keys
         self.raster = Raster(geometry, Extent(batch, queries, keys, heads), q.device)
         self.dtype = _working_dtype(q, order_varies=options.deterministic and self.raster.has_layout and not q.is_cpu)
         self._deterministic = options.deterministic

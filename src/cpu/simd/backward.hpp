@@ -53,7 +53,7 @@ class Backward final : public BackwardKernel {
     if (!has_keys_) pack_keys();
     first_query_ = index_of(rows_.rows().sequence.batch, head, tile.columns.begin);
     pack_queries(tile, head);
-    lookahead_.aim(rows_.rows().sequence.batch, head, tile.next_columns,
+    lookahead_.aim(rows_.rows().sequence.batch, head, tile,
                    rows_.count_blocks(tile, 2, problem.q.size + problem.v.size));
 
     plan::Interval reaches[kPanels];

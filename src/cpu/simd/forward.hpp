@@ -23,12 +23,14 @@ class Forward final : public ForwardKernel {
     if (!has_queries_) pack_queries();
     const int key_head = rows_.rows().heads.begin / (problem.q.heads / problem.k.heads);
     const auto lines_of = [&](const TokenTensor& tensor) {
-      return [&](int n) { return Line::of(tensor, rows_.rows().sequence.batch, tile.columns.begin + n, key_head); };
+      return [&](int n) {
+        if (tile.places != nullptr) return Line::of(tensor, tile.places[n].page, tile.places[n].token, key_head);
+        return Line::of(tensor, rows_.rows().sequence.batch, tile.columns.begin + n, key_head);
+      };
     };
     keys_.pack_along(tile.columns.size(), problem.k.size, lines_of(problem.k));
     values_.pack_across(tile.columns.size(), problem.v.size, lines_of(problem.v));
-    lookahead_.aim(rows_.rows().sequence.batch, key_head, tile.next_columns,
-                   rows_.count_blocks(tile, 1, problem.v.size));
+    lookahead_.aim(rows_.rows().sequence.batch, key_head, tile, rows_.count_blocks(tile, 1, problem.v.size));
 
     for (int panel = 0; panel < rows_.panels(); ++panel) {
       const plan::Interval reach = rows_.reach(tile, panel);

@@ -11,20 +11,22 @@ class Lookahead {
  public:
   Lookahead(const TokenTensor& first, const TokenTensor& second) : first_(first), second_(second) {}
 
-  // Spreads the tokens over about so many steps.
-  void aim(int batch, int head, plan::Interval tokens, int steps) {
+  // Spreads the tokens of the tile that follows over about so many steps.
+  void aim(int batch, int head, const Tile& tile, int steps) {
     batch_ = batch;
     head_ = head;
-    tokens_ = tokens;
+    tokens_ = tile.next_columns;
+    places_ = tile.next_places;
     steps_ = greater(steps, 1);
-    rate_ = tokens.size();
+    rate_ = tokens_.size();
     credit_ = 0;
   }
 
   SPANATTN_INLINE void step() {
     for (credit_ += rate_; credit_ >= steps_ && !tokens_.empty(); credit_ -= steps_, ++tokens_.begin) {
-      Line::of(first_, batch_, tokens_.begin, head_).prefetch();
-      Line::of(second_, batch_, tokens_.begin, head_).prefetch();
+      const Pages::Place place = places_ == nullptr ? Pages::Place{batch_, tokens_.begin} : *places_++;
+      Line::of(first_, place.page, place.token, head_).prefetch();
+      Line::of(second_, place.page, place.token, head_).prefetch();
     }
   }
 
@@ -34,6 +36,7 @@ class Lookahead {
   int batch_ = 0;
   int head_ = 0;
   plan::Interval tokens_;
+  const Pages::Place* places_ = nullptr;
   int steps_ = 1;
   int rate_ = 0;
   int credit_ = 0;
