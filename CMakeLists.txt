@@ -38,6 +38,7 @@ endif()
 
 # Objects, so that the tests can reach what the shared library hides.
 add_library(spanattn_objects OBJECT
+  src/api/append.cpp
   src/api/c_cache_api.cpp
   src/api/call.cpp
   src/api/dispatch.cpp
@@ -60,6 +61,8 @@ set_source_files_properties(src/plan/neighborhood.cpp PROPERTIES COMPILE_OPTIONS
 include(cmake/Cpu.cmake)
 if(CUDAToolkit_FOUND)
   include(cmake/Kernels.cmake)
+  target_sources(spanattn_objects PRIVATE src/cuda/append.cu)
+  set_source_files_properties(src/cuda/append.cu PROPERTIES COMPILE_OPTIONS "${sm80_code}")
 endif()
 
 add_library(spanattn SHARED)

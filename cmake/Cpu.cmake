@@ -2,6 +2,7 @@
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 target_sources(spanattn_objects PRIVATE
+  src/cpu/append.cpp
   src/cpu/backward.cpp
   src/cpu/forward.cpp
   src/cpu/levels.cpp

@@ -123,6 +123,23 @@ inline void merge(std::span<const spanattn_tensor> outs, std::span<const spanatt
   check(spanattn_merge(&merging));
 }
 
+// Set its page_table, cu_seqlens or rotary fields for more than a plain batch.
+inline spanattn_appending appending(const spanattn_tensor& k_cache, const spanattn_tensor& v_cache,
+                                    const spanattn_tensor& k, const spanattn_tensor& v,
+                                    const spanattn_tensor& lengths) {
+  spanattn_appending result{};
+  result.size = sizeof(result);
+  result.k_cache = k_cache;
+  result.v_cache = v_cache;
+  result.k = k;
+  result.v = v;
+  result.lengths = lengths;
+  return result;
+}
+
+inline void append(const spanattn_appending& appending) { check(spanattn_append(&appending)); }
+inline void check_append(const spanattn_appending& appending) { check(spanattn_check_append(&appending)); }
+
 inline spanattn_tile_counts count_tiles(const spanattn_mask& mask, spanattn_extent extent, int32_t tile_queries = 128,
                                         int32_t tile_keys = 128) {
   spanattn_tile_counts counts{};

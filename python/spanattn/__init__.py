@@ -1,6 +1,7 @@
 """Exact attention for any mask, at the speed of dense attention."""
 
 from spanattn import distributed, masks
+from spanattn._append import append
 from spanattn._attention import attention
 from spanattn._chunked import chunked_attention
 from spanattn._introspection import Backend, Explanation, backends, explain
@@ -11,6 +12,7 @@ __all__ = [
     "Backend",
     "Explanation",
     "__version__",
+    "append",
     "attention",
     "backends",
     "chunked_attention",

@@ -1,4 +1,4 @@
-"""Where a paged call's keys lie."""
+"""Where a paged call's keys lie, and what is appended to them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from spanattn.masks._terms import PACKED, Term
 
 
 class Pages(NamedTuple):
-    """Integers, of which at least one is given."""
+    """Integers, int32 or int64."""
 
     table: Tensor | None  # [sequences, columns]; without one, sequence s has page s alone
     first_slots: Tensor | None  # [sequences]
@@ -29,3 +29,27 @@ class Pages(NamedTuple):
     def extent(self, q: Tensor, k: Tensor, terms: Sequence[Term]) -> Extent:
         keys = self.keys(k, PACKED in [term.kind for term in terms])
         return Extent(q.shape[0] if q.dim() == 4 else 1, q.shape[-3], keys, q.shape[-2])
+
+
+class NewTokens(NamedTuple):
+    """What to append. Named as in `spanattn_appending`, in the order of the operator's arguments."""
+
+    k_cache: Tensor
+    v_cache: Tensor
+    k: Tensor
+    v: Tensor
+    lengths: Tensor
+    cu_seqlens: Tensor | None = None
+    page_table: Tensor | None = None
+    first_slots: Tensor | None = None
+    rotary_cos: Tensor | None = None
+    rotary_sin: Tensor | None = None
+    positions: Tensor | None = None
+    q: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None
+    interleaved: bool = False
+    queries_share_position: bool = False
+
+    def tensors(self) -> list[tuple[str, Tensor]]:
+        """Those that are given, by name."""
+        return [(name, tensor) for name, tensor in zip(self._fields, self[:-2], strict=False) if tensor is not None]

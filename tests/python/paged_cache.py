@@ -72,3 +72,20 @@ def cumulative(lengths):
 def assert_same_bits(first, second):
     for a, b in zip(first, second, strict=True):
         assert torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
+
+
+def rotary_tables(target, positions, pairs, dtype=None):
+    angles = target.randn(positions, pairs, dtype=torch.float32) * 3
+    return angles.cos().to(dtype or target.dtype), angles.sin().to(dtype or target.dtype)
+
+
+def rotated(tensor, cos, sin, interleaved):
+    """In float64, as complex numbers. `cos` and `sin` have a row for each token of `[..., heads, size]`."""
+    pair, result = torch.arange(cos.shape[-1]), tensor.double().clone()
+    real, imaginary = (2 * pair, 2 * pair + 1) if interleaved else (pair, pair + len(pair))
+    turned = (
+        torch.complex(result[..., real], result[..., imaginary])
+        * torch.complex(cos.double(), sin.double())[..., None, :]
+    )
+    result[..., real], result[..., imaginary] = turned.real, turned.imag
+    return result

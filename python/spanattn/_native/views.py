@@ -21,11 +21,9 @@ _DTYPES = {
 _MAX_RANK = 4
 # Setting ctypes fields one by one would be most of a small call's time, so a view is written as bytes.
 _pack_view = Struct(f"P{sizeof(abi.View) - abi.View.dtype.offset}s").pack_into
-_OFFSETS = {
-    name: getattr(struct, name).offset
-    for struct in (abi.Call, abi.Gradients, abi.Mask, abi.Term)
-    for name, kind, *_ in struct._fields_
-    if kind is abi.View
+_OFFSETS: dict[type[Structure], dict[str, int]] = {
+    struct: {name: getattr(struct, name).offset for name, kind, *_ in struct._fields_ if kind is abi.View}
+    for struct in (abi.Appending, abi.Call, abi.Gradients, abi.Mask, abi.Term)
 }
 
 
@@ -47,7 +45,7 @@ def set_view(struct: Structure, field: str, tensor: Tensor) -> None:
     """The caller keeps `tensor` alive."""
     dtype = _DTYPES.get(tensor.dtype) or dtype_code(field, tensor.dtype)
     tail = _view_tail(dtype, tensor.device, tensor.shape, tensor.stride())
-    _pack_view(struct, _OFFSETS[field], tensor.data_ptr(), tail)
+    _pack_view(struct, _OFFSETS[type(struct)][field], tensor.data_ptr(), tail)
 
 
 def view_of(tensor: Tensor) -> abi.View:

@@ -1,0 +1,179 @@
+"""Writing new tokens into a cache."""
+
+from ctypes import sizeof
+from typing import Any, overload
+
+import torch
+from torch import Tensor
+
+from spanattn import portable
+from spanattn._attention import _needs_operator
+from spanattn._native import abi
+from spanattn._native.library import check, library
+from spanattn._native.views import set_view
+from spanattn._paged import read_integers
+from spanattn._pages import NewTokens
+from spanattn._streams import current_stream, to_device
+from spanattn.masks import Values
+from spanattn.masks._placement import must_read_devices
+
+_SIZE = sizeof(abi.Appending)
+_INTEGERS = ("lengths", "cu_seqlens", "page_table", "first_slots", "cu_seqlens_q", "positions")
+
+
+@overload
+def append(
+    k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, lengths: Values | int, *, q: Tensor, **options: Any
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def append(
+    k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, lengths: Values | int, *, q: None = None, **options: Any
+) -> Tensor: ...
+def append(  # type: ignore[misc]
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Values | int,
+    *,
+    cu_seqlens: Values | None = None,
+    page_table: Values | None = None,
+    first_slots: Values | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    rotary_interleaved: bool = False,
+    positions: Values | int | None = None,
+    q: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Writes token `t` of each sequence into the caches, in place, as its key `lengths + t`.
+
+    Args:
+        k_cache: `[pages, page size, Hk, D]`. Without a table, sequence `s` has page `s` alone.
+        v_cache: As `k_cache`, with any head size `Dv`.
+        k: `[B, S, Hk, D]`, or `[T, Hk, D]`.
+        v: As `k`, with head size `Dv`.
+        lengths: `[sequences]`, or one number for all: the keys that each has so far. It is not changed.
+        cu_seqlens: `[sequences + 1]`, for new tokens that are packed.
+        page_table: As in `attention`.
+        first_slots: As in `attention`.
+        rotary_cos: `[positions, pairs]`; turns the first `2 * pairs` elements of each head of `k` and `q`.
+        rotary_sin: As `rotary_cos`.
+        rotary_interleaved: Pair `m` is elements `2m` and `2m + 1`; otherwise `m` and `m + pairs`.
+        positions: Of each sequence's first new token in the rotary tables; `lengths` by default.
+        q: The new tokens' queries, to be turned as well.
+
+    Returns:
+        The new lengths, on the caches' device; with `q`, those and the turned queries.
+    """
+    need_tensors(k_cache=k_cache, v_cache=v_cache, k=k, v=v)
+    offsets = read_offsets("cu_seqlens", cu_seqlens)
+    tokens = NewTokens(
+        k_cache,
+        v_cache,
+        k,
+        v,
+        lengths=read_each("lengths", lengths, k, offsets),
+        cu_seqlens=offsets,
+        page_table=None if page_table is None else read_integers("page_table", page_table, 2, "[sequences, columns]"),
+        first_slots=None if first_slots is None else read_each("first_slots", first_slots, k, offsets),
+        rotary_cos=rotary_cos,
+        rotary_sin=rotary_sin,
+        positions=None if positions is None else read_each("positions", positions, k, offsets),
+        q=q,
+        cu_seqlens_q=None if q is None else offsets,
+        interleaved=bool(rotary_interleaved),
+    )
+    new_lengths, rotated = write(tokens)
+    return new_lengths if rotated is None else (new_lengths, rotated)
+
+
+def need_tensors(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
+
+
+def read_offsets(name: str, values: Values | None) -> Tensor | None:
+    return None if values is None else read_integers(name, values, 1, "[sequences + 1]")
+
+
+def read_each(name: str, values: Values | int, tokens: Tensor, offsets: Tensor | None) -> Tensor:
+    """An integer for each sequence of `tokens`."""
+    if not isinstance(values, (int, torch.SymInt)):
+        return read_integers(name, values, 1, "[sequences]")
+    sequences = max(offsets.shape[0] - 1, 0) if offsets is not None else tokens.shape[0] if tokens.dim() == 4 else 1
+    return torch.full((sequences,), values, dtype=torch.int64, device="cpu")
+
+
+def write(tokens: NewTokens) -> tuple[Tensor, Tensor | None]:
+    """`append` on integers that have been read."""
+    is_recording = torch.is_grad_enabled()
+    for name, tensor in tokens.tensors():
+        if not isinstance(tensor, Tensor):
+            need_tensors(**{name: tensor})
+        if is_recording and tensor.requires_grad:
+            raise ValueError(f"{name} requires a gradient, but appending gives none; do it under torch.no_grad()")
+    if not _needs_operator(tokens.k_cache, tokens.k, tokens.v):
+        return _run(tokens)
+    new_lengths, rotated = torch.ops.spanattn.append(*tokens)
+    return new_lengths, None if tokens.q is None else rotated
+
+
+def _run(tokens: NewTokens) -> tuple[Tensor, Tensor | None]:
+    device = tokens.k_cache.device
+    new_lengths, rotated = _new_results(tokens)
+    call = abi.Appending(_SIZE, interleaved=tokens.interleaved, queries_share_position=tokens.queries_share_position)
+    must_read, is_known = must_read_devices(device), False
+    # The integers are checked where the host can read them, and used on the device.
+    placed, copies = {}, []
+    for name, tensor in tokens.tensors():
+        if name in _INTEGERS and (must_read or tensor.is_cpu):
+            is_known, placed[name] = True, to_device(tensor, device)
+            copies.append(tensor := tensor.cpu())
+        elif name in ("rotary_cos", "rotary_sin") and tensor.is_cpu:
+            tensor = placed[name] = to_device(tensor, device)
+        set_view(call, name, tensor)
+    set_view(call, "new_lengths", new_lengths)
+    if rotated is not None:
+        set_view(call, "rotated_q", rotated)
+    if is_known:
+        check(library.spanattn_check_append(call))
+    for name, tensor in placed.items():
+        set_view(call, name, tensor)
+
+    if tokens.k_cache.is_cuda:
+        call.stream = current_stream(device)
+    else:
+        call.threads = torch.get_num_threads()
+    if (status := library.spanattn_append(call)) == abi.UNSUPPORTED:
+        with torch.no_grad():
+            portable.append(tokens._replace(**placed), new_lengths, rotated)  # type: ignore[arg-type]
+    else:
+        check(status)
+        torch.autograd.graph.increment_version(tokens[:2])
+    return new_lengths, rotated
+
+
+def _new_results(tokens: NewTokens) -> tuple[Tensor, Tensor | None]:
+    lengths = torch.empty_like(tokens.lengths, device=tokens.k_cache.device, memory_format=torch.contiguous_format)
+    return lengths, None if tokens.q is None else torch.empty_like(tokens.q, memory_format=torch.contiguous_format)
+
+
+def _append(*arguments: Any) -> tuple[Tensor, Tensor]:
+    lengths, rotated = _run(NewTokens(*arguments))
+    return lengths, lengths.new_empty(0) if rotated is None else rotated
+
+
+def _append_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
+    lengths, rotated = _new_results(NewTokens(*arguments))
+    return lengths, lengths.new_empty(0) if rotated is None else rotated
+
+
+_registry = torch.library.Library("spanattn", "FRAGMENT")
+_registry.define(
+    "append(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor lengths, Tensor? cu_seqlens, "
+    "Tensor? page_table, Tensor? first_slots, Tensor? rotary_cos, Tensor? rotary_sin, Tensor? positions, Tensor? q, "
+    "Tensor? cu_seqlens_q, bool interleaved, bool queries_share_position) -> (Tensor, Tensor)"
+)
+_registry.impl("append", _append, "CompositeExplicitAutograd")
+torch.library.register_fake("spanattn::append", _append_fake, lib=_registry)

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <spanattn/spanattn.h>
+
+namespace spanattn::api {
+
+// Validates all of the call before it says that the library cannot serve it.
+void append(const spanattn_appending* call);
+
+// As spanattn_check_append says.
+void check_appended_values(const spanattn_appending* call);
+
+}  // namespace spanattn::api
