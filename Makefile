@@ -4,12 +4,14 @@ JOBS ?= $(shell nproc)
 # A folder with clang and its runtimes, for the sanitizers and libFuzzer.
 CLANG_PREFIX ?= $(CURDIR)/.venv/clang
 FUZZ_SECONDS ?= 600
+# Each process takes its own share of a GPU's memory.
+STRESS_JOBS ?= $(shell [ $(JOBS) -lt 8 ] && echo $(JOBS) || echo 8)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 CUDA_ROOT = $(shell dirname $$(dirname $$(command -v nvcc || echo .)))
 CXX_SOURCES := $(shell find examples include src tests/cpp -name '*.[ch]' -o -name '*.hpp' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test library lint format sanitized fuzz test-cpp test-python test-sanitized test-emulated
+.PHONY: demo test library lint format sanitized fuzz stress test-cpp test-python test-sanitized test-emulated
 
 demo: library
 	.venv/bin/spanattn demo
@@ -56,6 +58,10 @@ test-cpp: library
 
 test-python: library
 	.venv/bin/pytest -q
+
+stress: library
+	OMP_NUM_THREADS=1 .venv/bin/pytest -q -m 'stress and not alone' -n $(STRESS_JOBS) $(PYTEST_ARGS)
+	.venv/bin/pytest -q -m alone $(PYTEST_ARGS)
 
 # Two builds in which any processor with AVX2 runs every level.
 EMULATING := -G Ninja --log-level=ERROR -DSPANATTN_CUDA=OFF -DSPANATTN_EMULATE_AVX512=ON

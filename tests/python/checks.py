@@ -1,6 +1,7 @@
 """Runs the package on a device and a back end, and holds its results to the promised tolerances."""
 
 import math
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -38,6 +39,12 @@ class Target(NamedTuple):
             return torch.bfloat16
         return torch.float16 if self.backend in ("sm90", "sm80") else torch.float32
 
+    @property
+    def environment(self):
+        """The variables that choose its kernels."""
+        settings = {"SPANATTN_CPU_LEVEL": self.cpu_level, "SPANATTN_SM80_TILES": self.tiles}
+        return {name: value for name, value in settings.items() if value}
+
     def randn(self, *shape, dtype=None):
         return torch.randn(shape, device=self.device, dtype=torch.float32).to(dtype or self.dtype)
 
@@ -58,7 +65,20 @@ class Target(NamedTuple):
         dirty_allocator(q, k, v, q[..., 0].float())
         return differentiate(lambda *qkv: self.attention(*qkv, mask, return_lse=True, **options), q, k, v, dout, dlse)
 
-    def check(
+    def check(self, *arguments, **options):
+        """Asserts that it passes that `Trial`, and returns its results."""
+        return Trial(*arguments, **options).check(self)
+
+
+class Trial:
+    """A call whose results must be those of the plain mask `visible`, on any back end of its device.
+
+    `inside` is the plain mask of the sequences alone; tokens that take no part in it are filled with NaN.
+    `plain_options` are the reference's options, where they differ from the package's. `is_tiny` says that
+    there are too few rows for a relative L2 error to be a statistic; the bound on the largest error still holds.
+    """
+
+    def __init__(
         self,
         q,
         k,
@@ -72,19 +92,16 @@ class Target(NamedTuple):
         is_tiny=False,
         **options,
     ):
-        """Asserts that the mask's results are those of the plain mask `visible`, and returns them.
-
-        `inside` is the plain mask of the sequences alone; tokens that take no part in it are filled with NaN.
-        `plain_options` are the reference's options, where they differ from the package's. `is_tiny` says that
-        there are too few rows for a relative L2 error to be a statistic; the bound on the largest error still holds.
-        """
         dout = torch.randn(*q.shape[:-1], v.shape[-1], device=q.device).to(q.dtype) if gradients else None
-        expected = Expected(q, k, v, visible, dout, **(options if plain_options is None else plain_options))
+        self.expected = Expected(q, k, v, visible, dout, **(options if plain_options is None else plain_options))
         if inside is not None:
             q, dout = (None if tensor is None else with_nan(tensor, ~inside.any(3)) for tensor in (q, dout))
             k, v = (with_nan(tensor, ~inside.any(2)) for tensor in (k, v))
-        results = self.run(q, k, v, mask, dout=dout, **options)
-        expected.assert_matches(results, unit_normal=not is_tiny)
+        self.arguments, self.options, self.is_tiny = (q, k, v, mask), {"dout": dout, **options}, is_tiny
+
+    def check(self, target):
+        results = target.run(*self.arguments, **self.options)
+        self.expected.assert_matches(results, unit_normal=not self.is_tiny)
         return results
 
 
@@ -92,13 +109,19 @@ class Expected:
     """Plain attention in float64, and in the inputs' dtype to learn what error that dtype allows."""
 
     def __init__(self, q, k, v, visible=None, dout=None, dlse=None, **options):
-        def plain(*qkv):
-            return reference.attention(*qkv, visible, **options)
+        def own(value):  # the caller may write to it before `plain` reads it
+            return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
-        visible = None if visible is None else visible.to(q.device)
+        visible = None if visible is None else visible.to(q.device, copy=True)
+        self._attention = partial(reference.attention, visible=visible, **{n: own(x) for n, x in options.items()})
+        self._tensors = [own(tensor) for tensor in (q, k, v, dout, dlse)]
         self.dtype = q.dtype
-        self.exact = differentiate(plain, q.double(), k.double(), v.double(), dout, dlse)
-        self.plain = differentiate(plain, q, k, v, dout, dlse)
+        self.exact = differentiate(self._attention, q.double(), k.double(), v.double(), dout, dlse)
+
+    @cached_property
+    def plain(self):
+        """On demand: few errors need its allowance, and many processors are very slow in half precision."""
+        return differentiate(self._attention, *self._tensors)
 
     def assert_matches(self, results, *, unit_normal=True):
         """The bound on the relative L2 error holds only for unit-normal inputs, with scores scaled up to 4 times."""
@@ -106,13 +129,14 @@ class Expected:
         names = [name for name in ("out", "dq", "dk", "dv") if getattr(self.exact, name) is not None]
         magnitude = max(largest(getattr(self.exact, name)) for name in names)
         for name in names:
-            got, exact, plain = (getattr(source, name) for source in (results, self.exact, self.plain))
+            got, exact = getattr(results, name), getattr(self.exact, name)
             assert got.shape == exact.shape, name
-            error = got.double() - exact
             if self.dtype in EPSILONS:
-                slack = EPSILONS[self.dtype] * torch.finfo(self.dtype).eps * magnitude
-                bound = 2 * largest(plain.double() - exact) + slack
-                assert largest(error) <= bound, f"{name}: largest error {largest(error):.3g}, allowed {bound:.3g}"
+                error = largest(got.double() - exact)
+                bound = EPSILONS[self.dtype] * torch.finfo(self.dtype).eps * magnitude
+                if error > bound:
+                    bound += 2 * largest(getattr(self.plain, name).double() - exact)
+                assert error <= bound, f"{name}: largest error {error:.3g}, allowed {bound:.3g}"
             if self.dtype not in EPSILONS or (unit_normal and exact.count_nonzero() >= FEWEST_FOR_L2):
                 assert_l2_close(got, exact, self.dtype, name)
         keyless = self.exact.lse == -math.inf

@@ -46,6 +46,9 @@ def pytest_configure(config):
         "markers", "gpu: needs a GPU of compute capability 8.0 or later, and is deselected without one"
     )
     config.addinivalue_line("markers", "each_cpu_level: runs `cpu` at every instruction-set level that runs here")
+    config.addinivalue_line("markers", "two_gpus: needs two such GPUs, and is deselected without them")
+    config.addinivalue_line("markers", "stress: takes long or much memory, and runs only when -m asks for it")
+    config.addinivalue_line("markers", "alone: a stress test that is timed or fills the memory, and so runs by itself")
 
 
 def pytest_generate_tests(metafunc):
@@ -63,12 +66,17 @@ def pytest_generate_tests(metafunc):
     for name, targets in fixtures.items():
         if name in metafunc.fixturenames:
             metafunc.parametrize(name, targets, ids=str)
+    if "targets_of_a_device" in metafunc.fixturenames:
+        by_device = {t.device: [other for other in every if other.device == t.device] for t in every}
+        metafunc.parametrize("targets_of_a_device", by_device.values(), ids=list(by_device))
 
 
 def pytest_collection_modifyitems(config, items):
-    if CAPABILITY < (8, 0):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
-        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+    gpus = torch.cuda.device_count() if CAPABILITY >= (8, 0) else 0
+    for marker, needed in (("gpu", 1), ("two_gpus", 2)):
+        if gpus < needed:
+            config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
+            items[:] = [item for item in items if not item.get_closest_marker(marker)]
 
 
 @pytest.fixture(autouse=True)
@@ -79,7 +87,5 @@ def _seeded():
 @pytest.fixture(autouse=True)
 def _with_the_targets_kernels(request, monkeypatch):
     for value in request.node.callspec.params.values() if hasattr(request.node, "callspec") else ():
-        if isinstance(value, Target) and value.cpu_level:
-            monkeypatch.setenv("SPANATTN_CPU_LEVEL", value.cpu_level)
-        if isinstance(value, Target) and value.tiles:
-            monkeypatch.setenv("SPANATTN_SM80_TILES", value.tiles)
+        for name, setting in value.environment.items() if isinstance(value, Target) else ():
+            monkeypatch.setenv(name, setting)

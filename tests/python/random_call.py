@@ -1,5 +1,6 @@
 """A random call, with any shape, mask and options, beside its plain form."""
 
+import os
 from itertools import pairwise
 from unittest import mock
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 
 import reference
-from checks import FEWEST_FOR_L2
+from checks import FEWEST_FOR_L2, Trial
 from spanattn import masks
 
 HEAD_SIZES = [(64, 64), (128, 128), (128, 128), (192, 128), (256, 256), (40, 96), (20, 12), (136, 72), (200, 250)]
@@ -36,20 +37,26 @@ class RandomCall:
         if rng.random() < 0.25:
             self.options["deterministic"] = True
 
-    def check(self):
+    def check(self, *others):
+        """`others` are more back ends of the target's device, which share the reference's results."""
         rng, shape = self.rng, (self.batch, self.queries, self.keys, self.heads)
-        dtype = rng.choice([torch.bfloat16, torch.float16])
+        dtype = rng.choice([torch.bfloat16, torch.float16, *[torch.float32] * (self.target.device == "cpu")])
         q, k, v = self.target.inputs(*shape, rng.choice([1, 2, self.heads]), *rng.choice(HEAD_SIZES), dtype)
         # The rounding of `out` moves all of a row's dq together, so rows are the samples; a lone key gives no dq.
         rows = (self.visible.expand(self.batch, self.heads, self.queries, self.keys).sum(-1) > 1).sum()
         q = q * rng.choice([1, 4])
         details = {"inside": self.inside, "is_tiny": rows < FEWEST_FOR_L2, "plain_options": self.plain_options}
-        try:
-            # No public name takes dropout's seed.
-            with mock.patch("torch.randint", return_value=self.target.tensor([self.seed])):
-                self.target.check(q, k, v, self.mask, self.visible, **details, **self.options)
-        except AssertionError as error:
-            raise AssertionError(f"{dtype} {q.shape} {v.shape} {list(self.options)} {rows} rows: {error}") from error
+        trial, failures = Trial(q, k, v, self.mask, self.visible, **details, **self.options), []
+        # No public name takes dropout's seed.
+        with mock.patch("torch.randint", return_value=self.target.tensor([self.seed])):
+            for target in (self.target, *others):
+                try:
+                    with mock.patch.dict(os.environ, target.environment):
+                        trial.check(target)
+                except AssertionError as error:
+                    failures.append(f"{target}: {str(error).splitlines()[0]}")
+        if failures:
+            raise AssertionError(f"{dtype} {q.shape} {v.shape} {list(self.options)} {rows} rows: {failures}")
 
     def draw_sequences(self):
         rng, sizes = self.rng, (self.queries, self.keys)

@@ -87,6 +87,21 @@ def test_checkpointing_inside_a_graph(target):
     assert_same_passes(graph, layer, *target.inputs(1, 40, 50))
 
 
+def test_autocast_and_inference_mode_round_a_graph(target):
+    def layer(q, k, v, cu):
+        return target.attention(q, k, v, masks.packed(cu) & masks.causal())
+
+    q, k, v = target.inputs(None, 70, 70, dtype=torch.float32)
+    graph = compiled(layer)
+    with torch.inference_mode():
+        for middle in (30, 60):
+            cu = target.tensor([0, middle, 70])
+            with torch.autocast(target.device, torch.bfloat16):
+                out = graph(q, k, v, cu)
+            assert out.dtype == torch.bfloat16
+            assert torch.equal(out, layer(q.bfloat16(), k.bfloat16(), v.bfloat16(), cu))
+
+
 class Recorder(TorchDispatchMode):
     """Keeps the arguments with which the package calls its operators."""
 

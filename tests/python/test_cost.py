@@ -1,25 +1,12 @@
 """Memory grows with the length, and work with the visible cells."""
 
-from itertools import accumulate
-
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from checks import Target
+from memory import peak_bytes
 from spanattn import masks
-
-
-def peak_bytes(device, function):
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        function()
-        return torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        function()
-    changes = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate(event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())))
 
 
 def product_flops(function):

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import spanattn
 from parallel_cases import cases, check, check_options
 from spanattn.distributed import ContextParallel
 from spanattn.distributed._traffic import post
@@ -30,9 +31,17 @@ def worlds():
 @on_each_grid
 @pytest.mark.parametrize("name", CASES)
 def test_masks(worlds, gpu, backend, strategy, name):
-    """The ranks have their own environments, so sm80's small tiles are not forced on them."""
     settings = {"strategy": strategy, "replicated": range(TOKENS - 77, TOKENS) if name == "full" else range(0)}
     check(worlds[backend], CASES[name], settings, options={"backend": gpu.backend}, dtype=torch.bfloat16, **SHAPES)
+
+
+def tile_shape(backend):
+    q = torch.zeros(1, 8, 1, 64, device="cuda", dtype=torch.bfloat16)
+    return spanattn.explain(q, q, q, backend=backend).tile_shape
+
+
+def test_the_ranks_run_the_tiles_under_test(worlds, gpu):
+    assert worlds["gloo"].run(tile_shape, gpu.backend) == [tile_shape(gpu.backend)] * 2
 
 
 @on_each_grid

@@ -214,11 +214,32 @@ def test_more_rows_or_heads_than_a_grid_axis_holds(target, batch, tokens, heads)
     Expected(q, k, v).assert_matches(results._replace(out=target.attention(q, k, v)))
 
 
-def test_twelve_thousand_sequences_of_four_tokens(target):
-    q, k, v = target.inputs(12288, 4, 4, size=16)
-    dout, mask = torch.randn_like(q), masks.packed(torch.arange(0, 4 * 12288 + 1, 4, device=target.device))
+def test_a_mask_for_each_of_more_rows_than_a_grid_axis_holds(target):
+    q_lens, k_lens = torch.randint(0, 5, (2, 66_000))
+    inside = (torch.arange(4)[:, None] < q_lens.view(-1, 1, 1, 1)) & (torch.arange(4) < k_lens.view(-1, 1, 1, 1))
+    mask = masks.padded(target.tensor(q_lens), target.tensor(k_lens))
+    target.check(*target.inputs(66_000, 4, 4, heads=1, size=8), mask, inside, inside=inside)
+
+
+def test_a_mask_for_each_of_more_heads_than_a_grid_axis_holds(target):
+    keep = torch.rand(66_000, 2, 2) < 0.7
+    visible = reference.blocks(keep, 2, 2, 4, 4)
+    target.check(*target.inputs(1, 4, 4, heads=66_000, size=8), masks.blocks(target.tensor(keep), 2), visible)
+
+
+def check_sequences_of_four_tokens(target, sequences, **shape):
+    q, k, v = target.inputs(sequences, 4, 4, **shape)
+    dout, mask = torch.randn_like(q), masks.packed(torch.arange(0, 4 * sequences + 1, 4, device=target.device))
     results = target.run(*(tensor.flatten(0, 1) for tensor in (q, k, v)), mask, dout=dout.flatten(0, 1))
     Expected(q, k, v, None, dout).assert_matches(results._make(result.unflatten(0, (-1, 4)) for result in results))
+
+
+def test_twelve_thousand_sequences_of_four_tokens(target):
+    check_sequences_of_four_tokens(target, 12288, size=16)
+
+
+def test_more_sequences_than_a_grid_axis_holds(native):
+    check_sequences_of_four_tokens(native, 66_000, heads=1, size=8)
 
 
 def test_broadcast_keys_under_a_dense_mask(target):

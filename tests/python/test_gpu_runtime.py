@@ -1,6 +1,5 @@
-"""The GPU back ends among streams, graphs and threads, and their use of memory."""
+"""The GPU back ends among streams, graphs and devices, and their use of memory."""
 
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -8,22 +7,13 @@ import torch
 
 import reference
 import spanattn
-from checks import Expected, assert_identical, assert_l2_close
+from checks import Expected, assert_identical, assert_l2_close, differentiate
+from mixed_mask import mixed_mask
 from spanattn import masks
 
 pytestmark = pytest.mark.gpu
 
 TOKENS = 3000
-
-
-def mixed_mask(device):
-    def tensor(values):
-        return torch.tensor(values, device=device)
-
-    keep = (torch.arange(24)[:, None] + torch.arange(24)) % 3 > 0
-    offsets, ranges = tensor([0, 1000, 2900]), tensor([[n * 70, n * 70 + 100] for n in range(40)])
-    keep = keep.to(device)
-    return lambda: masks.packed(offsets) & masks.causal() & (masks.blocks(keep) | masks.spans(ranges, ranges))
 
 
 @contextmanager
@@ -47,7 +37,7 @@ def captured(function):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_a_call_never_waits(gpu, device):
     q, k, v = gpu.inputs(1, TOKENS, TOKENS, 16)
-    make_mask = mixed_mask(device)
+    make_mask = mixed_mask(device, TOKENS)
     expected = gpu.attention(q, k, v, make_mask())
     with while_the_gpu_is_busy():
         out = gpu.attention(q, k, v, make_mask())
@@ -57,12 +47,29 @@ def test_a_call_never_waits(gpu, device):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_a_graph_replays_on_new_inputs(gpu, device):
     q, k, v = gpu.inputs(1, TOKENS, TOKENS, 16)
-    mask = mixed_mask(device)()
+    mask = mixed_mask(device, TOKENS)()
     graph, out = captured(lambda: gpu.attention(q, k, v, mask))
     for _ in range(2):
         q.normal_()
         graph.replay()
         assert torch.equal(out, gpu.attention(q, k, v, mask))
+
+
+def test_a_graph_of_both_passes_replays_on_new_inputs_and_lengths(gpu):
+    q, k, v = gpu.inputs(None, TOKENS, TOKENS, 8, 2, 128)
+    dout, offsets = torch.randn_like(q), gpu.tensor([0, 1000, 2900])
+    mask = masks.packed(offsets) & masks.causal()
+
+    def step():
+        return differentiate(lambda *qkv: gpu.attention(*qkv, mask, return_lse=True, deterministic=True), q, k, v, dout)
+
+    graph, results = captured(step)
+    for new_offsets in ([0, 1, 3000], [200, 2500, 2500]):
+        offsets.copy_(gpu.tensor(new_offsets))
+        for tensor in (q, k, v, dout):
+            tensor.normal_()
+        graph.replay()
+        assert_identical(results, step())
 
 
 def test_a_graph_follows_lengths_on_the_device_and_freezes_those_on_the_host(gpu):
@@ -96,7 +103,7 @@ def test_dropout_in_a_graph_is_fresh_at_each_replay_and_the_same_in_backward(gpu
 
 def test_another_stream_waits_for_the_plan(gpu):
     q, k, v = gpu.inputs(1, TOKENS, TOKENS)
-    make_mask = mixed_mask("cuda")
+    make_mask = mixed_mask("cuda", TOKENS)
     expected, mask, other = gpu.attention(q, k, v, make_mask()).clone(), make_mask(), torch.cuda.Stream()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
@@ -110,23 +117,21 @@ def test_another_stream_waits_for_the_plan(gpu):
     assert torch.equal(out, expected)
 
 
-def test_threads_share_a_mask(gpu):
-    q, k, v = gpu.inputs(1, TOKENS, TOKENS, 8)
-    make_mask = mixed_mask("cuda")
-    expected, mask = gpu.attention(q, k, v, make_mask()), make_mask()
-    torch.cuda.synchronize()
-
-    def on_its_own_stream(_):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            return torch.equal(gpu.attention(q, k, v, mask), expected)
-
-    with ThreadPoolExecutor(4) as threads:
-        assert all(threads.map(on_its_own_stream, range(16)))
+@pytest.mark.two_gpus
+def test_a_call_runs_on_its_tensors_device(gpu):
+    q, k, v = gpu.inputs(1, 2048, 2048, 32, size=128)
+    mask, options = mixed_mask("cpu", 2048)(), {"deterministic": True}
+    expected = gpu.run(q, k, v, mask, dout=q, **options)
+    q, k, v = (tensor.to("cuda:1") for tensor in (q, k, v))
+    results = gpu.run(q, k, v, mask, dout=q, **options)
+    assert torch.cuda.current_device() == 0
+    assert {result.device for result in results} == {q.device}
+    assert_identical([result.to("cuda:0") for result in results], expected)
 
 
 def test_repeats_are_bitwise_equal(gpu):
     q, k, v = gpu.inputs(1, TOKENS, TOKENS, 32, 8, 128, dtype=torch.bfloat16)
-    for make_mask in (mixed_mask("cuda"), lambda: None):
+    for make_mask in (mixed_mask("cuda", TOKENS), lambda: None):
         first = gpu.run(q, k, v, make_mask())
         for _ in range(50):
             assert_identical(gpu.run(q, k, v, make_mask()), first)

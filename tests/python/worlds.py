@@ -25,11 +25,15 @@ class World:
         self.size, self._backend, self._processes = size, backend, []
 
     def attempt(self, function, *arguments, **keywords):
-        """What `function` returns on each rank, or `Raised`; None for a rank that has ended."""
+        """What `function` returns on each rank, or `Raised`; None for a rank that has ended.
+
+        It sees the `SPANATTN_` variables that this process has now, and so runs the kernels that the test chose.
+        """
         if not self._processes:
             self._start()
+        settings = {name: value for name, value in os.environ.items() if name.startswith("SPANATTN_")}
         for pipe in self._pipes:
-            pipe.send_bytes(pickle.dumps((function, arguments, keywords)))
+            pipe.send_bytes(pickle.dumps((function, arguments, keywords, settings)))
         return [self._answer(pipe) for pipe in self._pipes]
 
     def run(self, function, *arguments, **keywords):
@@ -74,7 +78,10 @@ def _serve(pipe, backend, store, rank, size):
     torch.set_num_threads(1)
     dist.init_process_group(backend, store, timedelta(seconds=ANSWER_SECONDS / 2), size, rank)
     while True:
-        function, arguments, keywords = pickle.loads(pipe.recv_bytes())
+        function, arguments, keywords, settings = pickle.loads(pipe.recv_bytes())
+        for name in [name for name in os.environ if name.startswith("SPANATTN_")]:
+            del os.environ[name]
+        os.environ.update(settings)
         try:
             answer = function(*arguments, **keywords)
         except Exception as error:

@@ -1,0 +1,27 @@
+"""5,000 random calls on every back end, each against float64."""
+
+import random
+
+import pytest
+import torch
+
+from random_call import RandomCall
+
+pytestmark = [pytest.mark.stress, pytest.mark.filterwarnings("error:spanattn falls back")]
+
+CASES, CASES_A_TEST = 5000, 50
+# Above the seeds of the smaller samples.
+FIRST_SEED = 10_000
+
+
+@pytest.mark.parametrize("first_seed", range(FIRST_SEED, FIRST_SEED + CASES, CASES_A_TEST))
+def test_random_calls(targets_of_a_device, first_seed):
+    target, *others = targets_of_a_device
+    failures = []
+    for seed in range(first_seed, first_seed + CASES_A_TEST):
+        torch.manual_seed(seed)
+        try:
+            RandomCall(target, random.Random(seed)).check(*others)
+        except AssertionError as error:
+            failures.append(f"seed {seed}: {error}")
+    assert not failures, "\n".join(failures)
