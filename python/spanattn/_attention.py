@@ -1,6 +1,6 @@
 """The one call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, overload
 
 import torch
@@ -86,34 +86,59 @@ def attend(
 
     if _needs_operator(q, k, v):
         out, lse, _ = torch.ops.spanattn.attention(q, k, v, *encode(mask._terms if mask is not None else ()), *options)
+    elif is_recorded(q, k, v, options.bias, options.sinks, *(() if mask is None else mask._watched)):
+        out, lse = _ops.eager_attention(q, k, v, None if mask is None else mask._placement(q, k), options, lse_by_head)
     else:
-        placement = None if mask is None else mask._placement(q, k)
-        if torch.is_grad_enabled() and any(
-            tensor is not None and tensor.requires_grad
-            for tensor in (q, k, v, options.bias, options.sinks, *(() if mask is None else mask._watched))
-        ):
-            out, lse = _ops.eager_attention(q, k, v, placement, options, lse_by_head)
-        else:
-            out, lse, _ = _dispatch.forward(q, k, v, placement, options, need_lse, False, lse_by_head)
+        placement = None if mask is None else mask._placement(q, k, borrows=True)
+        out, lse, _ = _dispatch.forward(q, k, v, placement, options, need_lse, False, lse_by_head)
     return out, lse
 
 
 def attend_pages(
-    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, options: Options, need_lse: bool, pages: Pages
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask | None,
+    options: Options,
+    need_lse: bool,
+    pages: Pages | None,
+    update: Callable[[], tuple[Tensor, Tensor]] | None = None,
 ) -> tuple[Tensor, Any]:
-    """The same for a paged cache."""
-    if torch.is_grad_enabled():
+    """The same for a cache, forward only.
+
+    `update` may write to the cache, and gives the q and k to use. An eager call that is refused does not reach it.
+    """
+    if is_recorded(q, k, v, options.bias, options.sinks, *(() if mask is None else mask._watched)):
         _paged.refuse_gradients(q, k, v, mask, options)
     if options.dropout_p > 0:
         options = with_fresh_seed(options, q.device)
 
     if _needs_operator(q, k, v):
         code = encode(mask._terms if mask is not None else ())
-        out, lse = torch.ops.spanattn.paged_attention(q, k, v, *pages, *code, *options)
+        q, k = (q, k) if update is None else update()
+        if pages is None:
+            out, lse, _ = torch.ops.spanattn.attention(q, k, v, *code, *options)
+        else:
+            out, lse = torch.ops.spanattn.paged_attention(q, k, v, *pages, *code, *options)
+        return out, lse
+
+    if pages is None:
+        placement = None if mask is None else mask._placement(q, k, borrows=True)
     else:
         placement, pages = _paged.place(q, k, mask, pages)
-        out, lse, _ = _dispatch.forward(q, k, v, placement, options, need_lse, pages=pages)
-    return out, lse
+    if update is not None:
+        _dispatch.prepare(q, k, v, placement, options, pages)
+        q, k = update()
+    return _dispatch.forward(q, k, v, placement, options, need_lse, pages=pages)[:2]
+
+
+def is_recorded(*tensors: Tensor | None) -> bool:
+    """Whether autograd would record an operation on these."""
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def with_fresh_seed(options: Options, device: torch.device) -> Options:
@@ -123,9 +148,15 @@ def with_fresh_seed(options: Options, device: torch.device) -> Options:
     )
 
 
-def attention_with_seed(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, options: Options) -> tuple[Tensor, Tensor]:
+def attention_with_seed(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, options: Options, pages: Pages | None = None
+) -> tuple[Tensor, Tensor]:
     """`out` and `lse` outside autograd, for callers that run the backward pass themselves."""
-    out, lse, _ = _dispatch.forward(q, k, v, None if mask is None else mask._placement(q, k), options, need_lse=True)
+    if pages is None:
+        placement = None if mask is None else mask._placement(q, k)
+    else:
+        placement, pages = _paged.place(q, k, mask, pages)
+    out, lse, _ = _dispatch.forward(q, k, v, placement, options, need_lse=True, pages=pages)
     assert lse is not None
     return out, lse
 

@@ -32,7 +32,7 @@ _registry.define(
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, code: list[int], tensors: list[Tensor], *options: Any
 ) -> tuple[Tensor | None, ...]:
-    placement = Placement(decode(code, tensors), Extent.of(q, k), q.device) if code else None
+    placement = Placement(decode(code, tensors), Extent.of(q, k), q.device, borrows=True) if code else None
     return tuple(_dispatch.forward(q, k, v, placement, Options(*options), need_lse=True, need_parts=True))
 
 

@@ -57,7 +57,7 @@ def place(q: Tensor, k: Tensor, mask: Mask | None, pages: Pages) -> tuple[Placem
     """The mask and the pages on q's device, with every value checked that the host can know."""
     if mask is None:
         return None, _checked(q, k, (), None, pages)
-    placement = mask._placement_at(pages.extent(q, k, mask._terms), q.device)
+    placement = mask._placement_at(pages.extent(q, k, mask._terms), q.device, borrows=True)
     return placement, _checked(q, k, mask._terms, placement, pages)
 
 
@@ -66,7 +66,7 @@ def _checked(q: Tensor, k: Tensor, terms: Sequence[Term], placement: Placement |
     must_read = must_read_devices(device)
     layouts = [term for term in terms if term.kind in LAYOUTS]
     bounds = [tensor for term in layouts for tensor in term.tensors if tensor is not None]
-    if not must_read and not any(tensor is not None and tensor.is_cpu for tensor in (*pages, *bounds)):
+    if not (must_read or q.is_cpu) and all(tensor is None or tensor.device == device for tensor in (*pages, *bounds)):
         return pages
 
     def known(tensor: Tensor | None) -> Tensor | None:

@@ -39,6 +39,8 @@ def test_backward_uses_the_mask_that_forward_saw(target, kind):
     q, k, v = (tensor.requires_grad_() for tensor in target.inputs(1, 260, 260))
     dout, tensor = torch.randn_like(q), target.tensor(before)
     mask = make(tensor)
+    with torch.no_grad():  # this call borrows the tensor, and the next must not
+        target.attention(q, k, v, mask)
     out = target.attention(q, k, v, mask)
     tensor.copy_(torch.tensor(after))
     target.attention(q, k, v, mask)

@@ -89,7 +89,7 @@ def neighborhood(
 
 
 def _mask(term: Term, *arguments: object) -> Mask:
-    return Mask((term,), tuple(argument for argument in arguments if isinstance(argument, Tensor)))
+    return Mask((term,), tuple([argument for argument in arguments if isinstance(argument, Tensor)]))
 
 
 def _tensor(name: str, values: Values) -> Tensor:
@@ -104,7 +104,8 @@ def _tensor(name: str, values: Values) -> Tensor:
 
 def _integers(name: str, values: Values, allow_bool: bool = False) -> Tensor:
     tensor = _tensor(name, values)
-    if tensor.is_floating_point() or tensor.is_complex() or (tensor.dtype == torch.bool and not allow_bool):
+    dtype = tensor.dtype
+    if dtype.is_floating_point or dtype.is_complex or (dtype == torch.bool and not allow_bool):
         if tensor.numel() == 0:  # an empty list has no type of its own
             return tensor.long()
         raise TypeError(f"{name} is {tensor.dtype}; it must hold {'booleans or ' if allow_bool else ''}integers")

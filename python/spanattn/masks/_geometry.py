@@ -58,7 +58,13 @@ class Geometry(NamedTuple):
     @staticmethod
     def of(terms: Sequence[Term]) -> "Geometry":
         """Intersects the terms' layouts, whose tensors lie on one device. A single layout costs no operation."""
-        program = tuple(term for term in terms if term.kind not in LAYOUTS)
+        program = tuple([term for term in terms if term.kind not in LAYOUTS])
+        if len(terms) == len(program) + 1:  # a decoding step makes one of these for each call
+            for kind, _, bounds in terms:
+                if kind == PACKED:
+                    return Geometry(bounds[0], bounds[1], None, None, program)
+                if kind == PADDED:
+                    return Geometry(None, None, bounds[0], bounds[1], program)
         paddings = [term.tensors for term in terms if term.kind == PADDED]
         q_lengths, k_lengths = (_shortest([padding[side] for padding in paddings]) for side in (0, 1))
         packings = [[t for t in term.tensors if t is not None] for term in terms if term.kind == PACKED]

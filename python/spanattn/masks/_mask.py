@@ -59,15 +59,15 @@ class Mask:
         """Writes one batch row and head as a picture about `width` pixels wide, queries downwards."""
         _picture.to_png(*self._resolve(q_len, k_len, torch.device("cpu")), path, width, batch, head)
 
-    def _placement(self, q: Tensor, k: Tensor) -> Placement:
+    def _placement(self, q: Tensor, k: Tensor, borrows: bool = False) -> Placement:
         if self._placements is None:
             self._placements = Placements(self._terms, self._watched)
-        return self._placements.get(q, k)
+        return self._placements.get(q, k, borrows)
 
-    def _placement_at(self, extent: Extent, device: torch.device) -> Placement:
+    def _placement_at(self, extent: Extent, device: torch.device, borrows: bool = False) -> Placement:
         if self._placements is None:
             self._placements = Placements(self._terms, self._watched)
-        return self._placements.at(extent, device)
+        return self._placements.at(extent, device, borrows)
 
     def _has_expression(self) -> bool:
         return any(term.kind not in LAYOUTS for term in self._terms)

@@ -19,14 +19,22 @@ from spanattn.masks._terms import AND, BAND, BLOCKS, DENSE, LAYOUTS, Term
 _KEPT_PLACEMENTS = 16
 # More than a rank of the largest ring runs; a growing cache of keys would otherwise add parts for ever.
 _KEPT_PARTS = 2048
+_INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 class Placement:
     """A mask on one device for one extent, with the plans made of it so far."""
 
-    def __init__(self, terms: Sequence[Term], extent: Extent, device: torch.device) -> None:
-        self.terms = place(terms, extent, device)
+    def __init__(self, terms: Sequence[Term], extent: Extent, device: torch.device, borrows: bool = False) -> None:
+        """With `borrows` it serves no backward pass, and so may use the caller's tensors where they lie."""
+        self.is_borrowed = borrows and _lie_ready(terms, device)
+        self.terms = tuple(terms) if self.is_borrowed else place(terms, extent, device)
         self._describe(Geometry.of(self.terms))
+        if self.is_borrowed:  # the memory must outlive even an assignment to a tensor's `data`
+            self._memory = [tensor.detach() for term in terms for tensor in term.tensors if tensor is not None]
+        # Elsewhere there are only shapes to check, which the call does.
+        if self.is_borrowed and device.type == "cpu":
+            check(library.spanattn_check_mask(self.native, abi.Extent(*extent)))
 
     def _describe(self, geometry: Geometry) -> None:
         self.geometry = geometry
@@ -56,34 +64,35 @@ class Placements:
     def __init__(self, terms: tuple[Term, ...], watched: tuple[Tensor, ...]) -> None:
         self._terms = terms
         self._watched = watched
-        self._kept: dict[object, tuple[list[int], Placement, Handoff]] = {}
+        self._kept: dict[object, tuple[list[int], Placement, Handoff | None]] = {}
         # An intersection of bands has no tensors and needs no plan, so it is the same everywhere.
         self._universal = None
-        if all(term.kind in (BAND, AND) for term in terms):
+        if not watched and all(term.kind in (BAND, AND) for term in terms):
             self._universal = Placement(terms, Extent(0, 0, 0, 0), torch.device("cpu"))
 
-    def get(self, q: Tensor, k: Tensor) -> Placement:
+    def get(self, q: Tensor, k: Tensor, borrows: bool) -> Placement:
         if self._universal is not None:
             return self._universal
-        return self.at(Extent.of(q, k), q.device)
+        return self.at(Extent.of(q, k), q.device, borrows)
 
-    def at(self, extent: Extent, device: torch.device) -> Placement:
+    def at(self, extent: Extent, device: torch.device, borrows: bool) -> Placement:
         if self._universal is not None:
             return self._universal
-        if is_capturing(device) or any(tensor.is_inference() or tensor.requires_grad for tensor in self._watched):
-            return Placement(self._terms, extent, device)
+        versions = [t._version for t in self._watched if not (t.is_inference() or t.requires_grad)]
+        if len(versions) < len(self._watched) or is_capturing(device):
+            return Placement(self._terms, extent, device, borrows)
         # Copies made in inference mode could not be saved for a backward pass.
         key = (extent, device, torch.is_inference_mode_enabled())
-        versions = [tensor._version for tensor in self._watched]
         if kept := self._kept.get(key):
             kept_versions, placement, handoff = kept
-            if kept_versions == versions:
-                handoff.receive()
+            if kept_versions == versions and (borrows or not placement.is_borrowed):
+                if handoff is not None:
+                    handoff.receive()
                 return placement
-        placement = Placement(self._terms, extent, device)
+        placement = Placement(self._terms, extent, device, borrows)
         if len(self._kept) >= _KEPT_PLACEMENTS:
             self._kept.clear()
-        self._kept[key] = (versions, placement, Handoff(placement.tensors(), device))
+        self._kept[key] = (versions, placement, None if placement.is_borrowed else Handoff(placement.tensors(), device))
         return placement
 
 
@@ -98,6 +107,20 @@ def place(terms: Sequence[Term], extent: Extent, device: torch.device) -> tuple[
     return tuple(_each_tensor(term, lambda _, tensor: to_device(tensor, device)) for term in own)
 
 
+def _lie_ready(terms: Sequence[Term], device: torch.device) -> bool:
+    """Whether the library can read the terms as they are, with nothing to move, convert, intersect or read back."""
+    layouts = 0
+    for kind, _, tensors in terms:
+        layouts += kind in LAYOUTS
+        for tensor in tensors:
+            if tensor is None:
+                continue
+            is_readable = kind == DENSE or tensor.dtype in ((torch.bool,) if kind == BLOCKS else _INDEX_DTYPES)
+            if not is_readable or tensor.device != device:
+                return False
+    return layouts <= 1 and not must_read_devices(device)
+
+
 def must_read_devices(device: torch.device) -> bool:
     """Whether values that lie on a device are to be validated, at the cost of a wait."""
     return os.environ.get("SPANATTN_CHECK") == "1" and not is_capturing(device)
@@ -105,7 +128,7 @@ def must_read_devices(device: torch.device) -> bool:
 
 def as_index(integers: Tensor) -> Tensor:
     """In a dtype that the library reads."""
-    return integers if integers.dtype in (torch.int32, torch.int64) else integers.long()
+    return integers if integers.dtype in _INDEX_DTYPES else integers.long()
 
 
 def _each_tensor(term: Term, convert: Callable[[int, Tensor], Tensor]) -> Term:
