@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from spanattn import attention
+from spanattn import attention, merge
 from spanattn._arguments import PerHead
+from spanattn._options import lse_dtype
 from spanattn.compat._masks import NO_WINDOW, flash_band
 
 
@@ -65,11 +66,10 @@ def update_out_and_lse(
 
 
 def _merge(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor) -> tuple[Tensor, Tensor]:
-    keyless = lse.isinf() & block_lse.isinf()
-    # Any finite number keeps such a row, and its gradients, from being infinity less infinity.
-    lse = lse.nan_to_num(math.nan, -math.inf, -math.inf).masked_fill(keyless, 0)
-    merged = out.lerp(block_out.to(out.dtype), (block_lse - lse).sigmoid())
-    return merged, lse.logaddexp(block_lse).masked_fill(keyless, -math.inf)
+    outs = [out, block_out.to(out.dtype)]
+    lses = [lse.nan_to_num(math.nan, -math.inf, -math.inf), block_lse]
+    merged, merged_lse = merge(outs, [each[..., 0].to(lse_dtype(out.dtype)) for each in lses])
+    return merged, merged_lse[..., None]
 
 
 class RingComm:
