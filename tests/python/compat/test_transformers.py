@@ -3,10 +3,21 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, DynamicCache, masking_utils
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    CompileConfig,
+    DynamicCache,
+    StaticCache,
+    masking_utils,
+)
 
 import reference
-from spanattn.compat.transformers import attention_forward, register
+import spanattn
+from spanattn.compat.transformers import attention_forward, create_mask, register
+from spanattn.masks._terms import BAND, PADDED
 from surfaces import CPU, check, everywhere, on_each_device
 
 SIZES = {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 2, "intermediate_size": 64}
@@ -94,10 +105,24 @@ def test_an_unknown_pattern_becomes_a_dense_mask():
     assert_as_eager(build("llama4_text", "cpu", **GROUPED, **chunked), batch("cpu"))
 
 
+@pytest.fixture
+def steps(monkeypatch):
+    """For each call with few queries, whether its mask is only lengths and bands."""
+    seen = []
+
+    def recording(q, k, v, mask, **options):
+        if q.shape[1] <= 32:
+            seen.append(mask is None or all(term.kind in (BAND, PADDED) for term in mask._terms))
+        return spanattn.attention(q, k, v, mask, **options)
+
+    monkeypatch.setattr(spanattn.compat.transformers, "attention", recording)
+    return seen
+
+
 @on_each_device
 @pytest.mark.parametrize("cache", [None, "static"])
-@pytest.mark.parametrize("name", ["gpt2", "llama", "gemma2"])
-def test_greedy_generation(device, name, cache):
+@pytest.mark.parametrize("name", ["gpt2", "llama", "gemma2", "gpt_oss"])
+def test_greedy_generation(device, name, cache, steps):
     model = build(name, device)
     options = {"max_new_tokens": 6, "cache_implementation": cache, "output_logits": True, "disable_compile": True}
     for inputs in (batch(device), batch(device, "none")):
@@ -106,6 +131,43 @@ def test_greedy_generation(device, name, cache):
         )
         assert torch.equal(got.sequences, expected.sequences)
         torch.testing.assert_close(got.logits, expected.logits, rtol=1e-4, atol=1e-4)
+    assert steps == [True] * 20
+
+
+def test_compiled_generation_decodes_with_one_graph():
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append([str(node.target) for node in graph.graph.nodes if "spanattn" in str(node.target)])
+        return graph
+
+    model, inputs, config = build("llama", "cpu"), batch("cpu"), CompileConfig(True, backend=backend, mode=None)
+    config._compile_all_devices = True
+    got = with_ours(model).generate(**inputs, max_new_tokens=5, cache_implementation="static", compile_config=config)
+    assert torch.equal(got, model.generate(**inputs, max_new_tokens=5))
+    assert graphs == [["spanattn.paged_attention"] * 2]
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.enable_grad], ids=["inference", "gradients"])
+@pytest.mark.parametrize("padding", ["left", "holes"])
+def test_a_step_of_several_tokens(mode, padding, steps):
+    model, (ids, mask) = build("gemma2", "cpu"), batch("cpu", padding).values()
+    expected, model = model(ids, mask).logits[1:, 35:], with_ours(model)
+    with mode():
+        cache = StaticCache(model.config, TOKENS + 9) if mode is torch.inference_mode else DynamicCache()
+        model(ids[:, :35], mask[:, :35], None, cache)
+        torch.testing.assert_close(model(ids[:, 35:], mask, None, cache).logits[1:], expected, rtol=1e-4, atol=1e-4)
+    assert all(steps) == (padding == "left" and mode is torch.inference_mode)
+
+
+@torch.inference_mode()
+def test_a_model_may_edit_a_steps_dense_mask():
+    (q, k, v), valid = CPU.inputs(2, 1, 9), torch.arange(7) >= torch.tensor([[2], [0]])
+    function = masking_utils.causal_mask_function
+    mask = create_mask(2, 1, 9, 6, mask_function=function, attention_mask=valid, allow_is_causal_skip=False)
+    for _ in range(2):
+        torch.testing.assert_close(called_directly(True, mask)(q, k, v), reference.attention(q, k, v, mask)[0])
+        mask[..., 4] = False
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])

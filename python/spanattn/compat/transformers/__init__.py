@@ -5,6 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from spanattn import attention, masks
+from spanattn._attention import is_recorded
+from spanattn.compat.transformers._cached_keys import carried_by
 from spanattn.compat.transformers._layer_mask import LayerMask, from_flags
 from spanattn.compat.transformers._patterns import create_mask
 
@@ -53,6 +55,18 @@ def attention_forward(
     if isinstance(attention_mask, Tensor) and attention_mask.dim() == 2:  # it ends where a static cache's tokens do
         k, v = k[:, : attention_mask.shape[1]], v[:, : attention_mask.shape[1]]
     batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
+    options = {"scale": scaling, "softcap": softcap or 0.0, "sinks": s_aux, "deterministic": deterministic}
+
+    cached = carried_by(attention_mask, k)
+    # Bias and dropout count keys from a sequence's first.
+    if (
+        cached is not None
+        and position_bias is None
+        and not dropout
+        and cu_seq_lens_q is None
+        and not is_recorded(q, k, v, s_aux)
+    ):
+        return attention(q, k, v, cached.mask, first_slots=cached.first_slots, return_lse=False, **options), None
 
     if isinstance(attention_mask, LayerMask):
         layer = attention_mask
@@ -71,16 +85,6 @@ def attention_forward(
             raise ValueError(f"a batch of {batch} holds packed sequences; that excludes padding and position_bias")
         q, k, v = (tensor.flatten(0, 1) for tensor in (q, k, v))
 
-    out = attention(
-        q,
-        k,
-        v,
-        layer.unpacked if packed is None else packed,
-        scale=scaling,
-        bias=position_bias,
-        softcap=softcap or 0.0,
-        sinks=s_aux,
-        dropout_p=dropout,
-        deterministic=deterministic,
-    )
+    mask = layer.unpacked if packed is None else packed
+    out = attention(q, k, v, mask, bias=position_bias, dropout_p=dropout, return_lse=False, **options)
     return out if out.dim() == 4 else out.unflatten(0, (batch, queries)), None

@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 
 from spanattn import masks
 from spanattn.compat._masks import both, flash_band
+from spanattn.compat.transformers._cached_keys import CachedKeys
 from spanattn.masks import Mask
 
 
@@ -14,9 +15,18 @@ class LayerMask:
 
     ndim = 4  # transformers leaves such a mask alone when `generate` hands it back
 
-    def __init__(self, band: Mask | None, cells: Mask | None = None, starts: Tensor | None = None) -> None:
-        """`cells` indexes batch rows and tokens, as padding does. `starts` marks packed sequences' first tokens."""
-        self.cells = cells
+    def __init__(
+        self,
+        band: Mask | None,
+        cells: Mask | None = None,
+        starts: Tensor | None = None,
+        cached_keys: CachedKeys | None = None,
+    ) -> None:
+        """`cells` indexes batch rows and tokens, as padding does. `starts` marks packed sequences' first tokens.
+
+        `cached_keys` shows the same cells, to a call that needs no gradients.
+        """
+        self.cells, self.cached_keys = cells, cached_keys
         self.unpacked = both(band, cells)
         # The last packed form, and the tensors that it was made from.
         self._packed = None if starts is None else self._pack(_offsets(starts))

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from spanattn.compat._masks import band
+from spanattn.compat.transformers._cached_keys import MOST_QUERIES, CachedKeys, cached_keys, carrying
 from spanattn.compat.transformers._layer_mask import LayerMask, valid_keys
 
 
@@ -42,22 +43,40 @@ def create_mask(
     # A model that forbids skipping may read the tensor itself, unless it only does so because of packing.
     may_skip = allow_is_causal_skip or allow_is_bidirectional_skip
     is_offset_known = not (is_compiling and isinstance(q_offset, Tensor))
-    if pattern is None or not is_offset_known or not (may_skip or pattern.sequence_ids is not None):
-        kwargs.update(q_offset=q_offset, kv_offset=kv_offset, mask_function=mask_function, allow_is_causal_skip=False)
-        return sdpa_mask(batch_size, q_length, kv_length, attention_mask=attention_mask, **kwargs)
-
-    cells = None
+    valid = None
     if attention_mask is not None:
         valid = attention_mask[:, kv_offset : kv_offset + kv_length]
         valid = pad(valid, (0, kv_length - valid.shape[1]))  # a static cache is longer than its mask
-        cells = valid_keys(valid, q_length) if is_compiling or not valid.all() else None
+    is_step = not is_compiling and 0 < q_length <= MOST_QUERIES and kv_length > q_length
+
+    if pattern is None or not is_offset_known or not (may_skip or pattern.sequence_ids is not None):
+        kwargs.update(q_offset=q_offset, kv_offset=kv_offset, mask_function=mask_function, allow_is_causal_skip=False)
+        dense = sdpa_mask(batch_size, q_length, kv_length, attention_mask=attention_mask, **kwargs)
+        if pattern is None or dense is None or not is_step:
+            return dense
+        # Every step with a static cache comes here, whether or not its model reads the tensor.
+        valid = dense.new_ones(batch_size, kv_length) if valid is None else valid
+        cached = _as_cached_keys(pattern, valid, int(q_offset) - kv_offset + q_length)
+        return dense if cached is None else carrying(dense, cached)
+
+    cells = valid_keys(valid, q_length) if valid is not None and (is_compiling or not valid.all()) else None
     if cells is None and all(field is None for field in pattern):
         return None
     # Our diagonal ends at the last key, and a static cache's ends before.
     shift = (int(q_offset) if isinstance(q_offset, Tensor) else q_offset) - kv_offset - (kv_length - q_length)
     left, right, ids = pattern
     reach = band(None if left is None else left - shift, None if right is None else right + shift)
-    return LayerMask(reach, cells, None if ids is None else pad(ids.diff() != 0, (1, 0), value=True))
+    cached = _as_cached_keys(pattern, valid, kv_length + shift) if is_step and valid is not None and cells else None
+    return LayerMask(reach, cells, None if ids is None else pad(ids.diff() != 0, (1, 0), value=True), cached)
+
+
+def _as_cached_keys(pattern: _Pattern, valid: Tensor, end: int) -> CachedKeys | None:
+    """The last query is key `end - 1`."""
+    reach = band(pattern.left, pattern.right)
+    sees_no_further = end == valid.shape[1] or (pattern.right == 0 and 0 < end < valid.shape[1])
+    if pattern.sequence_ids is not None or not (reach is None or sees_no_further):
+        return None
+    return cached_keys(valid, reach, end)
 
 
 def _recognize(function: Callable[..., Any]) -> _Pattern | None:
