@@ -31,11 +31,14 @@ class Cache:
             count, columns = sum(used) + 2, max(used) + 1
             self._pages = torch.tensor(GARBAGE)[torch.randint(len(GARBAGE), (len(lengths), columns))]
             self._pages[torch.arange(columns) < torch.tensor(used)[:, None]] = torch.randperm(count)[: sum(used)]
-            self.table = target.tensor(self._pages, torch.int32).clone()
+            self.table = self._pages.to(target.device, torch.int32)
         self.capacity = self._pages.shape[1] * self.page_size
 
         sizes = (size, value_size or size)
-        self.keys, self.values = (target.randn(len(lengths), self.capacity, key_heads, n, dtype=dtype) for n in sizes)
+        self.keys, self.values = (
+            torch.randn(len(lengths), self.capacity, key_heads, n, device=target.device).to(dtype or target.dtype)
+            for n in sizes
+        )
         # A page of guard on either side.
         self.memory = [self.keys.new_full((count + 2, self.page_size, key_heads, n), GUARD) for n in sizes]
         self.k, self.v = (memory[1:-1].fill_(math.nan) for memory in self.memory)
@@ -52,6 +55,30 @@ class Cache:
         page = self._pages[sequence, slot // self.page_size]
         for cache, plain in zip(memory or self.memory, (self.keys, self.values), strict=True):
             cache[page + 1, slot % self.page_size] = plain[sequence, key]
+
+    def next_tokens(self, counts):
+        """The plain keys and values that follow each sequence's, end to end."""
+        return [
+            torch.cat(
+                [row[begin : begin + count] for row, begin, count in zip(plain, self.lengths, counts, strict=True)]
+            )
+            for plain in (self.keys, self.values)
+        ]
+
+    def next_batch(self, count):
+        return [tensor.unflatten(0, (-1, count)) for tensor in self.next_tokens([count] * len(self.lengths))]
+
+    def memory_after(self, counts):
+        memory = [tensor.clone() for tensor in self.memory]
+        self.store([length + count for length, count in zip(self.lengths, counts, strict=True)], memory)
+        return memory
+
+    def move_rows(self, rows):
+        """Gives sequence s of an unpaged cache the row `rows[s]`."""
+        self._pages = torch.tensor(rows)[:, None]
+        for cache in (self.k, self.v):
+            cache.fill_(math.nan)
+        self.store(self.lengths)
 
     def packed(self):
         """The cumulative lengths, and the plain keys and values end to end."""
@@ -75,7 +102,7 @@ def assert_same_bits(first, second):
 
 
 def rotary_tables(target, positions, pairs, dtype=None):
-    angles = target.randn(positions, pairs, dtype=torch.float32) * 3
+    angles = torch.randn(positions, pairs, device=target.device) * 3
     return angles.cos().to(dtype or target.dtype), angles.sin().to(dtype or target.dtype)
 
 

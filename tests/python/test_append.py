@@ -14,32 +14,14 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
-def next_tokens(cache, counts):
-    """The plain keys and values that follow each sequence's, end to end."""
-    return [
-        torch.cat([row[begin : begin + count] for row, begin, count in zip(plain, cache.lengths, counts, strict=True)])
-        for plain in (cache.keys, cache.values)
-    ]
-
-
-def next_batch(cache, count):
-    return [tensor.unflatten(0, (-1, count)) for tensor in next_tokens(cache, [count] * len(cache.lengths))]
-
-
-def memory_after(cache, counts):
-    memory = [tensor.clone() for tensor in cache.memory]
-    cache.store([length + count for length, count in zip(cache.lengths, counts, strict=True)], memory)
-    return memory
-
-
 @each_dtype
 @pytest.mark.parametrize("page_size", [1, 3, 16, None])
 @pytest.mark.parametrize("sizes", [(64, 32), (5, 7)], ids=["aligned", "odd"])
 def test_a_batch(portable, dtype, page_size, sizes):
     for first, count in ((None, 1), ([4, 0, 17], 70)):
         cache = Cache(portable, [15, 0, 40], page_size, 3, *sizes, first=first, room=count, dtype=dtype)
-        expected, lengths = memory_after(cache, [count] * 3), portable.tensor(cache.lengths, torch.int32)
-        new_lengths = spanattn.append(cache.k, cache.v, *next_batch(cache, count), lengths, **cache.arguments)
+        expected, lengths = cache.memory_after([count] * 3), portable.tensor(cache.lengths, torch.int32)
+        new_lengths = spanattn.append(cache.k, cache.v, *cache.next_batch(count), lengths, **cache.arguments)
         assert_same_bits(cache.memory, expected)
         assert_same_bits([new_lengths, lengths], [lengths + count, portable.tensor(cache.lengths, torch.int32)])
 
@@ -47,8 +29,8 @@ def test_a_batch(portable, dtype, page_size, sizes):
 @each_dtype
 def test_packed_tokens_among_others(portable, dtype):
     cache, counts = Cache(portable, [15, 0, 40, 3, 8], 16, room=50, dtype=dtype), [0, 50, 1, 0, 7]
-    expected = memory_after(cache, counts)
-    k, v = (torch.nn.functional.pad(t, (0, 0, 0, 0, 2, 3), value=5) for t in next_tokens(cache, counts))
+    expected = cache.memory_after(counts)
+    k, v = (torch.nn.functional.pad(t, (0, 0, 0, 0, 2, 3), value=5) for t in cache.next_tokens(counts))
     offsets = portable.tensor(cumulative(counts)) + 2
     new_lengths = spanattn.append(cache.k, cache.v, k, v, cache.lengths, cu_seqlens=offsets, **cache.arguments)
     assert_same_bits(cache.memory, expected)
@@ -63,12 +45,12 @@ def test_rotary_embedding(portable, dtype, interleaved, size, pairs, is_packed):
     cache = Cache(portable, [15, 0, 40], 16, 2, size, first=[3, 0, 9], room=5, dtype=dtype)
     counts, firsts = ([5, 0, 2], [7, 0, 43]) if is_packed else ([5] * 3, cache.lengths)
     cos, sin = rotary_tables(portable, 45, pairs, torch.float32 if is_packed else dtype)
-    (k, v), q = next_tokens(cache, counts), portable.randn(sum(counts), 6, size, dtype=dtype)
+    (k, v), q = cache.next_tokens(counts), portable.randn(sum(counts), 6, size, dtype=dtype)
     position = torch.cat([torch.arange(first, first + count) for first, count in zip(firsts, counts, strict=True)])
     exact_k, exact_q = (rotated(tensor, cos[position], sin[position], interleaved) for tensor in (k, q))
     for row, length, own in zip(cache.keys, cache.lengths, exact_k.split(counts), strict=True):
         row[length : length + len(own)] = own
-    expected = memory_after(cache, counts)
+    expected = cache.memory_after(counts)
 
     options = {"rotary_cos": cos, "rotary_sin": sin, "rotary_interleaved": interleaved, **cache.arguments}
     if is_packed:
@@ -92,7 +74,7 @@ def test_input_in_any_form(portable):
     )
     for form in forms:
         cache = Cache(portable, [15, 0], 4, first=[1, 2], room=3)
-        expected, (k, v) = memory_after(cache, [3, 3]), next_batch(cache, 3)
+        expected, (k, v) = cache.memory_after([3, 3]), cache.next_batch(3)
         arguments = {name: form(t) for name, t in {**cache.arguments, "lengths": portable.tensor([15, 0])}.items()}
         identity = {"rotary_cos": torch.ones(1, 1).expand(18, 8), "rotary_sin": torch.zeros(8, 18).T}
         k, v = k.transpose(1, 2).contiguous().transpose(1, 2), torch.stack([v, v], 4)[..., 0]
@@ -218,10 +200,10 @@ def test_a_step_compiles_to_one_graph(native):
     torch.compiler.reset()
     cache = Cache(native, [15, 70], 16, room=4)
     step = torch.compile(decoding_step(native, cache), fullgraph=True, backend="aot_eager")
-    lengths, expected = native.tensor(cache.lengths), memory_after(cache, [4, 4])
+    lengths, expected = native.tensor(cache.lengths), cache.memory_after([4, 4])
     for _ in range(2):
         q = native.randn(2, 2, 4, 32)
-        lengths, out, lse = step(q, *next_batch(cache, 2), lengths)
+        lengths, out, lse = step(q, *cache.next_batch(2), lengths)
         check_step(cache, q, out, lse)
     assert_same_bits(cache.memory, expected)
 
@@ -229,15 +211,15 @@ def test_a_step_compiles_to_one_graph(native):
 @pytest.mark.gpu
 def test_a_captured_step_decodes_on(gpu):
     cache = Cache(gpu, [14, 1020, 0], 16, size=128, room=20)
-    step, expected = decoding_step(gpu, cache), memory_after(cache, [20] * 3)
-    q, (k, v), lengths = gpu.randn(3, 1, 8, 128), next_batch(cache, 1), gpu.tensor(cache.lengths, torch.int32)
+    step, expected = decoding_step(gpu, cache), cache.memory_after([20] * 3)
+    q, (k, v), lengths = gpu.randn(3, 1, 8, 128), cache.next_batch(1), gpu.tensor(cache.lengths, torch.int32)
     step(q, k, v, lengths)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         new_lengths, out, lse = step(q, k, v, lengths)
         lengths.copy_(new_lengths)
     for _ in range(20):
-        for static, tensor in zip((q, k, v), (torch.randn_like(q), *next_batch(cache, 1)), strict=True):
+        for static, tensor in zip((q, k, v), (torch.randn_like(q), *cache.next_batch(1)), strict=True):
             static.copy_(tensor)
         graph.replay()
         check_step(cache, q, out, lse)

@@ -93,3 +93,17 @@ def gapped(queries: Slots, keys: Slots) -> Mask:
     return masks.packed(
         torch.cat([q_offsets.flatten(), queries.offsets[-1:]]), torch.cat([k_offsets.flatten(), keys.offsets[-1:]])
     )
+
+
+def chunks(queries: Slots, keys: Slots, key_tokens: int, size: int) -> Mask:
+    """A span for each `size` keys of each sequence. Their number is bounded by the shapes; the spare ones are empty."""
+    if size < 0:
+        raise ValueError(f"attention_chunk is {size}; it must be positive, or 0 for none")
+    counts = (keys.end - keys.begin + size - 1) // size
+    totals = counts.cumsum(0)
+    chunk = torch.arange(min(key_tokens, key_tokens // size + len(counts)) if len(counts) else 0, device=counts.device)
+    sequence = torch.searchsorted(totals, chunk, right=True).clamp(max=len(counts) - 1)
+    index = chunk - (totals - counts)[sequence]
+    q_begin, q_end, k_begin, k_end = (bound[sequence, None] for bound in (*queries[1:], *keys[1:]))
+    k_ranges = (k_begin + torch.stack([index, index + 1], 1) * size).minimum(k_end)
+    return masks.spans((k_ranges - k_end + q_end).maximum(q_begin), k_ranges)

@@ -1,18 +1,22 @@
 """FlashAttention 3's functions. They return `out`, or with `return_attn_probs` `(out, lse)`, heads before tokens.
 
-`num_splits`, `pack_gqa`, `sm_margin` and the maximum lengths only tune upstream's kernels, and are not read.
+`num_splits`, `pack_gqa`, `sm_margin`, `scheduler_metadata` and the maximum lengths only tune upstream's kernels, and
+are not read.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from spanattn import attention, masks
-from spanattn.compat._masks import NO_WINDOW, Slots, both, flash_band, flash_packing, gapped
+from spanattn import attention
+from spanattn._arguments import read_options
+from spanattn.compat._kvcache import Cache, Step, attend_cache, read_table
+from spanattn.compat._masks import NO_WINDOW, Slots, both, chunks, flash_band, flash_packing, gapped
 from spanattn.masks import Mask, Values
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func"]
+__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
 Results = Tensor | tuple[Tensor, Tensor]
 
@@ -41,7 +45,7 @@ def flash_attn_func(
     mask = flash_band(causal, window_size)
     if attention_chunk:
         queries, keys = (Slots.of(q, "tokens", [0, tensor.shape[-3]]) for tensor in (q, k))
-        mask = both(mask, _chunks(queries, keys, k.shape[-3], attention_chunk))
+        mask = both(mask, chunks(queries, keys, k.shape[-3], attention_chunk))
     return _attend(q, k, v, qv, mask, softmax_scale, softcap, deterministic, return_attn_probs)
 
 
@@ -80,8 +84,56 @@ def flash_attn_varlen_func(
         keys = Slots.of(q, "cu_seqlens_k", cu_seqlens_k).ending_at("seqused_k", seqused_k)
         mask = both(gapped(queries, keys), flash_band(causal, window_size))
         if attention_chunk:
-            mask = both(mask, _chunks(queries, keys, k.shape[-3], attention_chunk))
+            mask = both(mask, chunks(queries, keys, k.shape[-3], attention_chunk))
     return _attend(q, k, v, qv, mask, softmax_scale, softcap, deterministic, return_attn_probs)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    qv: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: Values | int | None = None,
+    cache_batch_idx: Values | None = None,
+    cache_leftpad: Values | None = None,
+    page_table: Values | None = None,
+    cu_seqlens_q: Values | None = None,
+    cu_seqlens_k_new: Values | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Values | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = NO_WINDOW,
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+) -> Results:
+    """Writes `k` and `v` into the caches at `cache_seqlens`, and attends to the caches. It has no gradients.
+
+    q is `[B, S, H, D]`, or with `cu_seqlens_q` `[T, H, D]`; so are `k` and `v`, with `cu_seqlens_k_new`.
+    """
+    _refuse_float8(q_descale, k_descale, v_descale)
+    if qv is not None:
+        _check_qv(qv, q, v_cache)
+    cache = Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, read_table("page_table", page_table))
+    step = Step(k, v, rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens, cu_seqlens_q, cu_seqlens_k_new)
+    band, widen = flash_band(causal, window_size), None if qv is None else partial(_with_qv, qv)
+    with torch.no_grad():
+        options = read_options(q, softmax_scale, softcap=softcap)
+        out, lse = attend_cache(q, cache, step, band, options, return_softmax_lse, attention_chunk, widen)
+    return (out, lse.mT.contiguous()) if return_softmax_lse else out
 
 
 def _attend(
@@ -96,28 +148,22 @@ def _attend(
     return_lse: bool,
 ) -> Results:
     if qv is not None:
-        if qv.shape != (*q.shape[:-1], v.shape[-1]):
-            raise ValueError(f"qv has shape {list(qv.shape)}; it must be q's with v's head size")
-        # q.k + qv.v is one product of longer heads, whose size also gives upstream's default scale.
-        q, k = torch.cat([q, qv], -1), torch.cat([k, v], -1)
+        _check_qv(qv, q, v)
+        q, k = _with_qv(qv, q, k, v)
     if not return_lse:
         return attention(q, k, v, mask, scale=scale, softcap=softcap, deterministic=deterministic)
     out, lse = attention(q, k, v, mask, scale=scale, softcap=softcap, deterministic=deterministic, return_lse=True)
     return out, lse.detach().mT.contiguous()
 
 
-def _chunks(queries: Slots, keys: Slots, key_tokens: int, size: int) -> Mask:
-    """A span for each `size` keys of each sequence. Their number is bounded by the shapes; the spare ones are empty."""
-    if size < 0:
-        raise ValueError(f"attention_chunk is {size}; it must be positive, or 0 for none")
-    counts = (keys.end - keys.begin + size - 1) // size
-    totals = counts.cumsum(0)
-    chunk = torch.arange(min(key_tokens, key_tokens // size + len(counts)) if len(counts) else 0, device=counts.device)
-    sequence = torch.searchsorted(totals, chunk, right=True).clamp(max=len(counts) - 1)
-    index = chunk - (totals - counts)[sequence]
-    q_begin, q_end, k_begin, k_end = (bound[sequence, None] for bound in (*queries[1:], *keys[1:]))
-    k_ranges = (k_begin + torch.stack([index, index + 1], 1) * size).minimum(k_end)
-    return masks.spans((k_ranges - k_end + q_end).maximum(q_begin), k_ranges)
+def _check_qv(qv: Tensor, q: Tensor, v: Tensor) -> None:
+    if qv.shape != (*q.shape[:-1], v.shape[-1]):
+        raise ValueError(f"qv has shape {list(qv.shape)}; it must be q's with v's head size")
+
+
+def _with_qv(qv: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """q.k + qv.v is one product of longer heads, whose size also gives upstream's default scale."""
+    return torch.cat([q, qv.reshape(*q.shape[:-1], v.shape[-1])], -1), torch.cat([k, v], -1)
 
 
 def _refuse_float8(q_descale: Tensor | None, k_descale: Tensor | None, v_descale: Tensor | None) -> None:

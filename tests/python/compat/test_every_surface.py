@@ -26,6 +26,8 @@ def calls(place):
     cu, host_cu, used = place.integers([0, 100, TOKENS]), torch.tensor([0, 100, TOKENS]), place.integers([50, 120])
     lengths, ranges = (cu, cu, TOKENS, TOKENS), place.integers([[0, 100], [100, TOKENS]])
     pages, table = k.view(4, 64, 2, 64), place.integers([[0, 1, 0], [3, 2, 1]])
+    step = (q[:2, None], place.randn(4, 64, 2, 64), place.randn(4, 64, 2, 64), k[:2, None], v[:2, None])
+    rotary = place.randn(2, 128, 16).unbind()
     valid = torch.arange(TOKENS, device=place.device)[None] >= 30
     padded = colossalai.ColoAttention.prepare_attn_kwargs((1, 1, TOKENS, TOKENS), q.dtype, q.device, valid)
     keep, module = torch.eye(2, device=place.device), torch.nn.Identity()
@@ -49,6 +51,12 @@ def calls(place):
         "flash": lambda: flash_attn.flash_attn_func(*batched, window_size=(9, 0), return_attn_probs=True),
         "flash-varlen": lambda: flash_attn.flash_attn_varlen_func(*qkv, host_cu, host_cu, 1, 1, causal=True),
         "flash-paged": lambda: flash_attn.flash_attn_varlen_func(q, pages, pages, *lengths, block_table=table),
+        "flash-cache": lambda: flash_attn.flash_attn_with_kvcache(
+            *step, *rotary, used, None, [3, 0], table, causal=True
+        ),
+        "flash-3-cache": lambda: flash_attn_interface.flash_attn_with_kvcache(
+            *step, cache_seqlens=70, page_table=table, attention_chunk=48
+        ),
         "flash-private": private_passes,
         "flash-3-chunks": lambda: flash_attn_interface.flash_attn_func(*batched, attention_chunk=48),
         "flash-3-used": lambda: flash_attn_interface.flash_attn_varlen_func(*qkv, *lengths, used, [60, 130]),

@@ -5,9 +5,14 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from spanattn._arguments import PerHead, _per_head
-from spanattn.compat._masks import SEQUENCES_A_SLOT, Slots, both, flash_band, flash_packing, gapped, integers_beside
+from spanattn import masks
+from spanattn._arguments import PerHead, _on_device_of, _per_head
+from spanattn._paged import read_integers
+from spanattn._pages import Pages
+from spanattn.compat._kvcache import need_one_each, past_padding
+from spanattn.compat._masks import SEQUENCES_A_SLOT, Slots, gapped
 from spanattn.masks import Mask, Values
 
 
@@ -32,42 +37,72 @@ def unpack(name: str, tensor: Tensor, parts: int) -> Sequence[Tensor]:
 
 def varlen_keys(
     q: Tensor,
+    cu_seqlens_q: Values,
+    cu_seqlens_k: Values,
+    alibi_slopes: PerHead | None,
+    leftpad_k: Values | None,
+    seqused_k: Values | None,
+) -> tuple[Mask, PerHead | None]:
+    """The packing and the slopes of a call whose keys may be partly unused."""
+    if leftpad_k is None and seqused_k is None:
+        return masks.packed(cu_seqlens_q, cu_seqlens_k), alibi_slopes
+    keys = (
+        Slots.of(q, "cu_seqlens_k", cu_seqlens_k).ending_at("seqused_k", seqused_k).beginning_at("leftpad_k", leftpad_k)
+    )
+    slopes = _per_head("alibi_slopes", alibi_slopes, q)
+    if slopes is not None and slopes.dim() == 2 and len(slopes) > 1:
+        slopes = slopes.repeat_interleave(SEQUENCES_A_SLOT, 0)
+    return gapped(Slots.of(q, "cu_seqlens_q", cu_seqlens_q), keys), slopes
+
+
+def paged_keys(
+    q: Tensor,
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Values,
     cu_seqlens_k: Values,
-    causal: bool,
-    window_size: Sequence[int],
-    alibi_slopes: PerHead | None,
-    block_table: Values | None,
+    block_table: Values,
     leftpad_k: Values | None = None,
     seqused_k: Values | None = None,
-) -> tuple[Tensor, Tensor, Mask | None, PerHead | None]:
-    """k, v, the mask and the slopes of a packed call whose keys may be paged or partly unused."""
-    if block_table is None and leftpad_k is None and seqused_k is None:
-        return k, v, flash_packing(cu_seqlens_q, cu_seqlens_k, causal, window_size), alibi_slopes
-    keys = Slots.of(q, "cu_seqlens_k", cu_seqlens_k)
-    if block_table is not None:
-        seqused_k = keys.end - keys.begin if seqused_k is None else seqused_k
-        k, v, keys = _gather_pages(k, v, integers_beside(q, "block_table", block_table), len(keys.begin))
-    keys = keys.ending_at("seqused_k", seqused_k).beginning_at("leftpad_k", leftpad_k)
-    slopes = _per_head("alibi_slopes", alibi_slopes, q)
-    if slopes is not None and slopes.dim() == 2 and len(slopes) > 1:
-        slopes = slopes.repeat_interleave(SEQUENCES_A_SLOT, 0)
-    packing = gapped(Slots.of(q, "cu_seqlens_q", cu_seqlens_q), keys)
-    return k, v, both(packing, flash_band(causal, window_size)), slopes
+) -> tuple[Mask, Pages]:
+    """The packing and the pages of a call whose keys lie in pages."""
+    cu_k = read_integers("cu_seqlens_k", cu_seqlens_k, 1, "[sequences + 1]")
+    table = _read_block_table(k, v, block_table, cu_k.shape[0] - 1)
+    first, used = (
+        None if values is None else need_one_each(name, read_integers(name, values, 1, "[sequences]"), len(table))
+        for name, values in (("leftpad_k", leftpad_k), ("seqused_k", seqused_k))
+    )
+    if first is not None or used is not None:
+        cu_k = pad(past_padding(q, cu_k.diff() if used is None else used, first).cumsum(0), (1, 0))
+    return masks.packed(cu_seqlens_q, cu_k), Pages(table, first)
 
 
-def _gather_pages(k: Tensor, v: Tensor, table: Tensor, sequences: int) -> tuple[Tensor, Tensor, Slots]:
-    if table.dim() != 2 or len(table) != sequences:
+def gathered_keys(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Values,
+    cu_seqlens_k: Values,
+    alibi_slopes: PerHead | None,
+    block_table: Values,
+) -> tuple[Tensor, Tensor, Mask, PerHead | None]:
+    """Copies every page that the table names, for gradients, which paged calls lack."""
+    lengths = Slots.of(q, "cu_seqlens_k", cu_seqlens_k).offsets.diff()
+    table = _on_device_of(q, _read_block_table(k, v, block_table, len(lengths)))
+    # Entries past a sequence's last page may hold anything.
+    pages = table.flatten().long().clamp(0, len(k) - 1)
+    offsets = torch.arange(len(table) + 1, device=k.device) * (table.shape[1] * k.shape[1])
+    k, v = (cache.index_select(0, pages).flatten(0, 1) for cache in (k, v))
+    return k, v, *varlen_keys(q, cu_seqlens_q, offsets, alibi_slopes, None, lengths)
+
+
+def _read_block_table(k: Tensor, v: Tensor, block_table: Values, sequences: int) -> Tensor:
+    table = read_integers("block_table", block_table, 2, "[sequences, pages]")
+    if len(table) != sequences:
         raise ValueError(f"block_table has shape {list(table.shape)}; it must be [{sequences}, pages]")
     if k.dim() != 4 or k.shape[:2] != v.shape[:2]:
         raise ValueError(
             f"k and v have shapes {list(k.shape)} and {list(v.shape)}; "
             "with block_table each must be [pages, page size, heads, head size]"
         )
-    # Entries past a sequence's last page may hold anything.
-    pages = table.flatten().long().clamp(0, len(k) - 1)
-    offsets = torch.arange(sequences + 1, device=k.device) * (table.shape[1] * k.shape[1])
-    k, v = (cache.index_select(0, pages).flatten(0, 1) for cache in (k, v))
-    return k, v, Slots.of(k, "block_table", offsets)
+    return table

@@ -7,8 +7,9 @@ from torch._compile import _disable_dynamo
 from spanattn._arguments import PerHead, read_inputs, read_options
 from spanattn._attention import attention_gradients, attention_with_seed, with_fresh_seed
 from spanattn._options import Options, lse_dtype
-from spanattn.compat._masks import flash_band, flash_packing
-from spanattn.compat.flash_attn._layouts import flash_lse, native_lse, varlen_keys
+from spanattn._pages import Pages
+from spanattn.compat._masks import both, flash_band, flash_packing
+from spanattn.compat.flash_attn._layouts import flash_lse, native_lse, paged_keys, varlen_keys
 from spanattn.masks import Mask, Values
 
 Results = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -55,11 +56,13 @@ def _flash_attn_varlen_forward(
     num_splits: int = 0,
 ) -> Results:
     """The same for packed sequences, with `lse [H, T]`. Each uses its keys from `leftpad_k` up to `seqused_k`."""
-    window = (window_size_left, window_size_right)
-    k, v, mask, slopes = varlen_keys(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, causal, window, alibi_slopes, block_table, leftpad_k, seqused_k
-    )
-    return _forward(q, k, v, mask, read_options(q, softmax_scale, None, softcap, slopes, None, dropout_p))
+    band, pages = flash_band(causal, (window_size_left, window_size_right)), None
+    if block_table is None:
+        packing, alibi_slopes = varlen_keys(q, cu_seqlens_q, cu_seqlens_k, alibi_slopes, leftpad_k, seqused_k)
+    else:
+        packing, pages = paged_keys(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, leftpad_k, seqused_k)
+    options = read_options(q, softmax_scale, None, softcap, alibi_slopes, None, dropout_p)
+    return _forward(q, k, v, both(packing, band), options, pages)
 
 
 def _flash_attn_backward(
@@ -124,11 +127,13 @@ def _flash_attn_varlen_backward(
 
 # The passes are no operators, so they break the graph. The public decorator would load the compiler at import.
 @_disable_dynamo
-def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, options: Options) -> Results:
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, options: Options, pages: Pages | None = None
+) -> Results:
     q, k, v = read_inputs(q, k, v, mask)
     if options.dropout_p > 0:
         options = with_fresh_seed(options, q.device)
-    out, lse = attention_with_seed(q, k, v, mask, options)
+    out, lse = attention_with_seed(q, k, v, mask, options, pages)
     seed = options.dropout_seed
     rng_state = q.new_empty(2, dtype=torch.int64) if seed is None else seed.repeat(2)
     return out, flash_lse(lse), out.new_empty(0), rng_state

@@ -5,12 +5,15 @@ They return `out`, or with `return_attn_probs` also `lse` and an empty `S_dmask`
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
-from spanattn import attention
-from spanattn._arguments import PerHead
-from spanattn.compat._masks import NO_WINDOW, flash_band
-from spanattn.compat.flash_attn._layouts import flash_lse, unpack, varlen_keys
+from spanattn import attention, masks
+from spanattn._arguments import PerHead, read_options
+from spanattn._attention import is_recorded
+from spanattn.compat._kvcache import Cache, Step, attend_cache, read_table
+from spanattn.compat._masks import NO_WINDOW, both, flash_band
+from spanattn.compat.flash_attn._layouts import flash_lse, gathered_keys, paged_keys, unpack
 from spanattn.compat.flash_attn._passes import (
     _flash_attn_backward,
     _flash_attn_forward,
@@ -99,10 +102,17 @@ def flash_attn_varlen_func(
     block_table: Values | None = None,
 ) -> Results:
     """q, k and v are `[T, H, D]`; `lse` is `[H, T]`. With `block_table`, k and v are `[pages, page size, Hk, D]`."""
-    k, v, mask, slopes = varlen_keys(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, causal, window_size, alibi_slopes, block_table
+    table = None
+    if block_table is None:
+        packing = masks.packed(cu_seqlens_q, cu_seqlens_k)
+    elif is_recorded(q, k, v):
+        k, v, packing, alibi_slopes = gathered_keys(q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes, block_table)
+    else:
+        packing, (table, _) = paged_keys(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table)
+    mask = both(packing, flash_band(causal, window_size))
+    return _attend(
+        q, k, v, mask, dropout_p, softmax_scale, softcap, alibi_slopes, deterministic, return_attn_probs, table
     )
-    return _attend(q, k, v, mask, dropout_p, softmax_scale, softcap, slopes, deterministic, return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -146,6 +156,41 @@ def flash_attn_varlen_kvpacked_func(
     return flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *tail)
 
 
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: Values | int | None = None,
+    cache_batch_idx: Values | None = None,
+    cache_leftpad: Values | None = None,
+    block_table: Values | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = NO_WINDOW,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: PerHead | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Writes `k` and `v` into the caches at `cache_seqlens`, and attends to the caches. It has no gradients.
+
+    The caches are `[B, slots, Hk, D]`, or with `block_table` `[pages, page size, Hk, D]`. `lse` is `[B, H, S]`.
+    """
+    cache = Cache(
+        k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, read_table("block_table", block_table)
+    )
+    step = Step(k, v, rotary_cos, rotary_sin, rotary_interleaved)
+    with torch.no_grad():
+        options = read_options(q, softmax_scale, None, softcap, alibi_slopes)
+        out, lse = attend_cache(q, cache, step, flash_band(causal, window_size), options, return_softmax_lse)
+    return (out, flash_lse(lse)) if return_softmax_lse else out
+
+
 def _attend(
     q: Tensor,
     k: Tensor,
@@ -157,9 +202,10 @@ def _attend(
     alibi_slopes: PerHead | None,
     deterministic: bool,
     return_lse: bool,
+    page_table: Tensor | None = None,
 ) -> Results:
     options = {"scale": scale, "softcap": softcap, "alibi_slopes": alibi_slopes, "dropout_p": dropout_p}
     if not return_lse:
-        return attention(q, k, v, mask, return_lse=False, deterministic=deterministic, **options)
-    out, lse = attention(q, k, v, mask, return_lse=True, deterministic=deterministic, **options)
+        return attention(q, k, v, mask, return_lse=False, page_table=page_table, deterministic=deterministic, **options)
+    out, lse = attention(q, k, v, mask, return_lse=True, page_table=page_table, deterministic=deterministic, **options)
     return out, flash_lse(lse), out.new_empty(0)

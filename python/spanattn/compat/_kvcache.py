@@ -1,0 +1,186 @@
+"""What both versions of FlashAttention say about a cache, as an append and a paged call."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from spanattn import masks
+from spanattn._append import need_tensors, read_each, read_offsets, write
+from spanattn._arguments import _on_device_of, read_inputs
+from spanattn._attention import attend_pages
+from spanattn._options import Options
+from spanattn._paged import read_integers
+from spanattn._pages import NewTokens, Pages
+from spanattn.compat._masks import Slots, both, chunks
+from spanattn.masks import Mask, Values
+
+
+class Cache(NamedTuple):
+    """Under upstream's names, without their `cache_`."""
+
+    k: Tensor
+    v: Tensor
+    seqlens: Values | int | None
+    batch_idx: Values | None
+    leftpad: Values | None
+    table: Tensor | None
+
+
+class Step(NamedTuple):
+    """The new tokens, likewise."""
+
+    k: Tensor | None
+    v: Tensor | None
+    rotary_cos: Tensor | None
+    rotary_sin: Tensor | None
+    rotary_interleaved: bool
+    rotary_seqlens: Values | None = None
+    cu_seqlens_q: Values | None = None
+    cu_seqlens_k_new: Values | None = None
+
+
+def read_table(name: str, table: Values | None) -> Tensor | None:
+    return None if table is None else read_integers(name, table, 2, "[sequences, pages]")
+
+
+def attend_cache(
+    q: Tensor,
+    cache: Cache,
+    step: Step,
+    band: Mask | None,
+    options: Options,
+    need_lse: bool,
+    chunk: int = 0,
+    widen: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None,
+) -> tuple[Tensor, Any]:
+    """Appends, and attends. `widen` makes the q and k of the scores from q, k and v. Call it with gradients off."""
+    cu_q = read_offsets("cu_seqlens_q", step.cu_seqlens_q)
+    _check_ranks(q, cache, cu_q)
+    q, _, _ = read_inputs(q, q, q, None)
+    k, v, shape = cache.k, cache.v, q.shape[:-1]
+    sequences = shape[0] if cu_q is None else cu_q.shape[0] - 1
+
+    def each(name: str, values: Values | int) -> Tensor:
+        return need_one_each(name, read_each(name, values, q, cu_q), sequences)
+
+    table = cache.table if cache.batch_idx is None else _rows(cache.table, each("cache_batch_idx", cache.batch_idx))
+    pages = Pages(table, None if cache.leftpad is None else each("cache_leftpad", cache.leftpad))
+    lengths = each("cache_seqlens", pages.capacity(k) if cache.seqlens is None else cache.seqlens)
+
+    new = _new_tokens(q, cache, step, lengths, table, cu_q, shares_position=band is None and not chunk)
+    if new is not None:
+        counts = new.k.shape[-3] if new.cu_seqlens is None else new.cu_seqlens.diff()
+        if isinstance(counts, Tensor):
+            lengths, counts = _together(q, lengths, need_one_each("cu_seqlens_k_new.diff()", counts, sequences))
+        lengths = lengths + counts
+    lengths = past_padding(q, lengths, pages.first_slots)
+
+    mask: Mask | None
+    if cu_q is None and not chunk:
+        mask = masks.padded(k_lens=lengths)
+        if table is None and k.shape[0] > sequences:
+            k, v = k[:sequences], v[:sequences]
+    else:
+        # Spans hold for every row of a batch, so chunks need packed sequences.
+        cu_q = torch.arange(sequences + 1, device=q.device) * shape[1] if cu_q is None else cu_q
+        cu_k, q = pad(lengths.cumsum(0), (1, 0)), q.flatten(0, -3)
+        mask = masks.packed(cu_q, cu_k)
+        if table is None and pages.first_slots is None:
+            pages = Pages(None, torch.zeros_like(lengths))
+        if chunk:
+            slots = Slots.of(q, "cu_seqlens_q", cu_q), Slots.of(q, "cache_seqlens", cu_k)
+            mask = both(mask, chunks(*slots, pages.keys(k, is_packed=True), chunk))
+
+    def update() -> tuple[Tensor, Tensor]:
+        rotated = None if new is None else write(new)[1]
+        queries = q if rotated is None else rotated if rotated.dim() == q.dim() else rotated.flatten(0, 1)
+        return (queries, k) if widen is None else widen(queries, k, v)
+
+    is_paged, is_updated = (
+        pages.table is not None or pages.first_slots is not None,
+        new is not None or widen is not None,
+    )
+    out, lse = attend_pages(
+        q, k, v, both(mask, band), options, need_lse, pages if is_paged else None, update if is_updated else None
+    )
+    if q.dim() == len(shape) + 1:
+        return out, lse
+    return out.unflatten(0, shape[:2]), None if lse is None else lse.unflatten(0, shape[:2])
+
+
+def need_one_each(name: str, tensor: Tensor, sequences: int) -> Tensor:
+    if tensor.shape[0] != sequences:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be [{sequences}], one a sequence")
+    return tensor
+
+
+def past_padding(q: Tensor, lengths: Tensor, leftpad: Tensor | None) -> Tensor:
+    """Upstream's lengths count the left padding, and ours do not."""
+    return lengths if leftpad is None else torch.sub(*_together(q, lengths, leftpad)).clamp_(min=0)
+
+
+def _together(q: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """On the host if both are, where their values can be checked."""
+    return (first, second) if first.device == second.device else (_on_device_of(q, first), _on_device_of(q, second))
+
+
+def _check_ranks(q: Tensor, cache: Cache, cu_q: Tensor | None) -> None:
+    need_tensors(q=q, k_cache=cache.k, v_cache=cache.v)
+    if q.dim() != (4 if cu_q is None else 3):
+        raise ValueError(f"q has shape {list(q.shape)}; it must be [B, S, H, D], or with cu_seqlens_q [T, H, D]")
+    if cu_q is not None and cu_q.shape[0] == 0:
+        raise ValueError("cu_seqlens_q is empty; it must be [sequences + 1]")
+    for name, tensor in (("k_cache", cache.k), ("v_cache", cache.v)):
+        if tensor.dim() != 4:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be [rows or pages, slots, Hk, D]")
+
+
+def _rows(table: Tensor | None, rows: Tensor) -> Tensor:
+    """A row of an unpaged cache is a page. A row that the table lacks has no valid page."""
+    if table is None:
+        return rows[:, None]
+    table, rows = _together(table if rows.is_cpu else rows, table, rows)
+    return pad(table, (0, 0, 0, 1), value=-1)[rows.clamp(-1, table.shape[0])]
+
+
+def _new_tokens(
+    q: Tensor,
+    cache: Cache,
+    step: Step,
+    lengths: Tensor,
+    table: Tensor | None,
+    cu_q: Tensor | None,
+    shares_position: bool,
+) -> NewTokens | None:
+    if step.k is None and step.v is None:
+        for name in ("rotary_cos", "rotary_sin", "rotary_seqlens", "cu_seqlens_k_new"):
+            if getattr(step, name) is not None:
+                raise ValueError(f"{name} is given, but there are no new k and v")
+        return None
+    if step.k is None or step.v is None or cache.seqlens is None:
+        raise ValueError("k, v and cache_seqlens must all be given to append")
+    need_tensors(k=step.k, v=step.v)
+    if step.k.dim() not in (3, 4):
+        raise ValueError(
+            f"k has shape {list(step.k.shape)}; it must be [B, S, Hk, D], or with cu_seqlens_k_new [T, Hk, D]"
+        )
+    is_turned = step.rotary_cos is not None
+    return NewTokens(
+        cache.k,
+        cache.v,
+        step.k,
+        step.v,
+        lengths,
+        cu_seqlens=read_offsets("cu_seqlens_k_new", step.cu_seqlens_k_new),
+        page_table=table,
+        rotary_cos=step.rotary_cos,
+        rotary_sin=step.rotary_sin,
+        positions=None if step.rotary_seqlens is None else read_each("rotary_seqlens", step.rotary_seqlens, q, cu_q),
+        q=q if is_turned else None,
+        cu_seqlens_q=cu_q if is_turned else None,
+        interleaved=bool(step.rotary_interleaved),
+        queries_share_position=shares_position,
+    )
