@@ -21,7 +21,7 @@ from torch.nn import functional
 
 import spanattn
 from spanattn import masks
-from spanattn.cli.bench.patterns import BLOCK, Additive, Band, Blocks, Shape
+from spanattn.cli.bench.patterns import BLOCK, Additive, Band, Blocks, Ragged, Shape
 from spanattn.cli.bench.peers.external import magi_slices
 from spanattn.cli.bench.peers.flex import block_mask_builder
 from spanattn.cli.bench.problem import Problem
@@ -61,6 +61,7 @@ def surfaces(problem: Problem) -> Iterator[tuple[str, Call, Call]]:
     batched = (problem.q, problem.k, problem.v)
     flat, heads_first = [t.squeeze(0) for t in batched], [t.transpose(1, 2) for t in batched]
     pattern = problem.pattern
+    assert not isinstance(pattern, Ragged)
 
     def native(return_lse: Any = False) -> Any:
         return spanattn.attention(*batched, pattern.mask(), return_lse=return_lse)

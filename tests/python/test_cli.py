@@ -39,6 +39,7 @@ ONE_OF_EACH_PATTERN = [
     "window-1k",
     "custom-mask",
     "decode-batch",
+    "decode-mixed",
 ]
 
 
@@ -223,6 +224,15 @@ def test_a_turn_runs_untimed_and_then_timed(monkeypatch):
     stopwatch.take_turn()
     assert len(calls) - before == 2 * 20
     assert stopwatch.median_ms() == pytest.approx(10)
+
+
+def test_bench_checks_pages_and_counts_the_keys_in_use(run_bench):
+    status, _, document = run_bench("decode-paged", "decode-mixed", "decode-4", "prefill-paged", "--peers", "sdpa")
+    rows = {row["name"]: row["outcomes"] for row in document["results"]}
+    assert (status, len(rows)) == (0, 4)
+    assert rows["decode-paged"]["sdpa"]["note"] == "is not timed on paged keys"
+    mixed = rows["decode-mixed"]["spanattn"]
+    assert mixed["speed"] == pytest.approx((2 + 2040) * 2 * 128 * 2 / mixed["ms"] / 1e6)
 
 
 def test_bench_reports_as_table_json_and_chart(run_bench, tmp_path):

@@ -109,4 +109,20 @@ class Additive:
         return int((self.values == 0).sum()) * shape.heads
 
 
-Pattern = Band | Blocks | Additive
+@dataclass(frozen=True)
+class Ragged:
+    """Each batch row's queries see its first so many keys."""
+
+    lengths: Tensor
+
+    def mask(self) -> masks.Mask:
+        return masks.padded(k_lens=self.lengths)
+
+    def visible(self, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return key < self.lengths[batch]
+
+    def cells(self, shape: Shape) -> int:
+        return int(self.lengths.sum()) * shape.queries * shape.heads
+
+
+Pattern = Band | Blocks | Additive | Ragged

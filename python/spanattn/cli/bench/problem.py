@@ -3,13 +3,28 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from spanattn.cli.bench.patterns import Pattern, Shape
+from spanattn.cli.bench.patterns import Pattern, Ragged, Shape
 
 Unit = Literal["TFLOP/s", "GFLOP/s", "GB/s", "µs"]
+
+
+class Paged(NamedTuple):
+    k: Tensor  # [pages, page size, heads, head size], as is v
+    v: Tensor
+    table: Tensor
+
+    @staticmethod
+    def of(k: Tensor, v: Tensor, page_size: int) -> "Paged":
+        """A copy, with the pages shuffled."""
+        k, v = (pad(t, (0, 0, 0, 0, 0, -t.shape[1] % page_size)).unflatten(1, (-1, page_size)) for t in (k, v))
+        order = torch.randperm(k.shape[0] * k.shape[1], device=k.device)
+        return Paged(k.flatten(0, 1)[order], v.flatten(0, 1)[order], order.argsort().int().view(k.shape[:2]))
 
 
 @dataclass(frozen=True)
@@ -25,6 +40,7 @@ class Problem:
     backend: str | None = None  # of spanattn
     replans: bool = False  # the mask is built inside every timed call
     chunks: int = 1  # of the keys, which then have no mask
+    paged: Paged | None = None  # what spanattn reads in place of k and v
     unit: Unit | None = None  # where it is not operations a second
     check_all_rows: bool = False  # if they are few enough
 
@@ -36,6 +52,11 @@ class Problem:
 
     def key_chunks(self) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         return self.k.chunk(self.chunks, 1), self.v.chunk(self.chunks, 1)
+
+    def cache_bytes(self) -> int:
+        """Of the keys and values in use."""
+        keys = int(self.pattern.lengths.sum()) if isinstance(self.pattern, Ragged) else self.k.shape[:2].numel()
+        return keys * (self.k[0, 0].nbytes + self.v[0, 0].nbytes)
 
     def operations(self) -> int:
         shape = self.shape

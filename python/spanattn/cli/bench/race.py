@@ -33,10 +33,7 @@ def race(name: str, problem: Problem, peers: Sequence[Peer], method: Method, tel
         reference = Reference(problem)
         row.checked_rows = "all" if reference.complete else "sampled"
         entrants: dict[str, _Entrant] = {}
-        for who, prepare in (
-            (OURS, _ours),
-            *((peer.name, peer.in_chunks if problem.chunks > 1 else peer.prepare) for peer in peers),
-        ):
+        for who, prepare in ((OURS, _ours), *((peer.name, peer.preparer_of(problem)) for peer in peers)):
             tell(f"checking {who}")
             try:
                 contender, error = _check(prepare, problem, reference)
@@ -65,7 +62,7 @@ def race(name: str, problem: Problem, peers: Sequence[Peer], method: Method, tel
 
 
 def _ours(problem: Problem) -> Contender:
-    q, k, v, kept_mask = problem.q, problem.k, problem.v, problem.pattern.mask()
+    (q, k, v), kept_mask = _inputs(problem), problem.pattern.mask()
     options = _options(problem)
     if problem.chunks > 1:
         ks, vs = problem.key_chunks()
@@ -78,12 +75,18 @@ def _ours(problem: Problem) -> Contender:
     return Contender(call)
 
 
+def _inputs(problem: Problem) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    cache = problem.paged or problem
+    return problem.q, cache.k, cache.v
+
+
 def _options(problem: Problem) -> dict[str, Any]:
-    return {name: getattr(problem, name) for name in ("scale", "dropout_p", "deterministic", "backend")}
+    options = {name: getattr(problem, name) for name in ("scale", "dropout_p", "deterministic", "backend")}
+    return options if problem.paged is None else options | {"page_table": problem.paged.table}
 
 
 def _backend(problem: Problem) -> str:
-    explanation = spanattn.explain(problem.q, problem.k, problem.v, problem.pattern.mask(), **_options(problem))
+    explanation = spanattn.explain(*_inputs(problem), problem.pattern.mask(), **_options(problem))
     return explanation.backward_backend if problem.backward else explanation.backend
 
 
@@ -135,5 +138,5 @@ def _speed(problem: Problem, unit: Unit, ms: float) -> float:
     if unit == "µs":
         return ms * 1e3
     if unit == "GB/s":
-        return (problem.k.nbytes + problem.v.nbytes) / ms / 1e6
+        return problem.cache_bytes() / ms / 1e6
     return problem.operations() / ms / (1e9 if unit == "TFLOP/s" else 1e6)

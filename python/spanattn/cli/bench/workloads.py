@@ -7,8 +7,8 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from spanattn.cli.bench.patterns import BLOCK, Additive, Band, Blocks, Packing, Pattern, Shape
-from spanattn.cli.bench.problem import Problem, Unit
+from spanattn.cli.bench.patterns import BLOCK, Additive, Band, Blocks, Packing, Pattern, Ragged, Shape
+from spanattn.cli.bench.problem import Paged, Problem, Unit
 
 PatternMaker = Callable[[Shape, torch.device], Pattern]
 
@@ -31,9 +31,15 @@ def window(shape: Shape, device: torch.device) -> Band:
     return Band(shape.queries, shape.keys, causal=True, window=min(1024, shape.keys // 4))
 
 
-def cache(shape: Shape, device: torch.device) -> Band:
+def cache(shape: Shape, device: torch.device, is_causal: bool = False) -> Band:
     lengths = torch.full((shape.batch,), shape.keys, dtype=torch.int32, device=device)
-    return Band(shape.queries, shape.keys, cache_lengths=lengths)
+    return Band(shape.queries, shape.keys, is_causal, cache_lengths=lengths)
+
+
+def mixed_lengths(shape: Shape, device: torch.device) -> Ragged:
+    """Spread geometrically from a thousandth of the keys to all of them, in no order."""
+    lengths = shape.keys * torch.logspace(-3, 0, shape.batch, dtype=torch.float64)
+    return Ragged(lengths[torch.randperm(shape.batch)].round().to(device, torch.int32))
 
 
 def packed(q_lens: Sequence[int], k_lens: Sequence[int], is_causal: bool, shape: Shape, device: torch.device) -> Band:
@@ -81,22 +87,26 @@ class Workload:
     deterministic: bool = False
     replans: bool = False
     chunks: int = 1
+    page_size: int | None = None
     unit: Unit | None = None
 
     def build(self, device: torch.device, backward: bool = False) -> Problem:
         torch.manual_seed(0)
         shape = self.shape
         normal = partial(torch.randn, dtype=self.dtype, device=device, requires_grad=backward)
+        q = normal(shape.batch, shape.queries, shape.heads, shape.head_size)
+        k, v = (normal(shape.batch, shape.keys, shape.kv_heads, size) for size in (shape.head_size, shape.value_size))
         return Problem(
-            normal(shape.batch, shape.queries, shape.heads, shape.head_size),
-            normal(shape.batch, shape.keys, shape.kv_heads, shape.head_size),
-            normal(shape.batch, shape.keys, shape.kv_heads, shape.value_size),
+            q,
+            k,
+            v,
             self.pattern(shape, device),
             backward=backward,
             dropout_p=self.dropout_p,
             deterministic=self.deterministic,
             replans=self.replans,
             chunks=self.chunks,
+            paged=None if self.page_size is None else Paged.of(k, v, self.page_size),
             unit=self.unit,
         )
 
@@ -171,5 +181,11 @@ def _gpu_workloads() -> Iterator[Workload]:
     yield Workload("dropout", Shape(4, 4096, 4096, 32, 32), causal, dropout_p=0.1)
     yield Workload("deterministic", Shape(2, 8192, 8192, 32, 32), causal, ("bwd",), deterministic=True)
     yield Workload("custom-mask", Shape(4, 4096, 4096, 16, 16), halves_and_quarters, replans=True)
-    yield Workload("decode-batch", Shape(32, 1, 8192, 32, 8), cache, forward, replans=True, unit="GB/s")
-    yield Workload("decode-long", Shape(1, 1, 131072, 32, 8), cache, forward, replans=True, unit="GB/s")
+    decode = Workload("decode-batch", Shape(32, 1, 8192, 32, 8), cache, forward, replans=True, unit="GB/s")
+    causal_cache = partial(cache, is_causal=True)
+    yield decode
+    yield replace(decode, name="decode-long", shape=Shape(1, 1, 131072, 32, 8))
+    yield replace(decode, name="decode-paged", page_size=16)
+    yield replace(decode, name="decode-mixed", shape=replace(decode.shape, keys=100_000), pattern=mixed_lengths)
+    yield replace(decode, name="decode-4", shape=replace(decode.shape, queries=4), pattern=causal_cache)
+    yield Workload("prefill-paged", Shape(1, 2048, 32768, 32, 8), causal_cache, forward, replans=True, page_size=16)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from spanattn.cli.bench.peers import chunks, external, flex, pytorch
-from spanattn.cli.bench.problem import Contender, Problem
+from spanattn.cli.bench.problem import Contender, Problem, Unsupported
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,11 @@ class Peer:
     def in_pytorch(self) -> bool:
         return self.function.startswith("torch.")
 
+    def preparer_of(self, problem: Problem) -> Callable[[Problem], Contender]:
+        if problem.paged is not None:
+            return _untimed_on_pages
+        return self.in_chunks if problem.chunks > 1 else self.prepare
+
     def missing(self) -> str | None:
         """Why it does not import, if it does not."""
         module, _, name = self.function.rpartition(".")
@@ -29,6 +34,10 @@ class Peer:
         except Exception as error:  # a build for another torch fails in many ways
             return str(error).partition("\n")[0]
         return None
+
+
+def _untimed_on_pages(problem: Problem) -> Contender:
+    raise Unsupported("is not timed on paged keys")
 
 
 _SDPA = "torch.nn.functional.scaled_dot_product_attention"

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanattn.cli.bench.patterns import BLOCK, Additive, Band, Blocks
-from spanattn.cli.bench.peers.limits import refuse_if, require_band, require_half_on_gpu
+from spanattn.cli.bench.patterns import BLOCK, Band, Blocks
+from spanattn.cli.bench.peers.limits import refuse_if, require_band, require_half_on_gpu, require_one_length
 from spanattn.cli.bench.problem import Contender, Problem, Unsupported
 
 _FULL, _CAUSAL, _BICAUSAL = 0, 1, 3  # MagiAttention's kinds of slice
@@ -49,7 +49,8 @@ def magi(problem: Problem) -> Contender:
 def magi_slices(problem: Problem) -> dict[str, Tensor]:
     """The pattern as slices that do not overlap, over the batch's rows laid end to end."""
     pattern, shape = problem.pattern, problem.shape
-    if isinstance(pattern, Additive):
+    require_one_length(problem)
+    if not isinstance(pattern, (Band, Blocks)):
         raise Unsupported("takes no dense mask")
     slices = torch.tensor(_band_slices(pattern) if isinstance(pattern, Band) else _block_slices(pattern, problem))
     row_offset = torch.tensor([shape.queries, shape.queries, shape.keys, shape.keys, 0])

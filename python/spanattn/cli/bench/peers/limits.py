@@ -2,7 +2,7 @@
 
 import torch
 
-from spanattn.cli.bench.patterns import Band
+from spanattn.cli.bench.patterns import Band, Ragged
 from spanattn.cli.bench.problem import Problem, Unsupported
 
 
@@ -19,7 +19,12 @@ def require_half_on_gpu(problem: Problem) -> None:
     refuse_if(not is_half_on_gpu(problem), "needs bfloat16 or float16 on a GPU")
 
 
+def require_one_length(problem: Problem) -> None:
+    refuse_if(isinstance(problem.pattern, Ragged), "is not timed on a cache with a length for each row")
+
+
 def require_band(problem: Problem) -> Band:
+    require_one_length(problem)
     if not isinstance(problem.pattern, Band):
         raise Unsupported("takes no block map or dense mask")
     return problem.pattern

@@ -11,7 +11,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from spanattn.cli.bench.patterns import Additive, Band, Pattern
-from spanattn.cli.bench.peers.limits import is_half_on_gpu, refuse_if, require_band, require_half_on_gpu
+from spanattn.cli.bench.peers.limits import (
+    is_half_on_gpu,
+    refuse_if,
+    require_band,
+    require_half_on_gpu,
+    require_one_length,
+)
 from spanattn.cli.bench.problem import Contender, Problem
 
 
@@ -65,6 +71,7 @@ def tokens_first(out: Tensor) -> Tensor:
 
 def _require_fused(problem: Problem) -> None:
     require_half_on_gpu(problem)
+    require_one_length(problem)
     refuse_if(problem.deterministic, "its backward pass is not deterministic")
 
 
