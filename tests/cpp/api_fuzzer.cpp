@@ -1,4 +1,5 @@
-// libFuzzer's target: calls of the C ABI with any shapes, strides, spans and lengths, whole or as parts of larger ones.
+// libFuzzer's target: calls of the C ABI with any shapes, strides, spans and lengths, whole, paged or as parts of
+// larger ones; and appends with any lengths, pages and positions.
 //
 // Each view is true to its memory. A call must either be refused and write nothing, or write every result, the same on
 // one thread as on three.
@@ -44,6 +45,11 @@ class FuzzedMask {
 
   [[nodiscard]] const spanattn_mask* mask() const { return &mask_; }
 
+  // Integers up to the limit, but for a few; rarely in another shape.
+  spanattn_tensor positions(const Shape& shape, int64_t limit) {
+    return filled(pick_(0, 1) == 0 ? SPANATTN_INT32 : SPANATTN_INT64, shape, [&] { return usually(0, limit); });
+  }
+
  private:
   bool rarely() { return pick_(0, 31) == 31; }
   int64_t usually(int64_t lowest, int64_t highest) {
@@ -56,10 +62,6 @@ class FuzzedMask {
     HostTensor& tensor = tensors_.emplace_back(dtype, shape, pick_, true);
     tensor.fill(next);
     return tensor.view();
-  }
-
-  spanattn_tensor positions(const Shape& shape, int64_t limit) {
-    return filled(pick_(0, 1) == 0 ? SPANATTN_INT32 : SPANATTN_INT64, shape, [&] { return usually(0, limit); });
   }
 
   // Runs of shown and of hidden cells, along some of the axes.
@@ -111,6 +113,21 @@ spanattn_part part_around(spanattn_extent own, int64_t most_tokens, const Pick& 
   return part;
 }
 
+// Replaces k and v by a cache with the same key axis, if the sequences can share that evenly.
+void put_in_pages(HostCall& host, FuzzedMask& mask, spanattn_extent extent, const Pick& pick) {
+  const spanattn_tensor& offsets = mask.mask()->cu_seqlens_q;
+  const int64_t sequences = offsets.rank == 0 ? extent.batch : std::max<int64_t>(offsets.shape[0] - 1, 1);
+  const int64_t slots = offsets.rank == 0 ? extent.keys : extent.keys / sequences;
+  const bool has_table = pick(0, 3) > 0;
+  const int64_t size = has_table ? std::gcd(slots, pick(1, 48)) : slots;
+  const int64_t pages = (has_table ? 0 : sequences) + (1 + pick(0, 5)) % 6;
+  for (spanattn_tensor* cache : {&host.call.k, &host.call.v}) {
+    *cache = host.input(cache->dtype, {pages, size, cache->shape[2], cache->shape[3]})->view();
+  }
+  if (has_table) host.call.page_table = mask.positions({sequences, slots / size}, pages);
+  if (!has_table || pick(0, 2) == 2) host.call.first_slots = mask.positions({sequences}, slots);
+}
+
 // Sometimes puts any tensor in the place of an input.
 void spoil(HostCall& host, const Pick& pick) {
   const std::array fields{&host.call.q,
@@ -120,6 +137,8 @@ void spoil(HostCall& host, const Pick& pick) {
                           &host.call.sinks,
                           &host.call.alibi_slopes,
                           &host.call.dropout_seed,
+                          &host.call.page_table,
+                          &host.call.first_slots,
                           &host.gradients.dout,
                           &host.gradients.dlse};
   const int64_t field = pick(0, 8 * std::ssize(fields)) - 7 * std::ssize(fields) - 1;
@@ -143,7 +162,46 @@ bool check_pass(spanattn_status status, const std::vector<HostTensor*>& results)
   return status == SPANATTN_OK;
 }
 
+void fuzz_append(const Pick& pick) {
+  FuzzedMask integers({}, {}, pick);
+  std::deque<HostTensor> tensors;
+  const auto dtype = static_cast<int>(pick(SPANATTN_BFLOAT16, SPANATTN_FLOAT32));
+  const auto output = [&](const Shape& shape) { return &tensors.emplace_back(dtype, shape, pick, false); };
+  const auto input = [&](const Shape& shape) {
+    tensors.emplace_back(dtype, shape, pick, true).fill([] { return 1; });
+    return tensors.back().view();
+  };
+  const int64_t unit = pick(0, 1) == 0 ? 8 : 1;
+  const int64_t sequences = (2 + pick(0, 3)) % 4;
+  const bool is_packed = pick(0, 1) == 1;
+  const Shape cache{(3 + pick(0, 4)) % 5, (5 + pick(0, 8)) % 9, (1 + pick(0, 2)) % 3, unit * pick(0, 5)};
+  const Shape tokens{is_packed ? 1 : sequences, (1 + pick(0, 5)) % 6, cache[2], cache[3]};
+  const std::vector caches{output(cache), output(cache)};
+  spanattn_appending call = appending(caches[0]->view(), caches[1]->view(), input(tokens), input(tokens),
+                                      integers.positions({sequences}, cache[1]));
+  if (is_packed) call.cu_seqlens = integers.positions({sequences + 1}, tokens[1]);
+  if (pick(0, 1) == 1) call.page_table = integers.positions({sequences, pick(0, 3)}, cache[0]);
+  if (pick(0, 1) == 1) call.first_slots = integers.positions({sequences}, cache[1]);
+  if (pick(0, 1) == 1) call.new_lengths = tensors.emplace_back(SPANATTN_INT32, Shape{sequences}, pick, false).view();
+  std::vector<HostTensor*> results;
+  if (pick(0, 2) > 0) {
+    const Shape table{pick(0, 20), unit * pick(0, 2)};
+    call.rotary_cos = input(table);
+    call.rotary_sin = input(table);
+    if (pick(0, 1) == 1) call.positions = integers.positions({sequences}, table[0]);
+    call.q = input(tokens);
+    call.rotated_q = results.emplace_back(output(tokens))->view();
+    if (is_packed) call.cu_seqlens_q = integers.positions({sequences + 1}, tokens[1]);
+    call.interleaved = static_cast<int32_t>(pick(0, 1));
+    call.queries_share_position = static_cast<int32_t>(pick(0, 1));
+  }
+  require(spanattn_check_append(&call) != SPANATTN_FAILED, "an append can be checked");
+  const spanattn_status status = spanattn_append(&call);
+  if (!check_pass(status, results)) check_pass(status, caches);
+}
+
 void fuzz(const Pick& pick) {
+  if (pick(0, 7) == 7) return fuzz_append(pick);
   const std::array levels{"", "baseline", "avx2", "avx512"};
   setenv("SPANATTN_CPU_LEVEL", levels[pick(0, levels.size() - 1)], 1);
   // Queries, keys and head size: small enough to be quick, and between them past each size at which a job is cut.
@@ -154,9 +212,10 @@ void fuzz(const Pick& pick) {
   const bool is_part = pick(0, 3) == 3;
   const spanattn_part part = part_around(own, is_part ? 150 : 0, pick);
   const spanattn_extent extent{own.batch, part.total_queries, part.total_keys, part.total_heads};
-  const FuzzedMask mask(extent, own, pick);
+  FuzzedMask mask(extent, own, pick);
   HostCall host(own, mask.mask(), head_size, pick);
   if (is_part) host.call.part = &part;
+  if (pick(0, is_part ? 31 : 2) == 2) put_in_pages(host, mask, own, pick);
   spoil(host, pick);
 
   const auto run_on = [&](int threads) {
@@ -167,6 +226,7 @@ void fuzz(const Pick& pick) {
   require(run_on(1) == run_on(3), "results are the same on any number of threads");
 
   spanattn_tile_counts counts{};
+  require(spanattn_check_pages(&host.call) != SPANATTN_FAILED, "pages can be checked");
   require(spanattn_check_mask(mask.mask(), extent) != SPANATTN_FAILED, "a mask can be checked");
   require(spanattn_count_tiles(mask.mask(), extent, 64, 16, &counts) != SPANATTN_FAILED, "tiles can be counted");
 }

@@ -130,5 +130,80 @@ TEST(Cpu, RefusesAnUnknownLevelBeforeWriting) {
   EXPECT_TRUE(call.take_results() == before);
 }
 
+// Two sequences with a token each to come, in three pages of two slots. Heads have one pair.
+class Cache : public ::testing::Test {
+ protected:
+  static spanattn_tensor floats(std::span<float> values, int64_t rows, int64_t tokens) {
+    return tensor(values.data(), SPANATTN_FLOAT32, {rows, tokens, 1, 2});
+  }
+
+  spanattn_appending step() {
+    spanattn_appending call = appending(floats(keys_, 3, 2), floats(values_, 3, 2), floats(token_, 2, 1),
+                                        floats(token_, 2, 1), tensor(lengths_.data(), SPANATTN_INT32, {2}));
+    call.page_table = tensor(table_.data(), SPANATTN_INT32, {2, 2});
+    return call;
+  }
+
+  std::array<float, 12> keys_{};
+  std::array<float, 12> values_{0, 0, 0, 0, 0, 0, 0, 0, 4, 5, 7, 8};
+  std::array<float, 4> token_{1, 2, 3, 4};
+  std::array<int32_t, 4> table_{2, 0, 1, -1};
+  std::array<int32_t, 2> lengths_{2, 0};
+};
+
+TEST_F(Cache, AppendsAndAttends) {
+  std::array<int64_t, 2> new_lengths{};
+  spanattn_appending appended = step();
+  appended.new_lengths = tensor(new_lengths.data(), SPANATTN_INT64, {2});
+  check_append(appended);
+  append(appended);
+
+  std::array<float, 4> q{};
+  std::array<float, 4> out{};
+  spanattn_mask lengths = mask();
+  lengths.k_lens = appended.new_lengths;
+  spanattn_call attention = call(floats(q, 2, 1), appended.k_cache, appended.v_cache, &lengths);
+  attention.page_table = appended.page_table;
+  attention.out = floats(out, 2, 1);
+  check_pages(attention);
+  check(run(attention));
+  EXPECT_THAT(out, ::testing::Pointwise(::testing::FloatEq(), {4, 5, 3, 4}));
+}
+
+TEST_F(Cache, TurnsQueriesInPlace) {
+  std::array<float, 3> cos{1, 0, 0};
+  std::array<float, 3> sin{0, 0, 1};
+  std::array<float, 4> q{5, 6, 7, 8};
+  spanattn_appending call = step();
+  call.rotary_cos = tensor(cos.data(), SPANATTN_FLOAT32, {3, 1});
+  call.rotary_sin = tensor(sin.data(), SPANATTN_FLOAT32, {3, 1});
+  call.q = call.rotated_q = floats(q, 2, 1);
+  append(call);
+  EXPECT_THAT(q, ::testing::ElementsAre(-6, 5, 7, 8));
+  EXPECT_THAT(keys_, ::testing::ElementsAre(-2, 1, 0, 0, 3, 4, 0, 0, 0, 0, 0, 0));
+}
+
+TEST_F(Cache, RefusesToOverwriteTheLengthsThatItReads) {
+  spanattn_appending call = step();
+  call.new_lengths = call.lengths;
+  EXPECT_EQ(spanattn_append(&call), SPANATTN_BAD_VALUE);
+  EXPECT_THAT(spanattn_last_error(), ::testing::HasSubstr("new_lengths is lengths itself"));
+}
+
+TEST_F(Cache, IsForwardOnlyAndNeverAPart) {
+  spanattn_call attention = call(floats(token_, 2, 1), floats(keys_, 3, 2), floats(values_, 3, 2));
+  attention.page_table = step().page_table;
+  const spanattn_part part{sizeof(part), 0, 0, 0, 1, 4, 1};
+  attention.part = &part;
+  EXPECT_EQ(run(attention), SPANATTN_BAD_VALUE);
+  EXPECT_THAT(spanattn_last_error(), ::testing::HasSubstr("cannot be a part"));
+
+  const spanattn_gradients gradients{sizeof(gradients)};
+  attention.part = nullptr;
+  attention.gradients = &gradients;
+  EXPECT_EQ(run(attention), SPANATTN_BAD_VALUE);
+  EXPECT_THAT(spanattn_last_error(), ::testing::HasSubstr("no backward pass"));
+}
+
 }  // namespace
 }  // namespace spanattn::testing
