@@ -61,8 +61,6 @@ set_source_files_properties(src/plan/neighborhood.cpp PROPERTIES COMPILE_OPTIONS
 include(cmake/Cpu.cmake)
 if(CUDAToolkit_FOUND)
   include(cmake/Kernels.cmake)
-  target_sources(spanattn_objects PRIVATE src/cuda/append.cu)
-  set_source_files_properties(src/cuda/append.cu PROPERTIES COMPILE_OPTIONS "${sm80_code}")
 endif()
 
 add_library(spanattn SHARED)

@@ -8,18 +8,23 @@ set(sm90_backward kBackward64 kBackward128 kBackward192 kBackward256
 set(sm80_forward kForward64Large kForward128Large kForward64 kForward128 kForward192 kForward256
   kForward64General kForward128General kForward192General kForward256General)
 set(sm80_backward kBackward64Large kBackward128Large kBackward256Large ${sm90_backward})
+set(sm80_decode kDecode64 kDecode128 kDecode192 kDecode256)
 
 # All but sm90's kernels are translated once, and assembled for each family. The driver compiles the PTX for any other.
 set(sm90_code --generate-code=arch=compute_90a,code=sm_90a)
 set(sm80_code --gpu-architecture=compute_80 --gpu-code=compute_80,sm_80,sm_90)
 set(sm80_large_code ${sm80_code})  # which no device of compute capability 12 has room for
+# Those that start early are translated again for the GPUs that can.
+set(early_code --generate-code=arch=compute_80,code=sm_80 --generate-code=arch=compute_90,code=compute_90
+  --generate-code=arch=compute_90,code=sm_90)
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
   string(APPEND sm80_code ,sm_120)
+  list(APPEND early_code --generate-code=arch=compute_90,code=sm_120)
 endif()
 
 set(generated ${PROJECT_BINARY_DIR}/generated)
 foreach(backend sm90 sm80)
-  foreach(pass forward backward)
+  foreach(pass forward backward decode)
     set(table "")
     foreach(config IN LISTS ${backend}_${pass})
       foreach(dtype SPANATTN_BFLOAT16 SPANATTN_FLOAT16)
@@ -35,6 +40,8 @@ template cuda::KernelImage @pass@_kernel<@dtype@, @config@>();
           set(code ${${backend}_code})
           if(config MATCHES Large)
             set(code ${sm80_large_code})
+          elseif(pass STREQUAL decode)
+            set(code ${early_code})
           endif()
           set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${code}")
           string(APPEND table "${pass}_kernel<${dtype}, ${config}>(),\n")
@@ -45,13 +52,16 @@ template cuda::KernelImage @pass@_kernel<@dtype@, @config@>();
   endforeach()
 endforeach()
 
-set(small_kernels src/cuda/aligned.cu src/cuda/backward_rows.cu src/cuda/merge.cu src/cuda/planner.cu)
+set(small_kernels src/cuda/aligned.cu src/cuda/append.cu src/cuda/backward_rows.cu src/cuda/merge.cu src/cuda/planner.cu)
+set_source_files_properties(src/cuda/merge_splits.cu PROPERTIES COMPILE_OPTIONS "${early_code}")
 set_source_files_properties(${small_kernels} PROPERTIES COMPILE_OPTIONS "${sm80_code}")
 target_sources(spanattn_objects PRIVATE
   ${small_kernels}
   src/cuda/backward_pass.cpp
+  src/cuda/decode_launch.cpp
   src/cuda/forward_pass.cpp
   src/cuda/launch.cpp
+  src/cuda/merge_splits.cu
   src/cuda/runtime.cpp
   src/cuda/sm80/backend.cpp
   src/cuda/sm90/backend.cpp

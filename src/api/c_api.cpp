@@ -47,7 +47,7 @@ struct NativeCall {
     }
     backend = choice.backend;
     requirements = backend->pass_for(checked.problem).requirements(checked.problem);
-    plan = plan::Plan(checked.problem.geometry, requirements.tile, checked.given.plan);
+    if (requirements.takes_plan) plan = plan::Plan(checked.problem.geometry, requirements.tile, checked.given.plan);
     check_buffer("plan", checked.given.plan, checked.given.plan_bytes, plan.bytes, checked.problem.device);
   }
 
@@ -83,7 +83,8 @@ void prepare(const spanattn_call* call, spanattn_dispatch* dispatch) {
     const Requirements requirements = choice.backend->pass_for(checked.problem).requirements(checked.problem);
     result.tile_queries = requirements.tile.queries;
     result.tile_keys = requirements.tile.keys;
-    result.plan_bytes = plan::Plan(checked.problem.geometry, requirements.tile, nullptr).bytes;
+    if (requirements.takes_plan)
+      result.plan_bytes = plan::Plan(checked.problem.geometry, requirements.tile, nullptr).bytes;
     result.workspace_bytes = requirements.workspace_bytes;
   }
   *dispatch = result;

@@ -32,6 +32,7 @@ inline constexpr unsigned kEveryOption = kBias | kSoftcap | kAlibi | kSinks | kD
 struct Requirements {
   plan::TileShape tile;
   size_t workspace_bytes = 0;
+  bool takes_plan = true;  // otherwise it plans for itself
 };
 
 // What a back end can do in one pass.

@@ -11,7 +11,7 @@ class Divisor {
   Divisor() = default;
   explicit Divisor(int value)
       : value_(value),
-        shift_(std::bit_width(static_cast<uint32_t>(value - 1))),
+        shift_(static_cast<int>(std::bit_width(static_cast<uint32_t>(value - 1)))),
         factor_(static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << (31 + shift_), value))) {}
 
   [[nodiscard]] SPANATTN_HD int value() const { return value_; }
@@ -46,18 +46,27 @@ struct Pages {
     return first_slots ? clamp_to(first_slots[sequence], 0, capacity) : 0;
   }
 
+  // `key` counts along the call's axis. One before the sequence's first wraps around.
+  [[nodiscard]] SPANATTN_HD uint32_t slot_of(const plan::Sequence& sequence, int key) const {
+    return static_cast<uint32_t>(first_slot(sequence.index)) + (key - sequence.whole_keys.begin);
+  }
+
   // As the caller gave it.
   [[nodiscard]] SPANATTN_HD int64_t entry(int sequence, int column) const {
     if (!table) return sequence;
-    const int64_t index = sequence * row_stride + column * table.stride;
-    return plan::Integers{table.data, 1, table.is_wide}[index];
+    return plan::Integers{table.data, 1, table.is_wide}[entry_index(sequence, column)];
   }
+  [[nodiscard]] SPANATTN_HD int64_t entry_index(int sequence, int column) const {
+    return sequence * row_stride + column * table.stride;
+  }
+
+  [[nodiscard]] SPANATTN_HD int nearest_page(int64_t entry) const { return clamp_to(entry, 0, count - 1); }
 
   // For reading. A slot past the capacity is the last, and a page out of range the nearest.
   [[nodiscard]] SPANATTN_HD Place place(int sequence, uint32_t slot) const {
     const auto inside = static_cast<int>(lesser<uint32_t>(slot, capacity - 1));
     const int column = size.divide(inside);
-    return {clamp_to(entry(sequence, column), 0, count - 1), inside - column * size.value()};
+    return {nearest_page(entry(sequence, column)), inside - column * size.value()};
   }
 };
 

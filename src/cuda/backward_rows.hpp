@@ -38,6 +38,9 @@ struct QueryRows {
     return dq_sums + index(batch, head, 0) * width + (int64_t{column >> 5} * queries + query) * kSlabColumns;
   }
 
+  // Added to a query, it gives dq_slab() of the next head. It is even.
+  [[nodiscard]] SPANATTN_HD int head_distance() const { return width / kSlabColumns * queries; }
+
   // Where a slab's first or second 16 columns start. Odd queries swap them, so that two rows fill different banks of
   // shared memory.
   SPANATTN_HD static int sixteen_at(int n, int query) { return 16 * (n ^ (query & 1)); }

@@ -1,31 +1,48 @@
+#include <optional>
+
 #include "cuda/aligned.hpp"
+#include "cuda/decode_launch.hpp"
 #include "cuda/passes.hpp"
+#include "cuda/planner.hpp"
 #include "cuda/runtime.hpp"
 
 namespace spanattn::cuda {
 namespace {
 
-// The tensors that the kernel works on, which are the caller's or copies in the workspace, and its launches.
+// The tensors that the kernels work on, which are the caller's or copies in the workspace, and their launches.
 struct Setup {
   Setup(const Problem& problem, KernelChoice choice, void* memory)
       : workspace(memory),
-        launches(problem, forward_variants(problem.options), choice, workspace),
-        // The kernel takes a positive scale. Its sign, or its being zero, goes into a copy of q, where it is exact.
+        // The kernels take a positive scale. Its sign, or its being zero, goes into a copy of q, where it is exact.
         q(problem.scale.sign == 1 ? readable(problem.q, workspace) : readable_copy(problem.q, workspace)),
         k(readable(problem.k, workspace)),
         v(readable(problem.v, workspace)),
-        out(writable(problem.out, workspace)) {}
+        out(writable(problem.out, workspace)),
+        decode(problem, workspace) {
+    if (!decode.is_wanted() || !decode.serves_all())
+      launches.emplace(problem, forward_variants(problem.options), choice, workspace);
+    tile = launches ? launches->kernel().tile : decode.tile();
+    if (!decode.is_wanted()) return;
+    // Which sequences are decoded depends on the heads, so the caller's plan cannot serve.
+    const size_t bytes = problem.geometry.batch.q_bounds ? plan::Plan(problem.geometry, tile, nullptr).bytes : 0;
+    own_plan = plan::Plan(problem.geometry, tile, workspace.take<std::byte>(static_cast<int64_t>(bytes)));
+    own_plan.decoded_queries = decode.most_queries();
+  }
 
   Arena workspace;
-  Launches launches;
   TokenTensor q, k, v, out;
+  DecodeLaunch decode;
+  std::optional<Launches> launches;
+  plan::TileShape tile;
+  plan::Plan own_plan;
 };
 
 }  // namespace
 
 Requirements forward_requirements(const Problem& problem, KernelChoice choice) {
   const Setup setup(problem, choice, nullptr);
-  return {setup.launches.kernel().tile, setup.workspace.used()};
+  const bool decodes = setup.decode.is_wanted();
+  return {decodes ? setup.decode.tile() : setup.tile, setup.workspace.used(), /*takes_plan=*/!decodes};
 }
 
 void forward(const Problem& problem, const plan::Plan& plan, void* workspace, KernelChoice choice,
@@ -37,14 +54,19 @@ void forward(const Problem& problem, const plan::Plan& plan, void* workspace, Ke
   copy_unless_same(problem.k, setup.k, problem.stream);
   copy_unless_same(problem.v, setup.v, problem.stream);
   if (problem.merges) copy_unless_same(problem.out, setup.out, problem.stream);
-  launch(setup.launches, plan,
-         {.q = setup.q,
-          .k = setup.k,
-          .v = setup.v,
-          .out = setup.out,
-          .lse = problem.lse,
-          .lse_parts = problem.lse_parts,
-          .merges = problem.merges});
+  const ForwardParams params{.q = setup.q,
+                             .k = setup.k,
+                             .v = setup.v,
+                             .out = setup.out,
+                             .lse = problem.lse,
+                             .lse_parts = problem.lse_parts,
+                             .merges = problem.merges,
+                             .pages = problem.pages};
+  if (setup.decode.is_wanted()) {
+    if (problem.geometry.batch.q_bounds) plan_on_device(problem, setup.own_plan);
+    setup.decode.run(setup.own_plan, params);
+  }
+  if (setup.launches) launch(*setup.launches, setup.decode.is_wanted() ? setup.own_plan : plan, params);
   copy_unless_same(setup.out, problem.out, problem.stream);
 }
 

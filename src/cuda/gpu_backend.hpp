@@ -21,7 +21,7 @@ constexpr Backend gpu_backend(spanattn_backend id, const char* name, std::string
           .dtypes = 1U << SPANATTN_BFLOAT16 | 1U << SPANATTN_FLOAT16,
           .why_unusable = why_unusable,
           .plan = plan_on_device,
-          .forward = with_features(forward, kEveryOption | kPart | kMerging | kNoQueryHeads),
+          .forward = with_features(forward, kEveryOption | kPart | kMerging | kNoQueryHeads | kPages),
           .backward = with_features(backward, kEveryOption | kPart)};
 }
 

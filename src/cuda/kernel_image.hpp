@@ -35,7 +35,8 @@ struct KernelImage {
 
   // For the backward pass.
   DqLayout dq_layout = DqLayout::kSlabs;
-  int dq_marks = 0;  // of a job; see DqTurn
+  int dq_marks = 0;        // of a job; see DqTurn
+  bool can_sweep = false;  // see plan::WorkOrder::sweeping_tickets
 };
 
 // A pass's kernels, and what would suit a call.

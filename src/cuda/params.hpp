@@ -5,15 +5,46 @@
 #include "cuda/backward_rows.hpp"
 #include "cuda/common/score_changes.hpp"
 #include "cuda/schedule.hpp"
+#include "plan/decoding.hpp"
 
 namespace spanattn::cuda {
+
+// As in RowTotals.
+struct alignas(8) PieceTotals {
+  float peak;
+  float log_sum;
+};
+
+// The results of pieces of rows, normalised and in float32, until they are merged.
+struct Slots {
+  Slots() = default;
+  Slots(int64_t count, int rows, int value_size, Arena& workspace)
+      : rows(rows),
+        width(ceil_div(value_size, 8) * 8),
+        values(workspace.take<float>(count * rows * width)),
+        totals(workspace.take<PieceTotals>(count * rows)) {}
+
+  int rows = 0;  // of each
+  int width = 0;
+  float* values = nullptr;
+  PieceTotals* totals = nullptr;
+};
 
 struct ForwardParams {
   TokenTensor q, k, v, out, lse, lse_parts;
   bool merges;
+  Pages pages;
+  Slots slots;
   Scale scale;  // its sign is in q
   Schedule schedule;
   ScoreChanges changes;
+};
+
+// Of the schedule it has only the plan. A slot's rows are [queries, heads].
+struct DecodeParams : ForwardParams {
+  plan::Decoding decoding;
+  plan::Split* splits;  // null if no sequence can be cut
+  int split_count;
 };
 
 struct BackwardParams {

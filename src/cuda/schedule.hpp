@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/work.hpp"
+#include "plan/splits.hpp"
 
 namespace spanattn::cuda {
 
@@ -14,6 +14,7 @@ struct Schedule {
   int* taken_tickets;
   Runs runs;
   plan::WorkOrder order;
+  plan::LastWave last_wave;  // forward only
   plan::Plan plan;
   plan::Pattern pattern;
 };

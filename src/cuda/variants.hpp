@@ -12,8 +12,8 @@ enum class Variants : uint8_t {
 };
 
 inline Variants forward_variants(const ScoreOptions& options) {
-  const bool drops = options.dropout.threshold != 0 || options.dropout.factor != 1;
-  if (options.has_bias() || options.softcap > 0 || options.alibi_slopes.rows > 0 || options.sinks.rows > 0 || drops)
+  if (options.has_bias() || options.softcap > 0 || options.alibi_slopes.rows > 0 || options.sinks.rows > 0 ||
+      options.dropout.is_active())
     return Variants::kGeneral;
   return options.addend_count > 0 ? Variants::kEither : Variants::kLean;
 }

@@ -14,6 +14,7 @@ struct Integers {
   int64_t stride = 0;
   bool is_wide = false;
 
+  bool operator==(const Integers&) const = default;
   SPANATTN_HD explicit operator bool() const { return data != nullptr; }
   SPANATTN_HD int64_t operator[](int64_t index) const {
     return is_wide ? static_cast<const int64_t*>(data)[index * stride]
@@ -136,6 +137,10 @@ struct Batch {
   Interval whole_keys;
 
   [[nodiscard]] SPANATTN_HD bool is_uniform() const { return !q_bounds && !k_bounds; }
+  // At least 1.
+  [[nodiscard]] int sequences_a_row() const { return is_packed ? greater(packed_sequences, 1) : 1; }
+  // The sequences, and the stretches of queries outside them.
+  [[nodiscard]] SPANATTN_HD int segments() const { return is_packed ? packed_sequences + 2 : 2 * rows; }
 
   [[nodiscard]] SPANATTN_HD Sequence uniform_sequence(int row) const {
     return {row, {0, queries}, {0, keys}, row, whole_queries, whole_keys};

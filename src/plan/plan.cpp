@@ -35,7 +35,7 @@ Plan::Plan(const Geometry& geometry, TileShape tile, void* memory) : batch(geome
   const int query_tiles = ceil_div(batch.queries, tile.queries);
   max_rows = int64_t{batch.rows} * query_tiles;
   if (!batch.is_uniform()) {
-    segment_count = batch.is_packed ? batch.packed_sequences + 2 : 2 * batch.rows;
+    segment_count = batch.segments();
     max_rows = std::min(max_rows + segment_count, int64_t{batch.rows} * batch.queries);
     segments = arena.take<Segment>(segment_count + 1);
     unsorted_sequences = arena.take<Sequence>(segment_count);

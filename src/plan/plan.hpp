@@ -58,7 +58,8 @@ struct Plan {
   Batch batch;
   TileShape tile;
   size_t bytes = 0;
-  int64_t max_rows = 0;  // of the whole batch
+  int64_t max_rows = 0;     // of the whole batch
+  int decoded_queries = 0;  // segments with no more than these get no rows; see Decoding
 
   // Null for a uniform batch. Longest first; one more entry ends the last one's rows.
   int segment_count = 0;

@@ -51,13 +51,25 @@ SPANATTN_HD void read_packed(const Plan& plan, Team& team) {
   }
 }
 
+SPANATTN_HD Sequence padded_sequence(const Batch& batch, int row) {
+  Sequence sequence = batch.uniform_sequence(row);
+  if (batch.q_bounds) sequence.whole_queries.end = batch.whole_queries.at(batch.q_bounds[row]);
+  if (batch.k_bounds) sequence.whole_keys.end = batch.whole_keys.at(batch.k_bounds[row]);
+  return sequence;
+}
+
+// From its whole ranges.
+SPANATTN_HD Sequence clipped(Sequence sequence, const Batch& batch) {
+  sequence.queries = sequence.whole_queries.clipped(batch.queries);
+  sequence.keys = sequence.whole_keys.clipped(batch.keys);
+  return sequence;
+}
+
 template <class Team>
 SPANATTN_HD void read_padded(const Plan& plan, Team& team) {
   const Batch& batch = plan.batch;
   for (int b = team.rank(); b < batch.rows; b += team.size()) {
-    Sequence sequence = batch.uniform_sequence(b);
-    if (batch.q_bounds) sequence.whole_queries.end = batch.whole_queries.at(batch.q_bounds[b]);
-    if (batch.k_bounds) sequence.whole_keys.end = batch.whole_keys.at(batch.k_bounds[b]);
+    const Sequence sequence = padded_sequence(batch, b);
     plan.unsorted_sequences[b] = sequence;
     plan.unsorted_sequences[batch.rows + b] = {.batch = b,
                                                .whole_queries = {sequence.whole_queries.end, batch.whole_queries.end}};
@@ -75,10 +87,7 @@ SPANATTN_HD void make_segments(const Plan& plan, Team& team) {
   team.sync();
 
   Sequence* unsorted = plan.unsorted_sequences;
-  for (int s = team.rank(); s < plan.segment_count; s += team.size()) {
-    unsorted[s].queries = unsorted[s].whole_queries.clipped(plan.batch.queries);
-    unsorted[s].keys = unsorted[s].whole_keys.clipped(plan.batch.keys);
-  }
+  for (int s = team.rank(); s < plan.segment_count; s += team.size()) unsorted[s] = clipped(unsorted[s], plan.batch);
   team.sync();
 
   for (int s = team.rank(); s < plan.segment_count; s += team.size()) {
@@ -92,7 +101,8 @@ SPANATTN_HD void make_segments(const Plan& plan, Team& team) {
   for (int first = 0; first <= plan.segment_count; first += team.size()) {
     const int s = first + team.rank();
     const int queries = s < plan.segment_count ? plan.segments[s].sequence.queries.size() : 0;
-    const uint64_t first_row = team.exclusive_sum(ceil_div(queries, plan.tile.queries), rows);
+    const int tiles = queries > plan.decoded_queries ? ceil_div(queries, plan.tile.queries) : 0;
+    const uint64_t first_row = team.exclusive_sum(tiles, rows);
     if (s <= plan.segment_count) plan.segments[s].first_row = static_cast<int>(first_row);
   }
 }

@@ -15,6 +15,7 @@ struct WorkItem {
   Interval tiles;  // the key tiles that the band touches
   int tile_count = 0;
   int strip_count = 0;
+  int slot = -1;                  // for its result, if it is only a piece of a row; see LastWave
   const Strip* strips = nullptr;  // null without a pattern
 };
 
@@ -28,6 +29,10 @@ struct WorkOrder {
   int cached_keys = 0;         // summed over a group's key heads
   int least_last_tickets = 0;  // of a segment's last group, whose short items must fill the last wave
   bool keeps_order = false;    // query tiles go from last to first, whatever their lengths
+  // Under a causal mask a ticket's heads are of another length in each block, so blocks would drift apart and share
+  // nothing in the cache. Instead the heads take turns at each tile. So many tickets start together and sweep from the
+  // last tile down; as they end one by one, the next sweep up from their first, which keeps those in step too.
+  int sweeping_tickets = 0;
 
   [[nodiscard]] SPANATTN_HD int count_tickets(const Plan& plan) const { return count_rows(plan) * heads; }
 
@@ -36,9 +41,9 @@ struct WorkOrder {
     const Sequence& sequence = segment.sequence;
     const int query_tiles = ceil_div(sequence.queries.size(), plan.tile.queries);
     const int key_heads = lesser(cached_keys / greater(sequence.keys.size(), 1), heads / heads_per_key_head);
-    const int group_heads = greater(key_heads, 1) * heads_per_key_head;
-
-    const int last_heads = lesser(greater(group_heads, ceil_div(least_last_tickets, query_tiles)), heads);
+    const int cached_heads = greater(key_heads, 1) * heads_per_key_head;
+    const int last_heads = lesser(greater(cached_heads, ceil_div(least_last_tickets, query_tiles)), heads);
+    const int group_heads = sweeping_tickets > 0 ? last_heads : cached_heads;
 
     // Counted from the end, so that the last group is a whole one.
     const int from_end = (segment.first_row + query_tiles) * heads - 1 - ticket;
@@ -69,6 +74,14 @@ struct WorkOrder {
       item.strips = plan.strips + (first_row + query_tile) * plan.strips_per_row;
     }
     return item;
+  }
+
+  // 1 if the item's heads take turns at rising tiles, -1 at falling ones, otherwise 0. A sequence's first item does
+  // not, so that each of its jobs starts at the queries that see the fewest keys.
+  [[nodiscard]] SPANATTN_HD int sweep_of(const WorkItem& item, TileShape tile) const {
+    if (sweeping_tickets == 0 || item.rank == 0) return 0;
+    const int width = lesser(ceil_div(least_last_tickets, ceil_div(item.sequence.queries.size(), tile.queries)), heads);
+    return item.rank * width / sweeping_tickets % 2 == 0 ? -1 : 1;
   }
 };
 
@@ -145,7 +158,7 @@ SPANATTN_HD void for_each_tile(const WorkItem& item, Interval rows, int tile_key
   const KeyTiles grid{item.region.keys, tile_keys};
   // From all the item's rows, since the blocks that share it must agree.
   const Interval shared = grid.inside(item.region.full_keys(item.region.queries));
-  const int start = shared.empty() ? item.tiles.begin : shared.begin;
+  const int start = shared.overlaps(item.tiles) ? greater(shared.begin, item.tiles.begin) : item.tiles.begin;
   TileVisit held{.first_key = -1};  // until the next is known
   Interval tiles{start, item.tiles.end};
   while (!tiles.empty()) {

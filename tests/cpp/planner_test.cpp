@@ -5,19 +5,14 @@
 #include <numeric>
 #include <vector>
 
-#include "api/mask.hpp"
+#include "host_plan.hpp"
 #include "plan/balance.hpp"
 #include "plan/cells.hpp"
-#include "plan/host_planner.hpp"
-#include "random_mask.hpp"
 
 namespace spanattn::testing {
 namespace {
 
-using plan::Geometry;
 using plan::Interval;
-using plan::Plan;
-using plan::TileShape;
 using plan::TileVisit;
 using plan::WorkItem;
 using Layout = Recipe::Layout;
@@ -25,21 +20,6 @@ using Sees = std::function<bool(int batch, int head, int i, int j)>;
 
 constexpr std::array kTiles{TileShape{128, 128}, TileShape{256, 128}, TileShape{128, 80},
                             TileShape{64, 128},  TileShape{16, 8},    TileShape{32, 16}};
-
-class HostPlan {
- public:
-  // `squeeze` may lower capacities, to force the ways round an overflow.
-  HostPlan(const Geometry& geometry, TileShape tile, const std::function<void(Plan&)>& squeeze = {})
-      : memory_(Plan(geometry, tile, nullptr).bytes, std::byte{0xAB}), plan_(geometry, tile, memory_.data()) {
-    if (squeeze) squeeze(plan_);
-    plan::plan_on_host(geometry, plan_);
-  }
-  [[nodiscard]] const Plan& get() const { return plan_; }
-
- private:
-  std::vector<std::byte> memory_;
-  Plan plan_;
-};
 
 std::vector<WorkItem> items_of(const Geometry& geometry, const Plan& plan, int cached_keys = 300) {
   const plan::WorkOrder order{
@@ -98,8 +78,6 @@ void expect_exact(const Geometry& geometry, const Plan& plan, const Sees& sees) 
   }
   EXPECT_EQ(std::ranges::count(owners, 1), std::ssize(owners));
 }
-
-Geometry geometry_of(const RandomMask& mask) { return api::CheckedMask(mask.mask(), mask.extent()).geometry(); }
 
 // Each seed takes another tile shape and layout, and is also planned transposed.
 void expect_exact_for_seeds(int seeds, Recipe recipe, const std::function<void(Plan&)>& squeeze = {}) {

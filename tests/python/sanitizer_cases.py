@@ -34,6 +34,22 @@ def option_sets(queries, keys):
     yield {"bias": bias, "sinks": sinks, "softcap": 3.0, "alibi_slopes": [0.1, 0.2], "dropout_p": 0.2}
 
 
+def run_paged(q, k, v):
+    """With pages and slots out of range, and lengths past the capacity."""
+    calls = 0
+    for page_size in (3, min(48, len(k))):
+        count = len(k) // page_size
+        pages = [tensor[: count * page_size].unflatten(0, (count, page_size)).clone() for tensor in (k, v)]
+        table = torch.randint(-2, count + 2, (2, count), device="cuda")
+        offsets = torch.tensor([[0, 1, len(q)], [0, len(k) + 9, 2 * len(k)]], device="cuda")
+        first_slots = torch.tensor([5, -3], device="cuda")
+        mask = masks.packed(*offsets) & masks.causal()
+        out = spanattn.attention(q, *pages, mask, page_table=table, first_slots=first_slots, backend=sys.argv[1])
+        assert out.isfinite().all()
+        calls += 1
+    return calls
+
+
 def main():
     shapes = [
         (queries, keys, *sizes)
@@ -41,6 +57,7 @@ def main():
         for sizes in ((20, 3), (128, 128), (192, 128), (256, 250))
     ]
     shapes.append((2055, 2049, 128, 128))  # long enough for clusters
+    shapes += [(13, 4200, 128, 128), (40, 4200, 20, 131)]  # whose keys are cut
     calls = 0
     for (queries, keys, size, value_size), dtype in zip(
         [shapes[int(n)] for n in sys.argv[2:]] or shapes,
@@ -55,6 +72,7 @@ def main():
             assert out.isfinite().all()
             out.backward(torch.randn_like(out))
             calls += 1
+        calls += run_paged(*(tensor.detach() for tensor in (q, k, v)))
     print(calls, "calls")
 
 

@@ -109,7 +109,7 @@ def test_a_sequence_has_the_same_bits_paired_or_not(gpu, gain):
 
 
 def test_sm80_takes_its_small_tiles_on_request(monkeypatch):
-    q = torch.zeros(1, 8, 1, 64, device="cuda", dtype=torch.bfloat16)
+    q = torch.zeros(1, 80, 1, 64, device="cuda", dtype=torch.bfloat16)
     monkeypatch.setenv("SPANATTN_SM80_TILES", "small")
     assert spanattn.explain(q, q, q, backend="sm80").tile_shape == (128, 64)
     monkeypatch.setenv("SPANATTN_SM80_TILES", "")

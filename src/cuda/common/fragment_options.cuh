@@ -37,6 +37,24 @@ struct SoftcapSlopes {
   }
 };
 
+// `keep` is as SoftcapSlopes::keep.
+template <int kColumns, class Keep>
+SPANATTN_DEVICE void scale_and_cap(const ScoreChanges& changes, Accumulator<kColumns>& scores, const Keep& keep) {
+  scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, changes.scale); });
+  if (changes.options.softcap <= 0) return;
+#pragma unroll
+  for (int step = 0; step < kColumns / 16; ++step) {
+    float tanh[8];
+#pragma unroll
+    for (int n = 0; n < 8; ++n) {
+      // The hardware's tanh has 11 bits, too few for a score of 50.
+      tanh[n] = tanhf(scores.values[8 * step + n] * changes.inverse_softcap);
+      scores.values[8 * step + n] = __fmul_rn(tanh[n], changes.options.softcap);
+    }
+    keep(step, tanh);
+  }
+}
+
 template <int kColumns>
 class FragmentOptions {
  public:
@@ -53,12 +71,11 @@ class FragmentOptions {
         empty_columns_(visit.columns.begin),
         tests_(visit.tests) {}
 
-  // From raw products to scores. Hidden cells get any value. `keep` is as SoftcapSlopes::keep.
+  // From raw products to scores. Hidden cells get any value.
   template <class Keep>
   SPANATTN_DEVICE void change(Scores& scores, const Keep& keep) const {
     if (!changes_.is_needed) return;
-    scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, changes_.scale); });
-    if (options_.softcap > 0) cap(scores, keep);
+    scale_and_cap(changes_, scores, keep);
     const bool is_partial = WarpTeam::any((tests_ & plan::TileVisit::kTestPattern) != 0);
 #pragma unroll 1
     for (int n = 0; n < options_.addend_count; ++n) {
@@ -102,21 +119,6 @@ class FragmentOptions {
     SPANATTN_DEVICE uint32_t of(int word, int lane) const { return WarpTeam::broadcast(own.rows[word], lane); }
   };
 
-  template <class Keep>
-  SPANATTN_DEVICE void cap(Scores& scores, const Keep& keep) const {
-#pragma unroll
-    for (int step = 0; step < kColumns / 16; ++step) {
-      float tanh[8];
-#pragma unroll
-      for (int n = 0; n < 8; ++n) {
-        // The hardware's tanh has 11 bits, too few for a score of 50.
-        tanh[n] = tanhf(scores.values[8 * step + n] * changes_.inverse_softcap);
-        scores.values[8 * step + n] = __fmul_rn(tanh[n], options_.softcap);
-      }
-      keep(step, tanh);
-    }
-  }
-
   SPANATTN_DEVICE void add(const CellTensor& addend, Scores& scores) const {
     with_floats(addend.data, addend.dtype, [&](const auto* values) {
       for_each_cell(addend, values, scores, [](float& score, const auto* value, int, int) {
@@ -153,7 +155,6 @@ class FragmentOptions {
     });
   }
 
-  SPANATTN_DEVICE static constexpr int column_of(int bit) { return bit / 2 * 8 + bit % 2; }
   // This thread's first, counted from first_key_.
   SPANATTN_DEVICE int own_column() const { return 2 * (lane_ % 4) - empty_columns_; }
   SPANATTN_DEVICE int row_at(int own_row) const {

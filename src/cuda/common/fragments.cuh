@@ -18,6 +18,9 @@ struct RowValues {
   SPANATTN_DEVICE float operator[](int row) const { return of[row]; }
 };
 
+// Of a cell with this bit in plan::CellBits, counted from the thread's first.
+SPANATTN_DEVICE constexpr int column_of(int bit) { return bit / 2 * 8 + bit % 2; }
+
 // Over the four lanes that share a row.
 SPANATTN_DEVICE float row_max(float value) {
   value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));

@@ -1,11 +1,8 @@
 // Writing one warp's 16 rows of a forward job from its registers.
 #pragma once
 
-#include <numbers>
-
 #include "cuda/common/layout.hpp"
-#include "cuda/common/softmax.cuh"
-#include "cuda/params.hpp"
+#include "cuda/common/pieces.cuh"
 
 namespace spanattn::cuda {
 
@@ -19,7 +16,11 @@ class RowOutput {
       : params_(params),
         batch_(item.sequence.batch),
         head_(item.head),
-        rows_(item.region.queries.slice(first_row, kWarpRows)) {}
+        rows_(item.region.queries.slice(first_row, kWarpRows)),
+        item_(item) {}
+
+  // Whether the rows go to float32 memory, by store_wide().
+  SPANATTN_DEVICE bool is_wide() const { return is_piece() || params_.out.dtype == SPANATTN_FLOAT32; }
 
   // Of the rows that exist.
   SPANATTN_DEVICE bool is_finite(Rows& out) const {
@@ -28,10 +29,11 @@ class RowOutput {
     return !WarpTeam::any((faults & ((has_row(0) ? 1 : 0) | (has_row(1) ? 2 : 0))) != 0);
   }
 
-  // To a float32 out, with the lse.
+  // With the lse.
   SPANATTN_DEVICE void store_wide(Rows& out, const RowTotals& totals) const {
+    if (is_piece()) return store_piece(out, totals);
     if (params_.merges) return merge(out, totals);
-    store_from_registers<float2>(out, [](float low, float high) { return float2{low, high}; });
+    store_from_registers<float2>(out, make_float2);
     store_lse(totals);
   }
 
@@ -41,14 +43,15 @@ class RowOutput {
       static_cast<float*>(params_.lse.data)[offset] = totals.lse(row, params_.scale);
     });
     if (params_.lse_parts.data == nullptr) return;
-    for_own_rows(params_.lse_parts, [&](int row, int64_t offset) {
-      float* parts = static_cast<float*>(params_.lse_parts.data) + offset;
-      parts[0] = totals.peak[row];
-      parts[params_.lse_parts.element_stride] = totals.log_sum[row];
-    });
+    for_own_rows(params_.lse_parts,
+                 [&](int row, int64_t offset) { totals.store_parts(row, params_.lse_parts, offset); });
   }
 
   SPANATTN_DEVICE void store_keyless() const {
+    if (is_piece()) {
+      if (lane_ < rows_.size()) *piece_row(params_.slots, item_.slot, slot_row() + lane_).totals = {0, -INFINITY};
+      return;
+    }
     if (params_.merges) return;
     store_lse({.log_sum = {-INFINITY, -INFINITY}});
     const TokenTensor& out = params_.out;
@@ -73,8 +76,11 @@ class RowOutput {
   int batch_;
   int head_;
   plan::Interval rows_;
+  const plan::WorkItem& item_;
 
  private:
+  SPANATTN_DEVICE bool is_piece() const { return params_.slots.rows > 0 && WarpTeam::any(item_.slot >= 0); }
+  SPANATTN_DEVICE int slot_row() const { return rows_.begin - item_.region.queries.begin; }
   SPANATTN_DEVICE int index_of(int own_row) const { return lane_ / 4 + 8 * own_row; }
   SPANATTN_DEVICE bool has_row(int own_row) const { return index_of(own_row) < rows_.size(); }
 
@@ -84,6 +90,16 @@ class RowOutput {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       if (has_row(row)) visit(row, tensor.offset(batch_, rows_.begin + index_of(row), head_));
+    }
+  }
+
+  SPANATTN_DEVICE void store_piece(const Rows& out, const RowTotals& totals) const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      if (!has_row(row)) continue;
+      const PieceRow to = piece_row(params_.slots, item_.slot, slot_row() + index_of(row));
+      out.store_row(row, lane_, reinterpret_cast<float2*>(to.values), params_.slots.width, make_float2);
+      if (lane_ % 4 == 0) *to.totals = {totals.peak[row], totals.log_sum[row]};
     }
   }
 
@@ -103,26 +119,21 @@ class RowOutput {
       pairs[row] =
           reinterpret_cast<float2*>(static_cast<float*>(params_.out.data) + params_.out.offset(batch_, query, head_));
       held_lse[row] = static_cast<float*>(params_.lse.data) + params_.lse.offset(batch_, query, head_);
-      const float own = totals.lse(row, params_.scale);
-      const float other = *held_lse[row];
-      const float ratio = ptx::exp2(-fabsf(own - other) * std::numbers::log2e_v<float>);
-      const float larger = ptx::reciprocal(1 + ratio);
-      const float weight = own > other ? larger : ratio * larger;
-      const float other_weight = own > other ? ratio * larger : larger;
-      lse[row] = fmaf(ptx::log2(1 + ratio), std::numbers::ln2_v<float>, fmaxf(own, other));
+      const MergeWeights weights(totals.lse(row, params_.scale), *held_lse[row]);
+      lse[row] = weights.lse;
 #pragma unroll
       for (int n = 0; n < kColumns / 8; ++n) {
         const float2 held = pairs[row][lesser(4 * n + lane_ % 4, last_pair)];
         float* values = out.values + 4 * n + 2 * row;
-        values[0] = fmaf(values[0], weight, other == -INFINITY ? 0 : held.x * other_weight);
-        values[1] = fmaf(values[1], weight, other == -INFINITY ? 0 : held.y * other_weight);
+        values[0] = weights.apply(values[0], held.x);
+        values[1] = weights.apply(values[1], held.y);
       }
     }
     __syncwarp();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       if (!has_row(row) || totals.log_sum[row] == -INFINITY) continue;
-      out.store_row(row, lane_, pairs[row], params_.out.size, [](float low, float high) { return float2{low, high}; });
+      out.store_row(row, lane_, pairs[row], params_.out.size, make_float2);
       if (lane_ % 4 == 0) *held_lse[row] = lse[row];
     }
   }

@@ -37,9 +37,19 @@ struct RowTotals {
     return fmaf(peak[row], scale.natural, log_sum[row] * std::numbers::ln2_v<float>);
   }
 
-  SPANATTN_DEVICE void add_options(const ScoreOptions& options, int head, Scale scale) {
+  SPANATTN_DEVICE void store_parts(int row, const TokenTensor& lse_parts, int64_t offset) const {
+    float* parts = static_cast<float*>(lse_parts.data) + offset;
+    parts[0] = peak[row];
+    parts[lse_parts.element_stride] = log_sum[row];
+  }
+
+  SPANATTN_DEVICE void add_sinks(const HeadTable& sinks, int head, Scale scale) {
 #pragma unroll 1
-    for (int n = 0; n < options.sinks.rows; ++n) add_sink(options.sinks.at(n, head), scale);
+    for (int n = 0; n < sinks.rows; ++n) add_sink(sinks.at(n, head), scale);
+  }
+
+  SPANATTN_DEVICE void add_options(const ScoreOptions& options, int head, Scale scale) {
+    add_sinks(options.sinks, head, scale);
     for (float& inverse : inverse_sum.of) inverse *= options.dropout.factor;
   }
 
@@ -56,6 +66,24 @@ struct RowTotals {
       if (lead > 0) peak[row] = 0;
     }
   }
+};
+
+// For merging a row into a result over other keys; see spanattn_call::merges.
+struct MergeWeights {
+  SPANATTN_DEVICE MergeWeights(float own_lse, float held_lse) : holds_none(held_lse == -INFINITY) {
+    const float ratio = ptx::exp2(-fabsf(own_lse - held_lse) * std::numbers::log2e_v<float>);
+    const float larger = ptx::reciprocal(1 + ratio);
+    of_own = own_lse > held_lse ? larger : ratio * larger;
+    of_held = own_lse > held_lse ? ratio * larger : larger;
+    lse = fmaf(ptx::log2(1 + ratio), std::numbers::ln2_v<float>, fmaxf(own_lse, held_lse));
+  }
+
+  SPANATTN_DEVICE float apply(float own, float held) const {
+    return fmaf(own, of_own, holds_none ? 0 : held * of_held);
+  }
+
+  bool holds_none;
+  float of_own, of_held, lse;
 };
 
 template <Element kElement>

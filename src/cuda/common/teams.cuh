@@ -21,6 +21,17 @@ struct WarpTeam {
   SPANATTN_DEVICE static T broadcast(T value, int from) {
     return __shfl_sync(kAllLanes, value, from);
   }
+  SPANATTN_DEVICE static uint64_t exclusive_sum(uint64_t value, uint64_t& carry) {
+    uint64_t sum = value;
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const uint64_t lower = __shfl_up_sync(kAllLanes, sum, distance);
+      if (rank() >= distance) sum += lower;
+    }
+    const uint64_t before = carry;
+    carry += broadcast(sum, kWarpSize - 1);
+    return before + sum - value;
+  }
   // Tells the compiler that all lanes hold the same, so that it can use uniform registers and branches.
   template <class T>
   SPANATTN_DEVICE static T uniform(T value) {

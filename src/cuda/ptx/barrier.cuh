@@ -86,12 +86,6 @@ SPANATTN_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barr
 SPANATTN_DEVICE void fence_cluster() { asm volatile("fence.acq_rel.cluster;" ::: "memory"); }
 SPANATTN_DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// A kernel launched with programmatic serialisation may start while the one before it runs. This waits for that one's
-// end, and lets the next start as early in turn.
-SPANATTN_DEVICE void await_previous_kernel() {
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
-}
-
 // The same variable in another block of the cluster.
 template <class T>
 SPANATTN_DEVICE T* in_block(T* shared, int block) {

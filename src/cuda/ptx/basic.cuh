@@ -90,6 +90,14 @@ SPANATTN_DEVICE uint64_t opaque(uint64_t value) {
   return value;
 }
 
+// A kernel launched with programmatic serialisation may start while the one before it runs. This waits for that one's
+// end, and lets the next start as early in turn.
+SPANATTN_DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 // Stops the compiler from moving a register's uses across this point, or from reusing it before.
 SPANATTN_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 SPANATTN_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }

@@ -47,6 +47,13 @@ SPANATTN_DEVICE void copy_word(uint32_t to, const void* from) {
 // Until this thread's copies have landed.
 SPANATTN_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Until all but its last groups of them have.
+SPANATTN_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kStillPending>
+SPANATTN_DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kStillPending) : "memory");
+}
+
 // Unlike __syncthreads(), warps may meet here from different places in the code.
 SPANATTN_DEVICE void sync_block() { asm volatile("barrier.sync 1;" ::: "memory"); }
 

@@ -1,5 +1,6 @@
 #include "cuda/sm80/backend.hpp"
 
+#include <algorithm>
 #include <cstdlib>
 #include <string_view>
 
@@ -28,7 +29,9 @@ cuda::KernelChoice forward_kernels(const Problem& problem) {
   static const std::initializer_list<cuda::KernelImage> kernels{
 #include "sm80_forward_kernels.inc"
   };
-  return {kernels, purpose_of(problem)};
+  const Purpose purpose = purpose_of(problem);
+  const bool is_narrow = std::max(problem.q.size, problem.v.size) <= kForward64Large.head_size;
+  return {kernels, problem.pages && is_narrow && !kForward64Large.reads_pages ? Purpose::kAny : purpose};
 }
 
 cuda::KernelChoice backward_kernels(const Problem& problem) {

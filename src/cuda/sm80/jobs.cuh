@@ -8,7 +8,7 @@
 namespace spanattn::sm80 {
 
 // The ring holds a word of tiles after those still in use. A power of two is cheaper, where there is room.
-template <int kTileColumns, int kRing = 2 * plan::kTilesPerWord>
+template <int kTileColumns, int kRing = 2 * plan::kTilesPerWord, bool kCutsLastWave = false>
 class Job {
  public:
   struct alignas(8) Tile {
@@ -22,6 +22,10 @@ class Job {
   SPANATTN_DEVICE void init(const cuda::Schedule& schedule) {
     if (threadIdx.x != 0) return;
     tickets_ = cuda::count_tickets(schedule);
+    if constexpr (kCutsLastWave) {
+      cut_ = schedule.last_wave.cut(tickets_);
+      tickets_ = cut_.tickets;
+    }
     ticket_ = cuda::first_ticket(schedule, tickets_);
     member_ = -1;
   }
@@ -35,7 +39,7 @@ class Job {
         ticket_ = cuda::next_ticket(schedule, ticket_, cuda::dealt_tickets(schedule));
         member_ = 0;
       }
-      item_ = ticket_ < tickets_ ? schedule.order.item(schedule.plan, ticket_, member_) : plan::WorkItem{};
+      item_ = ticket_ < tickets_ ? item_of(schedule) : plan::WorkItem{};
       note(item_);
     }
     rewind();
@@ -94,6 +98,11 @@ class Job {
     int word;
   };
 
+  SPANATTN_DEVICE plan::WorkItem item_of(const cuda::Schedule& schedule) const {
+    if constexpr (kCutsLastWave) return plan::LastWave::item(schedule.order, schedule.plan, cut_, ticket_);
+    return schedule.order.item(schedule.plan, ticket_, member_);
+  }
+
   // A lane for each of a word's tiles.
   SPANATTN_DEVICE void list_word() {
     const Cursor at = cursor_;
@@ -117,6 +126,7 @@ class Job {
   plan::WorkItem item_;
   Tile tiles_[kRing];
   Cursor cursor_;
+  plan::LastWave::Cut cut_;
   int tickets_;
   int ticket_;
   int member_;

@@ -28,32 +28,80 @@ struct TileRows {
   }
 };
 
-// By a whole block; await_copies() and a barrier must follow. The other rows and columns become zeros.
-template <int kThreads, int kRows, int kColumns>
-SPANATTN_DEVICE void start_load(SwizzledTile<kRows, kColumns>& tile, const TileRows& from, int thread) {
-  constexpr int kRowsAPass = kThreads / 8;
-  const int row = thread >> 3;
-  const int column = (thread & 7) * 8;
-  const uint32_t to = tile.address(0, row) + ((thread ^ row) & 7) * 16;
-  const uint16_t* values = from.vector(row) + column;
-  const int64_t pass_stride = kRowsAPass * from.tensor.token_stride;
-  if (from.rows.end - from.rows.begin == kRows && from.tensor.size == kColumns) {
-#pragma unroll
-    for (int first = 0; first < kRows; first += kRowsAPass, values += pass_stride) {
-#pragma unroll
-      for (int panel = 0; panel < tile.kPanels; ++panel)
-        ptx::copy_chunk(to + panel * tile.kPanelBytes + first * tile.kRowBytes, values + panel * cuda::kPanelColumns);
-    }
-    return;
+// The slots of a paged sequence that a tile's rows hold.
+struct PagedRows {
+  const Pages& pages;
+  int sequence;
+  int head;
+  uint32_t origin;  // the slot that the tile's first row would hold
+
+  // Each lane looks up one of the rows that its eight will load, so that the table is waited for once.
+  template <int kThreads>
+  SPANATTN_DEVICE Pages::Place look_up(Interval rows, int thread) const {
+    const int row = (thread >> 3) + (thread & 7) * (kThreads / 8);
+    return pages.place(sequence, origin + greater(rows.begin, lesser(row, rows.end - 1)));
   }
+};
+
+// These are by a whole block; await_copies() and a barrier must follow. The other rows and columns become zeros.
+// `offset_of(row)` is asked only for the given rows.
+template <int kThreads, int kRows, int kColumns, class OffsetOf>
+SPANATTN_DEVICE void start_gather(SwizzledTile<kRows, kColumns>& tile, const TokenTensor& tensor, Interval rows,
+                                  int thread, const OffsetOf& offset_of) {
+  const int column = (thread & 7) * 8;
 #pragma unroll 1
-  for (int first = 0; first < kRows; first += kRowsAPass, values += pass_stride) {
-    const int size = from.rows.contains({first + row, first + row + 1}) ? from.tensor.size : 0;
+  for (int row = thread >> 3; row < kRows; row += kThreads / 8) {
+    const bool is_given = rows.contains({row, row + 1});
+    const uint16_t* values = static_cast<const uint16_t*>(tensor.data) + (is_given ? offset_of(row) : 0);
+    const int size = is_given ? tensor.size - column : 0;
 #pragma unroll
     for (int panel = 0; panel < tile.kPanels; ++panel) {
-      const int given = greater(0, lesser(size - panel * cuda::kPanelColumns - column, 8));
-      ptx::copy_chunk(to + panel * tile.kPanelBytes + first * tile.kRowBytes,
-                      given > 0 ? values + panel * cuda::kPanelColumns : from.tensor.data, 2 * given);
+      const int given = greater(0, lesser(size - panel * cuda::kPanelColumns, 8));
+      ptx::copy_chunk(tile.address(panel, row) + ((thread ^ row) & 7) * 16,
+                      values + (given > 0 ? panel * cuda::kPanelColumns + column : 0), 2 * given);
+    }
+  }
+}
+
+template <int kThreads, int kRows, int kColumns>
+SPANATTN_DEVICE void start_load(SwizzledTile<kRows, kColumns>& tile, const TileRows& from, int thread) {
+  if (from.rows.end - from.rows.begin != kRows || from.tensor.size != kColumns) {
+    return start_gather<kThreads>(tile, from.tensor, from.rows, thread, [&](int row) {
+      return from.head_offset + (from.origin + row) * from.tensor.token_stride;
+    });
+  }
+  constexpr int kRowsAPass = kThreads / 8;
+  const int row = thread >> 3;
+  const uint32_t to = tile.address(0, row) + ((thread ^ row) & 7) * 16;
+  const uint16_t* values = from.vector(row) + (thread & 7) * 8;
+  const int64_t pass_stride = kRowsAPass * from.tensor.token_stride;
+#pragma unroll
+  for (int first = 0; first < kRows; first += kRowsAPass, values += pass_stride) {
+#pragma unroll
+    for (int panel = 0; panel < tile.kPanels; ++panel)
+      ptx::copy_chunk(to + panel * tile.kPanelBytes + first * tile.kRowBytes, values + panel * cuda::kPanelColumns);
+  }
+}
+
+// `place` is from.look_up().
+template <int kThreads, int kRows, int kColumns>
+SPANATTN_DEVICE void start_load(SwizzledTile<kRows, kColumns>& tile, const TokenTensor& cache, const PagedRows& from,
+                                Pages::Place place, Interval rows, int thread) {
+  constexpr int kRowsAPass = kThreads / 8;
+  static_assert(kRows <= 8 * kRowsAPass && kRows % kRowsAPass == 0);
+  const int64_t own = cache.offset(place.page, place.token, from.head);
+  const int column = (thread & 7) * 8;
+  const uint32_t to = tile.address(0, thread >> 3) + ((thread ^ thread >> 3) & 7) * 16;
+#pragma unroll
+  for (int pass = 0; pass < kRows / kRowsAPass; ++pass) {
+    const int row = (thread >> 3) + pass * kRowsAPass;
+    const uint16_t* values = static_cast<const uint16_t*>(cache.data) + __shfl_sync(cuda::kAllLanes, own, pass, 8);
+    const int size = rows.contains({row, row + 1}) ? cache.size - column : 0;
+#pragma unroll
+    for (int panel = 0; panel < tile.kPanels; ++panel) {
+      const int given = greater(0, lesser(size - panel * cuda::kPanelColumns, 8));
+      ptx::copy_chunk(to + panel * tile.kPanelBytes + pass * kRowsAPass * tile.kRowBytes,
+                      values + (given > 0 ? panel * cuda::kPanelColumns + column : 0), 2 * given);
     }
   }
 }

@@ -27,7 +27,7 @@ Purpose purpose_of(const Problem& problem) {
       geometry.band == plan::Band{} &&
       std::all_of(geometry.pattern.leaves, geometry.pattern.leaves + geometry.pattern.leaf_count(), is_pair_aligned);
   const bool is_long = std::min(problem.q.tokens, problem.k.tokens) / kLongSequence >= sequences;
-  if (rows_are_equal && is_long && problem.q.size > kHead64.head_size) return Purpose::kEqualRows;
+  if (rows_are_equal && is_long && !problem.pages && problem.q.size > kHead64.head_size) return Purpose::kEqualRows;
   return geometry.pattern.empty() ? Purpose::kAny : Purpose::kSparse;
 }
 
@@ -45,14 +45,26 @@ cuda::KernelChoice backward_kernels() {
   return {kernels};
 }
 
+// A whole page or tile is one box, and what an edge leaves of one takes few.
+PageMaps make_page_maps(const TokenTensor& cache, int tile_keys) {
+  const int tallest = std::min(cache.tokens, tile_keys);
+  PageMaps maps{.heights = {tallest, tallest > 64 ? 16 : tallest > 16 ? 8 : std::min(tallest, 4), 1}};
+  for (int n = 0; n < PageMaps::kCount; ++n) maps.of[n] = make_plain_map(cache, maps.heights[n]);
+  return maps;
+}
+
 void launch_forward(const cuda::Launches& launches, const plan::Plan& plan, const cuda::ForwardParams& common) {
   const cuda::KernelImage& kernel = launches.kernel();
   ForwardParams params{common};
   params.q_map = make_plain_map(params.q, kernel.tile.queries / kernel.blocks);
   // A map that is never used must still be valid to prefetch.
-  const bool has_keys = params.k.tokens > 0;
+  const bool has_keys = plan.batch.keys > 0 && !params.pages;
   params.k_map = has_keys ? make_clipping_map(params.k, kernel.tile.keys / kernel.blocks) : params.q_map;
   params.v_map = has_keys ? make_clipping_map(params.v, kernel.tile.keys / kernel.blocks) : params.q_map;
+  if (params.pages) {
+    params.k_pages = make_page_maps(params.k, kernel.tile.keys);
+    params.v_pages = make_page_maps(params.v, kernel.tile.keys);
+  }
   if (params.out.dtype != SPANATTN_FLOAT32) params.out_map = make_plain_map(params.out, kWarpRows);
   launches.run(plan, params);
 }
@@ -60,6 +72,7 @@ void launch_forward(const cuda::Launches& launches, const plan::Plan& plan, cons
 void launch_backward(const cuda::Launches& launches, const plan::Plan& plan, const cuda::BackwardParams& common) {
   const auto [block_keys, tile_queries] = launches.kernel().tile;
   BackwardParams params{common};
+  params.ticket_heads = Divisor(std::max(params.q.heads / params.k.heads, 1));
   params.k_map = make_clipping_map(params.k, block_keys);
   params.v_map = make_clipping_map(params.v, block_keys);
   if (params.q.tokens > 0) {

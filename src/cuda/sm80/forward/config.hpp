@@ -16,6 +16,7 @@ struct ForwardConfig {
   int tile_keys = 64;
   int fragments = 1;  // of 16 queries, for each warp
   int residents = 1;  // blocks on a multiprocessor
+  bool reads_pages = true;
 
   [[nodiscard]] constexpr plan::TileShape tile() const { return {kTileQueries, tile_keys}; }
 };
@@ -27,7 +28,8 @@ inline constexpr ForwardConfig kForward64Large{.head_size = 64,
                                                .purpose = Purpose::kLargeMemory,
                                                .tile_keys = 128,
                                                .fragments = 2,
-                                               .residents = 2};
+                                               .residents = 2,
+                                               .reads_pages = false};  // it has no register to spare
 inline constexpr ForwardConfig kForward128Large{
     .head_size = 128, .value_size = 128, .purpose = Purpose::kLargeMemory, .fragments = 2, .residents = 2};
 

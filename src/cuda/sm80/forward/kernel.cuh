@@ -21,16 +21,22 @@ struct ForwardTraits {
   static constexpr int kTileKeys = kConfig.tile_keys;
   static constexpr int kFragments = kConfig.fragments;
   static constexpr int kResidents = kConfig.residents;
+  static constexpr bool kReadsPages = kConfig.reads_pages;
   static constexpr int kThreads = ForwardConfig::kTileQueries / (kFragments * kWarpRows) * cuda::kWarpSize;
 };
+
+template <class T>
+using ForwardJob = Job<T::kTileKeys, 2 * plan::kTilesPerWord, /*kCutsLastWave=*/true>;
 
 template <class T>
 struct ForwardShared {
   SwizzledTile<ForwardConfig::kTileQueries, T::kHeadSize> q;  // and at a job's end, its output
   SwizzledTile<T::kTileKeys, T::kHeadSize> k;
   SwizzledTile<T::kTileKeys, T::kValueSize> v;
-  Job<T::kTileKeys> job;
+  ForwardJob<T> job;
   int64_t k_offset, v_offset;  // of the job's batch row and head
+  int key_head;
+  uint32_t zero_slot;  // of a paged sequence: what a key's index adds to
   // For want of registers.
   struct Tries {
     uint32_t owed;  // the fragments that are yet to be stored
@@ -52,6 +58,8 @@ class ForwardWarp {
       const int key_head = item.head / params_.schedule.order.heads_per_key_head;
       shared_.k_offset = params_.k.offset(item.sequence.batch, 0, key_head);
       shared_.v_offset = params_.v.offset(item.sequence.batch, 0, key_head);
+      shared_.key_head = key_head;
+      if (params_.pages && item.tile_count > 0) shared_.zero_slot = params_.pages.slot_of(item.sequence, 0);
     };
     while (job().take_next(params_.schedule, note)) {
       if (job().item().tile_count == 0) {
@@ -72,11 +80,11 @@ class ForwardWarp {
 
  private:
   using Scores = Accumulator<T::kTileKeys>;
-  using Tile = typename Job<T::kTileKeys>::Tile;
+  using Tile = typename ForwardJob<T>::Tile;
 
   SPANATTN_DEVICE void attend(bool is_careful) {
     start_load<T::kThreads>(shared_.q, job().own_rows(params_.q, job().item().head), thread());
-    start_load<T::kThreads>(shared_.k, job().rows_of(job().tile(0), params_.k, shared_.k_offset), thread());
+    load(shared_.k, job().tile(0), params_.k, shared_.k_offset);
     unrolled<T::kFragments>([&](int m) {
       softmax(m).start(is_careful, job().item().tile_count == 1);
       out_[m] = {};
@@ -86,7 +94,7 @@ class ForwardWarp {
       ptx::await_copies();
       ptx::sync_block();
       const Tile tile = job().tile(n);
-      start_load<T::kThreads>(shared_.v, job().rows_of(tile, params_.v, shared_.v_offset), thread());
+      load(shared_.v, tile, params_.v, shared_.v_offset);
       job().look_ahead(n);
       bool is_plain = !T::kIsGeneral && tile.tests == 0;
       unrolled<T::kFragments>([&](int m) { is_plain = is_plain && softmax(m).is_at_zero(); });
@@ -120,6 +128,7 @@ class ForwardWarp {
                                         part(shared_.k).right_transposed());
     pass_to_values(n);
 
+    cuda::Operand<T::kTileKeys> rounded[T::kFragments];
     unrolled<T::kFragments>([&](int m) {
       if constexpr (T::kIsGeneral) options(n, m).change(scores[m], [](int, const auto&) {});
       if (!kIsPlain && job().tile(n).tests != 0) scores[m].hide_all_but(visible[m]);
@@ -135,9 +144,11 @@ class ForwardWarp {
       }
       if (T::kIsGeneral && params_.changes.options.dropout.threshold != 0)
         scores[m].hide_all_but(options(n, m).template kept</*kByKeys=*/false>(), 0);
+      scores[m].template round_into<T::kElement>(rounded[m]);
+      if constexpr (T::kElement == Element::kFloat16) ptx::pin(rounded[m].steps);  // or the largest tiles spill
     });
     const auto probabilities = [&](uint32_t (&matrix)[4], int m, int deep) {
-      scores[m].template round_step<T::kElement>(deep, matrix);
+      unrolled<4>([&](int e) { matrix[e] = rounded[m].steps[deep][e]; });
     };
     multiply<T::kElement, T::kTileKeys>(out_, probabilities, part(shared_.v).right());
   }
@@ -145,8 +156,17 @@ class ForwardWarp {
   SPANATTN_DEVICE void pass_to_values(int n) {
     ptx::await_copies();
     ptx::sync_block();
-    if (n + 1 < job().item().tile_count)
-      start_load<T::kThreads>(shared_.k, job().rows_of(job().tile(n + 1), params_.k, shared_.k_offset), thread());
+    if (n + 1 < job().item().tile_count) load(shared_.k, job().tile(n + 1), params_.k, shared_.k_offset);
+  }
+
+  template <class SomeTile>
+  SPANATTN_DEVICE void load(SomeTile& to, Tile tile, const TokenTensor& tensor, const int64_t& head_offset) const {
+    if (!T::kReadsPages || !params_.pages)
+      return start_load<T::kThreads>(to, job().rows_of(tile, tensor, head_offset), thread());
+    const PagedRows from{params_.pages, job().item().sequence.index, shared_.key_head,
+                         shared_.zero_slot + tile.first_key - tile.empty_columns};
+    const Interval rows{tile.empty_columns, T::kTileKeys};
+    start_load<T::kThreads>(to, tensor, from, from.look_up<T::kThreads>(rows, thread()), rows, thread());
   }
 
   // Stores those of the owed fragments that are finite, and returns the others.
@@ -158,7 +178,7 @@ class ForwardWarp {
       const auto rows = output(m);
       if ((owed >> m & 1) == 0 || (!is_careful && !rows.is_finite(out_[m]))) return;
       owed ^= 1U << m;
-      if (params_.out.dtype == SPANATTN_FLOAT32) return rows.store_wide(out_[m], totals);
+      if (rows.is_wide()) return rows.store_wide(out_[m], totals);
       rows.store_lse(totals);
       part(shared_.q, first_row(m)).template store<T::kElement>(0, out_[m]);
       __syncwarp();
@@ -182,7 +202,7 @@ class ForwardWarp {
     return {tile, row, 0, ptx::lane_afresh()};
   }
 
-  SPANATTN_DEVICE Job<T::kTileKeys>& job() const { return shared_.job; }
+  SPANATTN_DEVICE ForwardJob<T>& job() const { return shared_.job; }
   SPANATTN_DEVICE void set_tries(uint32_t owed, bool is_careful) const {
     if (ptx::lane_afresh() == 0) tries() = {owed, is_careful};
     __syncwarp();

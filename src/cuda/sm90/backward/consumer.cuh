@@ -31,6 +31,10 @@ class BackwardConsumer {
       const int tiles = WarpTeam::uniform(item().tile_count);
       Dq dq;
       if (tiles > 0) {
+        if (kAddsRemainders && owns_first_keys()) {
+          await_tile();
+          if (WarpTeam::any(flags_ == Notes::kIsMasked)) add_remainders();
+        }
         await_tile();
         if (misses_tile()) {
           sit_out();
@@ -72,6 +76,8 @@ class BackwardConsumer {
   static constexpr bool kDqWaits = Scores::kCount + Dq::kCount > kFreeRegisters;
   static constexpr bool kRoundsEarly = kDpWaits || T::kIsGeneral;               // and so forms dS from the rounded P
   static constexpr bool kReadsAhead = !kRoundsEarly && kQueries == kGroupRows;  // the statistics, into 16 registers
+  // The other kernels have no register for it.
+  static constexpr bool kAddsRemainders = T::kElement == Element::kBfloat16 && !T::kIsGeneral && kQueries == kGroupRows;
   static_assert(!(T::kIsGeneral && kDpWaits));
 
   SPANATTN_DEVICE void await_tile() {
@@ -84,6 +90,38 @@ class BackwardConsumer {
     if constexpr (T::kSharesKeys || kQueries > kGroupRows) return false;
     const int group_row = first_row_ - (warp_ & 3) * kWarpRows;
     return WarpTeam::any(kQueries - group_row <= shared_.notes[shared_.query_channel.slot(tile_)].visit.lower);
+  }
+
+  // A causal sequence's first queries see so few keys that their P is near 1. Summed over a key head's query heads, its
+  // rounding to bfloat16 would be the largest error in dV.
+  SPANATTN_DEVICE bool owns_first_keys() const {
+    return WarpTeam::any(params_.schedule.order.heads_per_ticket > 1 && params_.schedule.pattern.empty() &&
+                         item().region.queries.begin == item().sequence.whole_queries.begin);
+  }
+
+  // Adds to dV what the step will lose by that rounding.
+  SPANATTN_DEVICE void add_remainders() {
+    const uint32_t slot = shared_.query_channel.slot(tile_);
+    const Notes& notes = shared_.notes[slot];
+    Scores scores;
+    issue_product_transposed<T::kElement>(scores, own_rows(shared_.k), shared_.q[slot]);
+    ptx::wgmma_wait<0>();
+    ptx::pin(scores.values);
+    exponentiate(scores, notes.offset.own(ptx::lane_afresh()));
+    scores.hide_all_but(plan::band_cells(notes.visit, first_row_, ptx::lane_afresh()), 0);
+    Operand<kQueries> rounded;
+    scores.template round_into<T::kElement>(rounded);
+    for_each_index([&](int n) { scores.values[n] -= rounded.template at<T::kElement>(n); });
+    scores.template round_into<T::kElement>(rounded);
+    issue_product<T::kElement>(dv_, rounded, shared_.dout[slot], typename T::DvColumns{group()});
+    ptx::wgmma_wait<0>();
+    ptx::pin(dv_.values);
+    ptx::pin(rounded.steps);
+  }
+
+  SPANATTN_DEVICE void exponentiate(Scores& scores, const Numbers& offset) const {
+    const float scale = params_.scale.sign * params_.scale.base2;
+    for_each_index([&](int n) { scores.values[n] = ptx::exp2(fmaf(scores.values[n], scale, -offset[n])); });
   }
 
   // In place of a job's first step.
@@ -179,8 +217,7 @@ class BackwardConsumer {
     const bool dq_may_start =
         kOwesDq && !kDqWaits && (shared_.slope_channel.is_filled(tile_ - 1) & dq_output().has_room(tile_ - 1));
     const Interval padding = padding_of(notes.visit);
-    const float scale = params_.scale.sign * params_.scale.base2;
-    for_each_index([&](int n) { scores.values[n] = ptx::exp2(fmaf(scores.values[n], scale, -offset[n])); });
+    exponentiate(scores, offset);
     Numbers delta;
     if constexpr (kReadsAhead) delta = notes.delta.own(lane());
     if (is_masked) scores.hide_all_but(visible, 0);

@@ -46,7 +46,8 @@ cuda::KernelImage backward_kernel() {
           .shared_bytes = sizeof(BackwardShared<Traits>),
           .threads = Traits::kThreads,
           .starts_early = true,
-          .dq_marks = Traits::kGroups};
+          .dq_marks = Traits::kGroups,
+          .can_sweep = !kConfig.is_general};
 }
 
 }  // namespace spanattn::sm90

@@ -10,6 +10,7 @@ namespace spanattn::sm90 {
 
 struct BackwardParams : cuda::BackwardParams {
   CUtensorMap q_map, k_map, v_map, dout_map;  // all clip; see tensor_map.hpp
+  Divisor ticket_heads;
 };
 
 // Defined by one object file for each kernel.

@@ -27,7 +27,7 @@ class BackwardLoader {
           job, ticket < tickets ? Job{schedule.order.item(schedule.plan, ticket, member)} : Job{.kind = Job::kStop});
       // Read back, since ptxas keeps nothing that hangs on an atomic's result in uniform registers.
       if (shared_.jobs.await(job).kind == Job::kStop) break;
-      load_job(shared_.jobs[job].item, member == 0);
+      load_job(shared_.jobs[job].item, member);
     }
     take_slot(nullptr, {});
   }
@@ -35,20 +35,37 @@ class BackwardLoader {
  private:
   // K and V have one buffer, which is busy until the previous ticket's last product. So they are fetched as far as L2,
   // and loaded once the stages are full of this job's queries.
-  SPANATTN_DEVICE void load_job(const plan::WorkItem& item, bool has_new_keys) {
+  SPANATTN_DEVICE void load_job(const plan::WorkItem& item, int member) {
+    const bool has_new_keys = member == 0;
     int until_keys = has_new_keys ? T::kQueryStages : 0;
     if (has_new_keys) {
       shared_.k.prefetch(params_.k_map, keys_of(item));
       shared_.v.prefetch(params_.v_map, keys_of(item));
     }
-    plan::for_each_tile_in(item, item.tiles, item.region.queries, T::kTileQueries, [&](const plan::TileVisit& visit) {
-      const TilePosition from{item.sequence.batch, item.head, -visit.columns.begin, visit.first_key};
-      const uint32_t slot =
-          take_slot(params_.rows.statistics + params_.rows.index(from.batch, from.head, from.origin), visit);
-      shared_.q[slot].template load<1>(params_.q_map, from, 0, shared_.slot_loaded[slot]);
-      shared_.dout[slot].template load<1>(params_.dout_map, from, 0, shared_.slot_loaded[slot]);
-      if (--until_keys == 0) load_keys(item);
-    });
+    const plan::WorkOrder& order = params_.schedule.order;
+    const int sweep = T::kIsGeneral ? 0 : order.sweep_of(item, {T::kBlockKeys, T::kTileQueries});
+#pragma unroll 1
+    for (int n = 0; n < (sweep != 0 ? item.tile_count : 1); ++n) {
+      Interval tiles = item.tiles;
+      int head = item.head;
+      if (sweep != 0) {
+        // The ticket's jobs are equal stretches of its one sweep.
+        const uint32_t step = member * item.tile_count + n;
+        const int passed = params_.ticket_heads.divide(static_cast<int>(step));
+        tiles.begin = sweep > 0 ? tiles.begin + passed : tiles.end - 1 - passed;
+        tiles.end = tiles.begin + 1;
+        head += static_cast<int>(step) - passed * order.heads_per_ticket - member;
+      }
+      plan::for_each_tile_in(item, tiles, item.region.queries, T::kTileQueries, [&](plan::TileVisit visit) {
+        const TilePosition from{item.sequence.batch, head, -visit.columns.begin, visit.first_key};
+        visit.first_key += (head - item.head) * params_.rows.head_distance();
+        const uint32_t slot =
+            take_slot(params_.rows.statistics + params_.rows.index(from.batch, from.head, from.origin), visit);
+        shared_.q[slot].template load<1>(params_.q_map, from, 0, shared_.slot_loaded[slot]);
+        shared_.dout[slot].template load<1>(params_.dout_map, from, 0, shared_.slot_loaded[slot]);
+        if (--until_keys == 0) load_keys(item);
+      });
+    }
     if (until_keys > 0) load_keys(item);
   }
 

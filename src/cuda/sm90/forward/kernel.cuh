@@ -37,8 +37,12 @@ __global__ void __launch_bounds__(T::kThreads, 1) forward_attention(const __grid
     if (!ptx::is_elected()) return;
     if (warp == 0 && T::block_rank() == 0) schedule_jobs<T>(params, shared.jobs);
     if (warp == 1) load_queries<T>(params, shared);
-    if (warp == 2) load_keys<T>(params, shared);
-    if (warp == 3) load_values<T>(params, shared);
+    // Loops of their own, so that pages cost other calls nothing.
+    const bool is_paged = T::kBlocks == 1 && params.pages;
+    if (warp == 2 && !is_paged) load_keys<T, false>(params, shared);
+    if (warp == 3 && !is_paged) load_values<T, false>(params, shared);
+    if (warp == 2 && is_paged) load_keys<T, true>(params, shared);
+    if (warp == 3 && is_paged) load_values<T, true>(params, shared);
     sync_blocks();
   } else {
     ptx::claim_registers<kConsumerRegisters>();

@@ -8,8 +8,17 @@
 
 namespace spanattn::sm90 {
 
+// A box's height is fixed, so a page's part of a tile is put together from boxes of several.
+struct PageMaps {
+  static constexpr int kCount = 3;
+
+  CUtensorMap of[kCount];
+  int heights[kCount];  // falling to 1
+};
+
 struct ForwardParams : cuda::ForwardParams {
   CUtensorMap q_map, k_map, v_map, out_map;  // see tensor_map.hpp
+  PageMaps k_pages, v_pages;                 // instead of k_map and v_map
 };
 
 // Defined by one object file for each kernel.

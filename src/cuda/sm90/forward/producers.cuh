@@ -1,7 +1,7 @@
 // The producer warpgroup: one thread of each warp hands out jobs, or loads Q, K or V. None waits for another's tiles.
 #pragma once
 
-#include "cuda/sm90/forward/shared.cuh"
+#include "cuda/sm90/forward/pages.cuh"
 
 namespace spanattn::sm90 {
 
@@ -11,7 +11,8 @@ SPANATTN_DEVICE void schedule_jobs(const ForwardParams& params, JobQueue<T>& job
   const cuda::Schedule& schedule = params.schedule;
   const bool is_careful = T::kIsGeneral && params.changes.outrun_anchors();
   const int clusters = static_cast<int>(gridDim.x / T::kBlocks);
-  const int tickets = count_tickets(schedule);
+  const plan::LastWave::Cut cut = schedule.last_wave.cut(count_tickets(schedule));
+  const int tickets = cut.tickets;
   int ticket = static_cast<int>(blockIdx.x / T::kBlocks);
   uint32_t retired = 0;
   bool last_had_tiles = false;
@@ -27,7 +28,8 @@ SPANATTN_DEVICE void schedule_jobs(const ForwardParams& params, JobQueue<T>& job
     if (failed != 0) {
       job = {jobs[retired - 1].item, Job::kCareful, failed};
     } else if (ticket < tickets) {
-      job = {schedule.order.item(schedule.plan, ticket), is_careful ? Job::kCareful : Job::kFirstTry};
+      job = {plan::LastWave::item(schedule.order, schedule.plan, cut, ticket),
+             is_careful ? Job::kCareful : Job::kFirstTry};
     } else if (is_draining) {
       job.kind = Job::kStop;
     }
@@ -67,7 +69,19 @@ SPANATTN_DEVICE void for_each_key_tile(const ForwardParams& params, const plan::
   });
 }
 
-template <class T>
+// `await_room()` returns the barrier that the tile fills.
+template <class T, bool kIsPaged, class Tile, class AwaitRoom>
+SPANATTN_DEVICE void load_tile(Tile& tile, const CUtensorMap& map, const PageMaps& page_maps, const Pages& pages,
+                               const plan::WorkItem& item, TilePosition from, const AwaitRoom& await_room) {
+  if constexpr (kIsPaged) {
+    PagedTile paged(pages, item.sequence, from.origin);
+    paged.load(tile, page_maps, from.head, -from.row, await_room());
+  } else {
+    tile.template load<T::kBlocks>(map, from, T::block_rank(), await_room());
+  }
+}
+
+template <class T, bool kIsPaged>
 SPANATTN_DEVICE void load_keys(const ForwardParams& params, ForwardShared<T>& shared) {
   uint32_t count = 0;
   for_each_job(shared.jobs, [&](const plan::WorkItem& item) {
@@ -75,22 +89,26 @@ SPANATTN_DEVICE void load_keys(const ForwardParams& params, ForwardShared<T>& sh
     if (until_notice <= 0) shared.jobs.want_next();
     for_each_key_tile<T>(params, item, [&](TilePosition from, const plan::TileVisit& visit) {
       const uint32_t slot = shared.k_channel.slot(count);
-      shared.k_channel.await_room(count++);
-      shared.visits[slot] = visit;
-      shared.k[slot].template load<T::kBlocks>(params.k_map, from, T::block_rank(), shared.k_channel.filled[slot]);
+      load_tile<T, kIsPaged>(shared.k[slot], params.k_map, params.k_pages, params.pages, item, from, [&]() -> auto& {
+        shared.k_channel.await_room(count++);
+        shared.visits[slot] = visit;
+        return shared.k_channel.filled[slot];
+      });
       if (--until_notice == 0) shared.jobs.want_next();
     });
   });
 }
 
-template <class T>
+template <class T, bool kIsPaged>
 SPANATTN_DEVICE void load_values(const ForwardParams& params, ForwardShared<T>& shared) {
   uint32_t count = 0;
   for_each_job(shared.jobs, [&](const plan::WorkItem& item) {
     for_each_key_tile<T>(params, item, [&](TilePosition from, const plan::TileVisit&) {
       const uint32_t slot = shared.v_channel.slot(count);
-      shared.v_channel.await_room(count++);
-      shared.v[slot].template load<T::kBlocks>(params.v_map, from, T::block_rank(), shared.v_channel.filled[slot]);
+      load_tile<T, kIsPaged>(shared.v[slot], params.v_map, params.v_pages, params.pages, item, from, [&]() -> auto& {
+        shared.v_channel.await_room(count++);
+        return shared.v_channel.filled[slot];
+      });
     });
   });
 }

@@ -1,0 +1,121 @@
+// The work of sequences with few queries. Their keys, laid end to end, are dealt out in equal shares, and a tile's rows
+// hold all of a sequence's queries for several of a key head's query heads.
+#pragma once
+
+#include "plan/splits.hpp"
+
+namespace spanattn::plan {
+
+struct DecodingPiece {
+  Sequence sequence;
+  Interval keys;
+  Split split;     // for all heads
+  int index = 0;   // among the split's pieces
+  int record = 0;  // where the first piece leaves the split for the merge
+};
+
+// A block serves one share for one pack of heads. Neighbouring blocks have the same share, so they read neighbouring
+// memory at the same time.
+struct Decoding {
+  static constexpr int kRows = 64;
+  static constexpr int kMostQueries = 32;
+  static constexpr int kFixedStepBits = 11;
+
+  Band band;
+  int heads = 0;
+  int heads_per_key_head = 1;
+  int packed_heads = 1;
+  int most_queries = 0;  // sequences with more are left to the forward kernel
+  int shares = 1;
+  // Keys are counted in steps from each sequence's first. With fixed cuts each step is a piece, whatever the shares.
+  bool has_fixed_cuts = false;
+  int step_bits = 0;  // a step is 2 to this power
+
+  [[nodiscard]] SPANATTN_HD int packs_per_key_head() const { return ceil_div(heads_per_key_head, packed_heads); }
+  [[nodiscard]] SPANATTN_HD int packs() const { return heads / heads_per_key_head * packs_per_key_head(); }
+
+  [[nodiscard]] SPANATTN_HD Interval heads_of(int pack) const {
+    const int first = pack / packs_per_key_head() * heads_per_key_head;
+    return Interval{first, first + heads_per_key_head}.slice(pack % packs_per_key_head() * packed_heads, packed_heads);
+  }
+
+  // The plan's segments are needed only where the queries have lengths.
+  SPANATTN_HD static int count_sequences(const Batch& batch) { return batch.q_bounds ? batch.segments() : batch.rows; }
+
+  SPANATTN_HD static Sequence sequence_of(const Plan& plan, int index) {
+    if (plan.batch.q_bounds) return plan.unsorted_sequences[index];
+    return clipped(padded_sequence(plan.batch, index), plan.batch);
+  }
+
+  // Every thread of the team visits each of the share's pieces.
+  template <class Team, class Visit>
+  SPANATTN_HD void for_each_piece(const Plan& plan, int share, Team& team, const Visit& visit) const {
+    const int count = count_sequences(plan.batch);
+    const auto cost_of = [&](int index) { return index < count ? cost(sequence_of(plan, index)) : 0; };
+    uint64_t total = 0;
+    for (int first = 0; first < count; first += team.size()) team.exclusive_sum(cost_of(first + team.rank()), total);
+    const auto quota = greater(ceil_div(static_cast<int>(total), shares), start_cost() + 1);
+    const int own = share * quota;
+
+    uint64_t passed = 0;
+    for (int first = 0; first < count && static_cast<int>(passed) < own + quota; first += team.size()) {
+      const int size = cost_of(first + team.rank());
+      const int start = static_cast<int>(team.exclusive_sum(size, passed)) + start_cost();
+      const bool is_own = Interval{start, start + size - start_cost()}.overlaps({own, own + quota});
+      for (uint32_t votes = team.ballot(is_own); votes != 0; votes &= votes - 1) {
+        const int index = first + lowest_bit(votes);
+        const int begin = team.broadcast(start, lowest_bit(votes));
+        const int steps = team.broadcast(size, lowest_bit(votes)) - start_cost();
+        const Interval taken = Interval{own - begin, own + quota - begin}.clipped(steps);
+        for (int step = taken.begin; step < taken.end; step = has_fixed_cuts ? step + 1 : taken.end) {
+          const Sequence sequence = sequence_of(plan, index);
+          DecodingPiece piece{.sequence = sequence,
+                              .keys = keys_of(sequence, {step, has_fixed_cuts ? step + 1 : taken.end}),
+                              .split = {sequence.batch, sequence.queries, {0, heads}, steps, begin, begin + 1},
+                              .index = step,
+                              .record = index};
+          if (!has_fixed_cuts) number_by_share(piece, begin / quota, share, (begin + steps - 1) / quota);
+          visit(piece);
+        }
+      }
+    }
+  }
+
+ private:
+  // In steps: the trips to memory before a piece's first product, and its merging.
+  [[nodiscard]] SPANATTN_HD int start_cost() const { return has_fixed_cuts ? 0 : 1; }
+
+  [[nodiscard]] SPANATTN_HD Interval seen_keys(const Sequence& sequence) const {
+    return band.within(sequence).touched_keys(sequence.queries);
+  }
+
+  [[nodiscard]] SPANATTN_HD Interval seen_steps(const Sequence& sequence) const {
+    const Interval seen = seen_keys(sequence);
+    if (seen.empty()) return {};
+    return {(seen.begin - sequence.keys.begin) >> step_bits, ((seen.end - 1 - sequence.keys.begin) >> step_bits) + 1};
+  }
+
+  // A sequence without keys still has a step, which writes its zeros.
+  [[nodiscard]] SPANATTN_HD int cost(const Sequence& sequence) const {
+    if (sequence.queries.empty() || sequence.queries.size() > most_queries) return 0;
+    return start_cost() + greater(seen_steps(sequence).size(), 1);
+  }
+
+  [[nodiscard]] SPANATTN_HD Interval keys_of(const Sequence& sequence, Interval steps) const {
+    const int first = seen_steps(sequence).begin;
+    const auto key_at = [&](int step) { return sequence.keys.at(int64_t{first + step} << step_bits); };
+    const Interval keys = Interval{key_at(steps.begin), key_at(steps.end)} & seen_keys(sequence);
+    return keys.empty() ? Interval{} : keys;
+  }
+
+  // A share has at most one piece that goes on from the share before, and one that the next goes on from.
+  SPANATTN_HD void number_by_share(DecodingPiece& piece, int first_share, int share, int last_share) const {
+    piece.split.count = last_share - first_share + 1;
+    piece.split.first_slot = shares + first_share;
+    piece.split.second_slot = first_share + 1;
+    piece.index = share - first_share;
+    piece.record = share;
+  }
+};
+
+}  // namespace spanattn::plan

@@ -1,0 +1,89 @@
+// Cutting rows of key tiles into pieces for several blocks, whose results are then merged.
+#pragma once
+
+#include "plan/work.hpp"
+
+namespace spanattn::plan {
+
+// Some queries whose keys were cut, and the slots of the workspace that hold their pieces' results.
+struct Split {
+  int batch = 0;
+  Interval queries;
+  Interval heads;
+  int count = 0;  // of the pieces; a lone one needs no slot, and writes the final result
+  int first_slot = 0;
+  int second_slot = 0;  // the rest follow it
+
+  [[nodiscard]] SPANATTN_HD int slot(int piece) const { return piece == 0 ? first_slot : second_slot + piece - 1; }
+};
+
+// Where the last wave of tickets would leave half the clusters idle, each of them becomes several. A piece's slot is
+// its ticket's place in that wave.
+struct LastWave {
+  static constexpr int kLeastPieceTiles = 4;
+
+  int clusters = 1;
+  int slots = 0;  // at most as many
+  int most_pieces = 1;
+
+  struct Cut {
+    int whole_tickets;
+    int pieces;   // for each of the others
+    int tickets;  // after cutting
+  };
+
+  [[nodiscard]] SPANATTN_HD Cut cut(int tickets) const {
+    const int left = most_pieces > 1 ? tickets % clusters : 0;
+    const int pieces = left == 0 ? 1 : greater(lesser(slots / left, most_pieces), 1);
+    return {tickets - left, pieces, tickets + left * (pieces - 1)};
+  }
+
+  // Pieces that a short item has no use for are items without queries.
+  [[nodiscard]] SPANATTN_HD static WorkItem item(const WorkOrder& order, const Plan& plan, Cut cut, int ticket) {
+    const int slot = ticket - cut.whole_tickets;
+    if (slot >= 0) ticket = cut.whole_tickets + slot / cut.pieces;
+    WorkItem item = order.item(plan, ticket);
+    if (slot < 0) return item;
+    const int piece = slot % cut.pieces;
+    const int count = count_pieces(item, cut);
+    if (piece >= count) {
+      item.region.queries.end = item.region.queries.begin;
+      item.tile_count = 0;
+    } else if (count > 1) {
+      const int share = item.tiles.size() / count;
+      const int longer = item.tiles.size() % count;
+      item.tiles = item.tiles.slice(piece * share + lesser(piece, longer), share + (piece < longer ? 1 : 0));
+      item.tile_count = count_tiles(item);
+      item.slot = slot;
+    }
+    return item;
+  }
+
+  // Of the n-th ticket that was cut.
+  [[nodiscard]] SPANATTN_HD static Split split(const WorkOrder& order, const Plan& plan, Cut cut, int n) {
+    if (cut.pieces == 1 || n * cut.pieces >= cut.tickets - cut.whole_tickets) return {};
+    const WorkItem item = order.item(plan, cut.whole_tickets + n);
+    return {item.sequence.batch,     item.region.queries, {item.head, item.head + 1},
+            count_pieces(item, cut), n * cut.pieces,      n * cut.pieces + 1};
+  }
+
+ private:
+  SPANATTN_HD static int count_pieces(const WorkItem& item, Cut cut) {
+    return greater(lesser(item.tile_count / kLeastPieceTiles, cut.pieces), 1);
+  }
+
+  SPANATTN_HD static int count_tiles(const WorkItem& item) {
+    if (item.strips == nullptr) return item.tiles.size();
+    int count = 0;
+    SPANATTN_NO_UNROLL
+    for (int s = 0; s < item.strip_count; ++s) {
+      const Strip strip = item.strips[s];
+      SPANATTN_NO_UNROLL
+      for (int word = strip.words.begin; word < strip.words.end; ++word)
+        count += count_bits(strip.visit & bits_in_word(item.tiles, word));
+    }
+    return count;
+  }
+};
+
+}  // namespace spanattn::plan
