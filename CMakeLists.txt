@@ -39,7 +39,7 @@ endif()
 # Objects, so that the tests can reach what the shared library hides.
 add_library(spanattn_objects OBJECT
   src/api/append.cpp
-  src/api/c_cache_api.cpp
+  src/api/c_api.cpp
   src/api/call.cpp
   src/api/dispatch.cpp
   src/api/expression.cpp

@@ -6,9 +6,11 @@
 #include <exception>
 #include <string>
 
+#include "api/append.hpp"
 #include "api/dispatch.hpp"
 #include "api/mask.hpp"
 #include "api/merge.hpp"
+#include "api/pages.hpp"
 #include "api/views.hpp"
 #include "cpu/levels.hpp"
 #include "plan/balance.hpp"
@@ -188,6 +190,18 @@ spanattn_status spanattn_backward(const spanattn_call* call) {
 
 spanattn_status spanattn_merge(const spanattn_merging* merging) {
   return api::guarded([&] { api::merge(merging); });
+}
+
+spanattn_status spanattn_append(const spanattn_appending* appending) {
+  return api::guarded([&] { api::append(appending); });
+}
+
+spanattn_status spanattn_check_append(const spanattn_appending* appending) {
+  return api::guarded([&] { api::check_appended_values(appending); });
+}
+
+spanattn_status spanattn_check_pages(const spanattn_call* call) {
+  return api::guarded([&] { api::check_page_values(call); });
 }
 
 spanattn_status spanattn_check_mask(const spanattn_mask* mask, spanattn_extent extent) {
