@@ -5,70 +5,68 @@
 
 namespace spanattn::sm90 {
 
-// Each page is looked up while the one before it is loaded, and the first before the tile has room.
 class PagedTile {
  public:
   SPANATTN_DEVICE PagedTile(const Pages& pages, const plan::Sequence& sequence, int first_key)
       : pages_(pages), sequence_(sequence.index) {
     const auto slot = static_cast<int>(lesser<uint32_t>(pages.slot_of(sequence, first_key), pages.capacity - 1));
-    token_ = slot - pages.size.divide(slot) * pages.size.value();
-    page_slot_ = slot - token_;
-    ask();
+    column_ = pages.size.divide(slot);
+    token_ = slot - column_ * pages.size.value();
   }
 
   template <int kRows, int kColumns>
   SPANATTN_DEVICE void load(SharedTile<kRows, kColumns>& tile, const PageMaps& maps, int head, int empty_rows,
                             ptx::Barrier& landed) {
-    landed.arrive_expecting(tile.kBytes);
-    // Rows before a page's first read as zeros.
-    TilePosition from{0, head, -kRows};
     int row = 0;
-#pragma unroll 1
-    for (int end = empty_rows; row < kRows; end = row + lesser(pages_.size.value() - from.row, kRows - row)) {
-#pragma unroll 1
-      for (int n = 0; row < end;) {
-        if (end - row < maps.heights[n]) {
-          ++n;
-          continue;
-        }
+    const auto load_box = [&](int height, TilePosition from) {
 #pragma unroll
-        for (int panel = 0; panel < tile.kPanels; ++panel)
-          ptx::tma_load(maps.of[n], from.box(panel), tile.address(panel, row), landed);
-        row += maps.heights[n];
-        from.row += maps.heights[n];
+      for (int panel = 0; panel < tile.kPanels; ++panel)
+        ptx::tma_load(maps.of[height], from.box(panel), tile.address(panel, row), landed);
+      row += maps.heights[height];
+    };
+    const auto load_until = [&](int end, int page, int token) {
+      const int origin = token - row;
+#pragma unroll 1
+      while (row < end)
+        load_box(end - row >= maps.heights[0] ? 0 : end - row >= maps.heights[1] ? 1 : 2, {page, head, origin + row});
+    };
+
+    landed.arrive_expecting(tile.kBytes);
+    load_until(empty_rows, 0, -kRows);  // rows before a page's first read as zeros
+    const int size = pages_.size.value();
+    const int last_column = pages_.size.divide(pages_.capacity - 1);
+#pragma unroll 1
+    for (; row < kRows; token_ = 0) {
+      // One at a time, pages of 16 would take twice as long as the consumers do.
+      if (token_ == 0 && size <= (kRows - row) / kBatch && pages_.table && last_column - column_ >= kBatch - 1) {
+        const uint32_t* entries = entry(column_);
+        int found[kBatch];
+#pragma unroll
+        for (int n = 0; n < kBatch; ++n) found[n] = inside(entries[n * words(pages_.table.stride)]);
+#pragma unroll
+        for (const int page : found) load_box(0, {page, head, 0});
+        column_ += kBatch;
+      } else {
+        const int page = inside(pages_.table ? *entry(lesser(column_++, last_column)) : sequence_);
+        load_until(row + lesser(size - token_, kRows - row), page, token_);
       }
-      if (row == kRows) return;
-      from.batch = answer();
-      from.row = token_;
-      token_ = 0;
-      // Past the capacity, the last page repeats.
-      if (pages_.capacity - page_slot_ > pages_.size.value()) page_slot_ += pages_.size.value();
-      ask();
     }
   }
 
  private:
-  // Only loads, and in halves: widening the entry would wait for it.
-  SPANATTN_DEVICE void ask() {
-    if (!pages_.table) return;
-    const int is_wide = pages_.table.is_wide ? 1 : 0;
-    const int64_t index = pages_.entry_index(sequence_, pages_.size.divide(page_slot_));
-    const int32_t* words = static_cast<const int32_t*>(pages_.table.data) + (index << is_wide);
-    low_ = words[0];
-    high_ = words[is_wide];
-  }
+  static constexpr int kBatch = 4;
 
-  SPANATTN_DEVICE int answer() const {
-    const int64_t entry = pages_.table.is_wide ? int64_t{high_} << 32 | static_cast<uint32_t>(low_) : low_;
-    return pages_.nearest_page(pages_.table ? entry : sequence_);
+  // The low word of a 64-bit entry is as good: a page out of range may read any other.
+  SPANATTN_DEVICE int64_t words(int64_t entries) const { return pages_.table.is_wide ? 2 * entries : entries; }
+  SPANATTN_DEVICE const uint32_t* entry(int column) const {
+    return static_cast<const uint32_t*>(pages_.table.data) + words(pages_.entry_index(sequence_, column));
   }
+  SPANATTN_DEVICE int inside(uint32_t page) const { return static_cast<int>(lesser<uint32_t>(page, pages_.count - 1)); }
 
   const Pages& pages_;
   int sequence_;
-  int page_slot_;  // the first of the page that was asked for
+  int column_;
   int token_;
-  int32_t low_ = 0;
-  int32_t high_ = 0;
 };
 
 }  // namespace spanattn::sm90
