@@ -80,6 +80,8 @@ class ForwardWarp {
 
  private:
   using Scores = Accumulator<T::kTileKeys>;
+  // Or the test for outgrown probabilities would make the largest tiles spill.
+  static constexpr bool kRoundsEarly = T::kElement == Element::kFloat16;
   using Tile = typename ForwardJob<T>::Tile;
 
   SPANATTN_DEVICE void attend(bool is_careful) {
@@ -144,11 +146,14 @@ class ForwardWarp {
       }
       if (T::kIsGeneral && params_.changes.options.dropout.threshold != 0)
         scores[m].hide_all_but(options(n, m).template kept</*kByKeys=*/false>(), 0);
-      scores[m].template round_into<T::kElement>(rounded[m]);
-      if constexpr (T::kElement == Element::kFloat16) ptx::pin(rounded[m].steps);  // or the largest tiles spill
+      if constexpr (kRoundsEarly) {
+        scores[m].template round_into<T::kElement>(rounded[m]);
+        ptx::pin(rounded[m].steps);
+      }
     });
     const auto probabilities = [&](uint32_t (&matrix)[4], int m, int deep) {
-      unrolled<4>([&](int e) { matrix[e] = rounded[m].steps[deep][e]; });
+      if constexpr (kRoundsEarly) return unrolled<4>([&](int e) { matrix[e] = rounded[m].steps[deep][e]; });
+      scores[m].template round_step<T::kElement>(deep, matrix);
     };
     multiply<T::kElement, T::kTileKeys>(out_, probabilities, part(shared_.v).right());
   }
