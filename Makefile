@@ -82,8 +82,11 @@ fuzz: sanitized
 	build/sanitized/tests/cpp/spanattn_fuzzer build/corpus -artifact_prefix=build/ -max_len=600 -len_control=0 \
 	  -max_total_time=$(FUZZ_SECONDS) -timeout=60 -print_funcs=0
 
+# At `amx`, the tests of ragged shapes, NaN and rounding.
+AMX_TESTS := test_lengths or test_head_sizes or test_padded or nan or huge or every_half or every_option
+
 # -O1 builds in a fraction of the time.
 test-emulated: .venv/ready
 	.venv/bin/cmake -S . -B build/emulated $(EMULATING) -DCMAKE_CXX_FLAGS_RELEASE=-O1
 	.venv/bin/cmake --build build/emulated --parallel $(JOBS)
-	SPANATTN_TEST_BUILD=build/emulated .venv/bin/pytest -q -k avx512
+	SPANATTN_TEST_BUILD=build/emulated .venv/bin/pytest -q -k 'avx512 or (amx and ($(AMX_TESTS)))'

@@ -7,6 +7,7 @@ target_sources(spanattn_objects PRIVATE
   src/cpu/forward.cpp
   src/cpu/levels.cpp
   src/cpu/merge.cpp
+  src/cpu/processor.cpp
   src/cpu/threads.cpp
   src/cpu/tiles.cpp)
 target_link_libraries(spanattn_objects PUBLIC OpenMP::OpenMP_CXX)
@@ -28,12 +29,19 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
   set(avx512_bf16 ${avx512} -mavx512bf16)
+  set(amx ${avx512_bf16} -mamx-tile -mamx-bf16)
   if(SPANATTN_EMULATE_AVX512)
     set(avx512 ${avx2})
     set(avx512_bf16 ${avx2})
-    target_compile_definitions(spanattn_objects PRIVATE SPANATTN_EMULATE_AVX512)
+    set(amx ${avx2} -DSPANATTN_EMULATE_AVX512)
+    target_compile_definitions(spanattn_objects PUBLIC SPANATTN_EMULATE_AVX512)
+    # It stands for hardware, so it is fast in any build. AddressSanitizer still checks its calls of memcpy.
+    target_sources(spanattn_objects PRIVATE src/cpu/simd/amx_emulation.cpp)
+    set_source_files_properties(src/cpu/simd/amx_emulation.cpp PROPERTIES
+      COMPILE_OPTIONS "${avx2};-O2;-fno-sanitize=all;-fno-builtin-memcpy")
   endif()
   add_cpu_level(avx2 8 1 ${avx2})
   add_cpu_level(avx512 16 1 ${avx512})
   add_cpu_level(avx512_bf16 16 2 ${avx512_bf16})
+  add_cpu_level(amx 16 2 ${amx} -DSPANATTN_AMX)
 endif()

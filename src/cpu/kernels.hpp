@@ -37,7 +37,8 @@ struct Tile {
   const Pages::Place* next_places = nullptr;
 };
 
-// One thread's state. It runs jobs one after another, each from begin() to finish() or save().
+// One thread's state, which that thread makes and destroys. It runs jobs one after another, each from begin() to
+// finish() or save().
 class ForwardKernel {
  public:
   virtual ~ForwardKernel();

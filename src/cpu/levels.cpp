@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cstdlib>
-#include <string_view>
 
 #include "core/error.hpp"
 
@@ -24,47 +23,56 @@ extern const Kernels kKernels;
 namespace avx512_bf16 {
 extern const Kernels kKernels;
 }
+namespace amx {
+extern const Kernels kKernels;
+}
 
 namespace {
-
-#ifdef __x86_64__
-// Every processor with the other two has F16C, which not every compiler can ask about.
-bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
-
-#ifdef SPANATTN_EMULATE_AVX512
-bool has_avx512() { return has_avx2(); }
-bool has_avx512_bf16() { return has_avx2(); }
-#else
-bool has_avx512() {
-  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-}
-bool has_avx512_bf16() { return has_avx512() && __builtin_cpu_supports("avx512bf16"); }
-#endif
-#endif
 
 // Highest first.
 constexpr std::array kLevels{
 #ifdef __x86_64__
-    Level{"avx512_bf16", has_avx512_bf16, &avx512::kKernels, &avx512_bf16::kKernels},
-    Level{"avx512", has_avx512, &avx512::kKernels, &avx512::kKernels},
-    Level{"avx2", has_avx2, &avx2::kKernels, &avx2::kKernels},
+    Level{.name = "amx",
+          .runs_on = [](const Processor& processor) { return processor.has_amx && processor.permits_amx(); },
+          .kernels = &avx512::kKernels,
+          .bfloat16_kernels = &amx::kKernels},
+    Level{.name = "avx512_bf16",
+          .runs_on = [](const Processor& processor) { return processor.has_avx512_bf16; },
+          .kernels = &avx512::kKernels,
+          .bfloat16_kernels = &avx512_bf16::kKernels,
+          .is_slow_on_intel = true},  // on a Xeon, two thirds of the speed of float32 products
+    Level{.name = "avx512",
+          .runs_on = [](const Processor& processor) { return processor.has_avx512; },
+          .kernels = &avx512::kKernels,
+          .bfloat16_kernels = &avx512::kKernels},
+    Level{.name = "avx2",
+          .runs_on = [](const Processor& processor) { return processor.has_avx2; },
+          .kernels = &avx2::kKernels,
+          .bfloat16_kernels = &avx2::kKernels},
 #endif
-    Level{"baseline", [] { return true; }, &baseline::kKernels, &baseline::kKernels},
+    Level{.name = "baseline",
+          .runs_on = [](const Processor&) { return true; },
+          .kernels = &baseline::kKernels,
+          .bfloat16_kernels = &baseline::kKernels},
 };
 
 }  // namespace
 
-const Level& current_level() {
-  const char* variable = std::getenv("SPANATTN_CPU_LEVEL");
-  const std::string_view wanted = variable == nullptr ? "" : variable;
+const Level& choose_level(const Processor& processor, std::string_view wanted) {
+  for (const Level& level : kLevels) {
+    const bool suits = wanted.empty() ? !(level.is_slow_on_intel && processor.is_intel) : wanted == level.name;
+    if (suits && level.runs_on(processor)) return level;
+  }
   std::string supported;
   for (const Level& level : kLevels) {
-    if (!level.is_supported()) continue;
-    if (wanted.empty() || wanted == level.name) return level;
-    supported += join(supported.empty() ? "" : " or ", level.name);
+    if (level.runs_on(processor)) supported += join(supported.empty() ? "" : " or ", level.name);
   }
   bad_value("SPANATTN_CPU_LEVEL is \"", wanted, "\"; on this processor it must be ", supported);
+}
+
+const Level& current_level() {
+  const char* variable = std::getenv("SPANATTN_CPU_LEVEL");
+  return choose_level(this_processor(), variable == nullptr ? "" : variable);
 }
 
 }  // namespace spanattn::cpu

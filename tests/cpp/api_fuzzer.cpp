@@ -202,7 +202,7 @@ void fuzz_append(const Pick& pick) {
 
 void fuzz(const Pick& pick) {
   if (pick(0, 7) == 7) return fuzz_append(pick);
-  const std::array levels{"", "baseline", "avx2", "avx512"};
+  const std::array levels{"baseline", "avx2", "avx512", "avx512_bf16", "amx"};
   setenv("SPANATTN_CPU_LEVEL", levels[pick(0, levels.size() - 1)], 1);
   // Queries, keys and head size: small enough to be quick, and between them past each size at which a job is cut.
   constexpr std::array<std::array<int, 3>, 6> kLimits{

@@ -4,8 +4,11 @@
 
 #include <cfenv>
 #include <cstdlib>
+#include <cstring>
 #include <string>
 
+#include "cpu/levels.hpp"
+#include "cpu/simd/amx.hpp"
 #include "plain_attention.hpp"
 
 namespace spanattn::testing {
@@ -14,10 +17,12 @@ namespace {
 constexpr const char* kLevelVariable = "SPANATTN_CPU_LEVEL";
 
 std::vector<std::string> levels_here() {
-  std::vector<std::string> levels{"baseline", "avx2", "avx512", "avx512_bf16"};
-  const char* highest = nullptr;
-  check(spanattn_cpu_level(&highest));
-  while (levels.back() != highest) levels.pop_back();
+  std::vector<std::string> levels{"baseline"};
+  const cpu::Processor& processor = cpu::this_processor();
+  if (processor.has_avx2) levels.emplace_back("avx2");
+  if (processor.has_avx512) levels.emplace_back("avx512");
+  if (processor.has_avx512_bf16) levels.emplace_back("avx512_bf16");
+  if (processor.has_amx && processor.permits_amx()) levels.emplace_back("amx");
   return levels;
 }
 
@@ -119,6 +124,45 @@ TEST(Cpu, NeitherUsesNorChangesTheCallersRounding) {
   std::fesetround(FE_TONEAREST);
   EXPECT_TRUE(call.take_results() == to_nearest);
 }
+
+#ifdef __x86_64__
+TEST(Cpu, ChoosesTheFastestLevelThatItMayUse) {
+  cpu::Processor processor{.has_avx2 = true, .has_avx512 = true, .has_avx512_bf16 = true};
+  EXPECT_STREQ(cpu::choose_level(processor, "").name, "avx512_bf16");
+  processor.is_intel = true;
+  EXPECT_STREQ(cpu::choose_level(processor, "").name, "avx512");
+  EXPECT_STREQ(cpu::choose_level(processor, "avx512_bf16").name, "avx512_bf16");
+  processor.has_amx = true;
+  EXPECT_STREQ(cpu::choose_level(processor, "").name, "avx512");
+  EXPECT_ANY_THROW(cpu::choose_level(processor, "amx"));
+  processor.permits_amx = [] { return true; };
+  EXPECT_STREQ(cpu::choose_level(processor, "").name, "amx");
+  processor.permits_amx = [] {
+    ADD_FAILURE() << "asked for AMX, though another level was named";
+    return true;
+  };
+  EXPECT_STREQ(cpu::choose_level(processor, "avx2").name, "avx2");
+}
+
+TEST(Cpu, NeitherUsesNorChangesTheCallersTileConfiguration) {
+  if (levels_here().back() != "amx") GTEST_SKIP() << "needs AMX";
+  const auto draw_call = [](int seed) { return HostCall({1, 70, 70, 2}, nullptr, 24, seeded_pick(seed)); };
+  int seed = 0;
+  while (draw_call(seed).call.q.dtype != SPANATTN_BFLOAT16) ++seed;
+  HostCall call = draw_call(seed);
+  call.call.threads = 1;
+  const auto results_under = [&](const cpu::tmm::Config& callers) {
+    cpu::tmm::configure(callers);
+    run_both_passes(call);
+    cpu::tmm::Config after{};
+    cpu::tmm::read_config(after);
+    EXPECT_EQ(std::memcmp(&after, &callers, sizeof(after)), 0);
+    return call.take_results();
+  };
+  const std::vector configured = results_under({.palette = 1, .row_bytes = {8, 12}, .rows = {3, 5}});
+  EXPECT_TRUE(results_under({}) == configured);
+}
+#endif
 
 TEST(Cpu, RefusesAnUnknownLevelBeforeWriting) {
   const HostCall call({1, 5, 5, 1}, nullptr, 8, seeded_pick(1));

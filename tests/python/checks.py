@@ -26,7 +26,7 @@ class Results(NamedTuple):
 class Target(NamedTuple):
     device: str
     backend: str
-    cpu_level: str = ""  # by default the highest
+    cpu_level: str = ""  # by default the fastest
     tiles: str = ""  # of sm80; by default those that suit the GPU
 
     def __str__(self):
@@ -35,7 +35,7 @@ class Target(NamedTuple):
     @property
     def dtype(self):
         """The most exact of the back end's usual dtypes."""
-        if self.cpu_level == "avx512_bf16":  # for any other it is the level below
+        if self.cpu_level in ("avx512_bf16", "amx"):  # for any other they are `avx512`
             return torch.bfloat16
         return torch.float16 if self.backend in ("sm90", "sm80") else torch.float32
 

@@ -19,8 +19,16 @@ from spanattn._native.library import cpu_level  # noqa: E402
 HAS_GPU = torch.cuda.is_available()
 CAPABILITY = torch.cuda.get_device_capability() if HAS_GPU and torch.version.hip is None else (0, 0)
 
-ALL_CPU_LEVELS = ["baseline", "avx2", "avx512", "avx512_bf16"]
-CPU_LEVELS = ALL_CPU_LEVELS[: ALL_CPU_LEVELS.index(cpu_level()) + 1]
+
+def runs_here(level):
+    with mock.patch.dict(os.environ, SPANATTN_CPU_LEVEL=level):
+        try:
+            return cpu_level() == level
+        except ValueError:
+            return False
+
+
+CPU_LEVELS = ["baseline", *filter(runs_here, ["avx2", "avx512", "avx512_bf16", "amx"])]
 
 TARGETS = [Target("cpu", "portable")]
 if HAS_GPU:

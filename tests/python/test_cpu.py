@@ -81,6 +81,21 @@ def test_split_keys_merge_to_the_whole(cpu, q_len, heads):
     cpu.check(q, k, v, mask, visible, inside=reference.padded(*layout), sinks=cpu.randn(heads))
 
 
+@pytest.mark.each_cpu_level
+@pytest.mark.parametrize("length", [1, 15, 17, 33, 127, 129, 161, 290])
+@pytest.mark.parametrize("size", [8, 80])
+def test_nan_in_an_earlier_job_stays_out_of_a_shorter_one(cpu, length, size):
+    """One thread packs both batch rows into the same buffers, the longer first."""
+    q, k, v = cpu.inputs(2, 384, 384, heads=1, size=size)
+    dout, mask = torch.randn_like(q), masks.padded([384, length], [384, length])
+    with threads(1):
+        clean = cpu.run(q, k, v, mask, dout=dout)
+        for tensor in (q, k, v, dout):
+            tensor[0] = tensor[1, length:] = torch.nan
+        dirty = cpu.run(q, k, v, mask, dout=dout)
+    assert_identical([result[1] for result in dirty], [result[1] for result in clean])
+
+
 @needs_proc
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize(("q_len", "k_len"), [(6000, 6000), (1, 1 << 22)])

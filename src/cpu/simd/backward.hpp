@@ -64,10 +64,10 @@ class Backward final : public BackwardKernel {
       seen_queries_ = seen_queries_ | reach;
       seen_panels_ = seen_panels_ | plan::Interval{panel, panel + 1};
       const int vectors = rows_.vectors_in(panel);
-      multiply_cells(queries_.along.words[reach.begin], reach.size(), keys_[panel], vectors, problem.q.size,
+      multiply_cells(queries_.along(reach.begin), reach.size(), keys_[panel], vectors, problem.q.size,
                      problem.scale.with_sign(), weights_, lookahead_);
-      multiply_cells(douts_.along.words[reach.begin], reach.size(), values_[panel], vectors, problem.v.size, 1,
-                     dscores_, lookahead_);
+      multiply_cells(douts_.along(reach.begin), reach.size(), values_[panel], vectors, problem.v.size, 1, dscores_,
+                     lookahead_);
       for (int v = 0; v < vectors; ++v) {
         const Cells cells(problem, rows_, panel, v, Ints{} + head, tile, reach);
         cells.make_scores(weights_, slopes_);
@@ -122,22 +122,6 @@ class Backward final : public BackwardKernel {
  private:
   static constexpr QueryStatistics kKeyless{kInfinity, 0, 0};
 
-  // q and dout are each summed along their vectors in one product, and across them in another.
-  struct BothWays {
-    Matrix<kTileColumns> along;
-    Matrix<kPerWord == 1 ? 0 : kTileColumns> paired;
-
-    [[nodiscard]] const float* across(int line) const {
-      return kPerWord == 1 ? along.words[line] : paired.words[line / 2];
-    }
-
-    template <class LineOf>
-    void pack(int count, int size, const LineOf& line_of) {
-      along.pack_along(count, size, line_of);
-      if constexpr (kPerWord > 1) paired.pack_across(count, size, line_of);
-    }
-  };
-
   [[nodiscard]] int64_t index_of(int batch, int head, int query) const {
     return (int64_t{batch} * problem_.q.heads + head) * problem_.q.tokens + query;
   }
@@ -147,9 +131,16 @@ class Backward final : public BackwardKernel {
   Floats dot_outputs(const Lanes& lanes) {
     HeadPanel& both = values_[0];
     both.pack(0, problem_.v.size, lanes.lines_of(problem_.out));
-    both.pack(1, problem_.v.size, lanes.lines_of(problem_.dout));
     Floats sums{};
+#ifdef SPANATTN_AMX
+    // Only AMX rounds as AMX does, so this is the diagonal of a product.
+    key_lines_.pack_along(kLanes, problem_.v.size, lanes.lines_of(problem_.dout));
+    multiply_cells(key_lines_.words[0], kLanes, both, 1, problem_.v.size, 1, dscores_, lookahead_);
+    for (int lane = 0; lane < kLanes; ++lane) sums[lane] = dscores_.at[lane][0][lane];
+#else
+    both.pack(1, problem_.v.size, lanes.lines_of(problem_.dout));
     for (int n = 0; n < words_for(problem_.v.size); ++n) sums = multiply_add(both.at[n][0], both.at[n][1], sums);
+#endif
     return sums;
   }
 
@@ -187,7 +178,7 @@ class Backward final : public BackwardKernel {
     if constexpr (kPerWord == 1) {
       store(words, dscores);
     } else {
-      const auto narrowed = convert<Shorts>(to_bfloat16(dscores));
+      const Shorts narrowed = to_operands(dscores);
       std::memcpy(words, &narrowed, sizeof(narrowed));
     }
   }
@@ -227,6 +218,7 @@ class Backward final : public BackwardKernel {
   }
 
   const Problem& problem_;
+  [[maybe_unused]] ProductUnit unit_;
   QuerySums sums_;
   Lookahead lookahead_{problem_.q, problem_.dout};
   bool is_plain_ =
@@ -246,8 +238,8 @@ class Backward final : public BackwardKernel {
   plan::Interval seen_queries_;
   plan::Interval seen_panels_;
   QueryStatistics statistics_[kTileColumns + 1];
-  BothWays queries_;
-  BothWays douts_;
+  TileLines<true> queries_;
+  TileLines<true> douts_;
   Matrix<kTileColumns> dscore_lines_;
 
   // A panel's cells.

@@ -29,7 +29,7 @@ class Forward final : public ForwardKernel {
       };
     };
     keys_.pack_along(tile.columns.size(), problem.k.size, lines_of(problem.k));
-    values_.pack_across(tile.columns.size(), problem.v.size, lines_of(problem.v));
+    values_.pack(tile.columns.size(), problem.v.size, lines_of(problem.v));
     lookahead_.aim(rows_.rows().sequence.batch, key_head, tile, rows_.count_blocks(tile, 1, problem.v.size));
 
     for (int panel = 0; panel < rows_.panels(); ++panel) {
@@ -49,8 +49,8 @@ class Forward final : public ForwardKernel {
           decay[v] = exponentiate<false>(softmax_[panel][v], v, reach.size());
         }
       }
-      add_weighted(values_.words[reach.begin / kPerWord], reach.size(), cells_, vectors, problem.v.size, decay,
-                   sums_[panel], lookahead_);
+      add_weighted(values_.across(reach.begin), reach.size(), cells_, vectors, problem.v.size, decay, sums_[panel],
+                   lookahead_);
     }
   }
 
@@ -183,6 +183,7 @@ class Forward final : public ForwardKernel {
   }
 
   const Problem& problem_;
+  [[maybe_unused]] ProductUnit unit_;
   Lookahead lookahead_{problem_.k, problem_.v};
   RowLanes rows_;
   bool has_queries_ = false;
@@ -190,7 +191,7 @@ class Forward final : public ForwardKernel {
   HeadPanel queries_[kPanels];
   HeadPanel sums_[kPanels];
   Matrix<kTileColumns> keys_;
-  Matrix<kTileColumns> values_;
+  TileLines<false> values_;
   CellPanel cells_;
   CellPanel factors_;
 };

@@ -29,6 +29,25 @@ SPANATTN_INLINE Words to_bfloat16(Floats values) {
   return bits_as<Ints>(magnitude(values)) > 0x7F800000 ? Words{} + 0x7FC0 : rounded;
 }
 
+// The next two are for the operands of bfloat16 products, which take subnormal numbers as zero. So may these.
+SPANATTN_INLINE Shorts to_operands(Floats values) {
+#if defined(__AVX512BF16__) && SPANATTN_LANES == 16
+  return bits_as<Shorts>(_mm512_cvtneps_pbh(values));
+#else
+  return convert<Shorts>(to_bfloat16(values));
+#endif
+}
+
+SPANATTN_INLINE Words to_operand_pairs(Floats low, Floats high) {
+#if defined(__AVX512BF16__) && SPANATTN_LANES == 16
+  constexpr Words kLane{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const auto lows_then_highs = bits_as<__m512i>(_mm512_cvtne2ps_pbh(high, low));
+  return bits_as<Words>(_mm512_permutexvar_epi16(bits_as<__m512i>(kLane | (kLane + kLanes) << 16), lows_then_highs));
+#else
+  return to_bfloat16(low) | to_bfloat16(high) << 16;
+#endif
+}
+
 inline constexpr int kFloat16Shift = 23 - 10;
 inline constexpr int kFloat16Rebias = (127 - 15) << 23;
 

@@ -5,6 +5,10 @@
 
 #include "cpu/simd/vector.hpp"
 
+#ifdef __AVX512DQ__
+#include <immintrin.h>
+#endif
+
 namespace spanattn::cpu::SPANATTN_LEVEL {
 
 inline constexpr float kLog2E = std::numbers::log2e_v<float>;
@@ -31,10 +35,35 @@ SPANATTN_INLINE Exp2Parts exp2_parts(Floats x) {
 }
 
 // For x <= 0. Exactly 1 at 0, and exactly 0 at -inf.
+#ifdef SPANATTN_AMX
+// Beside AMX's products the exponentials are much of the time, and this takes 7 instructions rather than 12.
+SPANATTN_INLINE Floats exp2(Floats x) {
+  const auto exp2_of_fraction = [](Floats f) __attribute__((always_inline)) {
+    // A minimax fit of 2^f for 0 <= f <= 1, highest power first.
+    // NOLINTNEXTLINE(modernize-use-std-numbers): the fit is better than with ln 2
+    constexpr float kFit[] = {0.00186713052F, 0.00901702885F, 0.0557999127F, 0.240164444F, 0.693151295F, 1};
+    Floats sum = kFit[0] * f + kFit[1];
+#pragma GCC unroll 4
+    for (int n = 2; n < 6; ++n) sum = sum * f + kFit[n];
+    return sum;
+  };
+#ifdef __AVX512DQ__
+  // These are x - floor(x), which is 0 at -inf, and a product with 2^floor(x).
+  const Floats fraction = _mm512_maskz_reduce_ps(0xFFFF, x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  return _mm512_maskz_scalef_ps(0xFFFF, exp2_of_fraction(fraction), x);
+#else  // SPANATTN_EMULATE_AVX512
+  x = at_least(x, broadcast(-127));
+  Ints floor = convert<Ints>(x);
+  floor += convert<Floats>(floor) > x;
+  return exp2_of_fraction(x - convert<Floats>(floor)) * bits_as<Floats>((bits_as<Words>(floor) + 127) << 23);
+#endif
+}
+#else
 SPANATTN_INLINE Floats exp2(Floats x) {
   const Exp2Parts parts = exp2_parts(x);
   return parts.power * parts.rest + parts.power;
 }
+#endif
 
 SPANATTN_INLINE Floats exp(Floats x) { return exp2(x * kLog2E); }
 

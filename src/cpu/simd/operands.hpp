@@ -1,9 +1,14 @@
-// The two layouts that a product's operands are packed in.
+// The layouts that a product's operands are packed in.
 #pragma once
 
 #include "cpu/kernels.hpp"
 #include "cpu/simd/line.hpp"
-#include "cpu/simd/product.hpp"
+
+#ifdef SPANATTN_AMX
+#include "cpu/simd/amx_product.hpp"
+#else
+#include "cpu/simd/vector_product.hpp"
+#endif
 
 namespace spanattn::cpu::SPANATTN_LEVEL {
 
@@ -71,6 +76,73 @@ struct alignas(kCacheLine) Matrix {
   }
 };
 
+// A tile's tokens as the left operand of a sum across them and, if kBothWays, also of sums along their vectors.
+#ifdef SPANATTN_AMX
+// AMX reads a left operand only along its lines, so this is the transpose of what pack_across gives.
+template <bool /*kBothWays*/>
+class TileLines {
+  static constexpr int kAcrossPitch = kTileColumns / 2 + kDepthStep;
+
+ public:
+  static constexpr Steps kAcross{.left_line = kAcrossPitch, .left_depth = 1, .right_depth = kPanel};
+
+  [[nodiscard]] const float* along(int line) const { return along_.words[line]; }
+  [[nodiscard]] const float* across(int line) const { return across_[0] + line / 2; }
+
+  template <class LineOf>
+  void pack(int count, int size, const LineOf& line_of) {
+    along_.pack_along(count, size, line_of);
+    if (count % 2 != 0) copy_words(Line{}, size, along_.words[count]);
+    for (int line = 0; line < count; line += 2 * kLanes) {
+      for (int word = 0; word < words_for(size); word += kLanes) {
+        transpose_member<0>(line, word);
+        transpose_member<1>(line, word);
+      }
+    }
+  }
+
+ private:
+  // The even or the odd elements of a vector of words, from each of two vectors of lines.
+  template <int kMember>
+  SPANATTN_INLINE void transpose_member(int line, int word) {
+    Floats square[kLanes];
+#pragma GCC unroll 16
+    for (int n = 0; n < kLanes; ++n) {
+      const auto even = load<Words>(along_.words[line + 2 * n] + word);
+      const auto odd = load<Words>(along_.words[line + 2 * n + 1] + word);
+      square[n] = bits_as<Floats>(kMember == 0 ? (even & 0xFFFF) | odd << 16 : even >> 16 | (odd & 0xFFFF0000U));
+    }
+    transpose(square);
+#pragma GCC unroll 16
+    for (int n = 0; n < kLanes; ++n) store(across_[2 * (word + n) + kMember] + line / 2, square[n]);
+  }
+
+  Matrix<kTileColumns> along_;
+  alignas(kCacheLine) float across_[kMaxHeadSize][kAcrossPitch];
+};
+#else
+template <bool kBothWays>
+class TileLines {
+  static constexpr bool kPacksTwice = kBothWays && kPerWord > 1;
+
+ public:
+  static constexpr Steps kAcross{.left_line = 1, .left_depth = kPitch, .right_depth = kPanel};
+
+  [[nodiscard]] const float* along(int line) const { return kPacksTwice ? along_.words[line] : across_.words[line]; }
+  [[nodiscard]] const float* across(int line) const { return across_.words[line / kPerWord]; }
+
+  template <class LineOf>
+  void pack(int count, int size, const LineOf& line_of) {
+    if constexpr (kPacksTwice) along_.pack_along(count, size, line_of);
+    across_.pack_across(count, size, line_of);
+  }
+
+ private:
+  Matrix<kPacksTwice ? kTileColumns : 0> along_;
+  Matrix<kTileColumns> across_;
+};
+#endif
+
 // A token in each lane: the layout of a right operand and of a result. Softmax then never sums across lanes.
 template <int kDepth>
 struct alignas(kCacheLine) Panel {
@@ -86,7 +158,7 @@ struct alignas(kCacheLine) Panel {
       at[even][v] = first;
       at[even + 1][v] = second;
     } else {
-      at[even / 2][v] = bits_as<Floats>(to_bfloat16(first) | to_bfloat16(second) << 16);
+      at[even / 2][v] = bits_as<Floats>(to_operand_pairs(first, second));
     }
   }
 
@@ -124,15 +196,16 @@ inline constexpr int kPanels = kTileRows / kPanel;
 // cells = scale * the dot products of `count` lines of a matrix with a panel's lanes.
 inline void multiply_cells(const float* lines, int count, const HeadPanel& rows, int vectors, int size, float scale,
                            CellPanel& cells, Lookahead& lookahead) {
+  const int depth = ceil_div(words_for(size), kDepthStep) * kDepthStep;  // both are packed with zeros that far
   multiply<Steps{.left_line = kPitch, .left_depth = 1, .right_depth = kPanel}>(
-      {lines, rows.data(), count, words_for(size), vectors, &lookahead},
+      {lines, rows.data(), count, depth, vectors, &lookahead},
       [&cells, scale](int line, int v, Floats sums) { cells.at[line][v] = sums * scale; });
 }
 
-// sums = sums * decay + `count` lines of a matrix, packed across, weighted by each lane's cells.
+// sums = sums * decay + `count` of a tile's lines, from across(), weighted by each lane's cells.
 inline void add_weighted(const float* lines, int count, const CellPanel& cells, int vectors, int size,
                          const Floats (&decay)[2], HeadPanel& sums, Lookahead& lookahead) {
-  multiply<Steps{.left_line = 1, .left_depth = kPitch, .right_depth = kPanel}>(
+  multiply<TileLines<false>::kAcross>(
       {lines, cells.data(), size, words_for(count), vectors, &lookahead},
       [&sums, &decay](int line, int v, Floats added) { sums.at[line][v] = sums.at[line][v] * decay[v] + added; });
 }
