@@ -61,7 +61,8 @@ Decoding pack_heads(const Problem& problem) {
 // Only the device knows whether a batch of varying lengths holds a short sequence.
 bool may_mix(const Problem& problem) {
   const plan::Batch& batch = problem.geometry.batch;
-  return batch.q_bounds && (problem.is_deterministic || problem.pages || batch.keys / 4 >= batch.queries);
+  const bool has_many_keys = batch.whole_keys.size() / 4 >= batch.whole_queries.size();
+  return batch.q_bounds && (problem.is_deterministic || problem.pages || has_many_keys);
 }
 
 }  // namespace

@@ -86,7 +86,7 @@ Launches::Launches(const Problem& problem, Variants variants, KernelChoice choic
 
 void Launches::cut_last_wave(int64_t most_tickets, Arena& workspace) {
   // Shorter rows save less than the merge's launch costs, and after more waves the last hardly counts.
-  constexpr int kLeastKeys = 2048;
+  constexpr int kLeastKeys = 4096;
   constexpr int kMostWaves = 48;
   constexpr int kMostPieces = 32;
   const plan::Geometry& geometry = problem_.geometry;
@@ -94,7 +94,9 @@ void Launches::cut_last_wave(int64_t most_tickets, Arena& workspace) {
   // A sink would count in every piece.
   if (problem_.is_backward || problem_.is_deterministic || problem_.options.sinks.rows > 0) return;
   const int mean_keys = batch.keys / batch.sequences_a_row();
-  if (mean_keys < kLeastKeys || most_tickets > int64_t{kMostWaves} * clusters_) return;
+  const plan::Region band = geometry.band.within(batch.uniform_sequence(0));
+  const int64_t band_keys = int64_t{band.upper} - band.lower;
+  if (std::min<int64_t>(mean_keys, band_keys) < kLeastKeys || most_tickets > int64_t{kMostWaves} * clusters_) return;
   // Elsewhere the last tickets are short already.
   const bool ends_with_long_rows =
       geometry.band == plan::Band{} || batch.keys / 2 >= batch.queries || 2 * most_tickets <= clusters_;

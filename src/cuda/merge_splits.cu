@@ -15,13 +15,13 @@ SPANATTN_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / kWarpSi
 // A warp a row.
 template <int kColumns>
 __global__ void __launch_bounds__(kThreads) merge_wave_rows(const __grid_constant__ ForwardParams params) {
-  ptx::await_previous_kernel();
   const Schedule& schedule = params.schedule;
   const int blocks_a_split = ceil_div(params.slots.rows, kWarps);
   const plan::Split split =
       plan::LastWave::split(schedule.order, schedule.plan, schedule.last_wave.cut(count_tickets(schedule)),
                             static_cast<int>(blockIdx.x) / blocks_a_split);
   const int row = static_cast<int>(blockIdx.x) % blocks_a_split * kWarps + warp_index();
+  ptx::await_previous_kernel();  // which has itself waited for the plan
   if (split.count < 2 || row >= split.queries.size()) return;
   MergedPieces<kColumns> merged;
   merged.template merge<4>(split.count, params.slots.width, params.scale,

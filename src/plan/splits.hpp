@@ -48,6 +48,7 @@ struct LastWave {
     const int count = count_pieces(item, cut);
     if (piece >= count) {
       item.region.queries.end = item.region.queries.begin;
+      item.tiles = {};
       item.tile_count = 0;
     } else if (count > 1) {
       const int share = item.tiles.size() / count;

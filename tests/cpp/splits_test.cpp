@@ -25,13 +25,12 @@ Recipe::Layout layout_of(int seed) { return static_cast<Recipe::Layout>(seed % 3
 Row row_of(const WorkItem& item) { return {item.sequence.batch, item.head, item.region.queries.begin}; }
 
 void add_tiles(const WorkItem& item, int tile_keys, std::map<Row, std::multiset<int>>& tiles) {
-  ASSERT_TRUE(!item.region.queries.empty() || item.tile_count == 0);
-  if (item.region.queries.empty()) return;
-  std::multiset<int>& own = tiles[row_of(item)];
-  const size_t before = own.size();
+  std::multiset<int> own;
   plan::for_each_tile(item, item.region.queries, tile_keys,
                       [&](const plan::TileVisit& visit) { own.insert(visit.first_key); });
-  ASSERT_EQ(own.size() - before, item.tile_count);
+  ASSERT_EQ(own.size(), item.tile_count);
+  ASSERT_TRUE(own.empty() || !item.region.queries.empty());
+  tiles[row_of(item)].merge(own);
 }
 
 TEST(LastWave, PiecesVisitEachTileOnceAndAreAllMerged) {

@@ -9,7 +9,7 @@ import torch
 
 import reference
 import spanattn
-from checks import Expected, assert_identical, assert_l2_close, assert_repeats
+from checks import Expected, assert_identical, assert_l2_close
 from random_call import RandomCall
 from spanattn import _dispatch, masks
 
@@ -32,6 +32,12 @@ def test_a_seeded_sample_of_calls(gpu, seed):
 def test_several_waves(gpu, size, value_size, key_heads, is_causal):
     q, k, v = gpu.inputs(2, 1100, 1500, 24, key_heads, size, value_size, torch.bfloat16)
     gpu.check(q, k, v, *((masks.causal(), reference.causal(1100, 1500)) if is_causal else ()))
+
+
+@HEAD_SIZES
+def test_grouped_heads_that_sweep_down_and_up(gpu, size, value_size):
+    q, k, v = gpu.inputs(1, 2100, 2300, 27, 9, size, value_size, torch.bfloat16)
+    gpu.check(q, k, v, masks.causal(), reference.causal(2100, 2300))
 
 
 def test_the_gradient_of_lse(gpu):
@@ -63,7 +69,9 @@ def test_deterministic_dq_repeats_bit_for_bit(gpu, size, value_size, repeats, ki
     }.get(kind)
     options = {"dout": gpu.randn(1, 4096, 8, value_size), "softcap": 9.0 * (kind == "softcap")}
     first = gpu.run(q, k, v, mask, deterministic=True, **options)
-    assert_repeats(first, gpu.run(q, k, v, mask, **options))
+    unordered = gpu.run(q, k, v, mask, **options)  # which cuts and orders its sums otherwise
+    for name in ("out", "dq", "dk", "dv"):
+        assert_l2_close(getattr(first, name), getattr(unordered, name).double(), q.dtype, name)
     for _ in range(repeats):
         assert_identical(gpu.run(q, k, v, mask, deterministic=True, **options), first)
 

@@ -98,19 +98,20 @@ def test_one_piece_far_above_the_others(gpu, queries, jump):
     q[..., 0], k[..., 0] = 0, 0
     k[:, 3333, :, 0] = 8
     q[:, 1::50, ::2, 0] = jump
-    gpu.check(q, k, v, is_tiny=True)
+    # Only a true maximum leaves such a key's value unrounded in `out`, which a query this large needs for dk.
+    gpu.check(q, k, v, is_tiny=True, gradients=jump > 100 or queries < 32)
 
 
 @EITHER_KERNEL
 @pytest.mark.parametrize("with_sinks", [False, True])
 def test_options_count_once(gpu, queries, with_sinks):
-    q, k, v = gpu.inputs(2, queries, 4000, 4, 2)
+    q, k, v = gpu.inputs(2, queries, 5000, 4, 2)
     slopes = gpu.tensor([0.0, 1e-3, 0.01, 0.3])
     options = {"softcap": 2.0} | ({"sinks": gpu.randn(2, 4) + 7} if with_sinks else {})
-    plain = options | {"bias": -slopes.double()[:, None, None] * gpu.tensor(reference.offset(queries, 4000)).abs()}
-    visible = reference.window(3500, 0)(queries, 4000)
+    plain = options | {"bias": -slopes.double()[:, None, None] * gpu.tensor(reference.offset(queries, 5000)).abs()}
+    visible = reference.window(4500, 0)(queries, 5000)
     gpu.check(
-        q, k, v, masks.window(3500, 0), visible, plain_options=plain, is_tiny=True, alibi_slopes=slopes, **options
+        q, k, v, masks.window(4500, 0), visible, plain_options=plain, is_tiny=True, alibi_slopes=slopes, **options
     )
 
 
@@ -126,7 +127,7 @@ def test_pieces_that_a_dense_mask_leaves_empty(gpu, added):
 
 def test_the_last_of_several_waves(gpu):
     processors = torch.cuda.get_device_properties(0).multi_processor_count
-    gpu.check(*gpu.inputs(1, 128 * (2 * processors + 5) - 9, 2100, 1, 1, 128), gradients=False)
+    gpu.check(*gpu.inputs(1, 128 * (2 * processors + 5) - 9, 4200, 1, 1, 128), gradients=False)
 
 
 @EITHER_KERNEL

@@ -17,10 +17,10 @@ class RowOutput {
         batch_(item.sequence.batch),
         head_(item.head),
         rows_(item.region.queries.slice(first_row, kWarpRows)),
-        item_(item) {}
+        item_(item),
+        is_piece_(WarpTeam::any(item.slot >= 0)) {}
 
-  // Whether the rows go to float32 memory, by store_wide().
-  SPANATTN_DEVICE bool is_wide() const { return is_piece() || params_.out.dtype == SPANATTN_FLOAT32; }
+  SPANATTN_DEVICE bool is_piece() const { return is_piece_; }
 
   // Of the rows that exist.
   SPANATTN_DEVICE bool is_finite(Rows& out) const {
@@ -29,9 +29,18 @@ class RowOutput {
     return !WarpTeam::any((faults & ((has_row(0) ? 1 : 0) | (has_row(1) ? 2 : 0))) != 0);
   }
 
-  // With the lse.
+  SPANATTN_DEVICE void store_piece(const Rows& out, const RowTotals& totals) const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      if (!has_row(row)) continue;
+      const PieceRow to = piece_row(params_.slots, item_.slot, slot_row() + index_of(row));
+      out.store_row(row, lane_, reinterpret_cast<float2*>(to.values), params_.slots.width, make_float2);
+      if (lane_ % 4 == 0) *to.totals = {totals.peak[row], totals.log_sum[row]};
+    }
+  }
+
+  // To a float32 out, with the lse.
   SPANATTN_DEVICE void store_wide(Rows& out, const RowTotals& totals) const {
-    if (is_piece()) return store_piece(out, totals);
     if (params_.merges) return merge(out, totals);
     store_from_registers<float2>(out, make_float2);
     store_lse(totals);
@@ -77,9 +86,9 @@ class RowOutput {
   int head_;
   plan::Interval rows_;
   const plan::WorkItem& item_;
+  bool is_piece_;
 
  private:
-  SPANATTN_DEVICE bool is_piece() const { return params_.slots.rows > 0 && WarpTeam::any(item_.slot >= 0); }
   SPANATTN_DEVICE int slot_row() const { return rows_.begin - item_.region.queries.begin; }
   SPANATTN_DEVICE int index_of(int own_row) const { return lane_ / 4 + 8 * own_row; }
   SPANATTN_DEVICE bool has_row(int own_row) const { return index_of(own_row) < rows_.size(); }
@@ -90,16 +99,6 @@ class RowOutput {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       if (has_row(row)) visit(row, tensor.offset(batch_, rows_.begin + index_of(row), head_));
-    }
-  }
-
-  SPANATTN_DEVICE void store_piece(const Rows& out, const RowTotals& totals) const {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      if (!has_row(row)) continue;
-      const PieceRow to = piece_row(params_.slots, item_.slot, slot_row() + index_of(row));
-      out.store_row(row, lane_, reinterpret_cast<float2*>(to.values), params_.slots.width, make_float2);
-      if (lane_ % 4 == 0) *to.totals = {totals.peak[row], totals.log_sum[row]};
     }
   }
 

@@ -183,7 +183,8 @@ class ForwardWarp {
       const auto rows = output(m);
       if ((owed >> m & 1) == 0 || (!is_careful && !rows.is_finite(out_[m]))) return;
       owed ^= 1U << m;
-      if (rows.is_wide()) return rows.store_wide(out_[m], totals);
+      if (rows.is_piece()) return rows.store_piece(out_[m], totals);
+      if (params_.out.dtype == SPANATTN_FLOAT32) return rows.store_wide(out_[m], totals);
       rows.store_lse(totals);
       part(shared_.q, first_row(m)).template store<T::kElement>(0, out_[m]);
       __syncwarp();

@@ -194,13 +194,15 @@ class Consumer {
 
   // Stores the warp's rows, or asks for a careful second try if any is not finite. Each row is stored exactly once.
   SPANATTN_DEVICE void finish_job(uint32_t count, const cuda::RowTotals& totals) {
-    out_.scale_rows(totals.inverse_sum);
-    WarpOutput<T>::stage(out_, out_buffer());
+    // The job is read first, since each read of shared memory waits behind the other warpgroup's products.
     const Job& job = shared_.jobs[count];
     const WarpOutput<T> output(params_, job.item, first_row());
+    const bool is_owed = WarpTeam::any((job.warps >> cluster_warp() & 1) != 0);
+    out_.scale_rows(totals.inverse_sum);
+    WarpOutput<T>::stage(out_, out_buffer());
     if (!output.is_finite(out_) && WarpTeam::any(job.kind == Job::kFirstTry)) {
       if (WarpTeam::rank() == 0) shared_.jobs.report_failure(count, cluster_warp());
-    } else if (WarpTeam::any((job.warps >> cluster_warp() & 1) != 0)) {
+    } else if (is_owed) {
       output.store(out_, totals, out_buffer());
     }
     release_job(count);

@@ -31,7 +31,8 @@ class WarpOutput : public cuda::RowOutput<T::kValueSize> {
 
   // After stage().
   SPANATTN_DEVICE void store(Rows& out, const cuda::RowTotals& totals, Buffer& buffer) const {
-    if (this->is_wide()) return this->store_wide(out, totals);
+    if (this->is_piece()) return this->store_piece(out, totals);
+    if (params_.out.dtype == SPANATTN_FLOAT32) return this->store_wide(out, totals);
     if constexpr (T::kOutPanels == 0) {
       this->template store_from_registers<uint32_t>(
           out, [](float low, float high) { return ptx::pack<T::kElement>(low, high); });
