@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from spanattn import portable
-from spanattn._attention import _needs_operator
+from spanattn._modes import needs_operator
 from spanattn._native import abi
 from spanattn._native.library import check, library
 from spanattn._native.views import set_view
@@ -113,7 +113,7 @@ def write(tokens: NewTokens) -> tuple[Tensor, Tensor | None]:
             need_tensors(**{name: tensor})
         if is_recording and tensor.requires_grad:
             raise ValueError(f"{name} requires a gradient, but appending gives none; do it under torch.no_grad()")
-    if not _needs_operator(tokens.k_cache, tokens.k, tokens.v):
+    if not needs_operator(tokens.k_cache, tokens.k, tokens.v):
         return _run(tokens)
     new_lengths, rotated = torch.ops.spanattn.append(*tokens)
     return new_lengths, None if tokens.q is None else rotated

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from spanattn import _dispatch, _ops, _paged
 from spanattn._arguments import PerHead, read_inputs, read_options
+from spanattn._modes import is_recorded, needs_operator
 from spanattn._options import Options
 from spanattn._pages import Pages
 from spanattn.masks import Mask, Values
-from spanattn.masks._terms import DENSE, encode
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+from spanattn.masks._terms import encode
 
 
 @overload
@@ -84,7 +83,7 @@ def attend(
     if options.dropout_p > 0:
         options = with_fresh_seed(options, q.device)
 
-    if _needs_operator(q, k, v):
+    if needs_operator(q, k, v):
         out, lse, _ = torch.ops.spanattn.attention(q, k, v, *encode(mask._terms if mask is not None else ()), *options)
     elif is_recorded(q, k, v, options.bias, options.sinks, *(() if mask is None else mask._watched)):
         out, lse = _ops.eager_attention(q, k, v, None if mask is None else mask._placement(q, k), options, lse_by_head)
@@ -113,7 +112,7 @@ def attend_pages(
     if options.dropout_p > 0:
         options = with_fresh_seed(options, q.device)
 
-    if _needs_operator(q, k, v):
+    if needs_operator(q, k, v):
         code = encode(mask._terms if mask is not None else ())
         q, k = (q, k) if update is None else update()
         if pages is None:
@@ -130,15 +129,6 @@ def attend_pages(
         _dispatch.prepare(q, k, v, placement, options, pages)
         q, k = update()
     return _dispatch.forward(q, k, v, placement, options, need_lse, pages=pages)[:2]
-
-
-def is_recorded(*tensors: Tensor | None) -> bool:
-    """Whether autograd would record an operation on these."""
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
-                return True
-    return False
 
 
 def with_fresh_seed(options: Options, device: torch.device) -> Options:
@@ -182,18 +172,6 @@ def attention_gradients(
     if accumulate and into is None:
         raise ValueError("accumulate needs the tensors to add to; pass them as `into`")
     placement = None if mask is None else mask._placement(q, k)
-    wanted = [False] * (2 + sum(term.kind == DENSE for term in (() if mask is None else mask._terms)))
+    wanted = [False] * len(_dispatch.learnable_tensors(options, () if mask is None else mask._terms))
     saved = _dispatch.Saved(q, k, v, out, lse, None)
     return _dispatch.backward((dout, dlse), saved, placement, options, wanted, into, accumulate)
-
-
-def _needs_operator(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Whether something watches torch's dispatcher, or the tensors have no memory to point to."""
-    return (
-        torch.compiler.is_compiling()
-        or not (type(q) in _PLAIN_TYPES and type(k) in _PLAIN_TYPES and type(v) in _PLAIN_TYPES)
-        or q.is_meta
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state() is not None
-    )

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from spanattn import _dispatch
 from spanattn._arguments import read_inputs, read_options
-from spanattn._attention import _needs_operator, attention, with_fresh_seed
+from spanattn._attention import attention, with_fresh_seed
 from spanattn._merge import tensors_of
+from spanattn._modes import needs_operator, refuse_second_derivative
 from spanattn._options import Options, lse_dtype
-from spanattn._parts import Partial, options_of, place_whole, refuse_second_derivative, sinks_gradient
+from spanattn._parts import Partial, options_of, place_whole, sinks_gradient
 from spanattn._streams import visit_on_device
 from spanattn.masks import Mask
 from spanattn.masks._geometry import Extent, Part
@@ -40,7 +41,7 @@ def chunked_attention(
     chunk before them is computed. The mask and `bias` span all keys.
     """
     q, ks, vs = _read_chunks(q, tensors_of("ks", ks), tensors_of("vs", vs), mask)
-    if _needs_operator(q, ks[0], vs[0]):
+    if needs_operator(q, ks[0], vs[0]):
         k, v = (torch.cat([chunk.to(q.device) for chunk in chunks], -3) for chunks in (ks, vs))
         out, lse = attention(q, k, v, mask, return_lse=True, **options)
         return (out, lse) if return_lse else out

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spanattn import portable
+from spanattn import _portable_calls
 from spanattn._native import abi
 from spanattn._native.library import check, library
 from spanattn._native.views import dtype_code, set_view, view_of
@@ -17,9 +17,9 @@ from spanattn._options import DEFAULT_OPTIONS, Options
 from spanattn._pages import Pages
 from spanattn._streams import Handoff, current_stream
 from spanattn.masks import Mask
-from spanattn.masks._geometry import Extent, Geometry
+from spanattn.masks._geometry import Extent
 from spanattn.masks._placement import Placement
-from spanattn.masks._terms import DENSE
+from spanattn.masks._terms import DENSE, Term
 
 _PORTABLE = abi.BACKEND_IDS["portable"]
 _CALL_SIZE, _DISPATCH_SIZE = sizeof(abi.Call), sizeof(abi.Dispatch)
@@ -66,8 +66,7 @@ def forward(
     call, dispatch = prepare(q, k, v, placement, options, pages)
     parts = q.new_empty((*q.shape[:-1], 2), dtype=torch.float32) if need_parts else None
     if _goes_to_portable(dispatch):
-        geometry = placement.geometry if placement else Geometry()
-        out, lse = _portable_forward(q, k, v, geometry, options, need_lse, pages)
+        out, lse = _portable_calls.forward(q, k, v, placement, options, need_lse, pages)
         return Results(out, lse, None if parts is None else parts.zero_())
 
     if q.shape[-1] == v.shape[-1]:  # the quickest way to allocate
@@ -107,13 +106,10 @@ def forward_into(
     set_view(call, "lse", lse)
     call.merges, call.spare_processors = merges, spare_processors
     dispatch = _choose(call)
-    if not _goes_to_portable(dispatch):
-        return _run(library.spanattn_forward, q, call, dispatch, placement)
-    if q.dim() == 3:
-        q, k, v, out, lse = (t[None] for t in (q, k, v, out, lse))
-    with torch.no_grad(), torch._C._DisableAutocast():
-        run = portable.merge_forward if merges else portable.forward_into
-        run(q, k, v, placement.geometry if placement else Geometry(), options, out, lse)
+    if _goes_to_portable(dispatch):
+        _portable_calls.forward_into(q, k, v, placement, options, out, lse, merges)
+    else:
+        _run(library.spanattn_forward, q, call, dispatch, placement)
 
 
 merge_forward = partial(forward_into, merges=True)
@@ -130,21 +126,27 @@ def backward(
     spare_processors: int = 0,
 ) -> list[Tensor]:
     """From (dout, dlse): dq, dk, dv, then the wanted of the gradients of bias, sinks and each dense mask."""
-    geometry = placement.geometry if placement else Geometry()
-    sources = (options.bias, options.sinks, *(term.tensors[0] for term in geometry.program if term.kind == DENSE))
-    sources = tuple(tensor if is_wanted else None for tensor, is_wanted in zip(sources, wanted, strict=True))
+    learnable = learnable_tensors(options, () if placement is None else placement.geometry.program)
+    sources = [tensor if is_wanted else None for tensor, is_wanted in zip(learnable, wanted, strict=True)]
     call, dispatch, views = prepare_backward(
         douts, saved, placement, options, sources, into, accumulate, spare_processors
     )
     if _goes_to_portable(dispatch):
         del views
-        gradients = _portable_backward(douts, saved, geometry, options, wanted, keep_wide=into is not None)
+        gradients = _portable_calls.backward(
+            douts, saved[:5], saved.lse_parts is None, placement, options, wanted, keep_wide=into is not None
+        )
         for n, target in enumerate(into or ()):
             gradients[n] = target.add_(gradients[n]) if accumulate else target.copy_(gradients[n])
         return gradients
     _run(library.spanattn_backward, saved.q, call, dispatch, placement)
     others = [views[n].to(tensor.dtype) for n, tensor in enumerate(sources) if tensor is not None]
     return [*(views[name] for name in _WRITTEN_GRADIENTS), *others]
+
+
+def learnable_tensors(options: Options, terms: Sequence[Term]) -> list[Tensor | None]:
+    """All but q, k and v that can take a gradient, in the order of `wanted`: bias, sinks and each dense mask."""
+    return [options.bias, options.sinks, *(term.tensors[0] for term in terms if term.kind == DENSE)]
 
 
 def prepare_backward(
@@ -180,9 +182,13 @@ def prepare_backward(
             view_of(sums[n]) if n in sums else abi.View() for n in range(len(sources))
         )
         gradients.dmasks, gradients.dmask_count = (abi.View * len(dmasks))(*dmasks), len(dmasks)
-    if call.backend and library.spanattn_prepare(call, abi.Dispatch(_DISPATCH_SIZE)) == abi.UNSUPPORTED:
+    dispatch = abi.Dispatch(_DISPATCH_SIZE)
+    status = library.spanattn_prepare(call, dispatch)
+    if status == abi.UNSUPPORTED and call.backend:
         call.backend = 0  # one that was forced to serve the forward pass may lack this one
-    return call, _choose(call), views
+        return call, _choose(call), views
+    check(status)
+    return call, dispatch, views
 
 
 def plan_only(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor | None:
@@ -228,11 +234,12 @@ def _run(
         call.stream = current_stream(q.device)
     if placement is not None and dispatch.plan_bytes:
         key = (bool(call.gradients), dispatch.tile_queries, dispatch.tile_keys)
-        if key in placement.plans:
-            placement.plans[key].receive()
+        # Read once: another thread may put its own plan there, which this stream has not waited for.
+        if (handoff := placement.plans.get(key)) is None:
+            handoff = placement.plans[key] = Handoff([_make_plan(q, call, dispatch)], q.device)
         else:
-            placement.plans[key] = Handoff([_make_plan(q, call, dispatch)], q.device)
-        plan = placement.plans[key].tensors[0]
+            handoff.receive()
+        plan = handoff.tensors[0]
         call.plan, call.plan_bytes = plan.data_ptr(), plan.numel()
     if dispatch.workspace_bytes:
         workspace = q.new_empty(dispatch.workspace_bytes, dtype=torch.uint8)
@@ -261,48 +268,6 @@ def _set_options(call: abi.Call, options: Options) -> None:
     if options.scale is not None:
         call.has_scale, call.scale = 1, options.scale
     call.softcap, call.dropout_p, call.deterministic = options.softcap, options.dropout_p, options.deterministic
-
-
-def _portable_forward(
-    q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: Options, need_lse: bool, pages: Pages | None
-) -> tuple[Tensor, Tensor | None]:
-    with torch.no_grad(), torch._C._DisableAutocast():
-        if q.dim() == 4:
-            return portable.forward(q, k, v, geometry, options, need_lse=need_lse, pages=pages)
-        if pages is None:
-            k, v = k[None], v[None]
-        out, lse = portable.forward(q[None], k, v, geometry, options, need_lse=need_lse, pages=pages)
-        # Detached, so that autograd does not take the results for views.
-        return out[0].detach(), None if lse is None else lse[0].detach()
-
-
-def _portable_backward(
-    douts: tuple[Tensor, Tensor | None],
-    saved: Saved,
-    geometry: Geometry,
-    options: Options,
-    wanted: Sequence[bool],
-    keep_wide: bool,
-) -> list[Tensor]:
-    has_batch = saved.q.dim() == 4
-    dout, q, k, v, out, lse = (t if has_batch else t[None] for t in (douts[0], *saved[:5]))
-    dlse = douts[1] if has_batch or douts[1] is None else douts[1][None]
-    with torch.no_grad(), torch._C._DisableAutocast():
-        dq, dk, dv, dbias, dsinks, ddense = portable.backward(
-            dout,
-            dlse,
-            q,
-            k,
-            v,
-            geometry,
-            options,
-            bias_grad=wanted[0],
-            sinks_grad=wanted[1],
-            dense_grads=wanted[2:],
-            merged=(out, lse) if saved.lse_parts is None else None,
-            keep_wide=keep_wide,
-        )
-    return [*(t if has_batch else t[0] for t in (dq, dk, dv)), *(t for t in (dbias, dsinks, *ddense) if t is not None)]
 
 
 def _goes_to_portable(dispatch: abi.Dispatch) -> bool:

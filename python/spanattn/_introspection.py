@@ -13,7 +13,8 @@ from spanattn._native.library import check, last_error, library
 from spanattn._native.views import device_code
 from spanattn._options import Options, lse_dtype
 from spanattn.masks import Mask, Values
-from spanattn.masks._geometry import Extent
+from spanattn.masks._geometry import Extent, Geometry
+from spanattn.masks._native_mask import native_mask
 from spanattn.masks._placement import Placement
 
 # What the tiles are counted in for a back end that has no plans of its own.
@@ -91,9 +92,9 @@ def explain(
         backward_backend, backward_reason = "none", "paged calls are forward only"
     tile = (dispatch.tile_queries, dispatch.tile_keys) if dispatch.tile_queries else _NOMINAL_TILE
 
-    on_host = Placement(terms, extent, torch.device("cpu"))
+    on_host = Geometry() if placement is None else placement.geometry_on_host()
     counts = abi.TileCounts()
-    check(library.spanattn_count_tiles(on_host.native, abi.Extent(*extent), *tile, counts))
+    check(library.spanattn_count_tiles(native_mask(on_host), abi.Extent(*extent), *tile, counts))
     return Explanation(
         backend=_BACKEND_NAMES[dispatch.backend],
         reason=dispatch.reason.decode(),

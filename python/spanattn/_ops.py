@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from spanattn import _dispatch
+from spanattn._modes import refuse_second_derivative
 from spanattn._options import Options, lse_dtype
 from spanattn.masks._geometry import Extent
 from spanattn.masks._placement import Placement
@@ -36,7 +37,7 @@ def _attention(
     return tuple(_dispatch.forward(q, k, v, placement, Options(*options), need_lse=True, need_parts=True))
 
 
-def _attention_fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+def attention_fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=Options(*rest[2:]).out_dtype)
     lse = q.new_empty(q.shape[:-1], dtype=lse_dtype(q.dtype))
     return out, lse, q.new_empty((*lse.shape, 2), dtype=torch.float32)
@@ -61,8 +62,7 @@ def _attention_backward_fake(
 
 def _differentiated(wanted: Sequence[bool], inputs: Sequence[Any]) -> list[Tensor]:
     q, k, v, code, tensors, *rest = inputs
-    options = Options(*rest)
-    optional = [options.bias, options.sinks, *(t.tensors[0] for t in decode(code, tensors) if t.kind == DENSE)]
+    optional = _dispatch.learnable_tensors(Options(*rest), decode(code, tensors))
     return [q, k, v, *(t for t, is_wanted in zip(optional, wanted, strict=True) if is_wanted and t is not None)]
 
 
@@ -78,8 +78,7 @@ def _gradients(
     ctx: Any, dout: Tensor | None, dlse: Tensor | None, needs: Sequence[bool], placement: Placement | None = None
 ) -> tuple[list[Tensor | None], list[Tensor | None]]:
     """Those of (q, k, v, bias, sinks), and those of the mask's tensors. `needs` is for bias, sinks and the latter."""
-    if torch.is_grad_enabled():
-        raise RuntimeError("spanattn.attention has no second derivative; differentiate it without create_graph=True")
+    refuse_second_derivative("spanattn.attention")
     out, lse, parts, q, k, v, *rest = ctx.saved_tensors
     options, tensors = (*rest[:_OPTION_TENSORS], *ctx.numbers), rest[_OPTION_TENSORS:]
     terms = decode(ctx.code, tensors)
@@ -105,7 +104,7 @@ def _operator_backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: No
 
 _registry.impl("attention", _attention, "CompositeExplicitAutograd")
 _registry.impl("attention_backward", _attention_backward, "CompositeExplicitAutograd")
-torch.library.register_fake("spanattn::attention", _attention_fake, lib=_registry)
+torch.library.register_fake("spanattn::attention", attention_fake, lib=_registry)
 torch.library.register_fake("spanattn::attention_backward", _attention_backward_fake, lib=_registry)
 torch.library.register_autograd("spanattn::attention", _operator_backward, setup_context=_save, lib=_registry)
 

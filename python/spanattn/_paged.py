@@ -9,8 +9,8 @@ from torch import Tensor
 
 from spanattn import _dispatch
 from spanattn._native.library import check, library
-from spanattn._ops import MASK_AND_OPTIONS
-from spanattn._options import DEFAULT_OPTIONS, Options, lse_dtype
+from spanattn._ops import MASK_AND_OPTIONS, attention_fake
+from spanattn._options import DEFAULT_OPTIONS, Options
 from spanattn._pages import Pages
 from spanattn._streams import to_device
 from spanattn.masks import Mask, Values, _integers
@@ -93,8 +93,7 @@ def _paged_attention(
 
 
 def _paged_attention_fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=Options(*rest[4:]).out_dtype)
-    return out, q.new_empty(q.shape[:-1], dtype=lse_dtype(q.dtype))
+    return attention_fake(q, k, v, *rest[2:])[:2]
 
 
 _registry = torch.library.Library("spanattn", "FRAGMENT")

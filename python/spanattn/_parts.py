@@ -63,8 +63,3 @@ def sinks_gradient(sinks: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: 
     return (
         terms.masked_fill_(lse[..., None, :] == -torch.inf, 0).flatten(0, -3).sum(0).view(sinks.shape).to(sinks.dtype)
     )
-
-
-def refuse_second_derivative(name: str) -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError(f"{name} has no second derivative; differentiate it without create_graph=True")

@@ -1,5 +1,6 @@
 """The operators under torch.compile and torch's own checks."""
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -77,6 +78,24 @@ def test_options_and_their_gradients(target):
         return target.attention(q, k, v, masks.dense(added) & masks.causal(), bias=bias, sinks=sinks, **options)
 
     assert_same_passes(compiled(layer), layer, *target.inputs(1, 12, 20))
+
+
+def test_numpy_numbers_are_followed(cpu):
+    def layer(q, k, v, reach, scale):
+        return cpu.attention(q, k, v, masks.window(reach, np.int32(0)), scale=scale, return_lse=True)
+
+    graph = compiled(layer)
+    for reach, scale in ((3, 0.5), (9, 0.25)):
+        assert_same_passes(graph, layer, *cpu.inputs(1, 20, 20), np.int64(reach), np.float64(scale))
+
+
+def test_a_tensor_as_the_scale_is_read_between_graphs(cpu):
+    def layer(q, k, v, scale):
+        return cpu.attention(q, k, v, scale=scale, return_lse=True)
+
+    graphs = torch.compile(layer, backend="aot_eager")
+    for scale in (0.5, 0.25):
+        assert_same_passes(graphs, layer, *cpu.inputs(1, 20, 20), torch.tensor(scale))
 
 
 def test_checkpointing_inside_a_graph(target):

@@ -43,6 +43,15 @@ def test_explain_counts_tiles(target, make_mask, in_squares, in_tall_tiles, in_n
     assert f"{6 * (full + partial)} visited" in str(explanation)
 
 
+@pytest.mark.gpu
+def test_explain_counts_bad_lengths_on_the_gpu_as_they_are_clamped(gpu):
+    def explanation(offsets, ranges):
+        mask = masks.packed(gpu.tensor(offsets)) & masks.spans(gpu.tensor(ranges), gpu.tensor(ranges))
+        return spanattn.explain(*gpu.inputs(1, 512, 512), mask, backend=gpu.backend)
+
+    assert explanation([-5, 300, 100, 9999], [[-1, 777]]) == explanation([0, 300, 300, 512], [[0, 512]])
+
+
 def test_explain_refuses_what_attention_refuses(target):
     with pytest.raises(ValueError, match=r"^softcap"):
         spanattn.explain(*target.inputs(1, 4, 4), softcap=-1)

@@ -11,6 +11,7 @@ import torch
 from checks import assert_identical
 from mixed_mask import mixed_mask
 from spanattn import masks
+from spanattn._streams import Handoff
 
 THREADS = 4
 
@@ -61,6 +62,20 @@ def test_more_shapes_than_the_mask_keeps_plans_for(native):
     expected = [native.attention(q[:, :n], k, v, make_mask()) for n in lengths]
     for outs in on_every_thread(native.device, lambda _: [native.attention(q[:, :n], k, v, mask) for n in lengths]):
         assert_identical(outs, expected)
+
+
+def test_a_call_keeps_its_plan_when_another_thread_stores_one(native):
+    class Overtaken(dict):
+        def __setitem__(self, key, handoff):
+            """As if another thread's plan came next, and its stream had not written it yet."""
+            super().__setitem__(key, Handoff([torch.zeros_like(handoff.tensors[0])], q.device))
+
+    q, k, v = native.inputs(1, 300, 300)
+    make_mask = mixed_mask(native.device, 300)
+    mask = make_mask()
+    mask._placement(q, k).plans = Overtaken()
+    assert torch.equal(native.attention(q, k, v, mask), native.attention(q, k, v, make_mask()))
+    assert mask._placement(q, k).plans
 
 
 def test_each_thread_gets_its_own_error(native):

@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from spanattn._modes import refuse_second_derivative
 from spanattn._options import lse_dtype
-from spanattn._parts import refuse_second_derivative, sinks_gradient
+from spanattn._parts import sinks_gradient
 from spanattn.distributed._layout import Heads
 from spanattn.distributed._ranges import count, place_in, union, without
 from spanattn.distributed._ring import Ring

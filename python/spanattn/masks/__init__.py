@@ -113,6 +113,9 @@ def _integers(name: str, values: Values, allow_bool: bool = False) -> Tensor:
 
 
 def _integer(name: str, value: int) -> int:
+    if not isinstance(value, (int, torch.SymInt)) and torch.compiler.is_compiling() and hasattr(value, "item"):
+        # The compiler traces a NumPy integer as an array, of which it can take the item but not the index.
+        value = torch.as_tensor(value).item()
     if isinstance(value, (int, torch.SymInt)):
         return value
     try:

@@ -54,6 +54,12 @@ class Placement:
             self._parts[part] = narrow
         return narrow
 
+    def geometry_on_host(self) -> Geometry:
+        """Waits for the device. Values from there are not validated, and so are clamped as a kernel clamps them."""
+        return Geometry.of(
+            [_each_tensor(term, lambda _, t: unexpanded(t).cpu().expand(t.shape)) for term in self.terms]
+        )
+
     def tensors(self) -> list[Tensor]:
         return [t for t in (*self.geometry[:4], *(t for term in self.terms for t in term.tensors)) if t is not None]
 

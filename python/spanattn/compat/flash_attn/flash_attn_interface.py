@@ -10,7 +10,7 @@ from torch import Tensor
 
 from spanattn import attention, masks
 from spanattn._arguments import PerHead, read_options
-from spanattn._attention import is_recorded
+from spanattn._modes import is_recorded
 from spanattn.compat._kvcache import Cache, Step, attend_cache, read_table
 from spanattn.compat._masks import NO_WINDOW, both, flash_band
 from spanattn.compat.flash_attn._layouts import flash_lse, gathered_keys, paged_keys, unpack

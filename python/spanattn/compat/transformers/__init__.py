@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from spanattn import attention, masks
-from spanattn._attention import is_recorded
+from spanattn._modes import is_recorded
 from spanattn.compat.transformers._cached_keys import carried_by
 from spanattn.compat.transformers._layer_mask import LayerMask, from_flags
 from spanattn.compat.transformers._patterns import create_mask

@@ -1,0 +1,32 @@
+"""What torch is doing round a call: compiling or tracing it, recording it, or differentiating its gradients."""
+
+import torch
+from torch import Tensor
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def needs_operator(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether something watches torch's dispatcher, or the tensors have no memory to point to."""
+    return (
+        torch.compiler.is_compiling()
+        or not (type(q) in _PLAIN_TYPES and type(k) in _PLAIN_TYPES and type(v) in _PLAIN_TYPES)
+        or q.is_meta
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state() is not None
+    )
+
+
+def is_recorded(*tensors: Tensor | None) -> bool:
+    """Whether autograd would record an operation on these."""
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def refuse_second_derivative(name: str) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(f"{name} has no second derivative; differentiate it without create_graph=True")
