@@ -6,12 +6,14 @@ CLANG_PREFIX ?= $(CURDIR)/.venv/clang
 FUZZ_SECONDS ?= 600
 # Each process takes its own share of a GPU's memory.
 STRESS_JOBS ?= $(shell [ $(JOBS) -lt 8 ] && echo $(JOBS) || echo 8)
+# Python:torch. The oldest that pyproject.toml allows, and recent ones.
+INSTALL_VERSIONS ?= 3.10:2.6.0 3.13:2.16.0
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 CUDA_ROOT = $(shell dirname $$(dirname $$(command -v nvcc || echo .)))
 CXX_SOURCES := $(shell find examples include src tests/cpp -name '*.[ch]' -o -name '*.hpp' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test library lint format sanitized fuzz stress test-cpp test-python test-sanitized test-emulated
+.PHONY: demo test library wheel test-install lint format sanitized fuzz stress test-cpp test-python test-sanitized test-emulated
 
 demo: library
 	.venv/bin/spanattn demo
@@ -34,6 +36,19 @@ library: .venv/ready
 	.venv/bin/cmake -S . -B build -G Ninja --log-level=WARNING $(CMAKE_ARGS)
 	.venv/bin/cmake --build build --parallel $(JOBS) --target spanattn
 	.venv/bin/cmake --install build --component python --prefix python
+
+# CMake would otherwise remember a partial build's settings.
+wheel: CMAKE_ARGS += -DSPANATTN_CUDA=ON -DSPANATTN_KERNEL_FILTER=
+
+# Packs the library that is in the package already, which git ignores.
+wheel: library
+	rm -f dist/*.whl
+	.venv/bin/pip wheel --quiet --no-deps --wheel-dir dist . --config-settings wheel.cmake=false \
+	  --config-settings wheel.platlib=true --config-settings sdist.include=python/spanattn/libspanattn.so
+	tests/install/check-wheel.sh dist/*.whl
+
+test-install: wheel
+	tests/install/check-installs.sh dist/*.whl $(INSTALL_VERSIONS)
 
 test-cpp lint: CMAKE_ARGS += -DSPANATTN_TESTS=ON
 
