@@ -1,37 +1,117 @@
-"""Runs the Python blocks of the README and the docs on the CPU. A page's blocks are one program."""
+"""The examples and links of the README and of every page under docs/, on the CPU."""
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
+from safetensors.torch import save_file
+
+import spanattn
+from spanattn.cli import main
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+BLOCK = re.compile(r"^(?P<indent> *)```(?P<language>\w*)\n(?P<text>.*?)^(?P=indent)```$", re.MULTILINE | re.DOTALL)
+# What a Python block prints, if a block of text comes straight after it.
+PRINTED = re.compile(r"```python\n(?:(?!```).)*```\n\n```text\n(.*?)```", re.DOTALL)
+
+
+def blocks_of(markdown, language):
+    return [block for block in BLOCK.finditer(markdown) if block["language"] == language]
+
+
+def on_pages_with(language):
+    pages = [page for page in PAGES if blocks_of(page.read_text(), language)]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
 def program_of(markdown):
-    """The blocks alone, each line at its number in the page, so that a traceback points into the page."""
+    """The Python blocks alone, each line at its number in the page, so that a traceback points into the page."""
     program = ""
-    for block in BLOCK.finditer(markdown):
-        program += "\n" * (markdown.count("\n", 0, block.start(2)) - program.count("\n"))
-        program += "".join(line.removeprefix(block[1]) for line in block[2].splitlines(keepends=True))
+    for block in blocks_of(markdown, "python"):
+        program += "\n" * (markdown.count("\n", 0, block.start("text")) - program.count("\n"))
+        program += "".join(line.removeprefix(block["indent"]) for line in block["text"].splitlines(keepends=True))
     return program
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda p: p.name)
-def test_examples_run(page, tmp_path):
-    markdown = page.read_text()
-    assert len(BLOCK.findall(markdown)) == markdown.count("```python"), "a block's fences are malformed"
-    script = tmp_path / page.name
-    script.write_text(program_of(markdown))
+def commands_of(markdown):
+    """The words of each command in the shell blocks."""
+    text = "".join(block["text"] for block in blocks_of(markdown, "sh")).replace("\\\n", " ").replace("&&", "\n")
+    return [words for line in text.splitlines() if (words := shlex.split(line, comments=True))]
+
+
+def output_of(*command, folder):
     # A process of its own, because a GPU cannot be hidden from one that has seen it.
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
-    result = subprocess.run([sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, encoding="utf-8")
     assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_block_is_of_a_kind_that_is_tested(page):
+    languages = [block["language"] for block in BLOCK.finditer(page.read_text())]
+    assert 2 * len(languages) == page.read_text().count("```"), "a block's fences are malformed"
+    assert set(languages) <= {"python", "cpp", "sh", "text"}
+
+
+@on_pages_with("python")
+def test_python_blocks_run_as_one_program_and_print_what_is_shown(page, tmp_path):
+    (tmp_path / page.name).write_text(program_of(page.read_text()))
+    output = output_of(sys.executable, page.name, folder=tmp_path)
+    for shown in PRINTED.findall(page.read_text()):
+        assert shown in output
+
+
+@on_pages_with("cpp")
+def test_cpp_blocks_run(page, tmp_path):
+    package = Path(spanattn.__file__).parent
+    linking = [f"-L{package}", f"-Wl,-rpath,{package}", "-lspanattn"]
+    for block in blocks_of(page.read_text(), "cpp"):
+        (tmp_path / "main.cpp").write_text(block["text"])
+        output_of("c++", "-std=c++20", "-Wall", "-Werror", "main.cpp", f"-I{ROOT}/include", *linking, folder=tmp_path)
+        output_of("./a.out", folder=tmp_path)
+
+
+@on_pages_with("sh")
+def test_commands(page, tmp_path, monkeypatch):
+    """`spanattn` runs, though a benchmark only chooses its rows. Other tools must find their targets and files."""
+    monkeypatch.chdir(tmp_path)
+    save_file({name: torch.zeros(1, 4, 1, 8) for name in "qkv"}, "gpt2.safetensors")
+    for words in commands_of(page.read_text()):
+        arguments = words[words.index("spanattn") + 1 :] if "spanattn" in words else []
+        if arguments[:1] == ["bench"]:
+            assert main([*arguments, "--list"]) == 0, words
+        elif arguments[:1] == ["run"]:  # it would replace this process; test_install.py lets it
+            with mock.patch("os.execve", side_effect=SystemExit) as execute, pytest.raises(SystemExit):
+                main(arguments)
+            assert execute.call_args.args[1][1:] == arguments[1:]
+        elif arguments[:1] in (["info"], ["mask"]):
+            assert main(arguments) == 0, words
+        elif words[0] == "make":
+            output_of("make", "--dry-run", *words[1:], folder=ROOT)
+        for word in words:
+            assert not word.startswith(("examples/", "tests/")) or (ROOT / word).exists(), word
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", BLOCK.sub("", target.read_text()), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], path
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in PAGES[0].read_text()] == []
 
 
 def test_blocks_keep_their_line_numbers():
