@@ -52,4 +52,8 @@ class NewTokens(NamedTuple):
 
     def tensors(self) -> list[tuple[str, Tensor]]:
         """Those that are given, by name."""
-        return [(name, tensor) for name, tensor in zip(self._fields, self[:-2], strict=False) if tensor is not None]
+        return [(name, getattr(self, name)) for name in _TENSOR_FIELDS if getattr(self, name) is not None]
+
+
+# Older compilers can neither slice a named tuple nor read its fields' names.
+_TENSOR_FIELDS = NewTokens._fields[:-2]
