@@ -61,8 +61,10 @@ Decoding pack_heads(const Problem& problem) {
 // Only the device knows whether a batch of varying lengths holds a short sequence.
 bool may_mix(const Problem& problem) {
   const plan::Batch& batch = problem.geometry.batch;
-  const bool has_many_keys = batch.whole_keys.size() / 4 >= batch.whole_queries.size();
-  return batch.q_bounds && (problem.is_deterministic || problem.pages || has_many_keys);
+  const int queries = batch.whole_queries.size() / batch.sequences_a_row();
+  const int keys = batch.whole_keys.size() / batch.sequences_a_row();
+  const bool is_like_a_cache = keys / 4 >= queries && (queries <= 8 || keys >= 1024);
+  return batch.q_bounds && (problem.is_deterministic || problem.pages || is_like_a_cache);
 }
 
 }  // namespace

@@ -36,6 +36,7 @@ struct KernelImage {
   // For the backward pass.
   DqLayout dq_layout = DqLayout::kSlabs;
   int dq_marks = 0;        // of a job; see DqTurn
+  bool can_cut = false;    // its last wave, as every forward kernel can
   bool can_sweep = false;  // see plan::WorkOrder::sweeping_tickets
 };
 

@@ -28,6 +28,8 @@ bool tiles_are_equal(const plan::Geometry& geometry) {
   return geometry.band == plan::Band{} && geometry.pattern.empty();
 }
 
+bool has_equal_jobs(const plan::Geometry& geometry) { return tiles_are_equal(geometry) && geometry.batch.is_uniform(); }
+
 }  // namespace
 
 const KernelImage& choose_kernel(const Problem& problem, KernelChoice choice, bool is_general) {
@@ -75,24 +77,26 @@ Launches::Launches(const Problem& problem, Variants variants, KernelChoice choic
       heads_per_ticket_(problem.is_backward ? std::max(problem.q.heads / std::max(problem.k.heads, 1), 1) : 1) {
   if (general_ != nullptr && lean_ != nullptr && general_->tile != lean_->tile) lean_ = nullptr;
   plan_rows_ = plan::Plan(problem.geometry, kernel().tile, nullptr).max_rows;
-  const int64_t most_tickets = plan_rows_ * (problem.q.heads / heads_per_ticket_);
+  const int64_t most_tickets = plan_rows_ * ticket_heads();
   clusters_ = std::max(usable_processors(problem) * kernel().residents / kernel().blocks, 1);
   cut_last_wave(most_tickets, workspace);
   clusters_ = static_cast<int>(std::min<int64_t>(most_tickets * last_wave_.most_pieces, clusters_));
   // Equal jobs are as well dealt in rotation, which spares a launch to clear the counter.
-  const bool jobs_are_equal = tiles_are_equal(problem.geometry) && problem.geometry.batch.is_uniform();
-  if (keeps_order() || (most_tickets > clusters_ && !jobs_are_equal)) taken_tickets_ = workspace.take<int>(1);
+  if (keeps_order() || (most_tickets > clusters_ && !has_equal_jobs(problem.geometry)))
+    taken_tickets_ = workspace.take<int>(1);
 }
 
 void Launches::cut_last_wave(int64_t most_tickets, Arena& workspace) {
   // Shorter rows save less than the merge's launch costs, and after more waves the last hardly counts.
   constexpr int kLeastKeys = 4096;
-  constexpr int kMostWaves = 48;
+  constexpr int kMostWaves = 64;
   constexpr int kMostPieces = 32;
   const plan::Geometry& geometry = problem_.geometry;
   const plan::Batch& batch = geometry.batch;
-  // A sink would count in every piece.
-  if (problem_.is_backward || problem_.is_deterministic || problem_.options.sinks.rows > 0) return;
+  // Forward, a sink would count in every piece. Backward, a ticket's heads must be cut alike.
+  const bool can_cut = problem_.is_backward ? general_ == nullptr && lean_->can_cut && has_equal_jobs(geometry)
+                                            : problem_.options.sinks.rows == 0;
+  if (!can_cut || problem_.is_deterministic) return;
   const int mean_keys = batch.keys / batch.sequences_a_row();
   const plan::Region band = geometry.band.within(batch.uniform_sequence(0));
   const int64_t band_keys = int64_t{band.upper} - band.lower;
@@ -107,7 +111,7 @@ void Launches::cut_last_wave(int64_t most_tickets, Arena& workspace) {
   const int rows = std::min(kernel().tile.queries, batch.queries);
   if (!batch.q_bounds) {
     const plan::LastWave::Cut cut =
-        wave.cut(batch.rows * ceil_div(batch.queries, kernel().tile.queries) * problem_.q.heads);
+        wave.cut(batch.rows * ceil_div(batch.queries, kernel().tile.queries) * ticket_heads());
     wave.slots = cut.pieces > 1 ? cut.tickets - cut.whole_tickets : 0;
   } else if (!problem_.pages) {
     // Only the device knows whether they are needed, so they take under 2% of the inputs' bytes.
@@ -117,7 +121,9 @@ void Launches::cut_last_wave(int64_t most_tickets, Arena& workspace) {
   }
   if (wave.slots < 2) return;
   last_wave_ = wave;
-  slots_ = Slots(wave.slots, rows, problem_.v.size, workspace);
+  // Backward, a row has dK and then dV.
+  const int dk_width = problem_.is_backward ? ceil_div(problem_.k.size, 8) * 8 : 0;
+  slots_ = Slots(wave.slots, rows, dk_width + problem_.v.size, workspace);
 }
 
 // See plan::WorkOrder::sweeping_tickets.
@@ -138,7 +144,7 @@ Schedule Launches::schedule(const plan::Plan& plan) const {
   // Sharing the cache among heads only serves to put long tiles first, so equal tiles go one key head at a time.
   constexpr int kCacheBytes = 16 << 20;
   const plan::Geometry& geometry = problem_.geometry;
-  const int heads = problem_.q.heads / heads_per_ticket_;
+  const int heads = ticket_heads();
   // What a pass streams for each token: K and V forward; Q, dO and a float32 dQ backward, for each of a ticket's heads.
   const int sizes = problem_.k.size + problem_.v.size;
   const int64_t streamed_bytes =
@@ -168,7 +174,19 @@ void Launches::launch(const KernelImage& kernel, ForwardParams& params) const {
 }
 
 void Launches::launch(const KernelImage& kernel, BackwardParams& params) const {
+  if (last_wave_.most_pieces == 1) return launch_kernel(kernel, clusters_, &params, problem_);
+  const auto in_slots = [&](int first_column, int size) {
+    return TokenTensor{.data = slots_.values + first_column,
+                       .dtype = SPANATTN_FLOAT32,
+                       .size = size,
+                       .batch_stride = int64_t{slots_.rows} * slots_.width,
+                       .token_stride = slots_.width};
+  };
+  params.cut = last_wave_.cut(static_cast<int>(plan_rows_) * ticket_heads());
+  params.dk_slots = in_slots(0, params.dk.size);
+  params.dv_slots = in_slots(ceil_div(params.dk.size, 8) * 8, params.dv.size);
   launch_kernel(kernel, clusters_, &params, problem_);
+  merge_last_wave(params, problem_);
 }
 
 }  // namespace spanattn::cuda

@@ -48,6 +48,7 @@ class Launches {
  private:
   [[nodiscard]] bool keeps_order() const { return problem_.is_backward && problem_.is_deterministic; }
   [[nodiscard]] Schedule schedule(const plan::Plan& plan) const;
+  [[nodiscard]] int ticket_heads() const { return problem_.q.heads / heads_per_ticket_; }
   [[nodiscard]] bool sweeps() const;
   void cut_last_wave(int64_t most_tickets, Arena& workspace);
   void reset() const;

@@ -29,6 +29,34 @@ __global__ void __launch_bounds__(kThreads) merge_wave_rows(const __grid_constan
   merged.finish(params, split.batch, split.queries.begin + row, split.heads.begin);
 }
 
+// A warp a row of dK or dV, whose pieces need only be added, in their order.
+__global__ void __launch_bounds__(kThreads) add_wave_rows(const __grid_constant__ BackwardParams params) {
+  const Schedule& schedule = params.schedule;
+  const int keys = schedule.plan.tile.queries;
+  const int index = static_cast<int>(blockIdx.x) * kWarps + warp_index();
+  const plan::Split split = plan::LastWave::split(schedule.order, schedule.plan, params.cut, index / (2 * keys));
+  const int row = index % keys;
+  const bool is_dk = index / keys % 2 == 0;
+  const TokenTensor& slots = is_dk ? params.dk_slots : params.dv_slots;
+  const TokenTensor& to = is_dk ? params.dk : params.dv;
+  ptx::await_previous_kernel();
+  if (split.count < 2 || row >= split.queries.size()) return;
+  const int64_t offset =
+      to.offset(split.batch, split.queries.begin + row, split.heads.begin / schedule.order.heads_per_ticket);
+  for (int column = WarpTeam::rank(); column < to.size; column += kWarpSize) {
+    float sum = 0;
+    for (int n = 0; n < split.count; ++n)
+      sum += static_cast<const float*>(slots.data)[slots.offset(split.slot(n), row, 0) + column];
+    if (to.dtype == SPANATTN_FLOAT32) {
+      float& held = static_cast<float*>(to.data)[offset + column];
+      held = params.accumulates ? held + sum : sum;
+    } else {
+      static_cast<uint16_t*>(to.data)[offset + column] =
+          to.dtype == SPANATTN_BFLOAT16 ? rounded<Bfloat16>(sum).bits : rounded<Float16>(sum).bits;
+    }
+  }
+}
+
 // Where a row has many pieces, each of kRowWarps merges some, and the first their results.
 template <int kColumns, int kRowWarps>
 __global__ void __launch_bounds__(kThreads) merge_decoded_rows(const __grid_constant__ DecodeParams params) {
@@ -70,6 +98,11 @@ void launch(void (*function)(Params), int blocks, Params params, const Problem& 
 void merge_last_wave(const ForwardParams& params, const Problem& problem) {
   const int blocks = params.schedule.last_wave.slots / 2 * ceil_div(params.slots.rows, kWarps);
   launch(params.slots.width > 128 ? merge_wave_rows<256> : merge_wave_rows<128>, blocks, params, problem);
+}
+
+void merge_last_wave(const BackwardParams& params, const Problem& problem) {
+  const int splits = (params.cut.tickets - params.cut.whole_tickets) / params.cut.pieces;
+  launch(add_wave_rows, splits * 2 * params.schedule.plan.tile.queries / kWarps, params, problem);
 }
 
 void merge_decoded(const DecodeParams& params, const Problem& problem) {

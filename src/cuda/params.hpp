@@ -53,6 +53,10 @@ struct BackwardParams {
   int* dq_marks;  // null unless deterministic: [heads, a job's marks, rows of the plan], zero at first; see DqTurn
   float dk_scale;
   bool accumulates;
+  // Of the last wave, which is cut only where the host knows every ticket. The slots are [slots, a tile's keys, 1,
+  // size].
+  plan::LastWave::Cut cut{.whole_tickets = INT32_MAX, .pieces = 1};
+  TokenTensor dk_slots, dv_slots;
   Scale scale;
   Schedule schedule;
   ScoreChanges changes;

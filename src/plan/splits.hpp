@@ -38,12 +38,22 @@ struct LastWave {
     return {tickets - left, pieces, tickets + left * (pieces - 1)};
   }
 
-  // Pieces that a short item has no use for are items without queries.
   [[nodiscard]] SPANATTN_HD static WorkItem item(const WorkOrder& order, const Plan& plan, Cut cut, int ticket) {
+    WorkItem item = order.item(plan, uncut(cut, ticket));
+    narrow(item, cut, ticket);
+    return item;
+  }
+
+  // The ticket that this one was cut from.
+  [[nodiscard]] SPANATTN_HD static int uncut(Cut cut, int ticket) {
+    if (ticket >= cut.whole_tickets) ticket = cut.whole_tickets + (ticket - cut.whole_tickets) / cut.pieces;
+    return ticket;
+  }
+
+  // From that ticket's item to this one's. Pieces that a short item has no use for get no queries.
+  SPANATTN_HD static void narrow(WorkItem& item, Cut cut, int ticket) {
     const int slot = ticket - cut.whole_tickets;
-    if (slot >= 0) ticket = cut.whole_tickets + slot / cut.pieces;
-    WorkItem item = order.item(plan, ticket);
-    if (slot < 0) return item;
+    if (slot < 0) return;
     const int piece = slot % cut.pieces;
     const int count = count_pieces(item, cut);
     if (piece >= count) {
@@ -57,7 +67,6 @@ struct LastWave {
       item.tile_count = count_tiles(item);
       item.slot = slot;
     }
-    return item;
   }
 
   // Of the n-th ticket that was cut.

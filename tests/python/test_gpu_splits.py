@@ -1,4 +1,4 @@
-"""Rows whose keys are cut among a GPU's blocks: decoding, and the last wave of a prefill."""
+"""Rows whose keys are cut among a GPU's blocks: decoding, and the last wave of either pass."""
 
 import math
 from itertools import accumulate
@@ -10,6 +10,8 @@ import reference
 import spanattn
 from checks import Expected, assert_identical, assert_l2_close, assert_lse_close
 from spanattn import masks
+from spanattn._attention import attention_gradients
+from spanattn._options import DEFAULT_OPTIONS
 
 pytestmark = pytest.mark.gpu
 
@@ -128,6 +130,25 @@ def test_pieces_that_a_dense_mask_leaves_empty(gpu, added):
 def test_the_last_of_several_waves(gpu):
     processors = torch.cuda.get_device_properties(0).multi_processor_count
     gpu.check(*gpu.inputs(1, 128 * (2 * processors + 5) - 9, 4200, 1, 1, 128), gradients=False)
+
+
+@HALF_DTYPES
+@pytest.mark.parametrize(("keys", "size", "value_size"), [(300, 128, 128), (90, 100, 20), (128 * 34 + 5, 128, 128)])
+def test_the_last_wave_of_the_backward_pass(gpu, dtype, keys, size, value_size):
+    q, k, v = gpu.inputs(2, 4200, keys, 4, 2, size, value_size, dtype)
+    gpu.check(q, k, v)
+    dout = gpu.randn(2, 4200, 4, value_size, dtype=dtype)
+    assert_identical(*(gpu.run(q, k, v, dout=dout)[3:] for _ in range(2)))
+
+
+def test_that_wave_adds_to_float32_gradients(gpu):
+    q, k, v = gpu.inputs(1, 4200, 300, 2, 1, 128)
+    dout, sums = torch.randn_like(q), [torch.ones_like(tensor, dtype=torch.float32) for tensor in (q, k, v)]
+    out, lse = gpu.attention(q, k, v, return_lse=True)
+    options = DEFAULT_OPTIONS._replace(backend=gpu.backend)
+    attention_gradients(dout, q, k, v, out, lse, None, options, into=sums, accumulate=True)
+    for name, total, exact in zip(("dq", "dk", "dv"), sums, Expected(q, k, v, None, dout).exact[2:], strict=True):
+        assert_l2_close(total - 1, exact, q.dtype, name)
 
 
 @EITHER_KERNEL

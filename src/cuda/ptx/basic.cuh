@@ -98,6 +98,9 @@ SPANATTN_DEVICE void await_previous_kernel() {
 #endif
 }
 
+// Makes the compiler read again what it has written, instead of keeping it in registers.
+SPANATTN_DEVICE void forget_memory() { asm volatile("" ::: "memory"); }
+
 // Stops the compiler from moving a register's uses across this point, or from reusing it before.
 SPANATTN_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 SPANATTN_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }

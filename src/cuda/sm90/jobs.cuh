@@ -62,14 +62,18 @@ class JobQueue {
     return failed;
   }
 
+  // Without a cluster, a job may be written in place.
+  SPANATTN_DEVICE Job& draft(uint32_t count) { return jobs_[slot(count)]; }
+  SPANATTN_DEVICE void publish(uint32_t count) { channel_.filled[slot(count)].arrive_if(true); }
+
   SPANATTN_DEVICE void publish(uint32_t count, const Job& job) {
-    jobs_[slot(count)] = job;
+    draft(count) = job;
     if constexpr (kIsCluster) {
       for (int block = 1; block < T::kBlocks; ++block) *ptx::in_block(&jobs_[slot(count)], block) = job;
       ptx::fence_cluster();
       for (int block = 1; block < T::kBlocks; ++block) channel_.filled[slot(count)].arrive_at_if(block, true);
     }
-    channel_.filled[slot(count)].arrive_if(true);
+    publish(count);
   }
 
  private:

@@ -313,14 +313,16 @@ class BackwardConsumer {
   SPANATTN_DEVICE void finish_keys(uint32_t next_staged_tile) {
     shared_.key_channel.release(0);
     dq_output().await_room(next_staged_tile);
-    const KeyOutput<T> output(params_, shared_, item(), first_row_, warp_);
+    KeyOutput<T> output(params_, shared_, item(), first_row_, warp_);
+    const bool is_piece = T::kCanCut && WarpTeam::any(item().slot >= 0);
+    if (is_piece) output.aim_at(item().slot);
     if constexpr (T::kIsGeneral) {
       const float factor = params_.changes.options.dropout.factor;
       dv_.scale_rows({factor, factor});
     }
-    output.store(dv_, typename T::DvColumns{group()}, params_.dv);
+    output.store(dv_, typename T::DvColumns{group()}, is_piece ? params_.dv_slots : params_.dv);
     dk_.scale_rows({params_.dk_scale, params_.dk_scale});
-    output.store(dk_, typename T::DkColumns{group()}, params_.dk);
+    output.store(dk_, typename T::DkColumns{group()}, is_piece ? params_.dk_slots : params_.dk);
   }
 
   template <int kColumns>

@@ -47,6 +47,7 @@ cuda::KernelImage backward_kernel() {
           .threads = Traits::kThreads,
           .starts_early = true,
           .dq_marks = Traits::kGroups,
+          .can_cut = Traits::kCanCut,
           .can_sweep = !kConfig.is_general};
 }
 

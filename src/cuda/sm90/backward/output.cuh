@@ -20,6 +20,14 @@ class KeyOutput {
         first_key_(item.region.queries.begin),
         first_row_(first_row) {}
 
+  // From here on the tensors are slots.
+  SPANATTN_DEVICE void aim_at(int slot) {
+    accumulates_ = false;
+    batch_ = slot;
+    head_ = 0;
+    first_key_ = 0;
+  }
+
   template <class Columns>
   SPANATTN_DEVICE void store(const Accumulator<Columns::kCount>& sums, Columns columns,
                              const TokenTensor& tensor) const {

@@ -14,7 +14,7 @@ class BackwardLoader {
   // A ticket is a tile of keys, and gives one job for each query head that reads them.
   SPANATTN_DEVICE void run() {
     const cuda::Schedule& schedule = params_.schedule;
-    const int tickets = count_tickets(schedule);
+    const int tickets = T::kCanCut && params_.cut.pieces > 1 ? params_.cut.tickets : count_tickets(schedule);
     int ticket = first_ticket(schedule, tickets);
     int member = 0;
     for (uint32_t job = 0;; ++job, ++member) {
@@ -23,8 +23,7 @@ class BackwardLoader {
         ticket = next_ticket(schedule, ticket, dealt_tickets(schedule));
       }
       if (job >= JobQueue<T>::kSlots) shared_.jobs.retire(job - JobQueue<T>::kSlots);
-      shared_.jobs.publish(
-          job, ticket < tickets ? Job{schedule.order.item(schedule.plan, ticket, member)} : Job{.kind = Job::kStop});
+      publish(job, ticket < tickets ? ticket : -1, member);
       // Read back, since ptxas keeps nothing that hangs on an atomic's result in uniform registers.
       if (shared_.jobs.await(job).kind == Job::kStop) break;
       load_job(shared_.jobs[job].item, member);
@@ -33,6 +32,19 @@ class BackwardLoader {
   }
 
  private:
+  // A negative ticket stops the block.
+  SPANATTN_DEVICE void publish(uint32_t count, int ticket, int member) {
+    const cuda::Schedule& schedule = params_.schedule;
+    const int whole = T::kCanCut ? plan::LastWave::uncut(params_.cut, ticket) : ticket;
+    Job& job = shared_.jobs.draft(count);
+    job = ticket >= 0 ? Job{schedule.order.item(schedule.plan, whole, member)} : Job{.kind = Job::kStop};
+    if (T::kCanCut && ticket >= params_.cut.whole_tickets) {
+      ptx::forget_memory();  // the item is cut where it lies, for want of registers
+      plan::LastWave::narrow(job.item, params_.cut, ticket);
+    }
+    shared_.jobs.publish(count);
+  }
+
   // K and V have one buffer, which is busy until the previous ticket's last product. So they are fetched as far as L2,
   // and loaded once the stages are full of this job's queries.
   SPANATTN_DEVICE void load_job(const plan::WorkItem& item, int member) {

@@ -28,6 +28,7 @@ struct BackwardTraits {
   static constexpr int kJobSlots = 3;
   static constexpr int kBlocks = 1;
   static constexpr int kSlopeStages = 2;
+  static constexpr bool kCanCut = !kIsGeneral && kHeadSize == 128;  // the others have no registers for it
 
   // A warpgroup's columns of each gradient. The two split dQ by its queries if those make two warpgroups' rows.
   using DkColumns = ColumnShare<kHeadSize, kSharesKeys ? kGroups : 1>;

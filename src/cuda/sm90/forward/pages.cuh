@@ -17,6 +17,7 @@ class PagedTile {
   template <int kRows, int kColumns>
   SPANATTN_DEVICE void load(SharedTile<kRows, kColumns>& tile, const PageMaps& maps, int head, int empty_rows,
                             ptx::Barrier& landed) {
+    // NOLINTBEGIN(bugprone-infinite-loop): load_box() moves the row
     int row = 0;
     const auto load_box = [&](int height, TilePosition from) {
 #pragma unroll
@@ -51,6 +52,7 @@ class PagedTile {
         load_until(row + lesser(size - token_, kRows - row), page, token_);
       }
     }
+    // NOLINTEND(bugprone-infinite-loop)
   }
 
  private:

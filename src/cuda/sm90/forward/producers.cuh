@@ -39,12 +39,6 @@ SPANATTN_DEVICE void schedule_jobs(const ForwardParams& params, JobQueue<T>& job
   }
 }
 
-SPANATTN_DEVICE void prefetch_rows(const TokenTensor& floats, TilePosition from, int rows) {
-  const float* row = static_cast<const float*>(floats.data) + floats.offset(from.batch, from.row, from.head);
-#pragma unroll 1
-  for (; rows > 0; --rows, row += floats.token_stride) ptx::bulk_prefetch(row, floats.size * sizeof(float));
-}
-
 template <class T>
 SPANATTN_DEVICE void load_queries(const ForwardParams& params, ForwardShared<T>& shared) {
   uint32_t count = 0;
@@ -56,7 +50,6 @@ SPANATTN_DEVICE void load_queries(const ForwardParams& params, ForwardShared<T>&
     if constexpr (!T::kQInRegisters) shared.q.prefetch(params.q_map, from);
     shared.q_channel.await_room(count++);
     shared.q.template load<1>(params.q_map, from, 0, shared.q_channel.filled[0]);
-    if (params.merges) prefetch_rows(params.out, from, T::block_rows(item).size());
   });
 }
 
