@@ -53,7 +53,11 @@ def run(arguments: argparse.Namespace, rows: Sequence[tuple[Workload, bool]], de
         ranks, link_gbs = arguments.ranks or _RANKS, arguments.link_gbs or _LINK_GBS
         console.print(f"An ESTIMATE for {rows[0][0].shape}, made on one {device_name(device)}", style="bold")
         console.print(f"Plans are real and kernels measured. Links are assumed: {link_gbs:g} GB/s, with no latency.\n")
-        found = [e for w, _ in rows for e in scaling.estimates(w.name, w.build(device), ranks, link_gbs, method)]
+        found = []
+        for workload, _ in rows:
+            for estimate in scaling.estimates(workload.name, workload.build(device), ranks, link_gbs, method):
+                found.append(estimate)
+                console.print(f"{estimate.name}: {estimate.ranks} ranks, {estimate.strategy}", style="dim")
         console.print(scaling.table(found))
         _write(arguments, device, method, {"link_gbs": link_gbs, "estimates": [*map(asdict, found)]})
         return 0
