@@ -14,15 +14,9 @@ PerHead = Tensor | Sequence[Any]
 
 
 def read_inputs(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> tuple[Tensor, Tensor, Tensor]:
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
-        # Here and not only in the library, because a mask is placed before the library sees the tensors.
-        if tensor.dim() not in (3, 4):
-            raise ValueError(
-                f"{name} has shape {list(tensor.shape)}; "
-                "it must be [batch, tokens, heads, head size] or [tokens, heads, head size]"
-            )
+    _check_input("q", q)
+    _check_input("k", k)
+    _check_input("v", v)
     if mask is not None and not isinstance(mask, Mask):
         raise TypeError(
             f"mask is a {type(mask).__name__}; it must be one of spanattn.masks, such as masks.dense(tensor)"
@@ -66,6 +60,17 @@ def read_options(
         out_dtype=out_dtype,
         backend=backend,
     )
+
+
+def _check_input(name: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
+    # Here and not only in the library, because a mask is placed before the library sees the tensors.
+    if tensor.ndim not in (3, 4):
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)}; "
+            "it must be [batch, tokens, heads, head size] or [tokens, heads, head size]"
+        )
 
 
 def _constant(name: str, tensor: Tensor | None) -> Tensor | None:

@@ -85,7 +85,7 @@ def attend(
 
     if needs_operator(q, k, v):
         out, lse, _ = torch.ops.spanattn.attention(q, k, v, *encode(mask._terms if mask is not None else ()), *options)
-    elif is_recorded(q, k, v, options.bias, options.sinks, *(() if mask is None else mask._watched)):
+    elif _is_recorded(q, k, v, mask, options):
         out, lse = _ops.eager_attention(q, k, v, None if mask is None else mask._placement(q, k), options, lse_by_head)
     else:
         placement = None if mask is None else mask._placement(q, k, borrows=True)
@@ -107,7 +107,7 @@ def attend_pages(
 
     `update` may write to the cache, and gives the q and k to use. An eager call that is refused does not reach it.
     """
-    if is_recorded(q, k, v, options.bias, options.sinks, *(() if mask is None else mask._watched)):
+    if _is_recorded(q, k, v, mask, options):
         _paged.refuse_gradients(q, k, v, mask, options)
     if options.dropout_p > 0:
         options = with_fresh_seed(options, q.device)
@@ -129,6 +129,12 @@ def attend_pages(
         _dispatch.prepare(q, k, v, placement, options, pages)
         q, k = update()
     return _dispatch.forward(q, k, v, placement, options, need_lse, pages=pages)[:2]
+
+
+def _is_recorded(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, options: Options) -> bool:
+    return torch.is_grad_enabled() and is_recorded(
+        q, k, v, options.bias, options.sinks, *(() if mask is None else mask._watched)
+    )
 
 
 def with_fresh_seed(options: Options, device: torch.device) -> Options:

@@ -12,7 +12,7 @@ from torch import Tensor
 from spanattn import _portable_calls
 from spanattn._native import abi
 from spanattn._native.library import check, library
-from spanattn._native.views import dtype_code, set_view, view_of
+from spanattn._native.views import dtype_code, new_call, set_view, view_of
 from spanattn._options import DEFAULT_OPTIONS, Options
 from spanattn._pages import Pages
 from spanattn._streams import Handoff, current_stream
@@ -22,7 +22,7 @@ from spanattn.masks._placement import Placement
 from spanattn.masks._terms import DENSE, Term
 
 _PORTABLE = abi.BACKEND_IDS["portable"]
-_CALL_SIZE, _DISPATCH_SIZE = sizeof(abi.Call), sizeof(abi.Dispatch)
+_DISPATCH_SIZE = sizeof(abi.Dispatch)
 _WRITTEN_GRADIENTS = ("dq", "dk", "dv")
 _warned: set[bytes] = set()
 
@@ -63,7 +63,8 @@ def forward(
     pages: Pages | None = None,
 ) -> Results:
     """`lse_by_head` asks for an `lse` whose tokens are contiguous, which `portable` does not heed."""
-    call, dispatch = prepare(q, k, v, placement, options, pages)
+    call = describe(q, k, v, placement, options, pages)
+    dispatch = _choose(call)
     parts = q.new_empty((*q.shape[:-1], 2), dtype=torch.float32) if need_parts else None
     if _goes_to_portable(dispatch):
         out, lse = _portable_calls.forward(q, k, v, placement, options, need_lse, pages)
@@ -201,10 +202,7 @@ def plan_only(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor | None:
 def describe(
     q: Tensor, k: Tensor, v: Tensor, placement: Placement | None, options: Options, pages: Pages | None = None
 ) -> abi.Call:
-    call = abi.Call(_CALL_SIZE)
-    set_view(call, "q", q)
-    set_view(call, "k", k)
-    set_view(call, "v", v)
+    call = new_call(q, k, v)
     if placement is not None:
         call.mask = placement.address
         if placement.native_part is not None:
@@ -220,7 +218,8 @@ def describe(
 
 
 def _choose(call: abi.Call) -> abi.Dispatch:
-    dispatch = abi.Dispatch(_DISPATCH_SIZE)
+    dispatch = abi.Dispatch()
+    dispatch.size = _DISPATCH_SIZE  # quicker than through the constructor
     check(library.spanattn_prepare(call, dispatch))
     return dispatch
 

@@ -14,7 +14,7 @@ def needs_operator(q: Tensor, k: Tensor, v: Tensor) -> bool:
         or q.is_meta
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state() is not None
+        or torch._C._is_tracing()
     )
 
 

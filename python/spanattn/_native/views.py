@@ -20,7 +20,11 @@ _DTYPES = {
 }
 _MAX_RANK = 4
 # Setting ctypes fields one by one would be most of a small call's time, so a view is written as bytes.
-_pack_view = Struct(f"P{sizeof(abi.View) - abi.View.dtype.offset}s").pack_into
+_VIEW_FORMAT = f"P{sizeof(abi.View) - abi.View.dtype.offset}s"
+_pack_view = Struct(_VIEW_FORMAT).pack_into
+# A call begins with its size, its back end and the views of q, k and v.
+_pack_call = Struct("Ii" + 3 * _VIEW_FORMAT).pack_into
+_CALL_SIZE = sizeof(abi.Call)
 _OFFSETS: dict[type[Structure], dict[str, int]] = {
     struct: {name: getattr(struct, name).offset for name, kind, *_ in struct._fields_ if kind is abi.View}
     for struct in (abi.Appending, abi.Call, abi.Gradients, abi.Mask, abi.Term)
@@ -41,6 +45,18 @@ def device_code(device: torch.device) -> tuple[int, int]:
     return abi.CUDA if is_nvidia else abi.OTHER_DEVICE, device.index or 0
 
 
+def new_call(q: Tensor, k: Tensor, v: Tensor) -> abi.Call:
+    """One look-up and one write serve all three views. The caller keeps the tensors alive."""
+    q_tail, k_tail, v_tail = _input_tails(
+        (q.dtype, q.device, q.shape, q.stride()),
+        (k.dtype, k.device, k.shape, k.stride()),
+        (v.dtype, v.device, v.shape, v.stride()),
+    )
+    call = abi.Call()
+    _pack_call(call, 0, _CALL_SIZE, 0, q.data_ptr(), q_tail, k.data_ptr(), k_tail, v.data_ptr(), v_tail)
+    return call
+
+
 def set_view(struct: Structure, field: str, tensor: Tensor) -> None:
     """The caller keeps `tensor` alive."""
     dtype = _DTYPES.get(tensor.dtype) or dtype_code(field, tensor.dtype)
@@ -55,6 +71,14 @@ def view_of(tensor: Tensor) -> abi.View:
         view, 0, tensor.data_ptr(), _view_tail(_DTYPES[tensor.dtype], tensor.device, tensor.shape, tensor.stride())
     )
     return view
+
+
+@lru_cache(maxsize=1024)
+def _input_tails(*layouts: tuple[torch.dtype, torch.device, torch.Size, tuple[int, ...]]) -> tuple[bytes, ...]:
+    return tuple(
+        _view_tail(dtype_code(name, dtype), device, shape, strides)
+        for name, (dtype, device, shape, strides) in zip("qkv", layouts, strict=True)
+    )
 
 
 @lru_cache(maxsize=1024)
