@@ -12,6 +12,9 @@ from spanattn.masks import Mask
 
 PerHead = Tensor | Sequence[Any]
 
+_NUMBERS = (float, int)
+_EXPLAINS_GRAPH_BREAKS = torch.__version__ >= "2.9"
+
 
 def read_inputs(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> tuple[Tensor, Tensor, Tensor]:
     _check_input("q", q)
@@ -44,21 +47,24 @@ def read_options(
     """All but the dropout seed."""
     has_tensors = bias is not None or alibi_slopes is not None or sinks is not None
     has_choices = scale is not None or out_dtype is not None or backend is not None
-    if not (has_tensors or has_choices or deterministic) and softcap == 0 and dropout_p == 0:
+    are_numbers = isinstance(softcap, _NUMBERS) and isinstance(dropout_p, _NUMBERS)  # a compiler can compare these
+    if not (has_tensors or has_choices or deterministic) and are_numbers and softcap == 0 and dropout_p == 0:
         return DEFAULT_OPTIONS
     for name, value, kind in (("bias", bias, Tensor), ("out_dtype", out_dtype, torch.dtype), ("backend", backend, str)):
         if value is not None and not isinstance(value, kind):
             raise TypeError(f"{name} is a {type(value).__name__}; it must be a {kind.__name__} or None")
+    scale_tensor = _scale_tensor(scale)
     return Options(
         bias=bias,
         alibi_slopes=_constant("alibi_slopes", _per_head("alibi_slopes", alibi_slopes, q)),
         sinks=_per_head("sinks", sinks, q),
-        scale=None if scale is None else _number("scale", scale),
+        scale=None if scale is None or scale_tensor is not None else _number("scale", scale),
         softcap=_number("softcap", softcap),
         dropout_p=_number("dropout_p", dropout_p),
         deterministic=bool(deterministic),
         out_dtype=out_dtype,
         backend=backend,
+        scale_tensor=_constant("scale", scale_tensor),
     )
 
 
@@ -82,10 +88,35 @@ def _constant(name: str, tensor: Tensor | None) -> Tensor | None:
 def _number(name: str, value: float | Tensor) -> float:
     if isinstance(value, Tensor):
         _constant(name, value)
+    tensor = _traced_tensor(value)
+    if tensor is not None and not _is_compiler_constant(tensor) and _EXPLAINS_GRAPH_BREAKS:
+        torch._dynamo.graph_break(
+            msg=f"{name} is {tensor.dtype} on {tensor.device.type}, which can be read only between graphs; "
+            f"pass a Python number{', or one element on the host' if name == 'scale' else ''}"
+        )
     try:
         return float(value)
     except (TypeError, ValueError):
         raise TypeError(f"{name} is {value!r}; it must be a number") from None
+
+
+def _traced_tensor(value: object) -> Tensor | None:
+    """A tensor or a NumPy number, as the compiler sees it."""
+    if isinstance(value, _NUMBERS) or not (torch.compiler.is_compiling() and hasattr(value, "item")):
+        return None
+    return value if isinstance(value, Tensor) else torch.as_tensor(value, device="cpu")
+
+
+def _is_compiler_constant(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype in (torch.float64, torch.int64)
+
+
+def _scale_tensor(scale: object) -> Tensor | None:
+    """What compiled code leaves to the operator to read. Reading it on a GPU would wait."""
+    tensor = _traced_tensor(scale)
+    if tensor is None or not tensor.is_cpu or tensor.numel() != 1:
+        return None
+    return tensor if isinstance(scale, Tensor) or not _is_compiler_constant(tensor) else None
 
 
 def _per_head(name: str, values: PerHead | None, q: Tensor) -> Tensor | None:

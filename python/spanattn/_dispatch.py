@@ -264,8 +264,8 @@ def _set_options(call: abi.Call, options: Options) -> None:
         call.backend = abi.BACKEND_IDS[options.backend]
     if options.out_dtype is not None:
         call.out.dtype = dtype_code("out_dtype", options.out_dtype)
-    if options.scale is not None:
-        call.has_scale, call.scale = 1, options.scale
+    if (scale := options.read_scale()) is not None:
+        call.has_scale, call.scale = 1, scale
     call.softcap, call.dropout_p, call.deterministic = options.softcap, options.dropout_p, options.deterministic
 
 

@@ -16,7 +16,7 @@ from spanattn.masks._terms import DENSE, decode, encode
 MASK_AND_OPTIONS = (
     "SymInt[] mask_code, Tensor[] mask_tensors, Tensor? bias, Tensor? alibi_slopes, Tensor? sinks, "
     "Tensor? dropout_seed, float? scale, float softcap, float dropout_p, bool deterministic, ScalarType? out_dtype, "
-    "str? backend"
+    "str? backend, Tensor? scale_tensor=None"
 )
 _OPTION_TENSORS = 4
 
@@ -67,11 +67,11 @@ def _differentiated(wanted: Sequence[bool], inputs: Sequence[Any]) -> list[Tenso
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
-    q, k, v, code, tensors, *options = inputs
+    q, k, v, code, tensors, *options, scale_tensor = inputs
     ctx.code, ctx.numbers = code, options[_OPTION_TENSORS:]
     ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output, q, k, v, *options[:_OPTION_TENSORS], *tensors)
+    ctx.save_for_backward(*output, q, k, v, scale_tensor, *options[:_OPTION_TENSORS], *tensors)
 
 
 def _gradients(
@@ -79,8 +79,8 @@ def _gradients(
 ) -> tuple[list[Tensor | None], list[Tensor | None]]:
     """Those of (q, k, v, bias, sinks), and those of the mask's tensors. `needs` is for bias, sinks and the latter."""
     refuse_second_derivative("spanattn.attention")
-    out, lse, parts, q, k, v, *rest = ctx.saved_tensors
-    options, tensors = (*rest[:_OPTION_TENSORS], *ctx.numbers), rest[_OPTION_TENSORS:]
+    out, lse, parts, q, k, v, scale_tensor, *rest = ctx.saved_tensors
+    options, tensors = (*rest[:_OPTION_TENSORS], *ctx.numbers, scale_tensor), rest[_OPTION_TENSORS:]
     terms = decode(ctx.code, tensors)
     is_dense = [term.kind == DENSE for term in terms for tensor in term.tensors if tensor is not None]
     wanted = [need for need, is_listed in zip(needs, (True, True, *is_dense), strict=True) if is_listed]
@@ -97,9 +97,9 @@ def _gradients(
 
 
 def _operator_backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> tuple[Any, ...]:
-    mask_needs, bias_need, _slopes_need, sinks_need = ctx.needs_input_grad[4:8]
+    mask_needs, bias_need, _slopes_need, sinks_need, *other_needs = ctx.needs_input_grad[4:]
     (dq, dk, dv, dbias, dsinks), dmask = _gradients(ctx, dout, dlse, [bias_need, sinks_need, *(mask_needs or ())])
-    return dq, dk, dv, None if ctx.code else [], dmask, dbias, None, dsinks, *[None] * (len(ctx.numbers) + 1)
+    return dq, dk, dv, None if ctx.code else [], dmask, dbias, None, dsinks, *[None] * len(other_needs)
 
 
 _registry.impl("attention", _attention, "CompositeExplicitAutograd")

@@ -19,6 +19,11 @@ class Options(NamedTuple):
     deterministic: bool = False
     out_dtype: torch.dtype | None = None
     backend: str | None = None
+    # Compiled code cannot read a tensor, so it passes this one on the host in place of `scale`.
+    scale_tensor: Tensor | None = None
+
+    def read_scale(self) -> float | None:
+        return self.scale if self.scale_tensor is None else float(self.scale_tensor)
 
 
 DEFAULT_OPTIONS = Options()

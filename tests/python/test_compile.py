@@ -1,5 +1,7 @@
 """The operators under torch.compile and torch's own checks."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -89,13 +91,56 @@ def test_numpy_numbers_are_followed(cpu):
         assert_same_passes(graph, layer, *cpu.inputs(1, 20, 20), np.int64(reach), np.float64(scale))
 
 
-def test_a_tensor_as_the_scale_is_read_between_graphs(cpu):
+def test_a_numpy_softcap_is_the_only_option():
+    def layer(q, k, v, softcap):
+        return spanattn.attention(q, k, v, softcap=softcap, return_lse=True)
+
+    assert_same_passes(compiled(layer), layer, *torch.randn(3, 1, 20, 2, 8), np.float64(0.5))
+
+
+@pytest.mark.parametrize("form", [torch.tensor, np.float32])
+def test_one_graph_serves_every_scale_on_the_host(target, form):
     def layer(q, k, v, scale):
-        return cpu.attention(q, k, v, scale=scale, return_lse=True)
+        return target.attention(q, k, v, masks.causal(), scale=scale, return_lse=True)
+
+    graph, inputs = compiled(layer), target.inputs(1, 20, 20)
+    assert_same_passes(graph, layer, *inputs, form(0.3))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_passes(graph, layer, *inputs, form(-0.7))
+
+
+def test_a_paged_call_takes_a_tensor_as_the_scale(target):
+    def layer(q, k, v, scale):
+        return target.attention(q, k, v, page_table=[[1], [0]], scale=scale)
+
+    inputs = target.inputs(2, 3, 16)
+    assert torch.equal(compiled(layer)(*inputs, torch.tensor(0.75)), layer(*inputs, 0.75))
+
+
+def test_the_operator_s_scale_tensor_may_be_left_out():
+    def operator(q, k, v):
+        return torch.ops.spanattn.attention(q, k, v, [], [], *[None] * 4, 0.3, 0.0, 0.0, False, None, None)[:2]
+
+    function = partial(spanattn.attention, scale=0.3, return_lse=True)
+    assert_same_passes(operator, function, *torch.randn(3, 1, 20, 2, 8))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="older compilers give their own reason")
+@pytest.mark.parametrize(("name", "device"), [("scale", "meta"), ("softcap", "cpu"), ("dropout_p", "cpu")])
+def test_a_number_that_one_graph_cannot_read_is_named(name, device):
+    graph = compiled(lambda q, number: spanattn.attention(q, q, q, **{name: number}))
+    with pytest.raises(RuntimeError, match=f"{name} is torch.float32 on {device}, which can be read only between"):
+        graph(torch.randn(1, 20, 2, 8), torch.tensor(0.5, device=device))
+
+
+@pytest.mark.parametrize("name", ["scale", "softcap"])
+def test_a_number_on_the_device_is_read_between_graphs(target, name):
+    def layer(q, k, v, number):
+        return target.attention(q, k, v, return_lse=True, **{name: number})
 
     graphs = torch.compile(layer, backend="aot_eager")
-    for scale in (0.5, 0.25):
-        assert_same_passes(graphs, layer, *cpu.inputs(1, 20, 20), torch.tensor(scale))
+    for number in (0.5, 0.25):
+        assert_same_passes(graphs, layer, *target.inputs(1, 20, 20), torch.tensor(number, device=target.device))
 
 
 def test_checkpointing_inside_a_graph(target):

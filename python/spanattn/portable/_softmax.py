@@ -22,7 +22,8 @@ class Softmax(NamedTuple):
 
 
 def scale_of(q: Tensor, options: Options) -> float:
-    return max(q.shape[3], 1) ** -0.5 if options.scale is None else options.scale
+    scale = options.read_scale()
+    return max(q.shape[3], 1) ** -0.5 if scale is None else scale
 
 
 def softmax(tile: Tile, scaled_q: Tensor, k: Tensor, options: Options, with_slope: bool = False) -> Softmax:
