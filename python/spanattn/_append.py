@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from spanattn import portable
+from spanattn._arguments import need_tensor, need_tensors, read_each, read_offsets, read_table
 from spanattn._modes import needs_operator
 from spanattn._native import abi
 from spanattn._native.library import check, library
 from spanattn._native.views import set_view
-from spanattn._paged import read_integers
 from spanattn._pages import NewTokens
 from spanattn._streams import current_stream, to_device
 from spanattn.masks import Values
@@ -74,7 +74,7 @@ def append(  # type: ignore[misc]
         v,
         lengths=read_each("lengths", lengths, k, offsets),
         cu_seqlens=offsets,
-        page_table=None if page_table is None else read_integers("page_table", page_table, 2, "[sequences, columns]"),
+        page_table=read_table("page_table", page_table),
         first_slots=None if first_slots is None else read_each("first_slots", first_slots, k, offsets),
         rotary_cos=rotary_cos,
         rotary_sin=rotary_sin,
@@ -87,30 +87,11 @@ def append(  # type: ignore[misc]
     return new_lengths if rotated is None else (new_lengths, rotated)
 
 
-def need_tensors(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
-
-
-def read_offsets(name: str, values: Values | None) -> Tensor | None:
-    return None if values is None else read_integers(name, values, 1, "[sequences + 1]")
-
-
-def read_each(name: str, values: Values | int, tokens: Tensor, offsets: Tensor | None) -> Tensor:
-    """An integer for each sequence of `tokens`."""
-    if not isinstance(values, (int, torch.SymInt)):
-        return read_integers(name, values, 1, "[sequences]")
-    sequences = max(offsets.shape[0] - 1, 0) if offsets is not None else tokens.shape[0] if tokens.dim() == 4 else 1
-    return torch.full((sequences,), values, dtype=torch.int64, device="cpu")
-
-
 def write(tokens: NewTokens) -> tuple[Tensor, Tensor | None]:
     """`append` on integers that have been read."""
     is_recording = torch.is_grad_enabled()
     for name, tensor in tokens.tensors():
-        if not isinstance(tensor, Tensor):
-            need_tensors(**{name: tensor})
+        need_tensor(name, tensor)
         if is_recording and tensor.requires_grad:
             raise ValueError(f"{name} requires a gradient, but appending gives none; do it under torch.no_grad()")
     if not needs_operator(tokens.k_cache, tokens.k, tokens.v):

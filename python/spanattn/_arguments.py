@@ -1,14 +1,15 @@
 """What Python must settle before the library sees a call: types, autocast, and lists in place of tensors."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
 
 from spanattn._options import DEFAULT_OPTIONS, Options, lse_dtype
 from spanattn._streams import to_device
-from spanattn.masks import Mask
+from spanattn.masks import Mask, Values, _integers
+from spanattn.masks._placement import as_index
 
 PerHead = Tensor | Sequence[Any]
 
@@ -56,8 +57,8 @@ def read_options(
     scale_tensor = _scale_tensor(scale)
     return Options(
         bias=bias,
-        alibi_slopes=_constant("alibi_slopes", _per_head("alibi_slopes", alibi_slopes, q)),
-        sinks=_per_head("sinks", sinks, q),
+        alibi_slopes=_constant("alibi_slopes", read_per_head("alibi_slopes", alibi_slopes, q)),
+        sinks=read_per_head("sinks", sinks, q),
         scale=None if scale is None or scale_tensor is not None else _number("scale", scale),
         softcap=_number("softcap", softcap),
         dropout_p=_number("dropout_p", dropout_p),
@@ -68,9 +69,70 @@ def read_options(
     )
 
 
+def seeded(options: Options, q: Tensor) -> Options:
+    """Draws dropout's seed outside the operator, which so stays a function that checkpointing and graphs can replay."""
+    if not options.dropout_p > 0 or options.dropout_seed is not None:
+        return options
+    seed = torch.randint(-(1 << 63), (1 << 63) - 1, (1,), dtype=torch.int64, device=q.device)
+    return options._replace(dropout_seed=seed)
+
+
+def need_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
+
+
+def need_tensors(**arguments: object) -> None:
+    for name, value in arguments.items():
+        need_tensor(name, value)
+
+
+def read_integers(name: str, values: Values, rank: int, layout: str) -> Tensor:
+    """As int32 or int64, wherever they lie."""
+    tensor = _integers(name, values)
+    if tensor.dim() != rank:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {layout}")
+    return as_index(tensor)
+
+
+def read_offsets(name: str, values: Values | None) -> Tensor | None:
+    return None if values is None else read_integers(name, values, 1, "[sequences + 1]")
+
+
+@overload
+def read_table(name: str, values: Values) -> Tensor: ...
+@overload
+def read_table(name: str, values: None) -> None: ...
+def read_table(name: str, values: Values | None) -> Tensor | None:
+    return None if values is None else read_integers(name, values, 2, "[sequences, columns]")
+
+
+def read_each(name: str, values: Values | int, tokens: Tensor, offsets: Tensor | None) -> Tensor:
+    """An integer for each sequence of `tokens`."""
+    if not isinstance(values, (int, torch.SymInt)):
+        return read_integers(name, values, 1, "[sequences]")
+    sequences = max(offsets.shape[0] - 1, 0) if offsets is not None else tokens.shape[0] if tokens.dim() == 4 else 1
+    return torch.full((sequences,), values, dtype=torch.int64, device="cpu")
+
+
+def read_per_head(name: str, values: PerHead | None, q: Tensor) -> Tensor | None:
+    if values is None:
+        return None
+    if isinstance(values, Tensor):
+        return on_device_of(q, values) if values.is_cpu else values
+    try:
+        tensor = torch.tensor(values, dtype=lse_dtype(q.dtype), device="cpu")
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} is {values!r}; it must be a tensor or a list of numbers") from None
+    return on_device_of(q, tensor)
+
+
+def on_device_of(q: Tensor, tensor: Tensor) -> Tensor:
+    return tensor.to(q.device) if torch.compiler.is_compiling() else to_device(tensor, q.device)
+
+
 def _check_input(name: str, tensor: Tensor) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
+    need_tensor(name, tensor)
     # Here and not only in the library, because a mask is placed before the library sees the tensors.
     if tensor.ndim not in (3, 4):
         raise ValueError(
@@ -117,19 +179,3 @@ def _scale_tensor(scale: object) -> Tensor | None:
     if tensor is None or not tensor.is_cpu or tensor.numel() != 1:
         return None
     return tensor if isinstance(scale, Tensor) or not _is_compiler_constant(tensor) else None
-
-
-def _per_head(name: str, values: PerHead | None, q: Tensor) -> Tensor | None:
-    if values is None:
-        return None
-    if isinstance(values, Tensor):
-        return _on_device_of(q, values) if values.is_cpu else values
-    try:
-        tensor = torch.tensor(values, dtype=lse_dtype(q.dtype), device="cpu")
-    except (TypeError, ValueError):
-        raise TypeError(f"{name} is {values!r}; it must be a tensor or a list of numbers") from None
-    return _on_device_of(q, tensor)
-
-
-def _on_device_of(q: Tensor, tensor: Tensor) -> Tensor:
-    return tensor.to(q.device) if torch.compiler.is_compiling() else to_device(tensor, q.device)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from spanattn import _dispatch, _ops, _paged
-from spanattn._arguments import PerHead, read_inputs, read_options
+from spanattn._arguments import PerHead, read_inputs, read_options, seeded
 from spanattn._modes import is_recorded, needs_operator
 from spanattn._options import Options
 from spanattn._pages import Pages
@@ -80,9 +80,7 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, options: Options, need_lse: bool, lse_by_head: bool = False
 ) -> tuple[Tensor, Any]:
     """`attention` on arguments that have been read. `lse_by_head` is a wish; see `_dispatch.forward`."""
-    if options.dropout_p > 0:
-        options = with_fresh_seed(options, q.device)
-
+    options = seeded(options, q)
     if needs_operator(q, k, v):
         out, lse, _ = torch.ops.spanattn.attention(q, k, v, *encode(mask._terms if mask is not None else ()), *options)
     elif _is_recorded(q, k, v, mask, options):
@@ -109,8 +107,7 @@ def attend_pages(
     """
     if _is_recorded(q, k, v, mask, options):
         _paged.refuse_gradients(q, k, v, mask, options)
-    if options.dropout_p > 0:
-        options = with_fresh_seed(options, q.device)
+    options = seeded(options, q)
 
     if needs_operator(q, k, v):
         code = encode(mask._terms if mask is not None else ())
@@ -135,26 +132,6 @@ def _is_recorded(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, options: Op
     return torch.is_grad_enabled() and is_recorded(
         q, k, v, options.bias, options.sinks, *(() if mask is None else mask._watched)
     )
-
-
-def with_fresh_seed(options: Options, device: torch.device) -> Options:
-    """Drawn outside the operator, which so stays a pure function that checkpointing and graphs can replay."""
-    return options._replace(
-        dropout_seed=torch.randint(-(1 << 63), (1 << 63) - 1, (1,), dtype=torch.int64, device=device)
-    )
-
-
-def attention_with_seed(
-    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, options: Options, pages: Pages | None = None
-) -> tuple[Tensor, Tensor]:
-    """`out` and `lse` outside autograd, for callers that run the backward pass themselves."""
-    if pages is None:
-        placement = None if mask is None else mask._placement(q, k)
-    else:
-        placement, pages = _paged.place(q, k, mask, pages)
-    out, lse, _ = _dispatch.forward(q, k, v, placement, options, need_lse=True, pages=pages)
-    assert lse is not None
-    return out, lse
 
 
 def attention_gradients(

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from spanattn import _dispatch
-from spanattn._arguments import read_inputs, read_options
-from spanattn._attention import attention, with_fresh_seed
+from spanattn._arguments import read_inputs, read_options, seeded
+from spanattn._attention import attention
 from spanattn._merge import tensors_of
 from spanattn._modes import needs_operator, refuse_second_derivative
 from spanattn._options import Options, lse_dtype
@@ -49,8 +49,7 @@ def chunked_attention(
     settings = read_options(q, **options)
     whole = Extent.of(q, ks[0])._replace(keys=sum(k.shape[-3] for k in ks))
     placement = place_whole(mask, whole, q, ks[0], vs[0], settings)
-    if settings.dropout_p > 0:
-        settings = with_fresh_seed(settings, q.device)
+    settings = seeded(settings, q)
     cuts = pairwise(accumulate((k.shape[-3] for k in ks), initial=0))
     parts = [Part.all_of(whole)._replace(keys=range(*cut)) for cut in cuts]
     dense_masks = [map_of(term) for term in placement.terms if term.kind == DENSE]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from spanattn import portable
+from spanattn._arguments import need_tensor
 from spanattn._native import abi
 from spanattn._native.library import check, library
 from spanattn._native.views import dtype_code, view_of
@@ -38,8 +39,7 @@ def tensors_of(name: str, values: Sequence[Tensor] | Tensor) -> list[Tensor]:
     if not tensors:
         raise ValueError(f"{name} is empty; it needs at least one tensor")
     for n, tensor in enumerate(tensors):
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name}[{n}] is a {type(tensor).__name__}; it must be a tensor")
+        need_tensor(f"{name}[{n}]", tensor)
     return tensors
 
 

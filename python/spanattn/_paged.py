@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from spanattn import _dispatch
+from spanattn._arguments import read_integers, read_table
 from spanattn._native.library import check, library
 from spanattn._ops import MASK_AND_OPTIONS, attention_fake
 from spanattn._options import DEFAULT_OPTIONS, Options
 from spanattn._pages import Pages
 from spanattn._streams import to_device
-from spanattn.masks import Mask, Values, _integers
+from spanattn.masks import Mask, Values
 from spanattn.masks._geometry import Geometry
 from spanattn.masks._native_mask import native_mask
 from spanattn.masks._placement import Placement, as_index, must_read_devices
@@ -30,17 +31,9 @@ def read_pages(k: Tensor, page_table: Values | None, first_slots: Values | None)
             "with page_table or first_slots it must be [pages, page size, heads, head size]"
         )
     return Pages(
-        None if page_table is None else read_integers("page_table", page_table, 2, "[sequences, columns]"),
+        read_table("page_table", page_table),
         None if first_slots is None else read_integers("first_slots", first_slots, 1, "[sequences]"),
     )
-
-
-def read_integers(name: str, values: Values, rank: int, layout: str) -> Tensor:
-    """As int32 or int64, wherever they lie."""
-    tensor = _integers(name, values)
-    if tensor.dim() != rank:
-        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {layout}")
-    return as_index(tensor)
 
 
 def refuse_gradients(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, options: Options) -> None:

@@ -8,11 +8,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from spanattn import masks
-from spanattn._append import need_tensors, read_each, read_offsets, write
-from spanattn._arguments import _on_device_of, read_inputs
+from spanattn._append import write
+from spanattn._arguments import need_tensors, on_device_of, read_each, read_inputs, read_offsets
 from spanattn._attention import attend_pages
 from spanattn._options import Options
-from spanattn._paged import read_integers
 from spanattn._pages import NewTokens, Pages
 from spanattn.compat._masks import Slots, both, chunks
 from spanattn.masks import Mask, Values
@@ -40,10 +39,6 @@ class Step(NamedTuple):
     rotary_seqlens: Values | None = None
     cu_seqlens_q: Values | None = None
     cu_seqlens_k_new: Values | None = None
-
-
-def read_table(name: str, table: Values | None) -> Tensor | None:
-    return None if table is None else read_integers(name, table, 2, "[sequences, pages]")
 
 
 def attend_cache(
@@ -124,7 +119,7 @@ def past_padding(q: Tensor, lengths: Tensor, leftpad: Tensor | None) -> Tensor:
 
 def _together(q: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """On the host if both are, where their values can be checked."""
-    return (first, second) if first.device == second.device else (_on_device_of(q, first), _on_device_of(q, second))
+    return (first, second) if first.device == second.device else (on_device_of(q, first), on_device_of(q, second))
 
 
 def _check_ranks(q: Tensor, cache: Cache, cu_q: Tensor | None) -> None:

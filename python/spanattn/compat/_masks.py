@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from spanattn import masks
-from spanattn._arguments import _on_device_of
+from spanattn._arguments import on_device_of
 from spanattn.masks import Mask, Values, _integers
 
 Result = TypeVar("Result")
@@ -50,7 +50,7 @@ def flash_packing(
 
 def integers_beside(q: Tensor, name: str, values: Values) -> Tensor:
     """Integers on q's device, with no wait."""
-    return _on_device_of(q, _integers(name, values))
+    return on_device_of(q, _integers(name, values))
 
 
 class Slots(NamedTuple):

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, it does not import the compiler
 
-from spanattn._arguments import read_inputs, read_options
-from spanattn._attention import with_fresh_seed
+from spanattn._arguments import need_tensor, read_inputs, read_options, seeded
+from spanattn._modes import is_recorded
 from spanattn._options import Options
 from spanattn._parts import place_whole
 from spanattn._streams import to_device
@@ -135,8 +135,7 @@ class ContextParallel:
             whole = Extent.of(q, k)._replace(queries=self.tokens, keys=self.tokens)
             placement = place_whole(self._work.mask, whole, q, k, v, settings)
             claims.update(_claims_of(q, k, v, settings), return_lse=bool(return_lse))
-        if settings.dropout_p > 0:
-            settings = with_fresh_seed(settings, q.device)
+        settings = seeded(settings, q)
         if settings.dropout_seed is not None:
             dist.broadcast(settings.dropout_seed, dist.get_global_rank(self._group, 0), self._group)
 
@@ -217,8 +216,7 @@ def _read_replicated(replicated: range, tokens: int) -> range:
 
 
 def _check_tokens(name: str, tensor: Tensor, dim: int, tokens: int) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
+    need_tensor(name, tensor)
     if not -tensor.dim() <= dim < tensor.dim() or tensor.shape[dim] != tokens:
         raise ValueError(f"{name} has shape {list(tensor.shape)}; it must have {tokens} tokens along axis {dim}")
 
@@ -232,5 +230,4 @@ def _claims_of(q: Tensor, k: Tensor, v: Tensor, options: Options) -> dict[str, o
     claims: dict[str, object] = {name: _without_tokens(t, -3) for name, t in (("q", q), ("k", k), ("v", v))}
     claims.update((name, list(v.shape) if isinstance(v, Tensor) else v) for name, v in options._asdict().items())
     # A rank that builds no graph would leave the others alone in the backward pass.
-    needs_graph = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (q, k, v, options.sinks))
-    return {**claims, "whether gradients are needed": needs_graph}
+    return {**claims, "whether gradients are needed": is_recorded(q, k, v, options.sinks)}

@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from spanattn import masks
-from spanattn._arguments import PerHead, _on_device_of, _per_head
-from spanattn._paged import read_integers
+from spanattn._arguments import PerHead, on_device_of, read_integers, read_per_head, read_table
 from spanattn._pages import Pages
 from spanattn.compat._kvcache import need_one_each, past_padding
 from spanattn.compat._masks import SEQUENCES_A_SLOT, Slots, gapped
@@ -49,7 +48,7 @@ def varlen_keys(
     keys = (
         Slots.of(q, "cu_seqlens_k", cu_seqlens_k).ending_at("seqused_k", seqused_k).beginning_at("leftpad_k", leftpad_k)
     )
-    slopes = _per_head("alibi_slopes", alibi_slopes, q)
+    slopes = read_per_head("alibi_slopes", alibi_slopes, q)
     if slopes is not None and slopes.dim() == 2 and len(slopes) > 1:
         slopes = slopes.repeat_interleave(SEQUENCES_A_SLOT, 0)
     return gapped(Slots.of(q, "cu_seqlens_q", cu_seqlens_q), keys), slopes
@@ -88,7 +87,7 @@ def gathered_keys(
 ) -> tuple[Tensor, Tensor, Mask, PerHead | None]:
     """Copies every page that the table names, for gradients, which paged calls lack."""
     lengths = Slots.of(q, "cu_seqlens_k", cu_seqlens_k).offsets.diff()
-    table = _on_device_of(q, _read_block_table(k, v, block_table, len(lengths)))
+    table = on_device_of(q, _read_block_table(k, v, block_table, len(lengths)))
     # Entries past a sequence's last page may hold anything.
     pages = table.flatten().long().clamp(0, len(k) - 1)
     offsets = torch.arange(len(table) + 1, device=k.device) * (table.shape[1] * k.shape[1])
@@ -97,7 +96,7 @@ def gathered_keys(
 
 
 def _read_block_table(k: Tensor, v: Tensor, block_table: Values, sequences: int) -> Tensor:
-    table = read_integers("block_table", block_table, 2, "[sequences, pages]")
+    table = read_table("block_table", block_table)
     if len(table) != sequences:
         raise ValueError(f"block_table has shape {list(table.shape)}; it must be [{sequences}, pages]")
     if k.dim() != 4 or k.shape[:2] != v.shape[:2]:

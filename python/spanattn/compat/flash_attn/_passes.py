@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from spanattn._arguments import PerHead, read_inputs, read_options
-from spanattn._attention import attention_gradients, attention_with_seed, with_fresh_seed
+from spanattn._arguments import PerHead, read_inputs, read_options, seeded
+from spanattn._attention import attend_pages, attention_gradients
 from spanattn._options import Options, lse_dtype
 from spanattn._pages import Pages
 from spanattn.compat._masks import both, flash_band, flash_packing
@@ -131,9 +131,9 @@ def _forward(
     q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, options: Options, pages: Pages | None = None
 ) -> Results:
     q, k, v = read_inputs(q, k, v, mask)
-    if options.dropout_p > 0:
-        options = with_fresh_seed(options, q.device)
-    out, lse = attention_with_seed(q, k, v, mask, options, pages)
+    options = seeded(options, q)
+    with torch.no_grad():
+        out, lse = attend_pages(q, k, v, mask, options, need_lse=True, pages=pages)
     seed = options.dropout_seed
     rng_state = q.new_empty(2, dtype=torch.int64) if seed is None else seed.repeat(2)
     return out, flash_lse(lse), out.new_empty(0), rng_state
