@@ -18,7 +18,7 @@ from spanattn._parts import place_whole
 from spanattn._streams import to_device
 from spanattn.distributed._agreement import agreement
 from spanattn.distributed._functions import Attend, Gather, Holding, SumOverRanks, select, spread
-from spanattn.distributed._layout import cheapest_layout, heads_of, ring_sizes, stretches_of
+from spanattn.distributed._layout import Layout, cheapest, heads_of, ring_sizes, stretches_of
 from spanattn.distributed._ranges import common, count, union
 from spanattn.distributed._ring import Ring
 from spanattn.distributed._schedule import Schedule
@@ -82,7 +82,8 @@ class ContextParallel:
             claims.update(tokens=self.tokens, mask=self._work.fingerprint(), strategy=strategy, ring_size=ring_size)
             claims.update(heads=head_counts, replicated=replicated, shard_sizes=shard_sizes, check_calls=check_calls)
 
-        self._layout = layout = cheapest_layout(self._work, ranks, sizes, head_counts or (1, 1), stretches)
+        layouts = (Layout(self._work, ranks, size, stretches) for size in sizes)
+        self._layout = layout = cheapest(layouts, head_counts or (1, 1))
         self.strategy: str = layout.strategy
         self.ring_size: int = layout.ring_size
         self._check_calls = check_calls

@@ -5,7 +5,7 @@ members split the shard's tokens, and during a call its heads. Each column passe
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -88,11 +88,8 @@ def ring_sizes(strategy: str, ranks: int, ring_size: int | None, heads: int | No
     return fixed[strategy]
 
 
-def cheapest_layout(
-    work: Work, ranks: int, sizes: Sequence[int], heads: tuple[int, int], stretches: Sequence[range] | None = None
-) -> Layout:
+def cheapest(layouts: Iterable[Layout], heads: tuple[int, int]) -> Layout:
     """`heads` are those of the queries and of the keys."""
-    layouts = (Layout(work, ranks, size, stretches) for size in sizes)
     return min(layouts, key=lambda layout: sum(layout.received_vectors(*heads)))
 
 

@@ -1,6 +1,7 @@
 """Sets of tokens as sorted, disjoint ranges. A tensor that holds such a set has its tokens end to end."""
 
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 
 
 def count(ranges: Iterable[range]) -> int:
@@ -17,7 +18,7 @@ def hull(ranges: Sequence[range]) -> range:
 
 def union(ranges: Iterable[range], bridged_gap: int = 0) -> list[range]:
     joined: list[range] = []
-    for part in sorted(filter(None, ranges), key=lambda part: part.start):
+    for part in sorted(filter(None, ranges), key=attrgetter("start")):
         if joined and part.start <= joined[-1].stop + bridged_gap:
             joined[-1] = range(joined[-1].start, max(joined[-1].stop, part.stop))
         else:

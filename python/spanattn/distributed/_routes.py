@@ -1,9 +1,12 @@
 """Which keys each shard of a ring gets from which, and when. Every rank works out the same routes."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from functools import cached_property
+from operator import attrgetter
 from typing import NamedTuple
 
-from spanattn.distributed._ranges import common, count, union, without
+from spanattn.distributed._ranges import common, count, overlap, union, without
 from spanattn.distributed._work import Work
 
 # Neighbouring shards' keys lie side by side, so taking two at once halves the launches and their merging.
@@ -29,7 +32,9 @@ class Routes:
         self.work, self.shards, self.unit = work, shards, work.unit_for(len(shards))
         longest = max(map(count, shards))
         self.bridged_gap = longest // _BRIDGED_SHARE
-        self._owners = [(stretch, owner) for owner, shard in enumerate(shards) for stretch in shard]
+        owners = [(stretch, owner) for owner, shard in enumerate(shards) for stretch in shard]
+        self._owners = sorted(owners, key=lambda item: item[0].start)
+        self._starts = [stretch.start for stretch, _ in self._owners]
         outward, needed = zip(*map(self._look_beyond, shards), strict=True)
         halos = self._halos(outward, longest)
         if halos is not None:
@@ -44,6 +49,19 @@ class Routes:
                 distance = (target - transfer.source) % len(shards)
                 by_distance.setdefault((distance - 1) // _SHARDS_A_STEP, []).append(transfer)
         self.steps = [[], *(by_distance[step] for step in sorted(by_distance))]
+
+    def transfers_of(self, shard: int) -> list[list[Transfer]]:
+        """For each step, those that the shard takes part in."""
+        return self._by_shard[shard]
+
+    @cached_property
+    def _by_shard(self) -> list[list[list[Transfer]]]:
+        by_shard: list[list[list[Transfer]]] = [[[] for _ in self.steps] for _ in self.shards]
+        for n, step in enumerate(self.steps):
+            for transfer in step:
+                for shard in {transfer.source, transfer.target}:
+                    by_shard[shard][n].append(transfer)
+        return by_shard
 
     def received_keys(self) -> list[int]:
         """What each shard gets from the others, over all steps."""
@@ -63,7 +81,15 @@ class Routes:
         return queries, union((run for side in sides for run in side.keys), self.bridged_gap)
 
     def _transfers(self, target: int, needed: Sequence[range]) -> list[Transfer]:
-        return [Transfer(owner, target, keys) for stretch, owner in self._owners for keys in common(needed, [stretch])]
+        """By source, and then by keys. The stretches cover the token axis."""
+        transfers = [
+            Transfer(owner, target, overlap(keys, stretch))
+            for keys in needed
+            for stretch, owner in self._owners[
+                bisect_right(self._starts, keys.start) - 1 : bisect_left(self._starts, keys.stop)
+            ]
+        ]
+        return sorted(transfers, key=attrgetter("source"))
 
     def _halos(self, outward: Sequence[Sequence[range]], limit: int) -> list[Transfer] | None:
         """Transfers of all the keys that those queries see, unless a shard would get or give more than `limit`."""

@@ -1,5 +1,6 @@
 """One shard's calls and messages, step by step."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -24,15 +25,16 @@ class Schedule:
     def __init__(self, routes: Routes, index: int) -> None:
         self.index, self.tokens = index, routes.shards[index]
         self.steps: list[Step] = []
-        for n, transfers in enumerate(routes.steps):
+        for n, transfers in enumerate(routes.transfers_of(index)):
             incoming = [transfer for transfer in transfers if transfer.target == index]
             outgoing = [transfer for transfer in transfers if transfer.source == index]
             keys = union(transfer.keys for transfer in incoming) if n else self.tokens
             calls = list(_calls(routes, routes.queries[index][n > 0], keys))
             self.steps.append(Step(keys, incoming, outgoing, calls))
-        rows = [call.queries for step in self.steps for call in step.calls]
+        rows = Counter(call.queries for step in self.steps for call in step.calls)
         # Queries of a single call get their final result from it. The others, keyless ones too, are merged.
-        alone = [queries for queries in set(rows) if count(overlap(queries, other) for other in rows) == len(queries)]
+        once = [queries for queries, calls in rows.items() if calls == 1]
+        alone = [queries for queries in once if count(overlap(queries, other) for other in rows) == len(queries)]
         self.final = set(alone)
         self.merged = without(self.tokens, union(alone))
 

@@ -1,8 +1,8 @@
 """What the library's planner says of a mask's work."""
 
 import hashlib
-from collections.abc import Iterable
-from ctypes import addressof, c_double, c_int32, c_uint8, string_at
+from collections.abc import Sequence
+from ctypes import c_double, c_int32, c_uint8, string_at
 from itertools import groupby
 from typing import NamedTuple
 
@@ -10,7 +10,6 @@ import torch
 
 from spanattn._native import abi
 from spanattn._native.library import check, library
-from spanattn.distributed._ranges import union
 from spanattn.masks import Mask
 from spanattn.masks._geometry import Part
 from spanattn.masks._native_mask import native_part
@@ -27,8 +26,11 @@ class Seen(NamedTuple):
     """The visible cells of a rectangle, with the queries and keys that have any. All err upwards."""
 
     cells: float
-    queries: list[range]
-    keys: list[range]
+    queries: Sequence[range]
+    keys: Sequence[range]
+
+
+_NOTHING = Seen(0, (), ())
 
 
 class Work:
@@ -41,24 +43,32 @@ class Work:
         self.tokens, self._extent = tokens, mask._extent(tokens, tokens)
         self._placement = Placement(mask._terms, self._extent, torch.device("cpu"))
         self.mask = Mask(self._placement.terms)
+        self._cells_by_unit: dict[int, list[float]] = {}  # of the whole mask, which each ring size deals anew
 
     def unit_for(self, shards: int) -> int:
         return next((unit for unit in _UNITS if self.tokens >= _FEWEST_UNITS * unit * shards), 1)
 
     def seen(self, queries: range, keys: range, unit: int) -> Seen:
         cells, seen_keys = self._count(queries, keys, unit)
-        return Seen(sum(cells), _runs(cells, queries, unit), _runs(seen_keys, keys, unit))
+        if not (total := sum(cells)):
+            return _NOTHING
+        seeing = [queries] if all(cells) else _runs(bytes(map(bool, cells)), queries, unit)
+        return Seen(total, seeing, _runs(seen_keys, keys, unit))
 
     def deal(self, shards: int) -> list[list[range]]:
         """Each shard's tokens."""
         everything, unit = range(self.tokens), self.unit_for(shards)
-        cells, _ = self._count(everything, everything, unit)
+        if (cells := self._cells_by_unit.get(unit)) is None:
+            cells = self._cells_by_unit[unit] = self._count(everything, everything, unit)[0]
         owners = (c_int32 * len(cells))()
         check(library.spanattn_deal((c_double * len(cells))(*cells), len(cells), shards, owners))
-        units: list[list[range]] = [[] for _ in range(shards)]
-        for n, owner in enumerate(owners):
-            units[owner].append(everything[n * unit : (n + 1) * unit])
-        return [union(own) for own in units]
+        stretches: list[list[range]] = [[] for _ in range(shards)]
+        start = 0
+        for owner, units in groupby(owners[:]):
+            stop = start + len(list(units)) * unit
+            stretches[owner].append(everything[start:stop])
+            start = stop
+        return stretches
 
     def fingerprint(self) -> str:
         digest = hashlib.blake2b(digest_size=8)
@@ -78,16 +88,14 @@ class Work:
             part = native_part(Part(self._extent, queries, keys, range(self._extent.heads)))
             extent = abi.Extent(self._extent.batch, len(queries), len(keys), self._extent.heads)
             native = self._placement.native
-            check(library.spanattn_count_cells(native, extent, part, unit, addressof(cells), addressof(seen_keys)))
-        return list(cells), bytes(seen_keys)
+            check(library.spanattn_count_cells(native, extent, part, unit, cells, seen_keys))
+        return cells[:], bytes(seen_keys)
 
 
-def _runs(values: Iterable[float], tokens: range, unit: int) -> list[range]:
-    """The tokens whose unit has a value other than zero."""
-    runs, start = [], 0
-    for is_set, group in groupby(values, bool):
-        stop = start + len(list(group)) * unit
-        if is_set:
-            runs.append(tokens[start:stop])
-        start = stop
+def _runs(flags: bytes, tokens: range, unit: int) -> list[range]:
+    """The tokens whose unit has the flag 1, and not 0."""
+    runs, stop, flags = [], 0, flags + b"\0"
+    while (start := flags.find(1, stop)) >= 0:
+        stop = flags.find(0, start)
+        runs.append(tokens[start * unit : stop * unit])
     return runs

@@ -8,7 +8,7 @@ from rich.table import Table
 import spanattn
 from spanattn.cli.bench.problem import Problem
 from spanattn.cli.bench.timing import Method, Stopwatch
-from spanattn.distributed._layout import cheapest_layout, heads_of, ring_sizes
+from spanattn.distributed._layout import Layout, cheapest, heads_of, ring_sizes
 from spanattn.distributed._rehearsal import Rehearsal
 from spanattn.distributed._schedule import Schedule
 from spanattn.distributed._work import Work
@@ -35,10 +35,8 @@ def estimates(name: str, problem: Problem, ranks: Sequence[int], link_gbs: float
     vector_bytes = problem.q.element_size() * (shape.head_size + shape.value_size) / 2
     vector_ms = vector_bytes / link_gbs / 1e6
     for count in ranks:
-        layouts = (
-            cheapest_layout(work, count, ring_sizes(s, count, None, shape.heads), heads) for s in ("ring", "auto")
-        )
-        for layout in {layout.ring_size: layout for layout in layouts}.values():
+        layouts = {size: Layout(work, count, size) for size in ring_sizes("auto", count, None, shape.heads)}
+        for layout in dict.fromkeys((layouts[count], cheapest(layouts.values(), heads))):
             schedules = [Schedule(layout.routes, shard) for shard in range(layout.ring_size)]
             cells = [schedule.cells() for schedule in schedules]
             rehearsal = Rehearsal(layout, layout.team(cells.index(max(cells)))[0], *inputs)
@@ -61,9 +59,11 @@ def ring_ms(schedules: Sequence[Schedule], cell_ms: float, key_ms: float) -> flo
             clocks[shard] += cell_ms * sum(call.cells for call in schedule.steps[n].calls)
             for following in schedule.steps[n + 1 : n + 2]:
                 for transfers in (following.incoming, following.outgoing):
-                    travelling = [transfer for transfer in transfers if transfer.source != transfer.target]
-                    start = max((max(began[source], began[target]) for source, target, _ in travelling), default=0)
-                    clocks[shard] = max(clocks[shard], start + key_ms * sum(len(keys) for *_, keys in travelling))
+                    start, travelling = 0.0, 0
+                    for source, target, keys in transfers:
+                        if source != target:
+                            start, travelling = max(start, began[source], began[target]), travelling + len(keys)
+                    clocks[shard] = max(clocks[shard], start + key_ms * travelling)
     return max(clocks)
 
 
