@@ -1,4 +1,4 @@
-"""`ContextParallel` on 2, 3 and 4 real processes."""
+"""`ContextParallel` on 1 to 4 real processes."""
 
 import os
 import time
@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import reference
@@ -18,14 +19,25 @@ from spanattn.compat import lightx2v
 from spanattn.distributed import ContextParallel
 from worlds import World
 
-GRIDS = [(2, "ring"), (2, "ulysses"), (3, "ring"), (3, "ulysses"), (4, "ring"), (4, "ulysses"), (4, "hybrid")]
+GRIDS = [
+    (1, "ulysses"),
+    (2, "ring"),
+    (2, "ulysses"),
+    (3, "ring"),
+    (3, "ulysses"),
+    (4, "ring"),
+    (4, "ulysses"),
+    (4, "hybrid"),
+]
 on_each_grid = pytest.mark.parametrize(("ranks", "strategy"), GRIDS)
-on_some_grids = pytest.mark.parametrize(("ranks", "strategy"), [(3, "ring"), (3, "ulysses"), (4, "hybrid")])
+on_some_grids = pytest.mark.parametrize(
+    ("ranks", "strategy"), [(1, "ring"), (3, "ring"), (3, "ulysses"), (4, "hybrid")]
+)
 
 
 @pytest.fixture(scope="module")
 def worlds():
-    worlds = {size: World(size) for size in (2, 3, 4)}
+    worlds = {size: World(size) for size in (1, 2, 3, 4)}
     yield worlds
     for world in worlds.values():
         world.close()
@@ -85,7 +97,11 @@ def test_replicated_tokens(worlds, ranks, strategy, replicated):
 
 @on_some_grids
 def test_given_shards(worlds, ranks, strategy):
-    settings = {"strategy": strategy, "replicated": range(3), "shard_sizes": [0, 300, 100, 0][:ranks]}
+    settings = {
+        "strategy": strategy,
+        "replicated": range(3),
+        "shard_sizes": [0, 300, 100, 0][:ranks] if ranks > 1 else [400],
+    }
     check(worlds[ranks], CASES["window"], {**settings, "check_calls": False})
 
 
@@ -159,14 +175,14 @@ def test_strides_autocast_defaults_and_a_mask_that_is_written_to(worlds):
     assert_l2_close(worlds[4].run(as_users_pass_them, q, k, v)[0], exact, torch.bfloat16)
 
 
-def bytes_sent(mask, heads):
+def bytes_sent(mask, heads, strategy="ring"):
     sent, batch_isend_irecv = [], dist.batch_isend_irecv
 
     def counting(operations):
         sent.extend(operation.tensor.nbytes for operation in operations if operation.op is dist.isend)
         return batch_isend_irecv(operations)
 
-    cp = ContextParallel(400, mask, strategy="ring")
+    cp = ContextParallel(400, mask, strategy=strategy)
     dist.batch_isend_irecv = counting
     try:
         cp.attention(*map(cp.shard, inputs(None, 400, heads, (8, 8))[:3]))
@@ -180,6 +196,38 @@ def test_only_the_key_heads_and_the_keys_that_are_seen_travel(worlds):
     assert worlds[4].run(bytes_sent, None, (6, 1)) == [3 * 100 * token] * 4
     assert sum(worlds[4].run(bytes_sent, masks.window(4, 0), (6, 1))) == 3 * 4 * token
     assert sum(worlds[4].run(bytes_sent, masks.packed([0, 100, 200, 300, 400]), (6, 1))) == 0
+
+
+def test_a_member_s_own_heads_do_not_travel(worlds):
+    head = 100 * 8 * 4
+    assert worlds[4].run(bytes_sent, None, (4, 4), "ulysses") == [4 * 3 * head] * 4  # of q, k, v and out
+
+
+class Writes(TorchDispatchMode):
+    """Lists torch's operations that are neither views nor bare allocations."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if not operator.is_view and "empty" not in operator.name():
+            self.names.append(operator.name())
+        return operator(*args, **(kwargs or {}))
+
+
+def writes_of_both_passes(strategy, batch):
+    cp = ContextParallel(TOKENS, masks.window(20, 0), strategy=strategy, replicated=range(9))
+    *leaves, dout, _ = inputs(batch, dtype=torch.bfloat16)
+    with Writes() as writes:
+        torch.autograd.grad(cp.attention(*(leaf.requires_grad_() for leaf in leaves)), leaves, dout)
+    return writes.names
+
+
+@pytest.mark.parametrize("strategy", ["ring", "ulysses"])
+@pytest.mark.parametrize("batch", [None, 2])
+def test_a_rank_alone_copies_clears_and_sends_nothing(worlds, strategy, batch):
+    assert worlds[1].run(writes_of_both_passes, strategy, batch) == [[]]
 
 
 def chosen(mask, **settings):

@@ -86,14 +86,16 @@ class ContextParallel:
         self._layout = layout = cheapest(layouts, head_counts or (1, 1))
         self.strategy: str = layout.strategy
         self.ring_size: int = layout.ring_size
-        self._check_calls = check_calls
+        self._is_alone = ranks == 1
+        self._check_calls = check_calls and not self._is_alone
+        self._is_connected = self._is_alone
         self._holding = Holding.of(layout.tokens[rank], self._replicated)
         self.local_tokens: int = count(self._holding.held)
         shard, self._member = divmod(rank, layout.team_size)
         self._schedule = Schedule(layout.routes, shard)
         members = layout.team(shard)
         team = Team(self._group, members, [count(layout.tokens[member]) for member in members], self._member)
-        self._team = team if layout.team_size > 1 or strategy == "ulysses" else None
+        self._team = team if layout.team_size > 1 else None
 
     def positions(self, device: torch.device | str = "cpu") -> Tensor:
         """Where each local token stands on the whole token axis: int64 `[local_tokens]`, rising."""
@@ -112,6 +114,8 @@ class ContextParallel:
         with self._agreement("gather") as claims:
             _check_tokens("the tensor to gather", tensor, dim, self.local_tokens)
             claims.update(tensor=_without_tokens(tensor, dim))
+        if self._is_alone:
+            return tensor.clone(memory_format=torch.contiguous_format)
         owned = self._holding.keep_owned(tensor.movedim(dim, 0))
         whole: Tensor = Gather.apply(self._group, self._layout.tokens, owned)  # type: ignore[no-untyped-call]
         return whole.movedim(0, dim).contiguous()
@@ -137,7 +141,11 @@ class ContextParallel:
             placement = place_whole(self._work.mask, whole, q, k, v, settings)
             claims.update(_claims_of(q, k, v, settings), return_lse=bool(return_lse))
         settings = seeded(settings, q)
-        if settings.dropout_seed is not None:
+        if not self._is_connected:
+            # NCCL's first operation on a group needs every rank, and a rank may have no message to send or receive.
+            dist.all_reduce(q.new_zeros(1, dtype=torch.float32), group=self._group)
+            self._is_connected = True
+        if settings.dropout_seed is not None and not self._is_alone:
             dist.broadcast(settings.dropout_seed, dist.get_global_rank(self._group, 0), self._group)
 
         team_size, key_heads = self._layout.team_size, k.shape[-2]
@@ -153,9 +161,12 @@ class ContextParallel:
             self._spare_processors,
         )
         has_batch = q.dim() == 4
-        owned = (self._holding.keep_owned(t.transpose(0, 1) if has_batch else t[:, None]) for t in (q, k, v))
+        owned = (self._holding.keep_owned(t.transpose(0, 1) if has_batch else t.unsqueeze(1)) for t in (q, k, v))
         results = Attend.apply(ring, self._team, shares, return_lse, *owned, settings.sinks)  # type: ignore[no-untyped-call]
-        out, *lse = ((t.transpose(0, 1) if has_batch else t[:, 0]).contiguous() for t in map(self._replicate, results))
+        # The gradient of an index would be a copy; that of `squeeze` is a view.
+        out, *lse = (
+            (t.transpose(0, 1) if has_batch else t.squeeze(1)).contiguous() for t in map(self._replicate, results)
+        )
         return (out, lse[0]) if return_lse else out
 
     def _agreement(self, action: str) -> AbstractContextManager[dict[str, object]]:
@@ -171,13 +182,13 @@ class ContextParallel:
 
     def _post(self, sends: Sequence[Message], receives: Sequence[Message]) -> Callable[[], None]:
         def addressed(messages: Sequence[Message]) -> list[Message]:
-            return [(self._layout.team(shard)[self._member], tensor) for shard, tensor in messages if tensor.numel()]
+            return [(self._layout.team(shard)[self._member], tensor) for shard, tensor in messages]
 
         return post(self._group, addressed(sends), addressed(receives))
 
     def _replicate(self, result: Tensor) -> Tensor:
         """From the results of the tokens that this rank computed, those of the tokens that it holds."""
-        if not self._replicated:
+        if not self._replicated or self._is_alone:
             return result
         owned, shared = self._holding.owned, [self._replicated]
         mine = union(common(owned, shared))

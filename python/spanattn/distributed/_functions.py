@@ -46,7 +46,7 @@ class Attend(torch.autograd.Function):
         if ctx.needs_input_grad[-1]:
             own, dsinks = slice(ring.heads.queries.start, ring.heads.queries.stop), torch.zeros_like(sinks)
             dsinks[..., own] = sinks_gradient(sinks[..., own], out, lse, dout, dlse)
-        gradients = ring.backward(dout, dlse, (q, k, v, out, lse))
+        gradients = ring.backward(dout, dlse, (q, k, v, out, lse), keep_wide=share_heads(key_heads))
         for n, shares in enumerate(() if team is None else (heads, key_heads, key_heads)):
             # Only sums that are still to be added up need to travel wide.
             gradients[n] = team.to_tokens(gradients[n] if share_heads(shares) else gradients[n].to(q.dtype), shares)
@@ -101,8 +101,10 @@ class Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, group: dist.ProcessGroup, owners: Sequence[Sequence[range]], tensor: Tensor) -> Tensor:
         sizes = [count(owned) for owned in owners]
-        padded = tensor.new_empty((max(sizes), *tensor.shape[1:]))
-        padded[: len(tensor)] = tensor
+        padded = tensor
+        if len(tensor) < max(sizes) or not tensor.is_contiguous():
+            padded = tensor.new_empty((max(sizes), *tensor.shape[1:]))
+            padded[: len(tensor)] = tensor
         gathered = [torch.empty_like(padded) for _ in owners]
         dist.all_gather(gathered, padded, group)
         whole = tensor.new_empty((sum(sizes), *tensor.shape[1:]))

@@ -45,8 +45,8 @@ class Ring:
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         own = self.schedule.tokens
-        out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=self.options.out_dtype)
-        lse = q.new_empty(q.shape[:-1], dtype=lse_dtype(q.dtype))
+        out = _new_like(q, v.shape[-1:], self.options.out_dtype or q.dtype)
+        lse = _new_like(q, (), lse_dtype(q.dtype))
         partials = {rows: Partial(out[place_in(own, rows)], q.dtype) for rows in self.schedule.merged}
 
         def run(launch: _Launch, keys: Pair, spare: int) -> None:
@@ -68,13 +68,22 @@ class Ring:
             partial.finish(sinks, out[place_in(own, rows)], lse[place_in(own, rows)])
         return out, lse
 
-    def backward(self, dout: Tensor, dlse: Tensor | None, saved: Sequence[Tensor]) -> list[Tensor]:
-        """dq, dk and dv in the dtype of their sums, from q, k, v, out and lse."""
+    def backward(
+        self, dout: Tensor, dlse: Tensor | None, saved: Sequence[Tensor], keep_wide: bool = False
+    ) -> list[Tensor]:
+        """dq, dk and dv, from q, k, v, out and lse. They have `lse`'s dtype if they are sums, or with `keep_wide`."""
         q, k, v, out, lse = saved
         of_queries = [q, dout.to(q.dtype), out.to(q.dtype), lse, *([] if dlse is None else [dlse])]
-        dq, *sums = (tensor.new_zeros(tensor.shape, dtype=lse.dtype) for tensor in (q, k, v))
+        # A first step of one call writes its gradients, and if no step follows, they are final.
+        first, *later = self.schedule.steps
+        first_writes = len(first.calls) == 1 and bool(self.heads.queries)
+        dtype = q.dtype if first_writes and not (later or keep_wide) else lse.dtype
+        dq, *sums = (_new_like(tensor, tensor.shape[-1:], dtype) for tensor in (q, k, v))
+        if not (first_writes and len(first.calls[0].queries) == len(first.calls[0].keys) == len(q)):
+            for gradient in (dq, *sums):
+                gradient.zero_()
 
-        def run(launch: _Launch, keys: Pair, gradients: Pair, spare: int) -> None:
+        def run(launch: _Launch, keys: Pair, gradients: Pair, spare: int, accumulate: bool) -> None:
             own_dq, own_q, own_dout, own_out, own_lse, *own_dlse = launch.of_queries([dq, *of_queries])
             own_k, own_v, *dkeys = launch.of_keys([*keys, *gradients])
             _dispatch.backward(
@@ -84,7 +93,7 @@ class Ring:
                 options_of(launch.part, self.options),
                 wanted=(False, False),
                 into=(own_dq, *dkeys),
-                accumulate=True,
+                accumulate=accumulate,
                 spare_processors=spare,
             )
 
@@ -92,7 +101,7 @@ class Ring:
         for n, keys in self._keys_of_steps(k, v):
             gradients = [torch.zeros_like(tensor, dtype=lse.dtype) for tensor in keys] if n else sums
             for launch in self._launches(n):
-                run(launch, keys, gradients, max(self._spare(n + 1), self._spare(n - 1)))
+                run(launch, keys, gradients, max(self._spare(n + 1), self._spare(n - 1)), n > 0 or not first_writes)
             if returning is not None:
                 returning()
                 returning = None  # frees its buffers before the next are made
@@ -127,3 +136,10 @@ class Ring:
         steps: Sequence[Step] = self.schedule.steps[n : n + 1] if n > 0 else ()
         travels = any(source != target for step in steps for source, target, _ in step.incoming + step.outgoing)
         return self.spare_processors if travels else 0
+
+
+def _new_like(tensor: Tensor, tail: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Its tokens, batch and heads. The first two keep their order in memory, which saves the caller a copy."""
+    shape = (*tensor.shape[:3], *tail)
+    order = (1, 0) if tensor.stride(1) > tensor.stride(0) else (0, 1)
+    return torch.empty_permuted(shape, (*order, *range(2, len(shape))), dtype=dtype, device=tensor.device)

@@ -17,6 +17,7 @@ Pair = Sequence[Tensor]  # of keys and values, or of their gradients
 
 def post(group: dist.ProcessGroup, sends: Sequence[Message], receives: Sequence[Message]) -> Callable[[], None]:
     """Starts the transfers, and returns what waits for them. Messages between two ranks keep their order."""
+    sends, receives = ([message for message in side if message[1].numel()] for side in (sends, receives))
     messages = [*receives, *sends]
     if not messages:
         return lambda: None

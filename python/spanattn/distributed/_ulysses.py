@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch.distributed as dist
 from torch import Tensor
 
+from spanattn.distributed._traffic import Message, post
+
 
 @dataclass(frozen=True)
 class Team:
-    """Every team of the group must trade at once: one all-to-all serves them all, so no subgroup is needed."""
+    """Members trade in messages and not in a collective, so a member's own share is copied once and never sent."""
 
     group: dist.ProcessGroup
     ranks: range
@@ -21,33 +22,38 @@ class Team:
 
     def to_heads(self, tensor: Tensor, heads: Sequence[range]) -> Tensor:
         """From this member's tokens with all heads, the team's tokens with this member's of `heads`."""
-        tokens, batch, _, *tail = tensor.shape
-        sizes = [tokens * batch * len(share) * math.prod(tail) for share in heads]
-        packed = tensor.new_empty(sum(sizes))
-        for parcel, share in zip(packed.split(sizes), heads, strict=True):
-            parcel.view(tokens, batch, len(share), *tail).copy_(tensor[:, :, share.start : share.stop])
-        row = (batch, len(heads[self.member]), *tail)
-        return self._trade(packed, sizes, [n * math.prod(row) for n in self.tokens]).view(sum(self.tokens), *row)
+        _, batch, _, *tail = tensor.shape
+        result = tensor.new_empty((sum(self.tokens), batch, len(heads[self.member]), *tail))
+        parcels, landings = _by_heads(tensor, heads), result.split(list(self.tokens))
+        wait = self._trade(parcels, landings)
+        landings[self.member].copy_(parcels[self.member])
+        wait()
+        return result
 
     def to_tokens(self, tensor: Tensor, heads: Sequence[range]) -> Tensor:
         """The way back. A head that several members hold gets their sum."""
-        tokens, (_, batch, _, *tail) = self.tokens[self.member], tensor.shape
-        sizes = [tokens * batch * len(share) * math.prod(tail) for share in heads]
-        sent = [n * math.prod(tensor.shape[1:]) for n in self.tokens]
-        packed = self._trade(tensor.contiguous().view(-1), sent, sizes)
-        is_shared = share_heads(heads)
-        result = (tensor.new_zeros if is_shared else tensor.new_empty)((tokens, batch, heads[-1].stop, *tail))
-        for parcel, share in zip(packed.split(sizes), heads, strict=True):
-            target = result[:, :, share.start : share.stop]
-            (target.add_ if is_shared else target.copy_)(parcel.view(target.shape))
+        (_, batch, _, *tail), is_shared = tensor.shape, share_heads(heads)
+        shape = (self.tokens[self.member], batch, heads[-1].stop, *tail)
+        result = tensor.new_zeros(shape) if is_shared else tensor.new_empty(shape)
+        parcels, targets = tensor.split(list(self.tokens)), _by_heads(result, heads)
+        landings = [parcels[n] if n == self.member else tensor.new_empty(t.shape) for n, t in enumerate(targets)]
+        self._trade(parcels, landings)()
+        for target, landing in zip(targets, landings, strict=True):
+            (target.add_ if is_shared else target.copy_)(landing)
         return result
 
-    def _trade(self, packed: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        before, after = [0] * self.ranks.start, [0] * (self.group.size() - self.ranks.stop)
-        result = packed.new_empty(sum(received))
-        dist.all_to_all_single(result, packed, before + received + after, before + sent + after, self.group)
-        return result
+    def _trade(self, parcels: Sequence[Tensor], landings: Sequence[Tensor]) -> Callable[[], None]:
+        """Each has a tensor for every member."""
+
+        def of_others(tensors: Sequence[Tensor]) -> list[Message]:
+            return [(rank, tensors[n]) for n, rank in enumerate(self.ranks) if n != self.member]
+
+        return post(self.group, of_others(parcels), of_others(landings))
 
 
 def share_heads(heads: Sequence[range]) -> bool:
     return sum(map(len, heads)) > heads[-1].stop
+
+
+def _by_heads(tensor: Tensor, heads: Sequence[range]) -> list[Tensor]:
+    return [tensor[:, :, share.start : share.stop] for share in heads]
