@@ -13,12 +13,12 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 CUDA_ROOT = $(shell dirname $$(dirname $$(command -v nvcc || echo .)))
 CXX_SOURCES := $(shell find examples include src tests/cpp -name '*.[ch]' -o -name '*.hpp' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test library wheel test-install lint format sanitized fuzz stress test-cpp test-python test-sanitized test-emulated
+.PHONY: demo test library wheel test-install lint format sanitized fuzz stress test-sass test-cpp test-python test-sanitized test-emulated
 
 demo: library
 	.venv/bin/spanattn demo
 
-test: lint test-cpp test-python test-sanitized test-emulated
+test: lint test-sass test-cpp test-python test-sanitized test-emulated
 
 .venv/ready: requirements-dev.txt tests/python/compat/requirements-no-deps.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -66,6 +66,12 @@ lint: library
 format: .venv/ready
 	.venv/bin/clang-format -i $(CXX_SOURCES)
 	.venv/bin/ruff format
+
+.venv/sass/bin/cuobjdump: | .venv/ready
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/sass --channel conda-forge cuda-cuobjdump=13 cuda-nvdisasm=13
+
+test-sass: library .venv/sass/bin/cuobjdump
+	if command -v nvcc; then PATH=$(CURDIR)/.venv/sass/bin:$$PATH tests/cpp/check-sass.sh python/spanattn/libspanattn.so; fi
 
 test-cpp: library
 	.venv/bin/cmake --build build --parallel $(JOBS)
