@@ -52,7 +52,8 @@ template cuda::KernelImage @pass@_kernel<@dtype@, @config@>();
   endforeach()
 endforeach()
 
-set(small_kernels src/cuda/aligned.cu src/cuda/append.cu src/cuda/backward_rows.cu src/cuda/merge.cu src/cuda/planner.cu)
+set(small_kernels src/cuda/aligned.cu src/cuda/append.cu src/cuda/backward_rows.cu src/cuda/exact_deltas.cu
+  src/cuda/merge.cu src/cuda/planner.cu)
 set_source_files_properties(src/cuda/merge_splits.cu PROPERTIES COMPILE_OPTIONS "${early_code}")
 set_source_files_properties(${small_kernels} PROPERTIES COMPILE_OPTIONS "${sm80_code}")
 target_sources(spanattn_objects PRIVATE
@@ -65,7 +66,8 @@ target_sources(spanattn_objects PRIVATE
   src/cuda/runtime.cpp
   src/cuda/sm80/backend.cpp
   src/cuda/sm90/backend.cpp
-  src/cuda/sm90/tensor_map.cpp)
+  src/cuda/sm90/tensor_map.cpp
+  src/cuda/work_sharing.cpp)
 target_include_directories(spanattn_objects PRIVATE ${generated})
 target_compile_definitions(spanattn_objects PRIVATE SPANATTN_WITH_CUDA)
 target_compile_options(spanattn_objects PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-v;-Xfatbin=-compress-all>")

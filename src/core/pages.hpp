@@ -60,13 +60,16 @@ struct Pages {
     return sequence * row_stride + column * table.stride;
   }
 
-  [[nodiscard]] SPANATTN_HD int nearest_page(int64_t entry) const { return clamp_to(entry, 0, count - 1); }
+  // For reading. A page out of range may be any other, so the low word of a 64-bit entry is as good.
+  [[nodiscard]] SPANATTN_HD int page_inside(uint32_t entry) const {
+    return static_cast<int>(lesser<uint32_t>(entry, count - 1));
+  }
 
-  // For reading. A slot past the capacity is the last, and a page out of range the nearest.
+  // For reading. A slot past the capacity is the last.
   [[nodiscard]] SPANATTN_HD Place place(int sequence, uint32_t slot) const {
     const auto inside = static_cast<int>(lesser<uint32_t>(slot, capacity - 1));
     const int column = size.divide(inside);
-    return {nearest_page(entry(sequence, column)), inside - column * size.value()};
+    return {page_inside(static_cast<uint32_t>(entry(sequence, column))), inside - column * size.value()};
   }
 };
 

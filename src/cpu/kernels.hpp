@@ -60,11 +60,12 @@ struct QueryStatistics {
   float delta;  // sum(dout * out) - dlse
 };
 
-// The backward pass's workspace. Both arrays are [batch, heads, queries].
+// The backward pass's workspace. The arrays are [batch, heads, queries].
 struct QuerySums {
   QueryStatistics* statistics = nullptr;
   float* dq = nullptr;  // unscaled, in vectors of dq_pitch numbers
   int dq_pitch = 0;
+  float* products = nullptr;  // sum(P dP) so far; see ExactDeltas
 };
 
 class BackwardKernel {
@@ -81,6 +82,10 @@ class BackwardKernel {
   // Adds the last tile's share to its queries' dq, which other jobs add to as well.
   virtual void add_to_dq() = 0;
   virtual void finish() = 0;
+
+  // The same two steps for the queries' products. Such a job needs no finish().
+  virtual void weigh(const Tile& tile, int head) = 0;
+  virtual void add_to_products() = 0;
 };
 
 // What a level's build exports. The caller owns the kernels: a smart pointer here would be code that the builds share,

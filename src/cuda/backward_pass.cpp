@@ -1,4 +1,5 @@
 #include "cuda/aligned.hpp"
+#include "cuda/exact_deltas.hpp"
 #include "cuda/passes.hpp"
 #include "cuda/runtime.hpp"
 
@@ -19,7 +20,9 @@ struct Setup {
         dk(writable(problem.dk, workspace)),
         dv(writable(problem.dv, workspace)),
         rows(problem.q, launches.kernel().head_size, launches.kernel().dq_layout, workspace),
-        mark_count(problem.is_deterministic ? launches.plan_rows() * problem.q.heads * launches.kernel().dq_marks : 0),
+        mark_count(problem.is_deterministic
+                       ? launches.sharing().plan_rows() * problem.q.heads * launches.kernel().dq_marks
+                       : 0),
         dq_marks(mark_count > 0 ? workspace.take<int>(mark_count) : nullptr) {}
 
   Arena workspace;
@@ -54,7 +57,7 @@ void clear_sums(const Problem& problem, const Setup& setup) {
 
 Requirements backward_requirements(const Problem& problem, KernelChoice choice) {
   const Setup setup(problem, choice, nullptr);
-  return {setup.launches.kernel().tile, setup.workspace.used()};
+  return {setup.launches.sharing().tile(), setup.workspace.used()};
 }
 
 void backward(const Problem& problem, const plan::Plan& plan, void* workspace, KernelChoice choice,
@@ -70,17 +73,18 @@ void backward(const Problem& problem, const plan::Plan& plan, void* workspace, K
 
   prepare_rows(problem, setup.out, setup.dout, peak_factor(problem, plan, setup), setup.rows);
   if (problem.k.vectors() > 0) {
-    launch(setup.launches, plan,
-           {.q = setup.q,
-            .k = setup.k,
-            .v = setup.v,
-            .dout = setup.dout,
-            .dk = setup.dk,
-            .dv = setup.dv,
-            .rows = setup.rows,
-            .dq_marks = setup.dq_marks,
-            .dk_scale = problem.scale.with_sign(),
-            .accumulates = problem.accumulates});
+    const BackwardParams params{.q = setup.q,
+                                .k = setup.k,
+                                .v = setup.v,
+                                .dout = setup.dout,
+                                .dk = setup.dk,
+                                .dv = setup.dv,
+                                .rows = setup.rows,
+                                .dq_marks = setup.dq_marks,
+                                .dk_scale = problem.scale.with_sign(),
+                                .accumulates = problem.accumulates};
+    write_exact_deltas(problem, plan, params);
+    launch(setup.launches, plan, params);
   }
   finish_dq(problem, setup.rows, setup.dq);
   write_dsinks(problem, setup.rows);

@@ -53,6 +53,7 @@ struct Position {
 struct Sources {
   TokenTensor out, dout, lse, lse_parts, dlse;
   PeakFactor peak_factor;
+  float binades, unit;  // of the probabilities
 };
 
 template <class Value>
@@ -84,7 +85,7 @@ __global__ void write_statistics(Sources from, QueryRows rows) {
   auto* sums = reinterpret_cast<float4*>(rows.dq_sums + at.row * rows.width);
   for (int n = static_cast<int>(threadIdx.x); n < rows.width / 4; n += static_cast<int>(blockDim.x)) sums[n] = {};
   if (at.column != 0) return;
-  RowStatistics row{.delta = from.dlse.data == nullptr ? delta : delta - *at.in<float>(from.dlse)};
+  RowStatistics row{.delta = from.unit * (from.dlse.data == nullptr ? delta : delta - *at.in<float>(from.dlse))};
   if (from.lse_parts.data == nullptr) {
     row.offset = *at.in<float>(from.lse) * std::numbers::log2e_v<float>;
   } else {
@@ -92,6 +93,7 @@ __global__ void write_statistics(Sources from, QueryRows rows) {
     row.peak = (is_scaled ? from.peak_factor.value : 1) * at.in<float>(from.lse_parts)[0];
     row.offset = at.in<float>(from.lse_parts)[from.lse_parts.element_stride];
   }
+  row.offset -= from.binades;
   // A row that saw no key has no gradient, whatever came for it.
   rows.statistics[rows.index(at.batch, at.head, at.query)] =
       row.offset == -INFINITY ? RowStatistics{.offset = INFINITY} : row;
@@ -108,8 +110,9 @@ SPANATTN_DEVICE void read_sums(const QueryRows& rows, const Position& at, float 
     }
     return;
   }
-  const float* sixteen =
-      rows.dq_slab(at.batch, at.head, at.query, at.column) + QueryRows::sixteen_at(at.column / 16 % 2, at.query);
+  const float* sixteen = rows.layout == DqLayout::kSixteens ? rows.dq_slab<16>(at.batch, at.head, at.query, at.column)
+                                                            : rows.dq_slab(at.batch, at.head, at.query, at.column) +
+                                                                  QueryRows::sixteen_at(at.column / 16 % 2, at.query);
 #pragma unroll
   for (int n = 0; n < kChunk; n += 2) {
     const auto pair = *reinterpret_cast<const float2*>(sixteen + position_among_sixteen(at.column % 16 + n));
@@ -137,7 +140,8 @@ __global__ void write_dq(QueryRows rows, TokenTensor dq, float scale, bool accum
 }
 
 // A block a sink. Its probability in each row is exp(sink - lse), and its value, and so its dP, is zero.
-__global__ void sum_dsinks(HeadTable sinks, TokenTensor lse, QueryRows rows, float* dsinks, bool accumulates) {
+__global__ void sum_dsinks(HeadTable sinks, TokenTensor lse, QueryRows rows, float unit, float* dsinks,
+                           bool accumulates) {
   const auto head = static_cast<int>(blockIdx.x % rows.heads);
   const float sink = sinks.at(static_cast<int>(blockIdx.x / rows.heads), head);
   float sum = 0;
@@ -151,7 +155,7 @@ __global__ void sum_dsinks(HeadTable sinks, TokenTensor lse, QueryRows rows, flo
   }
   using Reduce = cub::BlockReduce<float, kSinkThreads>;
   __shared__ Reduce::TempStorage storage;
-  sum = Reduce(storage).Sum(sum);
+  sum = Reduce(storage).Sum(sum) / unit;
   if (threadIdx.x == 0) dsinks[blockIdx.x] = accumulates ? dsinks[blockIdx.x] + sum : sum;
 }
 
@@ -171,7 +175,10 @@ void launch_over_rows(void (*kernel)(Arguments...), const Problem& problem, cons
 void prepare_rows(const Problem& problem, const TokenTensor& out, const TokenTensor& dout, PeakFactor peak_factor,
                   const QueryRows& rows) {
   launch_over_rows(out.dtype == SPANATTN_BFLOAT16 ? write_statistics<nv_bfloat16> : write_statistics<nv_half>, problem,
-                   rows, Sources{out, dout, problem.lse, problem.lse_parts, problem.dlse, peak_factor}, rows);
+                   rows,
+                   Sources{out, dout, problem.lse, problem.lse_parts, problem.dlse, peak_factor,
+                           static_cast<float>(probability_binades(out.dtype)), probability_unit(out.dtype)},
+                   rows);
 }
 
 void finish_dq(const Problem& problem, const QueryRows& rows, const TokenTensor& dq) {
@@ -186,7 +193,7 @@ void write_dsinks(const Problem& problem, const QueryRows& rows) {
   const auto blocks = static_cast<unsigned>(int64_t{sinks.rows} * rows.heads);
   if (problem.dsinks == nullptr || blocks == 0) return;
   sum_dsinks<<<blocks, kSinkThreads, 0, static_cast<cudaStream_t>(problem.stream)>>>(
-      sinks, problem.lse, rows, problem.dsinks, problem.accumulates);
+      sinks, problem.lse, rows, probability_unit(problem.q.dtype), problem.dsinks, problem.accumulates);
   check(cudaGetLastError(), "launching the sum of the sinks' gradients");
 }
 

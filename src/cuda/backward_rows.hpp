@@ -7,7 +7,11 @@
 
 namespace spanattn::cuda {
 
-// P = exp2((q.k - peak) * scale * log2(e) - offset), and dS = P (dP - delta).
+// The backward kernels hold P times 2 to this power: in float16 a long row's probabilities would be subnormal.
+constexpr int probability_binades(int dtype) { return dtype == SPANATTN_FLOAT16 ? 14 : 0; }
+constexpr float probability_unit(int dtype) { return 1.0F / static_cast<float>(1 << probability_binades(dtype)); }
+
+// In that unit, P = exp2((q.k - peak) * scale * log2(e) - offset), and dS = P (dP * unit - delta).
 struct alignas(16) RowStatistics {
   float offset;  // infinite for a query that saw no key
   float delta;
@@ -33,13 +37,18 @@ struct QueryRows {
   }
 
   // With DqLayout::kSlabs, for copies of whole rows: the query's part of the slab that holds `column`; the next query's
-  // follows at once.
+  // follows at once. DqLayout::kSixteens has slabs of 16 columns, where atomics from registers fill whole cache lines.
+  template <int kColumns = kSlabColumns>
   [[nodiscard]] SPANATTN_HD float* dq_slab(int batch, int head, int query, int column) const {
-    return dq_sums + index(batch, head, 0) * width + (int64_t{column >> 5} * queries + query) * kSlabColumns;
+    const int64_t slab = static_cast<unsigned>(column) / kColumns;
+    return dq_sums + index(batch, head, 0) * width + (slab * queries + query) * kColumns;
   }
 
   // Added to a query, it gives dq_slab() of the next head. It is even.
-  [[nodiscard]] SPANATTN_HD int head_distance() const { return width / kSlabColumns * queries; }
+  template <int kColumns>
+  [[nodiscard]] SPANATTN_HD int head_distance() const {
+    return width / kColumns * queries;
+  }
 
   // Where a slab's first or second 16 columns start. Odd queries swap them, so that two rows fill different banks of
   // shared memory.

@@ -43,12 +43,15 @@ bool can_decode(const Problem& problem) {
 }
 
 // With deterministic=True, which kernel serves a sequence and how may depend on nothing but its own lengths.
-Decoding pack_heads(const Problem& problem) {
+Decoding pack_rows(const Problem& problem) {
   const int group = problem.q.heads / problem.k.heads;
   const auto packs_for = [&](int queries) { return ceil_div(group, Decoding::kRows / queries); };
-  // Each more pack reads K and V again, which takes as long as the forward kernel does for two and a half heads.
+  // Each pack reads K and V again, as does each tile of the forward kernel.
+  const plan::PackedHeads forward = pack_heads(problem);
+  const int forward_tiles =
+      group / forward.count * ceil_div(problem.q.tokens, forward.queries(plan::PackedHeads::kRows));
   const bool spreads = !problem.is_deterministic && !problem.geometry.batch.is_packed &&
-                       problem.q.tokens <= Decoding::kMostQueries && 5 * packs_for(problem.q.tokens) <= 2 * group;
+                       problem.q.tokens <= Decoding::kMostQueries && packs_for(problem.q.tokens) <= forward_tiles;
   const int packs = packs_for(spreads ? problem.q.tokens : 1);
   const int packed_heads = ceil_div(group, packs);
   return {.band = problem.geometry.band,
@@ -71,7 +74,7 @@ bool may_mix(const Problem& problem) {
 
 DecodeLaunch::DecodeLaunch(const Problem& problem, Arena& workspace) : problem_(problem) {
   if (!can_decode(problem)) return;
-  decoding_ = pack_heads(problem);
+  decoding_ = pack_rows(problem);
   if (!serves_all() && !may_mix(problem)) return;
   kernel_ = &choose_kernel(problem, decode_kernels(), /*is_general=*/true);
 

@@ -21,7 +21,7 @@ struct Setup {
         decode(problem, workspace) {
     if (!decode.is_wanted() || !decode.serves_all())
       launches.emplace(problem, forward_variants(problem.options), choice, workspace);
-    tile = launches ? launches->kernel().tile : decode.tile();
+    tile = launches ? launches->sharing().tile() : decode.tile();
     if (!decode.is_wanted()) return;
     // Which sequences are decoded depends on the heads, so the caller's plan cannot serve.
     const size_t bytes = problem.geometry.batch.q_bounds ? plan::Plan(problem.geometry, tile, nullptr).bytes : 0;

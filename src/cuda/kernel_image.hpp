@@ -16,7 +16,7 @@ enum class Purpose : uint8_t {
 };
 
 // Of dQ's float32 sums; see QueryRows.
-enum class DqLayout : uint8_t { kSlabs, kFours };
+enum class DqLayout : uint8_t { kSlabs, kSixteens, kFours };
 
 struct KernelImage {
   int dtype;

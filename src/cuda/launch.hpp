@@ -6,18 +6,17 @@
 #include "cuda/kernel_image.hpp"
 #include "cuda/merge_splits.hpp"
 #include "cuda/variants.hpp"
+#include "cuda/work_sharing.hpp"
 #include "plan/arena.hpp"
 
 namespace spanattn::cuda {
 
 // The narrowest kernel that holds the problem's heads.
 const KernelImage& choose_kernel(const Problem& problem, KernelChoice choice, bool is_general);
-int usable_processors(const Problem& problem);
 // The device must be current. `params` is the kernel's one argument.
 void launch_kernel(const KernelImage& kernel, int clusters, void* params, const Problem& problem);
 
-// The lean kernel, the general one, or both where they can share a plan. A ticket is one row of the plan, for one query
-// head forward, and backward for all that share a key head.
+// The lean kernel, the general one, or both where they can share a plan.
 class Launches {
  public:
   Launches(const Problem& problem, Variants variants, KernelChoice choice, Arena& workspace);
@@ -25,7 +24,7 @@ class Launches {
   // Either, if there are two.
   [[nodiscard]] const KernelImage& kernel() const { return lean_ != nullptr ? *lean_ : *general_; }
   [[nodiscard]] bool has_lean() const { return lean_ != nullptr; }
-  [[nodiscard]] int64_t plan_rows() const { return plan_rows_; }
+  [[nodiscard]] const WorkSharing& sharing() const { return sharing_; }
 
   // The device must be current.
   template <class Params>
@@ -46,11 +45,8 @@ class Launches {
   }
 
  private:
-  [[nodiscard]] bool keeps_order() const { return problem_.is_backward && problem_.is_deterministic; }
+  [[nodiscard]] bool cuts_last_wave() const { return sharing_.last_wave().most_pieces > 1; }
   [[nodiscard]] Schedule schedule(const plan::Plan& plan) const;
-  [[nodiscard]] int ticket_heads() const { return problem_.q.heads / heads_per_ticket_; }
-  [[nodiscard]] bool sweeps() const;
-  void cut_last_wave(int64_t most_tickets, Arena& workspace);
   void reset() const;
   void launch(const KernelImage& kernel, ForwardParams& params) const;
   void launch(const KernelImage& kernel, BackwardParams& params) const;
@@ -58,11 +54,8 @@ class Launches {
   const Problem& problem_;
   const KernelImage* general_;
   const KernelImage* lean_;
-  int heads_per_ticket_;
-  int64_t plan_rows_;
-  int clusters_;
-  int* taken_tickets_ = nullptr;
-  plan::LastWave last_wave_;
+  WorkSharing sharing_;
+  int* taken_tickets_;
   Slots slots_;
 };
 

@@ -22,11 +22,12 @@ __global__ void __launch_bounds__(kThreads) merge_wave_rows(const __grid_constan
                             static_cast<int>(blockIdx.x) / blocks_a_split);
   const int row = static_cast<int>(blockIdx.x) % blocks_a_split * kWarps + warp_index();
   ptx::await_previous_kernel();  // which has itself waited for the plan
-  if (split.count < 2 || row >= split.queries.size()) return;
+  const int heads = schedule.packed.count;
+  if (split.count < 2 || row >= split.queries.size() * heads) return;
   MergedPieces<kColumns> merged;
   merged.template merge<4>(split.count, params.slots.width, params.scale,
                            [&](int n) { return piece_row(params.slots, split.slot(n), row); });
-  merged.finish(params, split.batch, split.queries.begin + row, split.heads.begin);
+  merged.finish(params, split.batch, split.queries.begin + row / heads, split.heads.begin + row % heads);
 }
 
 // A warp a row of dK or dV, whose pieces need only be added, in their order.

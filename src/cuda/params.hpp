@@ -24,7 +24,7 @@ struct Slots {
         values(workspace.take<float>(count * rows * width)),
         totals(workspace.take<PieceTotals>(count * rows)) {}
 
-  int rows = 0;  // of each
+  int rows = 0;  // of each; forward they are [queries, heads]
   int width = 0;
   float* values = nullptr;
   PieceTotals* totals = nullptr;
@@ -40,7 +40,7 @@ struct ForwardParams {
   ScoreChanges changes;
 };
 
-// Of the schedule it has only the plan. A slot's rows are [queries, heads].
+// Of the schedule it has only the plan.
 struct DecodeParams : ForwardParams {
   plan::Decoding decoding;
   plan::Split* splits;  // null if no sequence can be cut

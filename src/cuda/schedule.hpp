@@ -1,5 +1,6 @@
 #pragma once
 
+#include "plan/packing.hpp"
 #include "plan/splits.hpp"
 
 namespace spanattn::cuda {
@@ -14,7 +15,8 @@ struct Schedule {
   int* taken_tickets;
   Runs runs;
   plan::WorkOrder order;
-  plan::LastWave last_wave;  // forward only
+  plan::LastWave last_wave;  // forward only, as is the next
+  plan::PackedHeads packed;
   plan::Plan plan;
   plan::Pattern pattern;
 };

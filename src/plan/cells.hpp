@@ -11,6 +11,11 @@ struct CellBits {
   uint32_t rows[2] = {0, 0};
 
   SPANATTN_HD static CellBits all() { return {{~0U, ~0U}}; }
+  // A lane's cells in those of the warp's rows that lie in `rows`.
+  SPANATTN_HD static CellBits of_rows(Interval rows, int lane) {
+    const auto bits_of = [&](int row) { return rows.begin <= row && row < rows.end ? ~0U : 0U; };
+    return {{bits_of(lane >> 2), bits_of((lane >> 2) + 8)}};
+  }
   SPANATTN_HD CellBits operator&(CellBits other) const { return {{rows[0] & other.rows[0], rows[1] & other.rows[1]}}; }
   SPANATTN_HD CellBits operator|(CellBits other) const { return {{rows[0] | other.rows[0], rows[1] | other.rows[1]}}; }
 };

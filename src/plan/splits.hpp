@@ -73,7 +73,7 @@ struct LastWave {
   [[nodiscard]] SPANATTN_HD static Split split(const WorkOrder& order, const Plan& plan, Cut cut, int n) {
     if (cut.pieces == 1 || n * cut.pieces >= cut.tickets - cut.whole_tickets) return {};
     const WorkItem item = order.item(plan, cut.whole_tickets + n);
-    return {item.sequence.batch,     item.region.queries, {item.head, item.head + 1},
+    return {item.sequence.batch,     item.region.queries, {item.head, item.head + order.heads_per_ticket},
             count_pieces(item, cut), n * cut.pieces,      n * cut.pieces + 1};
   }
 

@@ -25,7 +25,7 @@ struct WorkOrder {
   Band band;
   int heads = 1;  // counted in tickets, as is the next
   int heads_per_key_head = 1;
-  int heads_per_ticket = 1;    // the backward pass takes all of a key head's query heads together
+  int heads_per_ticket = 1;    // backward, all of a key head's query heads; forward, those packed into a tile
   int cached_keys = 0;         // summed over a group's key heads
   int least_last_tickets = 0;  // of a segment's last group, whose short items must fill the last wave
   bool keeps_order = false;    // query tiles go from last to first, whatever their lengths
@@ -35,6 +35,8 @@ struct WorkOrder {
   int sweeping_tickets = 0;
 
   [[nodiscard]] SPANATTN_HD int count_tickets(const Plan& plan) const { return count_rows(plan) * heads; }
+
+  [[nodiscard]] SPANATTN_HD int key_head(int head) const { return head / (heads_per_key_head * heads_per_ticket); }
 
   [[nodiscard]] SPANATTN_HD WorkItem item(const Plan& plan, int ticket, int member = 0) const {
     const Segment segment = segment_of(plan, ticket / heads);

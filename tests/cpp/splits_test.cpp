@@ -9,6 +9,7 @@
 #include "core/pages.hpp"
 #include "host_plan.hpp"
 #include "plan/decoding.hpp"
+#include "plan/packing.hpp"
 
 namespace spanattn::testing {
 namespace {
@@ -161,6 +162,27 @@ TEST(Decoding, PacksHoldEachHeadOnceAndReadOneKeyHead) {
     next = heads.end;
   }
   EXPECT_EQ(next, 21);
+}
+
+TEST(PackedHeads, RowsHoldEachHeadsQueriesOnceInWholeFragments) {
+  using plan::PackedHeads;
+  for (int group = 1; group <= 40; ++group) {
+    for (const int queries : {1, 17, 40, 100, 128, 700}) {
+      const PackedHeads packed = PackedHeads::choose(group, queries, queries == 700, 0);
+      const int tile = packed.queries(PackedHeads::kRows);
+      ASSERT_EQ(group % packed.count, 0);
+      std::multiset<std::pair<int, int>> held, wanted;
+      for (int row = 0; row < PackedHeads::kRows; ++row) {
+        ASSERT_EQ(packed.head_at(row), packed.head_at(row / 16 * 16));
+        if (packed.query_at(row) < tile) held.emplace(packed.head_at(row), packed.query_at(row));
+      }
+      for (int n = 0; n < packed.count * tile; ++n) wanted.emplace(n / tile, n % tile);
+      ASSERT_EQ(held, wanted);
+    }
+  }
+  EXPECT_EQ(PackedHeads::choose(4, 32, false, 0.02).count, 4);
+  EXPECT_EQ(PackedHeads::choose(4, 256, false, 0.02).count, 1);
+  EXPECT_EQ(PackedHeads::choose(14, 1, false, 0.02).count, 7);
 }
 
 TEST(Divisor, IsExactAtTheEdges) {

@@ -74,8 +74,8 @@ class Trial:
     """A call whose results must be those of the plain mask `visible`, on any back end of its device.
 
     `inside` is the plain mask of the sequences alone; tokens that take no part in it are filled with NaN.
-    `plain_options` are the reference's options, where they differ from the package's. `is_tiny` says that
-    there are too few rows for a relative L2 error to be a statistic; the bound on the largest error still holds.
+    `plain_options` are the reference's options, where they differ from the package's. `unit_normal` is as in
+    `Expected.assert_matches`.
     """
 
     def __init__(
@@ -89,7 +89,7 @@ class Trial:
         inside=None,
         gradients=True,
         plain_options=None,
-        is_tiny=False,
+        unit_normal=True,
         **options,
     ):
         dout = torch.randn(*q.shape[:-1], v.shape[-1], device=q.device).to(q.dtype) if gradients else None
@@ -97,11 +97,11 @@ class Trial:
         if inside is not None:
             q, dout = (None if tensor is None else with_nan(tensor, ~inside.any(3)) for tensor in (q, dout))
             k, v = (with_nan(tensor, ~inside.any(2)) for tensor in (k, v))
-        self.arguments, self.options, self.is_tiny = (q, k, v, mask), {"dout": dout, **options}, is_tiny
+        self.arguments, self.options, self.unit_normal = (q, k, v, mask), {"dout": dout, **options}, unit_normal
 
     def check(self, target):
         results = target.run(*self.arguments, **self.options)
-        self.expected.assert_matches(results, unit_normal=not self.is_tiny)
+        self.expected.assert_matches(results, unit_normal=self.unit_normal)
         return results
 
 

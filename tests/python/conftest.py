@@ -74,6 +74,8 @@ def pytest_generate_tests(metafunc):
     for name, targets in fixtures.items():
         if name in metafunc.fixturenames:
             metafunc.parametrize(name, targets, ids=str)
+    if "gpus_targets" in metafunc.fixturenames:
+        metafunc.parametrize("gpus_targets", [fixtures["gpu"]], ids=["cuda"])
     if "targets_of_a_device" in metafunc.fixturenames:
         by_device = {t.device: [other for other in every if other.device == t.device] for t in every}
         metafunc.parametrize("targets_of_a_device", by_device.values(), ids=list(by_device))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import reference
-from checks import FEWEST_FOR_L2, Trial
+from checks import Trial
 from spanattn import masks
 
 HEAD_SIZES = [(64, 64), (128, 128), (128, 128), (192, 128), (256, 256), (40, 96), (20, 12), (136, 72), (200, 250)]
@@ -26,9 +26,12 @@ def kept_cells(seed, p, sequence, heads, q_len, k_len):
 
 
 class RandomCall:
-    def __init__(self, target, rng):
+    def __init__(self, target, rng, is_large=False):
+        """Large calls take delta from `out`, and the others from their scores; see src/core/exact_deltas.hpp."""
         self.target, self.rng = target, rng
         self.queries, self.keys, self.heads = rng.randint(1, 500), rng.randint(1, 500), rng.choice([2, 4, 6])
+        if is_large:
+            self.queries, self.keys, self.heads = rng.randint(600, 750), rng.randint(600, 750), 48
         self.options, self.plain_options, self.seed = {}, {}, rng.getrandbits(64) - 2**63
         self.draw_sequences()
         self.draw_patterns()
@@ -42,10 +45,8 @@ class RandomCall:
         rng, shape = self.rng, (self.batch, self.queries, self.keys, self.heads)
         dtype = rng.choice([torch.bfloat16, torch.float16, *[torch.float32] * (self.target.device == "cpu")])
         q, k, v = self.target.inputs(*shape, rng.choice([1, 2, self.heads]), *rng.choice(HEAD_SIZES), dtype)
-        # The rounding of `out` moves all of a row's dq together, so rows are the samples; a lone key gives no dq.
-        rows = (self.visible.expand(self.batch, self.heads, self.queries, self.keys).sum(-1) > 1).sum()
         q = q * rng.choice([1, 4])
-        details = {"inside": self.inside, "is_tiny": rows < FEWEST_FOR_L2, "plain_options": self.plain_options}
+        details = {"inside": self.inside, "plain_options": self.plain_options}
         trial, failures = Trial(q, k, v, self.mask, self.visible, **details, **self.options), []
         # No public name takes dropout's seed.
         with mock.patch("torch.randint", return_value=self.target.tensor([self.seed])):
@@ -56,7 +57,7 @@ class RandomCall:
                 except AssertionError as error:
                     failures.append(f"{target}: {str(error).splitlines()[0]}")
         if failures:
-            raise AssertionError(f"{dtype} {q.shape} {v.shape} {list(self.options)} {rows} rows: {failures}")
+            raise AssertionError(f"{dtype} {q.shape} {v.shape} {list(self.options)}: {failures}")
 
     def draw_sequences(self):
         rng, sizes = self.rng, (self.queries, self.keys)

@@ -23,6 +23,16 @@ def test_half_precision(target, dtype, sharpness, is_causal):
     target.check(q, k, v, mask, visible, scale=sharpness / 8)
 
 
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize(("queries", "keys", "seen"), [(6000, 2, 2), (3000, 3000, 3), (2, 6, 6), (3, 500, 500)])
+def test_peaked_scores_of_few_keys_or_few_rows(target, dtype, queries, keys, seen):
+    """With delta from the rounded `out`, these exceed the bound always, or for some seeds."""
+    for _ in range(1 if queries > 100 else 10):
+        q, k, v = target.inputs(1, queries, keys, heads=4, size=64, dtype=dtype)
+        mask, visible = masks.window(seen - 1, 0), reference.window(seen - 1, 0)(queries, keys)
+        target.check(q * 4, k, v, *((mask, visible) if seen < keys else ()))
+
+
 def check_full_precision(target, dtype, sharpness):
     q, k, v = target.inputs(2, 300, 333, size=64, dtype=dtype)
     results = target.check(q, k, v, masks.causal(), reference.causal(300, 333), scale=sharpness / 8)

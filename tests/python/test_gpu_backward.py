@@ -40,9 +40,14 @@ def test_grouped_heads_that_sweep_down_and_up(gpu, size, value_size):
     gpu.check(q, k, v, masks.causal(), reference.causal(2100, 2300))
 
 
+@pytest.mark.parametrize(("size", "options"), [(128, {}), (192, {}), (64, {"softcap": 30.0})])
+def test_float16_probabilities_that_would_be_subnormal(gpu, size, options):
+    gpu.check(*gpu.inputs(1, 256, 200_000, 1, 1, size, min(size, 128), torch.float16), **options)
+
+
 def test_the_gradient_of_lse(gpu):
-    q, k, v = gpu.inputs(2, 300, 200, 4, 2, 128)
-    dout, dlse = torch.randn_like(q), torch.randn(2, 4, 300, device="cuda").transpose(1, 2)
+    q, k, v = gpu.inputs(2, 300, 200, 80, 2, 128)
+    dout, dlse = torch.randn_like(q), torch.randn(2, 80, 300, device="cuda").transpose(1, 2)
     results = gpu.run(q, k, v, masks.causal(), dout=dout, dlse=dlse)
     Expected(q, k, v, reference.causal(300, 200), dout, dlse).assert_matches(results)
 
@@ -86,7 +91,7 @@ def test_an_additive_mask_of_a_few_open_and_hidden_tiles(gpu, size, value_size, 
     added[:, :, 300:350, 250:400] = adds * torch.randn(50, 150)
     mask = masks.dense(added.masked_fill(~visible.cuda(), -torch.inf))
     for gain in (1, 3000):  # the larger needs the saved peaks
-        gpu.check(q * gain, k, v, mask, visible, plain_options={"bias": added}, is_tiny=gain > 1)
+        gpu.check(q * gain, k, v, mask, visible, plain_options={"bias": added}, unit_normal=gain == 1)
 
 
 @HEAD_SIZES

@@ -37,6 +37,7 @@ def test_each_shape_takes_its_kernels(gpu):
     assert kernels(1, 200) == ["decode_attention"]
     assert kernels(16, 5000, masks.causal()) == ["decode_attention", "merge_decoded_rows"]
     assert kernels(150, 5000, masks.causal()) == ["forward_attention", "merge_wave_rows"]
+    assert kernels(150, 5000, sinks=[0.5] * 8) == ["forward_attention", "merge_wave_rows"]
     assert kernels(150, 5000, deterministic=True) == ["forward_attention"]
     assert kernels(150, 5000, masks.packed([0, 1, 150], [0, 3000, 5000]))[:3] == [
         "decode_attention",
@@ -58,7 +59,7 @@ def test_ragged_lengths(gpu, dtype, size, value_size, queries, heads, key_heads)
     )
     q, k, v = gpu.inputs(4, queries, 4600, heads, key_heads, size, value_size, dtype)
     mask = masks.padded(k_lens=gpu.tensor(lengths)) & masks.causal()
-    gpu.check(q, k, v, mask, visible, inside=inside, is_tiny=queries < 13)
+    gpu.check(q, k, v, mask, visible, inside=inside)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
@@ -100,8 +101,7 @@ def test_one_piece_far_above_the_others(gpu, queries, jump):
     q[..., 0], k[..., 0] = 0, 0
     k[:, 3333, :, 0] = 8
     q[:, 1::50, ::2, 0] = jump
-    # Only a true maximum leaves such a key's value unrounded in `out`, which a query this large needs for dk.
-    gpu.check(q, k, v, is_tiny=True, gradients=jump > 100 or queries < 32)
+    gpu.check(q, k, v, unit_normal=False)
 
 
 @EITHER_KERNEL
@@ -112,9 +112,7 @@ def test_options_count_once(gpu, queries, with_sinks):
     options = {"softcap": 2.0} | ({"sinks": gpu.randn(2, 4) + 7} if with_sinks else {})
     plain = options | {"bias": -slopes.double()[:, None, None] * gpu.tensor(reference.offset(queries, 5000)).abs()}
     visible = reference.window(4500, 0)(queries, 5000)
-    gpu.check(
-        q, k, v, masks.window(4500, 0), visible, plain_options=plain, is_tiny=True, alibi_slopes=slopes, **options
-    )
+    gpu.check(q, k, v, masks.window(4500, 0), visible, plain_options=plain, alibi_slopes=slopes, **options)
 
 
 @pytest.mark.parametrize("added", [0, 1])
@@ -124,7 +122,7 @@ def test_pieces_that_a_dense_mask_leaves_empty(gpu, added):
     visible[:, 1000:6000], visible[1, :8000] = False, False
     values = gpu.randn(2, 9000) * added
     mask = masks.dense(values.masked_fill(~visible.cuda(), -math.inf))
-    gpu.check(q, k, v, mask, visible, plain_options={"bias": values.double()}, is_tiny=True)
+    gpu.check(q, k, v, mask, visible, plain_options={"bias": values.double()})
 
 
 def test_the_last_of_several_waves(gpu):

@@ -50,12 +50,7 @@ class Backward final : public BackwardKernel {
 
   void differentiate(const Tile& tile, int head) override {
     const Problem& problem = problem_;
-    if (!has_keys_) pack_keys();
-    first_query_ = index_of(rows_.rows().sequence.batch, head, tile.columns.begin);
-    pack_queries(tile, head);
-    lookahead_.aim(rows_.rows().sequence.batch, head, tile,
-                   rows_.count_blocks(tile, 2, problem.q.size + problem.v.size));
-
+    begin_tile(tile, head, 2);
     plan::Interval reaches[kPanels];
     seen_queries_ = seen_panels_ = {};
     for (int panel = 0; panel < rows_.panels(); ++panel) {
@@ -64,20 +59,13 @@ class Backward final : public BackwardKernel {
       seen_queries_ = seen_queries_ | reach;
       seen_panels_ = seen_panels_ | plan::Interval{panel, panel + 1};
       const int vectors = rows_.vectors_in(panel);
-      multiply_cells(queries_.along(reach.begin), reach.size(), keys_[panel], vectors, problem.q.size,
-                     problem.scale.with_sign(), weights_, lookahead_);
-      multiply_cells(douts_.along(reach.begin), reach.size(), values_[panel], vectors, problem.v.size, 1, dscores_,
-                     lookahead_);
-      for (int v = 0; v < vectors; ++v) {
-        const Cells cells(problem, rows_, panel, v, Ints{} + head, tile, reach);
-        cells.make_scores(weights_, slopes_);
-        if (problem.options.dropout.threshold > 0) cells.draw_dropout(factors_);
+      for_each_vector(tile, head, panel, reach, [&](const Cells& cells, int v) {
         if (is_plain_) {
           differentiate_softmax<true>(cells, panel, v, reach);
         } else {
           differentiate_softmax<false>(cells, panel, v, reach);
         }
-      }
+      });
       const Floats no_decay[2] = {broadcast(1), broadcast(1)};
       add_weighted(douts_.across(reach.begin), reach.size(), weights_, vectors, problem.v.size, no_decay, dv_[panel],
                    lookahead_);
@@ -119,8 +107,66 @@ class Backward final : public BackwardKernel {
     });
   }
 
+  void weigh(const Tile& tile, int head) override {
+    begin_tile(tile, head, 1);
+    seen_queries_ = {0, tile.columns.size()};
+    std::memset(products_, 0, sizeof(products_));
+    for (int panel = 0; panel < rows_.panels(); ++panel) {
+      const plan::Interval reach = rows_.reach(tile, panel);
+      if (reach.empty()) continue;
+      for_each_vector(tile, head, panel, reach, [&](const Cells&, int v) {
+        for (int n = 0; n < reach.size(); ++n) {
+          const Floats weight = weight_of(n, v, statistics_[reach.begin + n]);
+          const Floats dweight = dweight_of(n, v, problem_.options.dropout.threshold > 0);
+          products_[reach.begin + n] += weight == 0 ? Floats{} : weight * dweight;
+        }
+      });
+    }
+  }
+
+  void add_to_products() override {
+    for (int query = 0; query < seen_queries_.end; ++query) {
+      for (int lane = 0; lane < kLanes; ++lane) sums_.products[first_query_ + query] += products_[query][lane];
+    }
+  }
+
  private:
   static constexpr QueryStatistics kKeyless{kInfinity, 0, 0};
+
+  // The tile's queries and douts will each be in so many products.
+  void begin_tile(const Tile& tile, int head, int products) {
+    if (!has_keys_) pack_keys();
+    first_query_ = index_of(rows_.rows().sequence.batch, head, tile.columns.begin);
+    pack_queries(tile, head);
+    lookahead_.aim(rows_.rows().sequence.batch, head, tile,
+                   rows_.count_blocks(tile, products, problem_.q.size + problem_.v.size));
+  }
+
+  // Leaves a panel's scores in weights_ and dout . v in dscores_, and calls `visit(cells, v)` for each vector of keys.
+  template <class Visit>
+  SPANATTN_INLINE void for_each_vector(const Tile& tile, int head, int panel, plan::Interval reach,
+                                       const Visit& visit) {
+    const Problem& problem = problem_;
+    const int vectors = rows_.vectors_in(panel);
+    multiply_cells(queries_.along(reach.begin), reach.size(), keys_[panel], vectors, problem.q.size,
+                   problem.scale.with_sign(), weights_, lookahead_);
+    multiply_cells(douts_.along(reach.begin), reach.size(), values_[panel], vectors, problem.v.size, 1, dscores_,
+                   lookahead_);
+    for (int v = 0; v < vectors; ++v) {
+      const Cells cells(problem, rows_, panel, v, Ints{} + head, tile, reach);
+      cells.make_scores(weights_, slopes_);
+      if (problem.options.dropout.threshold > 0) cells.draw_dropout(factors_);
+      visit(cells, v);
+    }
+  }
+
+  // The bound matters where lse, in one part, has been rounded below a huge score.
+  [[nodiscard]] SPANATTN_INLINE Floats weight_of(int n, int v, QueryStatistics query) const {
+    return exp2(at_most((weights_.at[n][v] - query.peak) * kLog2E - query.log2_total, Floats{}));
+  }
+  [[nodiscard]] SPANATTN_INLINE Floats dweight_of(int n, int v, bool drops) const {
+    return drops ? dscores_.at[n][v] * factors_.at[n][v] : dscores_.at[n][v];
+  }
 
   [[nodiscard]] int64_t index_of(int batch, int head, int query) const {
     return (int64_t{batch} * problem_.q.heads + head) * problem_.q.tokens + query;
@@ -196,10 +242,8 @@ class Backward final : public BackwardKernel {
       for (int member = 0; member < 2; ++member) {
         const int n = even + member;
         const QueryStatistics query = statistics_[reach.begin + n];
-        // The bound matters where lse, in one part, has been rounded below a huge score.
-        const Floats weight = exp2(at_most((weights_.at[n][v] - query.peak) * kLog2E - query.log2_total, Floats{}));
-        const Floats dweight = drops ? dscores_.at[n][v] * factors_.at[n][v] : dscores_.at[n][v];
-        const Floats dscore = weight == 0 ? Floats{} : weight * (dweight - query.delta);
+        const Floats weight = weight_of(n, v, query);
+        const Floats dscore = weight == 0 ? Floats{} : weight * (dweight_of(n, v, drops) - query.delta);
         if (!kIsPlain && n < reach.size()) add_to_addends(cells, n, dscore);
         weights[member] = drops ? weight * factors_.at[n][v] : weight;
         dscores[member] = caps ? (weight == 0 ? Floats{} : dscore * slopes_.at[n][v]) : dscore;
@@ -241,6 +285,7 @@ class Backward final : public BackwardKernel {
   TileLines<true> queries_;
   TileLines<true> douts_;
   Matrix<kTileColumns> dscore_lines_;
+  Floats products_[kTileColumns];
 
   // A panel's cells.
   CellPanel weights_;

@@ -18,11 +18,8 @@ template <int kColumns>
 struct SoftcapSlopes {
   uint4 steps[kColumns / 16][kWarpSize];
 
-  SPANATTN_DEVICE void keep(int step, const float (&tanh)[8]) {
-    const auto pair = [&](int n) {
-      return ptx::pack<Element::kFloat16>(fmaf(-tanh[n], tanh[n], 1), fmaf(-tanh[n + 1], tanh[n + 1], 1));
-    };
-    steps[step][ptx::lane_afresh()] = {pair(0), pair(2), pair(4), pair(6)};
+  SPANATTN_DEVICE void keep(int step, const uint32_t (&slopes)[4]) {
+    steps[step][ptx::lane_afresh()] = {slopes[0], slopes[1], slopes[2], slopes[3]};
   }
 
   SPANATTN_DEVICE void apply(Accumulator<kColumns>& gradient) const {
@@ -37,21 +34,24 @@ struct SoftcapSlopes {
   }
 };
 
-// `keep` is as SoftcapSlopes::keep.
+// `keep(step, matrix)` gets the softcap's derivative at each 16 columns, as float16.
 template <int kColumns, class Keep>
 SPANATTN_DEVICE void scale_and_cap(const ScoreChanges& changes, Accumulator<kColumns>& scores, const Keep& keep) {
   scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, changes.scale); });
   if (changes.options.softcap <= 0) return;
 #pragma unroll
   for (int step = 0; step < kColumns / 16; ++step) {
-    float tanh[8];
+    Accumulator<16> slopes;
 #pragma unroll
     for (int n = 0; n < 8; ++n) {
       // The hardware's tanh has 11 bits, too few for a score of 50.
-      tanh[n] = tanhf(scores.values[8 * step + n] * changes.inverse_softcap);
-      scores.values[8 * step + n] = __fmul_rn(tanh[n], changes.options.softcap);
+      const float tanh = tanhf(scores.values[8 * step + n] * changes.inverse_softcap);
+      scores.values[8 * step + n] = __fmul_rn(tanh, changes.options.softcap);
+      slopes.values[n] = fmaf(-tanh, tanh, 1);
     }
-    keep(step, tanh);
+    uint32_t matrix[4];
+    slopes.round_step<Element::kFloat16>(0, matrix);
+    keep(step, matrix);
   }
 }
 
@@ -60,13 +60,14 @@ class FragmentOptions {
  public:
   using Scores = Accumulator<kColumns>;
 
-  // `first_row` is the warp's, counted from the item's. Copies what it needs of `visit`.
+  // `first_row` and `own_head` are the fragment's, counted from the item's. Copies what it needs of `visit`.
   SPANATTN_DEVICE FragmentOptions(const ScoreChanges& changes, const plan::WorkItem& item, const plan::TileVisit& visit,
-                                  int first_row)
+                                  int first_row, int own_head = 0)
       : changes_(changes),
         options_(changes.options),
         item_(item),
         first_row_(first_row),
+        own_head_(own_head),
         first_key_(visit.first_key),
         empty_columns_(visit.columns.begin),
         tests_(visit.tests) {}
@@ -105,7 +106,7 @@ class FragmentOptions {
         .seed = static_cast<uint64_t>(*options_.dropout.seed),
         .threshold = options_.dropout.threshold,
         .sequence = sequence.index,
-        .head = item_.head + options_.dropout.first_head,
+        .head = head() + options_.dropout.first_head,
         .first_row = WarpTeam::uniform(item_.region.queries.begin - sequence.whole_queries.begin + first_row_),
         .first_column = WarpTeam::uniform(first_key_ - sequence.whole_keys.begin),
         .empty_columns = WarpTeam::uniform(empty_columns_)};
@@ -129,7 +130,7 @@ class FragmentOptions {
 
   SPANATTN_DEVICE void add_alibi(Scores& scores) const {
     const plan::Sequence& sequence = item_.sequence;
-    const float slope = options_.alibi_slopes.at(sequence.index, item_.head);
+    const float slope = options_.alibi_slopes.at(sequence.index, head());
     const int64_t offset =
         int64_t{first_key_ - sequence.whole_keys.end} + own_column() - (row_at(0) - sequence.whole_queries.end);
     const RowValues first{static_cast<float>(offset), static_cast<float>(offset - (row_at(1) - row_at(0)))};
@@ -144,8 +145,7 @@ class FragmentOptions {
     using Byte = std::conditional_t<std::is_const_v<Cell>, const char, char>;
     Byte* rows[2];
     for (int row = 0; row < 2; ++row)
-      rows[row] =
-          reinterpret_cast<Byte*>(data + tensor.offset(item_.sequence.batch, item_.head, row_at(row), first_key_));
+      rows[row] = reinterpret_cast<Byte*>(data + tensor.offset(item_.sequence.batch, head(), row_at(row), first_key_));
     // Opaque, or the compiler would count in cells and pay for a 64-bit shift at each.
     const uint64_t stride = ptx::opaque(tensor.key_stride * sizeof(Cell));
     const int own = own_column();
@@ -155,6 +155,7 @@ class FragmentOptions {
     });
   }
 
+  SPANATTN_DEVICE int head() const { return item_.head + own_head_; }
   // This thread's first, counted from first_key_.
   SPANATTN_DEVICE int own_column() const { return 2 * (lane_ % 4) - empty_columns_; }
   SPANATTN_DEVICE int row_at(int own_row) const {
@@ -167,6 +168,7 @@ class FragmentOptions {
   const plan::WorkItem& item_;
   int lane_ = ptx::lane_afresh();
   int first_row_;
+  int own_head_;
   int first_key_;
   int empty_columns_;
   uint32_t tests_;

@@ -11,16 +11,18 @@ class RowOutput {
  public:
   using Rows = Accumulator<kColumns>;
 
-  // `first_row` counts from the item's first query.
-  SPANATTN_DEVICE RowOutput(const ForwardParams& params, const plan::WorkItem& item, int first_row)
+  // `tile_row` is the warp's first.
+  SPANATTN_DEVICE RowOutput(const ForwardParams& params, const plan::WorkItem& item, int tile_row)
       : params_(params),
         batch_(item.sequence.batch),
-        head_(item.head),
-        rows_(item.region.queries.slice(first_row, kWarpRows)),
+        head_(item.head + params.schedule.packed.head_at(tile_row)),
+        rows_(item.region.queries.slice(params.schedule.packed.query_at(tile_row), kWarpRows)),
         item_(item),
         is_piece_(WarpTeam::any(item.slot >= 0)) {}
 
   SPANATTN_DEVICE bool is_piece() const { return is_piece_; }
+  SPANATTN_DEVICE int head() const { return head_; }
+  SPANATTN_DEVICE plan::Interval queries() const { return rows_; }
 
   // Of the rows that exist.
   SPANATTN_DEVICE bool is_finite(Rows& out) const {
@@ -33,7 +35,7 @@ class RowOutput {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       if (!has_row(row)) continue;
-      const PieceRow to = piece_row(params_.slots, item_.slot, slot_row() + index_of(row));
+      const PieceRow to = piece_row(params_.slots, item_.slot, slot_row(index_of(row)));
       out.store_row(row, lane_, reinterpret_cast<float2*>(to.values), params_.slots.width, make_float2);
       if (lane_ % 4 == 0) *to.totals = {totals.peak[row], totals.log_sum[row]};
     }
@@ -58,7 +60,7 @@ class RowOutput {
 
   SPANATTN_DEVICE void store_keyless() const {
     if (is_piece()) {
-      if (lane_ < rows_.size()) *piece_row(params_.slots, item_.slot, slot_row() + lane_).totals = {0, -INFINITY};
+      if (lane_ < rows_.size()) *piece_row(params_.slots, item_.slot, slot_row(lane_)).totals = {0, -INFINITY};
       return;
     }
     if (params_.merges) return;
@@ -89,7 +91,9 @@ class RowOutput {
   bool is_piece_;
 
  private:
-  SPANATTN_DEVICE int slot_row() const { return rows_.begin - item_.region.queries.begin; }
+  SPANATTN_DEVICE int slot_row(int index) const {
+    return (rows_.begin + index - item_.region.queries.begin) * params_.schedule.packed.count + head_ - item_.head;
+  }
   SPANATTN_DEVICE int index_of(int own_row) const { return lane_ / 4 + 8 * own_row; }
   SPANATTN_DEVICE bool has_row(int own_row) const { return index_of(own_row) < rows_.size(); }
 

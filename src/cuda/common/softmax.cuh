@@ -48,8 +48,9 @@ struct RowTotals {
     for (int n = 0; n < sinks.rows; ++n) add_sink(sinks.at(n, head), scale);
   }
 
-  SPANATTN_DEVICE void add_options(const ScoreOptions& options, int head, Scale scale) {
-    add_sinks(options.sinks, head, scale);
+  // A piece leaves the sinks to the merge.
+  SPANATTN_DEVICE void add_options(const ScoreOptions& options, const plan::WorkItem& item, int own_head, Scale scale) {
+    if (item.slot < 0) add_sinks(options.sinks, item.head + own_head, scale);
     for (float& inverse : inverse_sum.of) inverse *= options.dropout.factor;
   }
 

@@ -37,4 +37,12 @@ SPANATTN_DEVICE plan::CellBits pattern_cells(const Schedule& schedule, const pla
   return plan::PatternCells(item, visit, first_row, ptx::lane_afresh()).visible(schedule.plan, schedule.pattern, warp);
 }
 
+// The same with the band too, for a visit that was made for all the item's rows. Rows past their end see nothing.
+SPANATTN_DEVICE plan::CellBits visible_cells(const Schedule& schedule, const plan::WorkItem& item,
+                                             const plan::TileVisit& visit, int first_row) {
+  const int lane = ptx::lane_afresh();
+  return pattern_cells(schedule, item, visit, first_row) & plan::band_cells(visit, first_row, lane) &
+         plan::CellBits::of_rows({0, item.region.queries.size() - first_row}, lane);
+}
+
 }  // namespace spanattn::cuda

@@ -85,6 +85,11 @@ SPANATTN_DEVICE int thread_afresh() {
   return static_cast<int>(thread % 1024);
 }
 
+SPANATTN_DEVICE int afresh(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 SPANATTN_DEVICE uint64_t opaque(uint64_t value) {
   asm("" : "+l"(value));
   return value;
@@ -96,6 +101,12 @@ SPANATTN_DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+}
+
+// Named barriers, at which a warp that only arrives goes on at once. __syncthreads() has number 0.
+SPANATTN_DEVICE void sync_named(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads)); }
+SPANATTN_DEVICE void arrive_named(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads));
 }
 
 // Makes the compiler read again what it has written, instead of keeping it in registers.

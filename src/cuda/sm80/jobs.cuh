@@ -8,7 +8,7 @@
 namespace spanattn::sm80 {
 
 // The ring holds a word of tiles after those still in use. A power of two is cheaper, where there is room.
-template <int kTileColumns, int kRing = 2 * plan::kTilesPerWord, bool kCutsLastWave = false>
+template <int kTileColumns, int kRing = 2 * plan::kTilesPerWord, bool kIsForward = false>
 class Job {
  public:
   struct alignas(8) Tile {
@@ -16,13 +16,18 @@ class Job {
     uint8_t empty_columns;  // before that key
     uint8_t tests;
     uint16_t strip;
+
+    // Of its visit, what the options need.
+    SPANATTN_DEVICE plan::TileVisit place() const {
+      return {.tests = tests, .columns = {empty_columns}, .first_key = first_key};
+    }
   };
 
   // These three are by the whole block, and the last two are barriers.
   SPANATTN_DEVICE void init(const cuda::Schedule& schedule) {
     if (threadIdx.x != 0) return;
     tickets_ = cuda::count_tickets(schedule);
-    if constexpr (kCutsLastWave) {
+    if constexpr (kIsForward) {
       cut_ = schedule.last_wave.cut(tickets_);
       tickets_ = cut_.tickets;
     }
@@ -30,12 +35,13 @@ class Job {
     member_ = -1;
   }
 
-  // A ticket gives a job for each of its heads. One thread calls `note(item)`, to work out what all need at each step.
+  // A backward ticket gives a job for each of its heads. One thread calls `note(item)`, to work out what all need at
+  // each step.
   template <class Note>
   SPANATTN_DEVICE bool take_next(const cuda::Schedule& schedule, const Note& note) {
     __syncthreads();
     if (threadIdx.x == 0) {
-      if (++member_ == schedule.order.heads_per_ticket) {
+      if (++member_ == (kIsForward ? 1 : schedule.order.heads_per_ticket)) {
         ticket_ = cuda::next_ticket(schedule, ticket_, cuda::dealt_tickets(schedule));
         member_ = 0;
       }
@@ -69,15 +75,6 @@ class Job {
     return plan::visit_of(item_, item_.region.queries, kTileColumns, tile.first_key, tile.tests, spans);
   }
 
-  // For a whole warp, whose fragment starts `first_row` into the item. Rows past its end see nothing.
-  SPANATTN_DEVICE plan::CellBits visible_cells(const cuda::Schedule& schedule, Tile tile, int first_row) const {
-    const plan::TileVisit tested = visit(tile);
-    const int lane = ptx::lane_afresh();
-    const int rows_left = item_.region.queries.size() - first_row - lane / 4;
-    return cuda::pattern_cells(schedule, item_, tested, first_row) & plan::band_cells(tested, first_row, lane) &
-           plan::CellBits{{rows_left > 0 ? ~0U : 0U, rows_left > 8 ? ~0U : 0U}};
-  }
-
   SPANATTN_DEVICE TileRows own_rows(const TokenTensor& tensor, int head) const {
     return {tensor,
             tensor.offset(item_.sequence.batch, 0, head),
@@ -99,7 +96,7 @@ class Job {
   };
 
   SPANATTN_DEVICE plan::WorkItem item_of(const cuda::Schedule& schedule) const {
-    if constexpr (kCutsLastWave) return plan::LastWave::item(schedule.order, schedule.plan, cut_, ticket_);
+    if constexpr (kIsForward) return plan::LastWave::item(schedule.order, schedule.plan, cut_, ticket_);
     return schedule.order.item(schedule.plan, ticket_, member_);
   }
 

@@ -79,7 +79,8 @@ SPANATTN_DEVICE void start_load(SwizzledTile<kRows, kColumns>& tile, const TileR
   for (int first = 0; first < kRows; first += kRowsAPass, values += pass_stride) {
 #pragma unroll
     for (int panel = 0; panel < tile.kPanels; ++panel)
-      ptx::copy_chunk(to + panel * tile.kPanelBytes + first * tile.kRowBytes, values + panel * cuda::kPanelColumns);
+      ptx::copy_chunk(tile.moved(to, 8 * panel + first % 8) + first * tile.kRowBytes,
+                      values + panel * cuda::kPanelColumns);
   }
 }
 
@@ -127,16 +128,25 @@ struct TilePart {
   int first_step;
   int lane;
 
-  // Rounds a fragment into the m-th 16 rows.
-  template <Element kElement, int kColumns>
-  SPANATTN_DEVICE void store(int m, const Accumulator<kColumns>& fragment) const {
+  // Into the m-th 16 rows and the part's step-th 16 columns.
+  SPANATTN_DEVICE void store(const uint32_t (&matrix)[4], int m, int step) const {
     const uint32_t first =
         tile.moved(tile.address(0, first_row + (lane >> 2)) + (lane >> 2) * 16 + (lane & 3) * 4, 2 * first_step);
 #pragma unroll
-    for (int n = 0; n < kColumns / 4; ++n) {
-      ptx::store_shared(
-          tile.moved(first, n / 4 * 2 * kStride + n / 2 % 2) + (kWarpRows * m + 8 * (n % 2)) * tile.kRowBytes,
-          ptx::pack<kElement>(fragment.values[2 * n], fragment.values[2 * n + 1]));
+    for (int n = 0; n < 4; ++n) {
+      ptx::store_shared(tile.moved(first, 2 * kStride * step + n / 2) + (kWarpRows * m + 8 * (n % 2)) * tile.kRowBytes,
+                        matrix[n]);
+    }
+  }
+
+  // Rounds a fragment's first kSteps x 16 columns into the m-th 16 rows.
+  template <Element kElement, int kSteps, int kColumns>
+  SPANATTN_DEVICE void store(int m, const Accumulator<kColumns>& fragment) const {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      uint32_t matrix[4];
+      fragment.template round_step<kElement>(step, matrix);
+      store(matrix, m, step);
     }
   }
 
@@ -166,7 +176,9 @@ struct TilePart {
 };
 
 // result += left right. Several fragments share each read of the right side, which is what shared memory is short of.
-template <Element kElement, int kDepth, int kColumns, int kFragments, class Left, class Right>
+// With kWidth, the right side has only so many columns.
+template <Element kElement, int kDepth, int kWidth = plan::kMaxTokens, int kColumns, int kFragments, class Left,
+          class Right>
 SPANATTN_DEVICE void multiply(Accumulator<kColumns> (&result)[kFragments], const Left& left, const Right& right) {
 #pragma unroll
   for (int deep = 0; deep < kDepth / 16; ++deep) {
@@ -174,7 +186,7 @@ SPANATTN_DEVICE void multiply(Accumulator<kColumns> (&result)[kFragments], const
 #pragma unroll
     for (int m = 0; m < kFragments; ++m) left(a[m], m, deep);
 #pragma unroll
-    for (int n = 0; n < kColumns / 16; ++n) {
+    for (int n = 0; n < lesser(kColumns, kWidth) / 16; ++n) {
       uint32_t b[4];
       right(b, n, deep);
 #pragma unroll
@@ -184,6 +196,15 @@ SPANATTN_DEVICE void multiply(Accumulator<kColumns> (&result)[kFragments], const
       }
     }
   }
+}
+
+// Fragments in registers as the left side of a product.
+template <int kColumns, int kFragments>
+SPANATTN_DEVICE auto left_of(const cuda::Operand<kColumns> (&fragments)[kFragments]) {
+  return [&](uint32_t (&matrix)[4], int m, int deep) {
+#pragma unroll
+    for (int n = 0; n < 4; ++n) matrix[n] = fragments[m].steps[deep][n];
+  };
 }
 
 template <int kCount, class Visit>

@@ -28,7 +28,9 @@ Purpose purpose_of(const Problem& problem) {
       std::all_of(geometry.pattern.leaves, geometry.pattern.leaves + geometry.pattern.leaf_count(), is_pair_aligned);
   const bool is_long = std::min(problem.q.tokens, problem.k.tokens) / kLongSequence >= sequences;
   if (rows_are_equal && is_long && !problem.pages && problem.q.size > kHead64.head_size) return Purpose::kEqualRows;
-  return geometry.pattern.empty() ? Purpose::kAny : Purpose::kSparse;
+  // At head size 64 only that kernel has the rows to pack.
+  const bool packs_narrow_heads = problem.q.size <= kHead64.head_size && cuda::pack_heads(problem).count > 1;
+  return geometry.pattern.empty() && !packs_narrow_heads ? Purpose::kAny : Purpose::kSparse;
 }
 
 cuda::KernelChoice forward_kernels(const Problem& problem) {
@@ -55,8 +57,9 @@ PageMaps make_page_maps(const TokenTensor& cache, int tile_keys) {
 
 void launch_forward(const cuda::Launches& launches, const plan::Plan& plan, const cuda::ForwardParams& common) {
   const cuda::KernelImage& kernel = launches.kernel();
+  const cuda::WorkSharing& sharing = launches.sharing();
   ForwardParams params{common};
-  params.q_map = make_plain_map(params.q, kernel.tile.queries / kernel.blocks);
+  params.q_map = make_plain_map(params.q, sharing.tile().queries / kernel.blocks, sharing.packed().count);
   // A map that is never used must still be valid to prefetch.
   const bool has_keys = plan.batch.keys > 0 && !params.pages;
   params.k_map = has_keys ? make_clipping_map(params.k, kernel.tile.keys / kernel.blocks) : params.q_map;

@@ -9,7 +9,7 @@
 namespace spanattn::sm90 {
 namespace {
 
-CUtensorMap make_map(const TokenTensor& tensor, int height, int rows, int origins) {
+CUtensorMap make_map(const TokenTensor& tensor, int height, int heads, int rows, int origins) {
   static const auto encode = cuda::driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const auto extent = [](int64_t size) { return static_cast<cuuint64_t>(size); };
   // The stride of an axis of one means nothing, and may be one that TMA refuses.
@@ -19,7 +19,8 @@ CUtensorMap make_map(const TokenTensor& tensor, int height, int rows, int origin
                          extent(tensor.batch)};
   const std::array strides{row_bytes, row_bytes, bytes(tensor.heads, tensor.head_stride),
                            bytes(tensor.batch, tensor.batch_stride)};
-  const std::array<cuuint32_t, 5> box{kPanelColumns, static_cast<cuuint32_t>(height), 1, 1, 1};
+  const std::array<cuuint32_t, 5> box{kPanelColumns, static_cast<cuuint32_t>(height), 1, static_cast<cuuint32_t>(heads),
+                                      1};
   const std::array<cuuint32_t, 5> steps{1, 1, 1, 1, 1};
 
   CUtensorMap map;
@@ -34,10 +35,12 @@ CUtensorMap make_map(const TokenTensor& tensor, int height, int rows, int origin
 
 }  // namespace
 
-CUtensorMap make_plain_map(const TokenTensor& tensor, int height) { return make_map(tensor, height, tensor.tokens, 1); }
+CUtensorMap make_plain_map(const TokenTensor& tensor, int height, int heads) {
+  return make_map(tensor, height, heads, tensor.tokens, 1);
+}
 
 CUtensorMap make_clipping_map(const TokenTensor& tensor, int height) {
-  return make_map(tensor, height, height, tensor.tokens);
+  return make_map(tensor, height, 1, height, tensor.tokens);
 }
 
 }  // namespace spanattn::sm90

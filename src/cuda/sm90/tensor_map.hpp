@@ -9,8 +9,8 @@
 
 namespace spanattn::sm90 {
 
-// The origin is always 0, so a box is clipped only where the tensor ends.
-CUtensorMap make_plain_map(const TokenTensor& tensor, int height);
+// The origin is always 0, so a box is clipped only where the tensor ends. It holds its heads one below the other.
+CUtensorMap make_plain_map(const TokenTensor& tensor, int height, int heads = 1);
 
 // For K and V, whose tiles must not hold a neighbouring sequence's rows: 0 x NaN would carry those into the result. The
 // origin is a tile's first token and rows run from 0 to `height`, so a box that starts at row -n loads n rows of zeros

@@ -84,11 +84,12 @@ struct alignas(1024) SharedTile : cuda::SwizzledTile<kRows, kColumns> {
     for (int panel = 0; panel < kPanels; ++panel) ptx::tma_prefetch(map, from.box(panel));
   }
 
-  // By one thread of each of kBlocks blocks: each loads its share of the rows for all.
+  // By one thread of each of kBlocks blocks: each loads its share of the rows for all. The boxes hold `rows` in all.
   template <int kBlocks>
-  SPANATTN_DEVICE void load(const CUtensorMap& map, TilePosition from, int block, ptx::Barrier& landed) {
+  SPANATTN_DEVICE void load(const CUtensorMap& map, TilePosition from, int block, ptx::Barrier& landed,
+                            int rows = kRows) {
     const int first_row = block * (kRows / kBlocks);
-    landed.arrive_expecting(kBytes);
+    landed.arrive_expecting(rows * kPanels * kRowBytes);
 #pragma unroll 1  // each box takes eight of the few uniform registers
     for (int panel = 0; panel < kPanels; ++panel) {
       if constexpr (kBlocks == 1) {

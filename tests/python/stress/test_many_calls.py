@@ -14,14 +14,23 @@ CASES, CASES_A_TEST = 5000, 50
 FIRST_SEED = 10_000
 
 
-@pytest.mark.parametrize("first_seed", range(FIRST_SEED, FIRST_SEED + CASES, CASES_A_TEST))
-def test_random_calls(targets_of_a_device, first_seed):
-    target, *others = targets_of_a_device
+def check_seeds(seeds, target, *others, is_large=False):
     failures = []
-    for seed in range(first_seed, first_seed + CASES_A_TEST):
+    for seed in seeds:
         torch.manual_seed(seed)
         try:
-            RandomCall(target, random.Random(seed)).check(*others)
+            RandomCall(target, random.Random(seed), is_large).check(*others)
         except AssertionError as error:
             failures.append(f"seed {seed}: {error}")
     assert not failures, "\n".join(failures)
+
+
+@pytest.mark.parametrize("first_seed", range(FIRST_SEED, FIRST_SEED + CASES, CASES_A_TEST))
+def test_random_calls(targets_of_a_device, first_seed):
+    check_seeds(range(first_seed, first_seed + CASES_A_TEST), *targets_of_a_device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("first_seed", range(20_000, 20_200, 10))
+def test_large_random_calls(gpus_targets, first_seed):
+    check_seeds(range(first_seed, first_seed + 10), *gpus_targets, is_large=True)

@@ -21,6 +21,7 @@ struct BackwardConfig {
   [[nodiscard]] constexpr BackwardConfig general() const {
     BackwardConfig config = *this;
     config.is_general = true;
+    config.query_stages = 1;  // softcap needs the place of the last tile's dS, so its dQ cannot wait
     return config;
   }
 };

@@ -1,8 +1,8 @@
 // The backward kernel. A block owns some keys, and keeps their dK and dV in registers over all query tiles and query
 // heads, so those sum in one order.
 //
-// A step has two phases with a barrier between. The first leaves P and dS in shared memory. The second reads them for
-// dV += P dO, dK += dS Q and dQ = dS^T K, each divided among the warps in the squarest parts.
+// Shared memory is what limits mma.sync, so the warps have two roles, in which each read of it feeds the most products.
+// Half find S, P and dV += P dO; the others dP, dS and dK += dS Q. All then share dQ = dS^T K.
 #pragma once
 
 #include "cuda/common/dq_turn.cuh"
@@ -28,10 +28,7 @@ class BackwardWarp {
       if (job().member() == 0) {
         start_load<T::kThreads>(shared_.k, job().own_rows(params_.k, item().head / heads), thread());
         start_load<T::kThreads>(shared_.v, job().own_rows(params_.v, item().head / heads), thread());
-        unrolled<T::kKeyFragments>([&](int m) {
-          dk_[m] = {};
-          dv_[m] = {};
-        });
+        unrolled<T::kKeyFragments>([&](int m) { sums_[m] = {}; });
       }
       load_queries(0);
 #pragma unroll 1
@@ -43,32 +40,36 @@ class BackwardWarp {
 
  private:
   using Tile = typename T::Job::Tile;
-  // The two warps that share a scheduler are in different halves. With two stages they load, and add to dQ, at opposite
-  // ends of a phase, so that one is multiplying meanwhile.
+  // The two warps that share a scheduler have different roles. With two stages the one with dK adds to dQ a step late,
+  // so that each is multiplying while the other is not.
   static constexpr bool kIsStaggered = T::kQueryStages > 1;
-  static constexpr int kSlopesStep = T::kTileQueries / 16;  // where dS starts among the weights
+  // Barriers: the warps with dV have written P, and those with dK have written dS.
+  static constexpr int kHasProbabilities = 1;
+  static constexpr int kHasSlopes = 2;
 
   SPANATTN_DEVICE void step(int n) {
     QueryStage<T>& stage = shared_.stages[n % T::kQueryStages];
     const bool has_peaks = await_queries(stage);
-    if (kIsStaggered && T::half() == 1) load_queries(n + 1);
-    job().look_ahead(n);
-    WarpWeights<T>(params_, shared_, stage, job().tile(n)).write(has_peaks);
-    if (kIsStaggered && T::half() == 0) load_queries(n + 1);
-    __syncthreads();
-
-    if (params_.dq_marks != nullptr) turn().await(job().tile(n).first_key);
-    if (kIsStaggered && T::half() == 0) add_dq(job().tile(n));
-    multiply<T::kElement, T::kTileQueries>(dv_, part_of(shared_.weights, T::first_key()).left(),
-                                           part_of<2>(stage.dout, 0, T::half()).right());
-    multiply<T::kElement, T::kTileQueries>(dk_, part_of(shared_.weights, T::first_key(), kSlopesStep).left(),
-                                           part_of<2>(stage.q, 0, T::half()).right());
-    if constexpr (!kIsStaggered) {
-      __syncthreads();
-      load_queries(n + 1);
+    const auto weights = [&] { return WarpWeights<T>(params_, shared_, stage, job().tile(n)); };
+    typename WarpWeights<T>::Rounded left;
+    if (WarpTeam::any(T::has_dv())) {
+      weights().find_probabilities(has_peaks, left);
+      ptx::arrive_named(kHasProbabilities, T::kThreads);
+      if constexpr (kIsStaggered) load_queries(n + 1);
+      multiply<T::kElement, T::kTileQueries, T::kValueSize>(sums_, left_of(left), part_of(stage.dout, 0).right());
+      job().look_ahead(n);
+    } else {
+      if constexpr (kIsStaggered) load_queries(n + 1);
+      if (kIsStaggered && n > 0) add_dq(job().tile(n - 1));
+      weights().find_slopes([] { ptx::sync_named(kHasProbabilities, T::kThreads); }, left);
+      const bool owes_dq = kIsStaggered && n + 1 < item().tile_count;
+      if (owes_dq) ptx::arrive_named(kHasSlopes, T::kThreads);
+      multiply<T::kElement, T::kTileQueries>(sums_, left_of(left), part_of(stage.q, 0).right());
+      if (owes_dq) return;
     }
-    if (!kIsStaggered || T::half() == 1) add_dq(job().tile(n));
-    if (params_.dq_marks != nullptr) turn().move_mark(job().tile(n).first_key + 1);
+    ptx::sync_named(kHasSlopes, T::kThreads);
+    if constexpr (!kIsStaggered) load_queries(n + 1);
+    add_dq(job().tile(ptx::afresh(n)));
   }
 
   SPANATTN_DEVICE void load_queries(int n) {
@@ -102,60 +103,62 @@ class BackwardWarp {
   }
 
   SPANATTN_DEVICE void add_dq(Tile tile) {
-    constexpr int kFragments = T::kHalfQueries / kWarpRows;
-    Accumulator<T::kHeadSize / T::kRanks> dq[kFragments] = {};
+    constexpr int kFragments = T::kDqQueries / kWarpRows;
+    constexpr int kParts = T::kDqColumnParts;
+    const int first_query = T::warp() / kParts * T::kDqQueries;
+    const int part = T::warp() % kParts;
+    if (params_.dq_marks != nullptr) turn().await(tile.first_key);
+    Accumulator<T::kHeadSize / kParts> dq[kFragments] = {};
     multiply<T::kElement, T::kBlockKeys>(
-        dq, part_of(shared_.weights, 0, kSlopesStep + T::first_query() / 16).left_transposed(),
-        part_of<T::kRanks>(shared_.k, 0, T::rank()).right());
+        dq, part_of(shared_.weights, 0, T::kSlopesStep + first_query / 16).left_transposed(),
+        part_of<kParts>(shared_.k, 0, part).right());
     // An empty row adds its zeros to the first real one: a condition would put a branch round each addition.
     const int lane = ptx::lane_afresh();
-    const int first_row = T::first_query() + lane / 4 - tile.empty_columns;
-    float* first = params_.rows.dq_four(shared_.row_offset, tile.first_key, 16 * T::rank()) + lane % 4;
+    const int first_row = first_query + lane / 4 - tile.empty_columns;
+    float* first = params_.rows.dq_four(shared_.row_offset, tile.first_key, 16 * part) + lane % 4;
     const int64_t four_stride = 4 * int64_t{params_.rows.queries};
     unrolled<2 * kFragments>([&](int eight) {
       float* sums = first + 4 * greater(first_row + 8 * eight, 0);
-      unrolled<T::kHeadSize / T::kRanks / 4>([&](int four) {
+      unrolled<T::kHeadSize / kParts / 4>([&](int four) {
         ptx::add(sums, dq[eight / 2].values[four / 2 * 4 + eight % 2 * 2 + four % 2]);
-        sums += four % 4 < 3 ? four_stride : (4 * T::kRanks - 3) * four_stride;
+        sums += four % 4 < 3 ? four_stride : (4 * kParts - 3) * four_stride;
       });
     });
+    if (params_.dq_marks != nullptr) turn().move_mark(tile.first_key + 1);
   }
 
   SPANATTN_DEVICE void finish_keys(int key_head) {
     ptx::await_copies();  // a ticket without tiles has not waited for K and V
     __syncthreads();
-    write(dk_, params_.dk_scale, shared_.k, job().own_rows(params_.dk, key_head));
-    write(dv_, T::kIsGeneral ? params_.changes.options.dropout.factor : 1, shared_.v,
-          job().own_rows(params_.dv, key_head));
+    if (WarpTeam::any(T::has_dv()))
+      return write(value_factor<T>(params_), shared_.v, job().own_rows(params_.dv, key_head));
+    write(params_.dk_scale, shared_.k, job().own_rows(params_.dk, key_head));
   }
 
   template <int kColumns>
-  SPANATTN_DEVICE void write(Accumulator<kColumns / 2> (&sums)[T::kKeyFragments], float factor,
-                             SwizzledTile<T::kBlockKeys, kColumns>& buffer, const TileRows& to) {
-    unrolled<T::kKeyFragments>([&](int m) { sums[m].scale_rows({factor, factor}); });
-    if (to.tensor.dtype == SPANATTN_FLOAT32) {
-      return unrolled<2 * T::kKeyFragments>([&](int eight) { write_wide(sums[eight / 2], eight, to); });
-    }
+  SPANATTN_DEVICE void write(float factor, SwizzledTile<T::kBlockKeys, kColumns>& buffer, TileRows to) {
+    unrolled<T::kKeyFragments>([&](int m) { sums_[m].scale_rows({factor, factor}); });
+    if (to.tensor.dtype == SPANATTN_FLOAT32)
+      return unrolled<2 * T::kKeyFragments>([&](int eight) { write_wide<kColumns>(eight, to); });
     unrolled<T::kKeyFragments>(
-        [&](int m) { part_of<2>(buffer, T::first_key(), T::half()).template store<T::kElement>(m, sums[m]); });
-    __syncthreads();
-    store_rows<T::kThreads>(buffer, to, thread());
+        [&](int m) { part_of(buffer, T::first_key()).template store<T::kElement, kColumns / 16>(m, sums_[m]); });
+    __syncwarp();
+    to.rows = to.rows & Interval{T::first_key(), T::first_key(T::kKeyFragments)};
+    store_rows<cuda::kWarpSize>(buffer, to, ptx::lane_afresh());
   }
 
   // The warp's eight rows of this index.
   template <int kColumns>
-  SPANATTN_DEVICE void write_wide(const Accumulator<kColumns>& sums, int eight, const TileRows& to) const {
+  SPANATTN_DEVICE void write_wide(int eight, const TileRows& to) const {
     const int lane = ptx::lane_afresh();
     const int row = T::first_key() + 8 * eight + lane / 4;
-    const int first_column = 16 * T::half() + 2 * (lane % 4);
-    const int columns = row < to.rows.end ? to.tensor.size - first_column : 0;
-    float* vector = to.vector<float>(row) + first_column;
+    const int columns = row < to.rows.end ? to.tensor.size - 2 * (lane % 4) : 0;
+    float2* pairs = reinterpret_cast<float2*>(to.vector<float>(row)) + lane % 4;
     unrolled<kColumns / 8>([&](int n) {
-      const int column = n / 2 * 32 + n % 2 * 8;
-      if (column >= columns) return;
-      float2& pair = *reinterpret_cast<float2*>(vector + column);
-      const float2 held = params_.accumulates ? pair : float2{};
-      pair = {held.x + sums.values[4 * n + eight % 2 * 2], held.y + sums.values[4 * n + eight % 2 * 2 + 1]};
+      if (8 * n >= columns) return;
+      const float* own = sums_[eight / 2].values + 4 * n + eight % 2 * 2;
+      const float2 held = params_.accumulates ? pairs[4 * n] : float2{};
+      pairs[4 * n] = {held.x + own[0], held.y + own[1]};
     });
   }
 
@@ -168,8 +171,7 @@ class BackwardWarp {
 
   const cuda::BackwardParams& params_;
   BackwardShared<T>& shared_;
-  Accumulator<T::kHeadSize / 2> dk_[T::kKeyFragments];
-  Accumulator<T::kValueSize / 2> dv_[T::kKeyFragments];
+  Accumulator<T::kHeadSize> sums_[T::kKeyFragments];  // dK or dV, which is no wider
 };
 
 template <class T>
@@ -183,17 +185,11 @@ template <spanattn_dtype kDtype, const BackwardConfig& kConfig>
 cuda::KernelImage backward_kernel() {
   using Traits = BackwardTraits<kDtype, kConfig>;
   static_assert(fits(kConfig.purpose, sizeof(BackwardShared<Traits>), 1));
-  return {.dtype = kDtype,
-          .head_size = kConfig.head_size,
-          .value_size = kConfig.value_size,
-          .is_general = kConfig.is_general,
-          .purpose = kConfig.purpose,
-          .tile = kConfig.tile(),
-          .function = reinterpret_cast<const void*>(backward_attention<Traits>),
-          .shared_bytes = sizeof(BackwardShared<Traits>),
-          .threads = Traits::kThreads,
-          .dq_layout = cuda::DqLayout::kFours,
-          .dq_marks = kConfig.warps};
+  return Traits::template image<BackwardShared<Traits>>(backward_attention<Traits>,
+                                                        {.purpose = kConfig.purpose,
+                                                         .threads = Traits::kThreads,
+                                                         .dq_layout = cuda::DqLayout::kFours,
+                                                         .dq_marks = kConfig.warps});
 }
 
 }  // namespace spanattn::sm80

@@ -1,37 +1,36 @@
 // A backward kernel's shared memory, and how its warps divide each product.
 #pragma once
 
+#include "cuda/common/kernel_traits.cuh"
 #include "cuda/common/query_numbers.cuh"
 #include "cuda/sm80/backward/config.hpp"
 #include "cuda/sm80/jobs.cuh"
 
 namespace spanattn::sm80 {
 
-// A configuration as constants that device code can read.
 template <spanattn_dtype kDtype, const BackwardConfig& kConfig>
-struct BackwardTraits {
-  static constexpr Element kElement = cuda::element_of(kDtype);
-  static constexpr bool kIsGeneral = kConfig.is_general;
-  static constexpr int kHeadSize = kConfig.head_size;
-  static constexpr int kValueSize = kConfig.value_size;
+struct BackwardTraits : cuda::KernelTraits<kDtype, kConfig> {
   static constexpr int kBlockKeys = kConfig.block_keys;
   static constexpr int kTileQueries = kConfig.tile_queries;
   static constexpr int kQueryStages = kConfig.query_stages;
   static constexpr int kWarps = kConfig.warps;
   static constexpr int kThreads = kWarps * cuda::kWarpSize;
-  using Job = sm80::Job<kTileQueries, plan::kTilesPerWord + 2>;
+  static constexpr float kProbabilityUnit = cuda::probability_unit(kDtype);
+  using Job = sm80::Job<kTileQueries, plan::kTilesPerWord + 3>;  // the tile before is still in use
 
-  // The warps form two halves of kRanks. For the scores a rank has some keys, and a half some queries; for dK and dV,
-  // some keys and some columns; for dQ, some columns and some queries.
+  // The first half of the warps have dV, and the second dK. A rank is one of each, with the same keys.
   static constexpr int kRanks = kWarps / 2;
   static constexpr int kKeyFragments = kBlockKeys / kRanks / kWarpRows;
-  static constexpr int kHalfQueries = kTileQueries / 2;
+  // All share dQ, in the squarest parts.
+  static constexpr int kDqColumnParts = lesser(kRanks, kConfig.head_size / 32);
+  static constexpr int kDqQueries = kTileQueries * kDqColumnParts / kWarps;
+  static constexpr int kSlopesStep = kTileQueries / 16;  // where dS starts among the weights
 
   SPANATTN_DEVICE static int warp() { return static_cast<int>(threadIdx.x / cuda::kWarpSize); }
-  SPANATTN_DEVICE static int rank() { return warp() % kRanks; }
-  SPANATTN_DEVICE static int half() { return warp() / kRanks; }
-  SPANATTN_DEVICE static int first_key(int fragment = 0) { return (rank() * kKeyFragments + fragment) * kWarpRows; }
-  SPANATTN_DEVICE static int first_query() { return half() * kHalfQueries; }
+  SPANATTN_DEVICE static bool has_dv() { return warp() < kRanks; }
+  SPANATTN_DEVICE static int first_key(int fragment = 0) {
+    return (warp() % kRanks * kKeyFragments + fragment) * kWarpRows;
+  }
 };
 
 template <class T>

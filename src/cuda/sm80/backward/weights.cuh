@@ -1,4 +1,7 @@
-// A warp's part of P, as dropout leaves it, and of dS = P (dP - delta), from the tiles to shared memory.
+// A rank's part of P and of dS = P (dP - delta). The warp with dV finds the first, and leaves it in shared memory for
+// the warp with dK to find the second. Each so has the left side of its own gradient's product in registers.
+//
+// Dropout negates the cells of P that it drops, and softcap leaves its derivative where dS will be.
 #pragma once
 
 #include "cuda/common/fragment_options.cuh"
@@ -6,103 +9,129 @@
 
 namespace spanattn::sm80 {
 
+// From P as it is held to the weight of a value.
+template <class T>
+SPANATTN_DEVICE float value_factor(const cuda::BackwardParams& params) {
+  return T::kProbabilityUnit * (T::kIsGeneral ? params.changes.options.dropout.factor : 1);
+}
+
 template <class T>
 class WarpWeights {
  public:
   using Tile = typename T::Job::Tile;
+  using Rounded = cuda::Operand<T::kTileQueries>[T::kKeyFragments];
 
   SPANATTN_DEVICE WarpWeights(const cuda::BackwardParams& params, BackwardShared<T>& shared, const QueryStage<T>& stage,
                               Tile tile)
       : params_(params), shared_(shared), stage_(stage), tile_(tile) {}
 
-  SPANATTN_DEVICE void write(bool has_peaks) {
+  // As dropout leaves them.
+  SPANATTN_DEVICE void find_probabilities(bool has_peaks, Rounded& probabilities) const {
     const bool is_masked = tile_.tests != 0 || item().region.queries.size() < T::kBlockKeys;
-    unrolled<kFragments>([&](int m) { visible_[m] = plan::CellBits::all(); });
-    if (is_masked) find_visible();
+    plan::CellBits visible[kFragments];
+#pragma unroll 1
+    for (int m = 0; m < (is_masked ? kFragments : 0); ++m) {
+      const plan::CellBits cells = visible_cells(params_.schedule, item(), shared_.job.visit(tile_), T::first_key(m));
+      unrolled<kFragments>([&](int own) { visible[own] = own == m ? cells : visible[own]; });
+    }
 
     Scores scores[kFragments] = {};
     multiply<T::kElement, T::kHeadSize>(scores, part_of(shared_.k, T::first_key()).left(),
-                                        part_of(stage_.q, T::first_query()).right_transposed());
+                                        part_of(stage_.q, 0).right_transposed());
     if constexpr (T::kIsGeneral) unrolled<kFragments>([&](int m) { change(m, scores[m]); });
     if (has_peaks) subtract_peaks(scores);
-
-    const auto offset = own(stage_.offset);
     const float scale = params_.scale.sign * params_.scale.base2;
-    for_each_cell([&](int m, int n) { scores[m].values[n] = ptx::exp2(fmaf(scores[m].values[n], scale, -offset[n])); });
+    unrolled<kSteps>([&](int step) {
+      const auto offset = own(stage_.offset, step);
+      unrolled<8 * kFragments>([&](int n) {
+        float& score = scores[n / 8].values[8 * step + n % 8];
+        score = ptx::exp2(fmaf(score, scale, -offset[n % 8]));
+      });
+    });
+    if (is_masked) unrolled<kFragments>([&](int m) { scores[m].hide_all_but(visible[m], 0); });
+
+    unrolled<kFragments>([&](int m) {
+      plan::CellBits kept;
+      if (drops()) {
+        kept = options(m).template kept</*kByKeys=*/true>();
+        scores[m].for_each([&](float& p, int row, int bit) { p = (kept.rows[row] >> bit & 1) != 0 ? p : -p; });
+      }
+      scores[m].template round_into<T::kElement>(probabilities[m]);
+      unrolled<kSteps>([&](int step) { weights(0).store(probabilities[m].steps[step], m, step); });
+      if (drops()) probabilities[m].clear_all_but(kept);
+    });
+  }
+
+  template <class AwaitProbabilities>
+  SPANATTN_DEVICE void find_slopes(const AwaitProbabilities& await_probabilities, Rounded& rounded) const {
     Scores slopes[kFragments] = {};  // dP, then dS
     multiply<T::kElement, T::kValueSize>(slopes, part_of(shared_.v, T::first_key()).left(),
-                                         part_of(stage_.dout, T::first_query()).right_transposed());
-    if (is_masked) unrolled<kFragments>([&](int m) { scores[m].hide_all_but(visible_[m], 0); });
-    unrolled<kFragments>([&](int m) { finish(m, scores[m], slopes[m]); });
+                                         part_of(stage_.dout, 0).right_transposed());
+    await_probabilities();
+    plan::CellBits weighty[kFragments];
+    unrolled<kSteps>([&](int step) {
+      const auto delta = own(stage_.delta, step);
+      unrolled<kFragments>([&](int m) {
+        for_each_weight<T::kElement>(0, m, step, [&](float p, int n) {
+          float& slope = slopes[m].values[8 * step + n];
+          if (T::kIsGeneral && signbit(p)) slope = 0;
+          slope = (T::kIsGeneral ? fabsf(p) : p) * fmaf(slope, value_factor<T>(params_), -delta[n]);
+          if (T::kIsGeneral && p != 0) weighty[m].rows[n / 2 % 2] |= 1U << (4 * step + n / 4 * 2 + n % 2);
+        });
+      });
+    });
+    unrolled<kFragments>([&](int m) {
+      if constexpr (T::kIsGeneral) options(m).add_to_gradients(slopes[m], weighty[m]);
+      if (T::kIsGeneral && params_.changes.options.softcap > 0) {
+        unrolled<kSteps>([&](int step) {
+          for_each_weight<Element::kFloat16>(T::kSlopesStep, m, step,
+                                             [&](float slope, int n) { slopes[m].values[8 * step + n] *= slope; });
+        });
+        __syncwarp();
+      }
+      slopes[m].template round_into<T::kElement>(rounded[m]);
+      unrolled<kSteps>([&](int step) { weights(T::kSlopesStep).store(rounded[m].steps[step], m, step); });
+    });
   }
 
  private:
   static constexpr int kFragments = T::kKeyFragments;
-  using Scores = Accumulator<T::kHalfQueries>;
-
-  SPANATTN_DEVICE void find_visible() {
-#pragma unroll 1
-    for (int m = 0; m < kFragments; ++m) {
-      const plan::CellBits cells = shared_.job.visible_cells(params_.schedule, tile_, T::first_key(m));
-      const plan::CellBits own{{cells.rows[0] >> T::first_query() / 4, cells.rows[1] >> T::first_query() / 4}};
-      unrolled<kFragments>([&](int n) { visible_[n] = n == m ? own : visible_[n]; });
-    }
-  }
+  static constexpr int kSteps = T::kTileQueries / 16;
+  using Scores = Accumulator<T::kTileQueries>;
 
   // From global memory, for want of room.
   SPANATTN_DEVICE void subtract_peaks(Scores (&scores)[kFragments]) const {
     const cuda::RowStatistics* first = params_.rows.statistics + shared_.row_offset + tile_.first_key;
-    const int own = T::first_query() + 2 * (ptx::lane_afresh() % 4) - tile_.empty_columns;
-    for_each_cell([&](int m, int n) { scores[m].values[n] -= first[greater(own + n / 4 * 8 + n % 2, 0)].peak; });
-  }
-
-  SPANATTN_DEVICE void change(int m, Scores& scores) {
-    softcap_slopes_[m] = {};
-    options(m).change(scores, [&](int step, const float (&tanh)[8]) {
-      unrolled<8>([&](int n) { softcap_slopes_[m].values[8 * step + n] = fmaf(-tanh[n], tanh[n], 1); });
+    const int own = 2 * (ptx::lane_afresh() % 4) - tile_.empty_columns;
+    unrolled<kFragments>([&](int m) {
+      scores[m].for_each(
+          [&](float& score, int, int bit) { score -= first[greater(own + cuda::column_of(bit), 0)].peak; });
     });
   }
 
-  SPANATTN_DEVICE void finish(int m, Scores& probabilities, Scores& slopes) const {
-    const Dropout& dropout = params_.changes.options.dropout;
-    const bool drops = T::kIsGeneral && dropout.threshold != 0;
-    plan::CellBits kept;
-    if (drops) {
-      kept = options(m).template kept</*kByKeys=*/true>();
-      slopes.hide_all_but(kept, 0);
-    }
-    const auto delta = own(stage_.delta);
-    unrolled<Scores::kCount>([&](int n) {
-      slopes.values[n] =
-          probabilities.values[n] * fmaf(slopes.values[n], T::kIsGeneral ? dropout.factor : 1, -delta[n]);
-    });
-    if (drops) probabilities.hide_all_but(kept, 0);
-    part_of(shared_.weights, T::first_key(), T::first_query() / 16).template store<T::kElement>(m, probabilities);
-    if constexpr (T::kIsGeneral) {
-      options(m).add_to_gradients(slopes, visible_[m]);
-      if (params_.changes.options.softcap > 0)
-        unrolled<Scores::kCount>([&](int n) { slopes.values[n] *= softcap_slopes_[m].values[n]; });
-    }
-    part_of(shared_.weights, T::first_key(), (T::kTileQueries + T::first_query()) / 16)
-        .template store<T::kElement>(m, slopes);
+  SPANATTN_DEVICE void change(int m, Scores& scores) const {
+    options(m).change(scores,
+                      [&](int step, const uint32_t (&slopes)[4]) { weights(T::kSlopesStep).store(slopes, m, step); });
   }
 
-  // As if the warp's queries were a tile of their own.
-  SPANATTN_DEVICE cuda::FragmentOptions<T::kHalfQueries> options(int m) const {
-    const int empty_columns = tile_.empty_columns - T::first_query();
-    const plan::TileVisit visit{.tests = tile_.tests,
-                                .columns = {greater(empty_columns, 0)},
-                                .first_key = tile_.first_key + greater(-empty_columns, 0)};
-    return {params_.changes, item(), visit, T::first_key(m)};
+  // Calls `visit(weight, n)` for the thread's eight cells of a 16 x 16 matrix, in the order of an accumulator's values.
+  template <Element kElement, class Visit>
+  SPANATTN_DEVICE void for_each_weight(int first_step, int m, int step, const Visit& visit) const {
+    cuda::Operand<16> matrix;
+    weights(first_step).left()(matrix.steps[0], m, step);
+    unrolled<8>([&](int n) { visit(matrix.template at<kElement>(n), n); });
   }
 
-  SPANATTN_DEVICE static auto own(const cuda::QueryNumbers<T::kTileQueries>& numbers) {
-    return numbers.template own<T::kHalfQueries>(WarpTeam::rank(), T::first_query());
+  SPANATTN_DEVICE auto weights(int first_step) const { return part_of(shared_.weights, T::first_key(), first_step); }
+
+  SPANATTN_DEVICE cuda::FragmentOptions<T::kTileQueries> options(int m) const {
+    return {params_.changes, item(), tile_.place(), T::first_key(m)};
   }
 
-  template <class Visit>
-  SPANATTN_DEVICE static void for_each_cell(const Visit& visit) {
-    unrolled<kFragments * Scores::kCount>([&](int n) { visit(n / Scores::kCount, n % Scores::kCount); });
+  SPANATTN_DEVICE bool drops() const { return T::kIsGeneral && params_.changes.options.dropout.threshold != 0; }
+
+  SPANATTN_DEVICE static auto own(const cuda::QueryNumbers<T::kTileQueries>& numbers, int step) {
+    return numbers.template own<16>(WarpTeam::rank(), 16 * step);
   }
 
   SPANATTN_DEVICE const plan::WorkItem& item() const { return shared_.job.item(); }
@@ -111,8 +140,6 @@ class WarpWeights {
   BackwardShared<T>& shared_;
   const QueryStage<T>& stage_;
   Tile tile_;
-  plan::CellBits visible_[kFragments];
-  Scores softcap_slopes_[kFragments];
 };
 
 }  // namespace spanattn::sm80

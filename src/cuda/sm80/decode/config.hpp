@@ -11,7 +11,10 @@ struct DecodeConfig {
 
   int head_size;  // smaller ones are filled with zeros on load
   int value_size;
-  int tile_keys;  // as many as fill 99 KB
+  bool is_general = true;  // has softcap, ALiBi and sinks
+  int tile_keys;           // as many as fill 99 KB
+
+  [[nodiscard]] constexpr plan::TileShape tile() const { return {plan::Decoding::kRows, tile_keys}; }
 };
 
 inline constexpr DecodeConfig kDecode64{.head_size = 64, .value_size = 64, .tile_keys = 128};

@@ -3,18 +3,15 @@
 #pragma once
 
 #include "cuda/common/fragment_options.cuh"
+#include "cuda/common/kernel_traits.cuh"
 #include "cuda/common/pieces.cuh"
 #include "cuda/sm80/decode/config.hpp"
 #include "cuda/sm80/tiles.cuh"
 
 namespace spanattn::sm80 {
 
-// A configuration as constants that device code can read.
 template <spanattn_dtype kDtype, const DecodeConfig& kConfig>
-struct DecodeTraits {
-  static constexpr Element kElement = cuda::element_of(kDtype);
-  static constexpr int kHeadSize = kConfig.head_size;
-  static constexpr int kValueSize = kConfig.value_size;
+struct DecodeTraits : cuda::KernelTraits<kDtype, kConfig> {
   static constexpr int kTileKeys = kConfig.tile_keys;
   static constexpr int kStages = DecodeConfig::kStages;
   static constexpr int kWarps = plan::Decoding::kRows / kWarpRows;
@@ -66,7 +63,7 @@ class DecodedPiece {
     ptx::await_copies<T::kStages - 2>();
     __syncthreads();
     const auto queries = part(shared_.stages[T::kStages - 1].q, first_row()).left();
-    unrolled<T::kHeadSize / 16>([&](int deep) { queries(q_.steps[deep], 0, deep); });
+    unrolled<T::kHeadSize / 16>([&](int deep) { queries(q_[0].steps[deep], 0, deep); });
     softmax_.start(/*careful=*/true, false);
 
 #pragma unroll 1
@@ -137,10 +134,7 @@ class DecodedPiece {
   // `first` counts in the tile, and `passed` in the piece.
   SPANATTN_DEVICE void step(const Stage& stage, int first, int passed) {
     Accumulator<kStepKeys> scores[1] = {};
-    const auto queries = [&](uint32_t (&matrix)[4], int, int deep) {
-      unrolled<4>([&](int n) { matrix[n] = q_.steps[deep][n]; });
-    };
-    multiply<T::kElement, T::kHeadSize>(scores, queries, part(stage.k, first).right_transposed());
+    multiply<T::kElement, T::kHeadSize>(scores, left_of(q_), part(stage.k, first).right_transposed());
 
     const DecodedRow rows[] = {shared_.rows[first_row() + lane() / 4], shared_.rows[first_row() + lane() / 4 + 8]};
     const int own_key = passed + 2 * (lane() % 4);
@@ -217,7 +211,7 @@ class DecodedPiece {
   // 2 to this power of the warps hold different rows.
   int row_shift_ = lesser((row_count() - 1) / kWarpRows, 2);
 
-  cuda::Operand<T::kHeadSize> q_;
+  cuda::Operand<T::kHeadSize> q_[1];
   Accumulator<T::kValueSize> out_[1] = {};
   cuda::RowSoftmax<T::kElement> softmax_;
 };
@@ -254,16 +248,8 @@ template <spanattn_dtype kDtype, const DecodeConfig& kConfig>
 cuda::KernelImage decode_kernel() {
   using Traits = DecodeTraits<kDtype, kConfig>;
   static_assert(fits(Purpose::kAny, sizeof(DecodeShared<Traits>), 1));
-  return {.dtype = kDtype,
-          .head_size = kConfig.head_size,
-          .value_size = kConfig.value_size,
-          .is_general = true,
-          .tile = {plan::Decoding::kRows, kConfig.tile_keys},
-          .function = reinterpret_cast<const void*>(decode_attention<Traits>),
-          .shared_bytes = sizeof(DecodeShared<Traits>),
-          .threads = Traits::kThreads,
-          .residents = 2,
-          .starts_early = true};
+  return Traits::template image<DecodeShared<Traits>>(
+      decode_attention<Traits>, {.threads = Traits::kThreads, .residents = 2, .starts_early = true});
 }
 
 }  // namespace spanattn::sm80

@@ -1,23 +1,19 @@
-// The forward kernel. A block owns 128 queries, and each warp 16 or 32 of them.
+// The forward kernel. A block owns 128 rows, and each warp 16 or 32 of them.
 //
 // K and V have one buffer each: V loads while the scores are computed, and the next K during the softmax and P V. So a
 // step has two barriers, and each says both that one tile has landed and that the other's buffer is free.
 #pragma once
 
 #include "cuda/common/fragment_options.cuh"
+#include "cuda/common/kernel_traits.cuh"
 #include "cuda/common/row_output.cuh"
 #include "cuda/sm80/forward/config.hpp"
 #include "cuda/sm80/jobs.cuh"
 
 namespace spanattn::sm80 {
 
-// A configuration as constants that device code can read.
 template <spanattn_dtype kDtype, const ForwardConfig& kConfig>
-struct ForwardTraits {
-  static constexpr Element kElement = cuda::element_of(kDtype);
-  static constexpr bool kIsGeneral = kConfig.is_general;
-  static constexpr int kHeadSize = kConfig.head_size;
-  static constexpr int kValueSize = kConfig.value_size;
+struct ForwardTraits : cuda::KernelTraits<kDtype, kConfig> {
   static constexpr int kTileKeys = kConfig.tile_keys;
   static constexpr int kFragments = kConfig.fragments;
   static constexpr int kResidents = kConfig.residents;
@@ -26,7 +22,7 @@ struct ForwardTraits {
 };
 
 template <class T>
-using ForwardJob = Job<T::kTileKeys, 2 * plan::kTilesPerWord, /*kCutsLastWave=*/true>;
+using ForwardJob = Job<T::kTileKeys, 2 * plan::kTilesPerWord, /*kIsForward=*/true>;
 
 template <class T>
 struct ForwardShared {
@@ -55,7 +51,7 @@ class ForwardWarp {
   SPANATTN_DEVICE void run() {
     job().init(params_.schedule);
     const auto note = [&](const plan::WorkItem& item) {
-      const int key_head = item.head / params_.schedule.order.heads_per_key_head;
+      const int key_head = params_.schedule.order.key_head(item.head);
       shared_.k_offset = params_.k.offset(item.sequence.batch, 0, key_head);
       shared_.v_offset = params_.v.offset(item.sequence.batch, 0, key_head);
       shared_.key_head = key_head;
@@ -85,7 +81,7 @@ class ForwardWarp {
   using Tile = typename ForwardJob<T>::Tile;
 
   SPANATTN_DEVICE void attend(bool is_careful) {
-    start_load<T::kThreads>(shared_.q, job().own_rows(params_.q, job().item().head), thread());
+    load_queries();
     load(shared_.k, job().tile(0), params_.k, shared_.k_offset);
     unrolled<T::kFragments>([&](int m) {
       softmax(m).start(is_careful, job().item().tile_count == 1);
@@ -108,6 +104,16 @@ class ForwardWarp {
     }
   }
 
+  SPANATTN_DEVICE void load_queries() {
+    const plan::WorkItem& item = job().item();
+    if (packed().count == 1) return start_load<T::kThreads>(shared_.q, job().own_rows(params_.q, item.head), thread());
+    // Rows that do not exist repeat the last.
+    start_gather<T::kThreads>(shared_.q, params_.q, {0, ForwardConfig::kTileQueries}, thread(), [&](int row) {
+      const int query = item.region.queries.begin + lesser(packed().query_at(row), item.region.queries.size() - 1);
+      return params_.q.offset(item.sequence.batch, query, item.head + packed().head_at(row));
+    });
+  }
+
   // A plain step needs neither a mask nor anchors. With no branch in it, the exponentials run among the products.
   template <bool kIsPlain>
   SPANATTN_DEVICE void step(int n, Tile tile) {
@@ -115,10 +121,10 @@ class ForwardWarp {
     unrolled<T::kFragments>([&](int m) { visible[m] = plan::CellBits::all(); });
     const bool is_masked = !kIsPlain && tile.tests != 0;
     if constexpr (!kIsPlain) {
-      uint32_t sees = !is_masked && first_row(0) < job().item().region.queries.size() ? 1 : 0;
+      uint32_t sees = !is_masked && first_query(0) < job().item().region.queries.size() ? 1 : 0;
 #pragma unroll 1
       for (int m = 0; m < (is_masked ? T::kFragments : 0); ++m) {
-        const plan::CellBits cells = job().visible_cells(params_.schedule, tile, first_row(m));
+        const plan::CellBits cells = visible_cells(params_.schedule, job().item(), job().visit(tile), first_query(m));
         unrolled<T::kFragments>([&](int own) { visible[own] = own == m ? cells : visible[own]; });
         sees |= cells.rows[0] | cells.rows[1];
       }
@@ -178,7 +184,8 @@ class ForwardWarp {
   SPANATTN_DEVICE uint32_t finish(uint32_t owed, bool is_careful) {
     unrolled<T::kFragments>([&](int m) {
       cuda::RowTotals totals = softmax(m).totals();
-      if constexpr (T::kIsGeneral) totals.add_options(params_.changes.options, job().item().head, params_.scale);
+      if constexpr (T::kIsGeneral)
+        totals.add_options(params_.changes.options, job().item(), own_head(m), params_.scale);
       out_[m].scale_rows(totals.inverse_sum);
       const auto rows = output(m);
       if ((owed >> m & 1) == 0 || (!is_careful && !rows.is_finite(out_[m]))) return;
@@ -186,19 +193,19 @@ class ForwardWarp {
       if (rows.is_piece()) return rows.store_piece(out_[m], totals);
       if (params_.out.dtype == SPANATTN_FLOAT32) return rows.store_wide(out_[m], totals);
       rows.store_lse(totals);
-      part(shared_.q, first_row(m)).template store<T::kElement>(0, out_[m]);
+      part(shared_.q, first_row(m)).template store<T::kElement, T::kValueSize / 16>(0, out_[m]);
       __syncwarp();
-      TileRows to = job().own_rows(params_.out, job().item().head);
-      to.rows = to.rows & Interval{first_row(m), first_row(m) + kWarpRows};
+      const TileRows to{params_.out,
+                        params_.out.offset(job().item().sequence.batch, 0, rows.head()),
+                        rows.queries().begin - first_row(m),
+                        {first_row(m), first_row(m) + rows.queries().size()}};
       store_rows<cuda::kWarpSize>(shared_.q, to, ptx::lane_afresh());
     });
     return owed;
   }
 
   SPANATTN_DEVICE cuda::FragmentOptions<T::kTileKeys> options(int n, int m) const {
-    const Tile tile = job().tile(n);
-    const plan::TileVisit visit{.tests = tile.tests, .columns = {tile.empty_columns}, .first_key = tile.first_key};
-    return {params_.changes, job().item(), visit, first_row(m)};
+    return {params_.changes, job().item(), job().tile(n).place(), first_query(m), own_head(m)};
   }
 
   SPANATTN_DEVICE cuda::RowOutput<T::kValueSize> output(int m) const { return {params_, job().item(), first_row(m)}; }
@@ -220,6 +227,9 @@ class ForwardWarp {
   SPANATTN_DEVICE auto& tries() const { return shared_.tries[thread() / cuda::kWarpSize]; }
   SPANATTN_DEVICE static int thread() { return ptx::thread_afresh(); }
   SPANATTN_DEVICE static int first_row(int m) { return (thread() / cuda::kWarpSize * T::kFragments + m) * kWarpRows; }
+  SPANATTN_DEVICE const plan::PackedHeads& packed() const { return params_.schedule.packed; }
+  SPANATTN_DEVICE int first_query(int m) const { return packed().query_at(first_row(m)); }
+  SPANATTN_DEVICE int own_head(int m) const { return packed().head_at(first_row(m)); }
 
   const cuda::ForwardParams& params_;
   ForwardShared<T>& shared_;
@@ -238,16 +248,9 @@ template <spanattn_dtype kDtype, const ForwardConfig& kConfig>
 cuda::KernelImage forward_kernel() {
   using Traits = ForwardTraits<kDtype, kConfig>;
   static_assert(fits(kConfig.purpose, sizeof(ForwardShared<Traits>), kConfig.residents));
-  return {.dtype = kDtype,
-          .head_size = kConfig.head_size,
-          .value_size = kConfig.value_size,
-          .is_general = kConfig.is_general,
-          .purpose = kConfig.purpose,
-          .tile = kConfig.tile(),
-          .function = reinterpret_cast<const void*>(forward_attention<Traits>),
-          .shared_bytes = sizeof(ForwardShared<Traits>),
-          .threads = Traits::kThreads,
-          .residents = kConfig.residents};
+  return Traits::template image<ForwardShared<Traits>>(
+      forward_attention<Traits>,
+      {.purpose = kConfig.purpose, .threads = Traits::kThreads, .residents = kConfig.residents});
 }
 
 }  // namespace spanattn::sm80

@@ -31,7 +31,7 @@ class BackwardConsumer {
       const int tiles = WarpTeam::uniform(item().tile_count);
       Dq dq;
       if (tiles > 0) {
-        if (kAddsRemainders && owns_first_keys()) {
+        if (kAddsRemainders && (!T::kSplitsRoles || group() == 0) && owns_first_keys()) {
           await_tile();
           if (WarpTeam::any(flags_ == Notes::kIsMasked)) add_remainders();
         }
@@ -113,8 +113,10 @@ class BackwardConsumer {
     scores.template round_into<T::kElement>(rounded);
     for_each_index([&](int n) { scores.values[n] -= rounded.template at<T::kElement>(n); });
     scores.template round_into<T::kElement>(rounded);
-    issue_product<T::kElement>(dv_, rounded, shared_.dout[slot], typename T::DvColumns{group()});
+    issue_product<T::kElement>(dv_, rounded, shared_.dout[slot], dv_columns());
+    if constexpr (T::kSplitsRoles) issue_product<T::kElement>(dk_, rounded, shared_.dout[slot], dk_columns());
     ptx::wgmma_wait<0>();
+    if constexpr (T::kSplitsRoles) ptx::pin(dk_.values);
     ptx::pin(dv_.values);
     ptx::pin(rounded.steps);
   }
@@ -144,15 +146,20 @@ class BackwardConsumer {
     const uint32_t slot = shared_.query_channel.slot(tile_);
     Operand<kQueries> probabilities;
     Operand<kQueries> slopes;
-    const Interval padding = find_slopes<kOwesDq>(slot, probabilities, slopes);
+    Interval padding;
+    if constexpr (T::kSplitsRoles) {
+      padding = find_weights_of_role(slot, slopes);
+    } else {
+      padding = find_slopes<kOwesDq>(slot, probabilities, slopes);
+    }
 
     Dq dq;
     if constexpr (kOwesDq && !kDqWaits) issue_dq(dq);
     next_is_loaded_ = shared_.query_channel.is_filled(tile_ + 1);
-    issue_product<T::kElement>(dv_, probabilities, shared_.dout[slot], typename T::DvColumns{group()});
+    issue_product<T::kElement>(dv_, T::kSplitsRoles ? slopes : probabilities, dv_source(slot), dv_columns());
     if (next_is_loaded_) flags_ = shared_.notes[shared_.query_channel.slot(tile_ + 1)].flags;
     stage_slopes(slopes);
-    issue_product<T::kElement>(dk_, slopes, shared_.q[slot], typename T::DkColumns{group()});
+    issue_product<T::kElement>(dk_, slopes, dk_source(slot), dk_columns());
     if constexpr (kOwesDq && !kDqWaits) await_dq<2>(dq);
     publish_slopes();
     if constexpr (kOwesDq && !kDqWaits) stage_dq(dq);
@@ -160,7 +167,7 @@ class BackwardConsumer {
     ptx::wgmma_wait<0>();
     ptx::pin(dk_.values);
     ptx::pin(dv_.values);
-    ptx::pin(probabilities.steps);
+    if constexpr (!T::kSplitsRoles) ptx::pin(probabilities.steps);
     ptx::pin(slopes.steps);
     if constexpr (kOwesDq && kDqWaits) {
       await_slopes();
@@ -206,13 +213,10 @@ class BackwardConsumer {
     auto& softcap_slopes = shared_.buffers[0][warp_].softcap_slopes;
     if constexpr (T::kIsGeneral) {
       if (params_.changes.options.softcap > 0) dq_output().await_room(tile_ - (kOwesDq ? 1 : 0));
-      options.change(scores, [&](int step, const auto& tanh) { softcap_slopes.keep(step, tanh); });
+      options.change(scores, [&](int step, const auto& matrix) { softcap_slopes.keep(step, matrix); });
       issue_dp();  // the options needed its registers
     }
-    if (has_peaks) {
-      const Numbers peak = notes.peak.own(lane());
-      for_each_index([&](int n) { scores.values[n] -= peak[n]; });
-    }
+    if (has_peaks) subtract_peaks(scores, notes);
     if constexpr (!kReadsAhead) offset = notes.offset.own(lane());
     const bool dq_may_start =
         kOwesDq && !kDqWaits && (shared_.slope_channel.is_filled(tile_ - 1) & dq_output().has_room(tile_ - 1));
@@ -229,7 +233,7 @@ class BackwardConsumer {
     if constexpr (kDpWaits) {
       // With no registers to keep delta in, the product starts from it.
       const Numbers start = notes.delta.own(lane());
-      for_each_index([&](int n) { slopes.values[n] = -start[n]; });
+      for_each_index([&](int n) { slopes.values[n] = -start[n] * (1 / T::kProbabilityUnit); });
       issue_dp();
     }
     if constexpr (T::kIsGeneral) delta = notes.delta.own(lane());
@@ -243,11 +247,12 @@ class BackwardConsumer {
     ptx::pin(slopes.values);
     await_slope_room();
     if (T::kIsGeneral && options.drops()) slopes.hide_all_but(kept, 0);
-    const float factor = T::kIsGeneral ? params_.changes.options.dropout.factor : 1;
+    const float factor = value_factor();
     if constexpr (!kReadsAhead && !kRoundsEarly) delta = notes.delta.own(lane());
     for_each_index([&](int n) {
       const float probability = kRoundsEarly ? probabilities.template at<T::kElement>(n) : scores.values[n];
-      slopes.values[n] = probability * (kDpWaits ? slopes.values[n] : fmaf(slopes.values[n], factor, -delta[n]));
+      slopes.values[n] =
+          probability * (kDpWaits ? slopes.values[n] * factor : fmaf(slopes.values[n], factor, -delta[n]));
     });
     if (T::kIsGeneral && options.drops()) probabilities.clear_all_but(kept);
     if constexpr (!kRoundsEarly) scores.template round_into<T::kElement>(probabilities);
@@ -259,6 +264,63 @@ class BackwardConsumer {
     return padding;
   }
 
+  // P for the first warpgroup, which leaves it where dS will be; dS for the second. Returns the tile's padding.
+  SPANATTN_DEVICE Interval find_weights_of_role(uint32_t slot, Operand<kQueries>& weights) {
+    const Notes& notes = shared_.notes[slot];
+    const bool is_masked = group() == 0 && (WarpTeam::any((flags_ & Notes::kIsMasked) != 0) || first_row_ < 0);
+    plan::CellBits visible = plan::CellBits::all();
+    if (is_masked) visible = visible_cells(notes.visit);
+    Scores values;
+    issue_product_transposed<T::kElement>(values, own_rows(by_role(shared_.k, shared_.v)),
+                                          by_role(shared_.q[slot], shared_.dout[slot]));
+    const Numbers numbers = (group() == 0 ? notes.offset : notes.delta).own(lane());
+    const Interval padding = padding_of(notes.visit);
+    await_slope_room();
+    ptx::wgmma_wait<0>();
+    ptx::pin(values.values);
+
+    // The first warpgroup may be a tile ahead, so each pair of warps has two barriers.
+    const int barrier = 1 + 2 * key_warp() + static_cast<int>(tile_ % 2);
+    if (group() == 0) {
+      if (WarpTeam::any((flags_ & Notes::kHasPeaks) != 0)) subtract_peaks(values, notes);
+      exponentiate(values, numbers);
+      if (is_masked) values.hide_all_but(visible, 0);
+      values.template round_into<T::kElement>(weights);
+      for_each_matrix([&](uint32_t address, int step) { ptx::store_matrix(address, weights.steps[step]); });
+      ptx::arrive_named(barrier, 2 * cuda::kWarpSize);
+    } else {
+      ptx::sync_named(barrier, 2 * cuda::kWarpSize);
+      for_each_matrix([&](uint32_t address, int step) { ptx::load_matrix(weights.steps[step], address); });
+      for_each_index([&](int n) {
+        values.values[n] = weights.template at<T::kElement>(n) * fmaf(values.values[n], value_factor(), -numbers[n]);
+      });
+      values.template round_into<T::kElement>(weights);
+    }
+    return padding;
+  }
+
+  template <class Tile>
+  SPANATTN_DEVICE const Tile& by_role(const Tile& first, const Tile& second) const {
+    return group_afresh() == 0 ? first : second;
+  }
+
+  // With roles, dv_ and dk_ are the two halves of the warpgroup's one gradient.
+  SPANATTN_DEVICE const auto& dv_source(uint32_t slot) const {
+    if constexpr (T::kSplitsRoles) return by_role(shared_.dout[slot], shared_.q[slot]);
+    return shared_.dout[slot];
+  }
+  SPANATTN_DEVICE const auto& dk_source(uint32_t slot) const {
+    if constexpr (T::kSplitsRoles) return dv_source(slot);
+    return shared_.q[slot];
+  }
+  SPANATTN_DEVICE typename T::DvColumns dv_columns() const { return {T::kSplitsRoles ? 0 : group()}; }
+  SPANATTN_DEVICE typename T::DkColumns dk_columns() const { return {T::kSplitsRoles ? 1 : group()}; }
+
+  SPANATTN_DEVICE void subtract_peaks(Scores& scores, const Notes& notes) const {
+    const Numbers peak = notes.peak.own(lane());
+    for_each_index([&](int n) { scores.values[n] -= peak[n]; });
+  }
+
   template <class Visit>
   SPANATTN_DEVICE static void for_each_index(const Visit& visit) {
 #pragma unroll
@@ -266,10 +328,8 @@ class BackwardConsumer {
   }
 
   SPANATTN_DEVICE plan::CellBits visible_cells(const plan::TileVisit& visit) const {
-    const int row = first_row_ + (lane() >> 2);
-    const plan::CellBits own_rows{{row >= 0 ? ~0U : 0U, row + 8 >= 0 ? ~0U : 0U}};
-    return pattern_cells(params_.schedule, item(), visit, first_row_) & own_rows &
-           plan::band_cells(visit, first_row_, lane());
+    return plan::CellBits::of_rows({-first_row_, plan::kMaxTokens}, lane()) &
+           pattern_cells(params_.schedule, item(), visit, first_row_) & plan::band_cells(visit, first_row_, lane());
   }
 
   // Unless dQ waits, every warp was done with the slot before it published the tile before.
@@ -278,12 +338,17 @@ class BackwardConsumer {
   }
 
   SPANATTN_DEVICE void stage_slopes(const Operand<kQueries>& slopes) {
-    if (T::kSharesKeys && group() != 0) return;
-    const uint32_t slot = shared_.slope_channel.slot(tile_);
+    if (T::kSharesKeys && group() == 0) return;
+    for_each_matrix([&](uint32_t address, int step) { ptx::store_matrix(address, slopes.steps[step]); });
+  }
+
+  // Of the warp's rows of the tile's dS.
+  template <class Visit>
+  SPANATTN_DEVICE void for_each_matrix(const Visit& visit) const {
+    const auto& slopes = shared_.slopes[shared_.slope_channel.slot(tile_)];
 #pragma unroll
-    for (int step = 0; step < slopes.kSteps; ++step) {
-      ptx::store_matrix(shared_.slopes[slot].matrix_address(warp_ * kWarpRows, step, lane()), slopes.steps[step]);
-    }
+    for (int step = 0; step < kQueries / 16; ++step)
+      visit(slopes.matrix_address(key_warp() * kWarpRows, step, lane()), step);
   }
 
   SPANATTN_DEVICE void publish_slopes() {
@@ -316,13 +381,22 @@ class BackwardConsumer {
     KeyOutput<T> output(params_, shared_, item(), first_row_, warp_);
     const bool is_piece = T::kCanCut && WarpTeam::any(item().slot >= 0);
     if (is_piece) output.aim_at(item().slot);
-    if constexpr (T::kIsGeneral) {
-      const float factor = params_.changes.options.dropout.factor;
-      dv_.scale_rows({factor, factor});
-    }
-    output.store(dv_, typename T::DvColumns{group()}, is_piece ? params_.dv_slots : params_.dv);
-    dk_.scale_rows({params_.dk_scale, params_.dk_scale});
-    output.store(dk_, typename T::DkColumns{group()}, is_piece ? params_.dk_slots : params_.dk);
+    const bool both_are_dk = T::kSplitsRoles && group() == 1;
+    const bool both_are_dv = T::kSplitsRoles && group() == 0;
+    const auto store = [&](auto& sums, auto columns, bool is_dk) {
+      const float factor = is_dk ? params_.dk_scale : value_factor();
+      sums.scale_rows({factor, factor});
+      const TokenTensor& dk = is_piece ? params_.dk_slots : params_.dk;
+      const TokenTensor& dv = is_piece ? params_.dv_slots : params_.dv;
+      output.store(sums, columns, is_dk ? dk : dv);
+    };
+    store(dv_, dv_columns(), both_are_dk);
+    store(dk_, dk_columns(), !both_are_dv);
+  }
+
+  // From P as it is held to the weight of a value.
+  SPANATTN_DEVICE float value_factor() const {
+    return T::kProbabilityUnit * (T::kIsGeneral ? params_.changes.options.dropout.factor : 1);
   }
 
   template <int kColumns>

@@ -25,26 +25,27 @@ class DqOutput {
   // first that it holds.
   SPANATTN_DEVICE void stage(const Rows& dq, const plan::WorkItem& item, Interval padding, int lane) const {
     const int query = padding.begin + T::first_dq_row(warp_) + (lane >> 2);
-    const auto for_each_quad = [&](int slab, const auto& visit) {
+    // Calls `visit(row, its place from the thread's first, quad)`, for sums of so many queries.
+    const auto for_each_quad = [&](int slab, int64_t queries, const auto& visit) {
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
         const float* own = dq.values + 16 * slab + n / 2 * 8 + n % 2 * 2;
-        visit(n % 2 * 8, cuda::QueryRows::sixteen_at(n / 2, query) + (lane & 3) * 4,
-              float4{own[0], own[1], own[4], own[5]});
+        const int64_t sixteen = kIsNarrow ? n / 2 * 16 * queries : cuda::QueryRows::sixteen_at(n / 2, query);
+        visit(n % 2 * 8, n % 2 * 8 * T::kSumColumns + sixteen + (lane & 3) * 4, float4{own[0], own[1], own[4], own[5]});
       }
     };
 #pragma unroll
     for (int slab = 0; slab < T::kDqSlabs; ++slab) {
-      for_each_quad(slab, [&](int row, int position, float4 quad) {
-        *reinterpret_cast<float4*>(&shared_.buffers[slab][warp_].dq[(lane >> 2) + row][position]) = quad;
-      });
+      float* staged = shared_.buffers[slab][warp_].dq + (lane >> 2) * T::kSumColumns;
+      for_each_quad(slab, kWarpRows,
+                    [&](int, int64_t place, float4 quad) { *reinterpret_cast<float4*>(staged + place) = quad; });
     }
     if (T::kDirectSlabs > 0 && params_.dq_marks != nullptr) turn_of(item).await(padding.end);
 #pragma unroll
     for (int slab = T::kDqSlabs; slab < T::kDqSlabs + T::kDirectSlabs; ++slab) {
-      float* sums = slab_of(item, query, slab);
-      for_each_quad(slab, [&](int row, int position, float4 quad) {
-        ptx::add_if(query + row >= padding.end, sums + row * kSlabColumns + position, quad);
+      float* sums = slab_of(item, query, slab * kSlabColumns);
+      for_each_quad(slab, params_.rows.queries, [&](int row, int64_t place, float4 quad) {
+        ptx::add_if(query + row >= padding.end, sums + place, quad);
       });
     }
     if (warp_ % 4 == 0 && lane == 0) shared_.dq_paddings[group()] = padding;
@@ -67,23 +68,19 @@ class DqOutput {
 
  private:
   static constexpr int kSlabColumns = cuda::QueryRows::kSlabColumns;
+  static constexpr bool kIsNarrow = T::kSumColumns < kSlabColumns;
 
   SPANATTN_DEVICE void add(uint32_t tile, const plan::WorkItem& item) const {
     Channel<1>& channel = shared_.dq_channels[group()];
     channel.await(tile);
     const Interval padding = shared_.dq_paddings[group()];
-    const int query = greater(padding.begin + T::first_dq_row(warp_), padding.end);
-    const int empty_rows = query - padding.begin - T::first_dq_row(warp_);
     if (params_.dq_marks != nullptr) turn_of(item).await(padding.end);
-    if (empty_rows < kGroupRows && ptx::is_elected()) {
+    if (ptx::is_elected()) {
       ptx::fence_async_proxy();
-#pragma unroll
-      for (int slab = 0; slab < T::kDqSlabs; ++slab) {
-        constexpr int kRowBytes = kSlabColumns * sizeof(float);
-        ptx::bulk_add(slab_of(item, query, slab),
-                      ptx::shared_address(&shared_.buffers[slab][warp_]) + empty_rows * kRowBytes,
-                      (kGroupRows - empty_rows) * kRowBytes);
-      }
+      // Narrow sums are contiguous only within a warp's buffer.
+      constexpr int kRows = kIsNarrow ? kWarpRows : kGroupRows;
+#pragma unroll 1
+      for (int warp = warp_; warp < warp_ + 4; warp += kRows / kWarpRows) copy<kRows>(item, padding, warp);
       ptx::commit_stores();
     }
     await_buffer();
@@ -93,9 +90,25 @@ class DqOutput {
     turn_of(item).move_mark(padding.end + 1);
   }
 
-  SPANATTN_DEVICE float* slab_of(const plan::WorkItem& item, int query, int slab) const {
-    const int column = typename T::DqColumns{group()}.column(slab * kSlabColumns);
-    return params_.rows.dq_slab(item.sequence.batch, item.head, query, column);
+  // From this warp's first row on.
+  template <int kRows>
+  SPANATTN_DEVICE void copy(const plan::WorkItem& item, Interval padding, int warp) const {
+    constexpr int kRowBytes = T::kSumColumns * sizeof(float);
+    const int query = greater(padding.begin + T::first_dq_row(warp), padding.end);
+    const int empty_rows = query - padding.begin - T::first_dq_row(warp);
+    if (empty_rows >= kRows) return;
+#pragma unroll
+    for (int column = 0; column < T::kDqSlabs * kSlabColumns; column += T::kSumColumns) {
+      const float* staged = shared_.buffers[column / kSlabColumns][warp].dq + column % kSlabColumns * kWarpRows;
+      ptx::bulk_add(slab_of(item, query, column), ptx::shared_address(staged) + empty_rows * kRowBytes,
+                    (kRows - empty_rows) * kRowBytes);
+    }
+  }
+
+  // `column` counts in the warpgroup's share.
+  SPANATTN_DEVICE float* slab_of(const plan::WorkItem& item, int query, int column) const {
+    return params_.rows.dq_slab<T::kSumColumns>(item.sequence.batch, item.head, query,
+                                                typename T::DqColumns{group()}.column(column));
   }
 
   SPANATTN_DEVICE cuda::DqTurn turn_of(const plan::WorkItem& item) const {

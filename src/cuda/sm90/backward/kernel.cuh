@@ -37,18 +37,13 @@ template <spanattn_dtype kDtype, const BackwardConfig& kConfig>
 cuda::KernelImage backward_kernel() {
   using Traits = BackwardTraits<kDtype, kConfig>;
   static_assert(sizeof(BackwardShared<Traits>) <= 227 * 1024);
-  return {.dtype = kDtype,
-          .head_size = kConfig.head_size,
-          .value_size = kConfig.value_size,
-          .is_general = kConfig.is_general,
-          .tile = kConfig.tile(),
-          .function = reinterpret_cast<const void*>(backward_attention<Traits>),
-          .shared_bytes = sizeof(BackwardShared<Traits>),
-          .threads = Traits::kThreads,
-          .starts_early = true,
-          .dq_marks = Traits::kGroups,
-          .can_cut = Traits::kCanCut,
-          .can_sweep = !kConfig.is_general};
+  const cuda::KernelImage own{.threads = Traits::kThreads,
+                              .starts_early = true,
+                              .dq_layout = kConfig.dq_layout,
+                              .dq_marks = Traits::kGroups,
+                              .can_cut = Traits::kCanCut,
+                              .can_sweep = !kConfig.is_general};
+  return Traits::template image<BackwardShared<Traits>>(backward_attention<Traits>, own);
 }
 
 }  // namespace spanattn::sm90

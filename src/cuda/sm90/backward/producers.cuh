@@ -70,7 +70,7 @@ class BackwardLoader {
       }
       plan::for_each_tile_in(item, tiles, item.region.queries, T::kTileQueries, [&](plan::TileVisit visit) {
         const TilePosition from{item.sequence.batch, head, -visit.columns.begin, visit.first_key};
-        visit.first_key += (head - item.head) * params_.rows.head_distance();
+        visit.first_key += (head - item.head) * params_.rows.head_distance<T::kSumColumns>();
         const uint32_t slot =
             take_slot(params_.rows.statistics + params_.rows.index(from.batch, from.head, from.origin), visit);
         shared_.q[slot].template load<1>(params_.q_map, from, 0, shared_.slot_loaded[slot]);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/fragment_options.cuh"
+#include "cuda/common/kernel_traits.cuh"
 #include "cuda/common/query_numbers.cuh"
 #include "cuda/sm90/backward/params.hpp"
 #include "cuda/sm90/jobs.cuh"
@@ -9,14 +10,11 @@
 
 namespace spanattn::sm90 {
 
-// A configuration as constants that device code can read.
 template <spanattn_dtype kDtype, const BackwardConfig& kConfig>
-struct BackwardTraits {
-  static constexpr Element kElement = element_of(kDtype);
-  static constexpr int kHeadSize = kConfig.head_size;
-  static constexpr int kValueSize = kConfig.value_size;
-  static constexpr bool kIsGeneral = kConfig.is_general;
+struct BackwardTraits : cuda::KernelTraits<kDtype, kConfig> {
+  static constexpr float kProbabilityUnit = cuda::probability_unit(kDtype);
   static constexpr bool kSharesKeys = kConfig.shares_keys;
+  static constexpr bool kSplitsRoles = kConfig.splits_roles;
   static constexpr int kBlockKeys = kConfig.block_keys();
   static constexpr int kTileQueries = kConfig.tile_queries;
   static constexpr int kQueryStages = kConfig.query_stages;
@@ -28,13 +26,15 @@ struct BackwardTraits {
   static constexpr int kJobSlots = 3;
   static constexpr int kBlocks = 1;
   static constexpr int kSlopeStages = 2;
-  static constexpr bool kCanCut = !kIsGeneral && kHeadSize == 128;  // the others have no registers for it
+  // The others have no registers for it.
+  static constexpr bool kCanCut = !kConfig.is_general && kConfig.head_size == 128;
 
   // A warpgroup's columns of each gradient. The two split dQ by its queries if those make two warpgroups' rows.
-  using DkColumns = ColumnShare<kHeadSize, kSharesKeys ? kGroups : 1>;
-  using DvColumns = ColumnShare<kValueSize, kSharesKeys ? kGroups : 1>;
-  using DqColumns = ColumnShare<kHeadSize, kGroups * kGroupRows / kTileQueries>;
+  using DkColumns = ColumnShare<kConfig.head_size, kSharesKeys ? kGroups : 1>;
+  using DvColumns = ColumnShare<kConfig.value_size, kSharesKeys ? kGroups : 1>;
+  using DqColumns = ColumnShare<kConfig.head_size, kGroups * kGroupRows / kTileQueries>;
 
+  static constexpr int kSumColumns = kConfig.dq_layout == cuda::DqLayout::kSixteens ? 16 : 32;  // of a slab of the sums
   // The slabs of a share that the buffers have no room for.
   static constexpr int kDirectSlabs = DqColumns::kCount / cuda::QueryRows::kSlabColumns - kDqSlabs;
 
@@ -59,8 +59,8 @@ struct QueryTileNotes {
 
 // A warp's 16 rows of a slab of dQ on their way out. At other times the warp has other uses for the first slab.
 union WarpBuffer {
-  float dq[kWarpRows][cuda::QueryRows::kSlabColumns];
-  SharedTile<kWarpRows, kPanelColumns> panel;  // of dK or dV
+  float dq[kWarpRows * cuda::QueryRows::kSlabColumns];  // laid out as the sums of 16 queries would be
+  SharedTile<kWarpRows, kPanelColumns> panel;           // of dK or dV
   cuda::SoftcapSlopes<kGroupRows> softcap_slopes;
 };
 

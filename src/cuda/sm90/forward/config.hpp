@@ -50,9 +50,10 @@ inline constexpr ForwardConfig kHead64Sparse{.head_size = 64,
                                              .chains_jobs = true,
                                              .turns = Turns::kSoftmax};
 
-// mha128-4k-causal and window-1k.
+// mha128-4k-causal, window-1k and wan-cross.
 inline constexpr ForwardConfig kHead128{.head_size = 128,
                                         .value_size = 128,
+                                        .key_stages = 3,
                                         .out_panels = 2,
                                         .q_in_registers = true,
                                         .chains_jobs = true,

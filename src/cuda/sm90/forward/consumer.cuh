@@ -1,4 +1,4 @@
-// The forward loop. A consumer warpgroup owns 64 queries of each job.
+// The forward loop. A consumer warpgroup owns 64 rows of each job.
 //
 // A step issues one tile's scores S = Q K^T and the previous tile's O += P V together, and runs the softmax of S while
 // the tensor cores are on the second product. Where jobs chain, the previous tile may be the previous job's last.
@@ -80,7 +80,7 @@ class Consumer {
     const plan::TileVisit& visit = shared_.visits[shared_.k_channel.slot(tile_)];
     plan::CellBits visible = plan::CellBits::all();
     // Before the products are issued, because it needs the scores' registers.
-    if (!kIsOpen) visible = pattern_cells(params_.schedule, shared_.jobs[job_].item, visit, first_row());
+    if (!kIsOpen) visible = pattern_cells(params_.schedule, shared_.jobs[job_].item, visit, query_at(first_row()));
 
     take_turn<Turns::kProducts>();
     issue_scores<kOpensJob>();
@@ -92,9 +92,10 @@ class Consumer {
     if constexpr (kOpensJob) softmax_.start(kind == Job::kCareful, tiles_left_ == 0);
     if constexpr (kOpensJob && T::kQInRegisters) load_queries();
     const bool is_masked = kStep == Step::kMasked || ((kOpensJob || T::kIsGeneral) && WarpTeam::any(visit.tests != 0));
-    if (is_masked) visible = visible & plan::band_cells(visit, warp_ * kWarpRows, WarpTeam::rank());
+    if (is_masked) visible = visible & plan::band_cells(visit, query_at(warp_ * kWarpRows), WarpTeam::rank());
     next_is_open_ = WarpTeam::any(visit.next_is_open != 0);
-    const cuda::FragmentOptions<T::kTileKeys> options(params_.changes, shared_.jobs[job_].item, visit, first_row());
+    const cuda::FragmentOptions<T::kTileKeys> options(params_.changes, shared_.jobs[job_].item, visit,
+                                                      query_at(first_row()), own_head());
     plan::CellBits kept;
     if (T::kIsGeneral && options.drops()) kept = options.template kept</*kByKeys=*/false>();
 
@@ -144,7 +145,7 @@ class Consumer {
     issue_values();
     cuda::RowTotals totals = softmax_.totals();
     if constexpr (T::kIsGeneral)
-      totals.add_options(params_.changes.options, shared_.jobs[job].item.head, params_.scale);
+      totals.add_options(params_.changes.options, shared_.jobs[job].item, own_head(), params_.scale);
     await_values();
     finish_job(job, totals);
   }
@@ -155,7 +156,8 @@ class Consumer {
     const Job::Kind kind = job.kind;
     const int rows = job.item.region.queries.size();
     const int tiles = job.item.tile_count;
-    tiles_left_ = WarpTeam::uniform(T::block_rank() * T::kBlockQueries + group() * kGroupRows < rows ? tiles : 0);
+    tiles_left_ =
+        WarpTeam::uniform(query_at(T::block_rank() * T::kBlockQueries + group() * kGroupRows) < rows ? tiles : 0);
     return WarpTeam::uniform(kind);
   }
 
@@ -247,6 +249,8 @@ class Consumer {
   SPANATTN_DEVICE int group() const { return warp_ >> 2; }
   SPANATTN_DEVICE int cluster_warp() const { return T::block_rank() * T::kConsumerWarps + warp_; }
   SPANATTN_DEVICE int first_row() const { return cluster_warp() * kWarpRows; }
+  SPANATTN_DEVICE int query_at(int row) const { return T::kPacksHeads ? params_.schedule.packed.query_at(row) : row; }
+  SPANATTN_DEVICE int own_head() const { return params_.schedule.packed.head_at(first_row()); }
   SPANATTN_DEVICE auto& out_buffer() const { return shared_.out[T::kOutPanels > 0 ? warp_ : 0]; }
 
   const ForwardParams& params_;

@@ -55,17 +55,9 @@ template <spanattn_dtype kDtype, const ForwardConfig& kConfig>
 cuda::KernelImage forward_kernel() {
   using Traits = ForwardTraits<kDtype, kConfig>;
   static_assert(sizeof(ForwardShared<Traits>) <= 227 * 1024);
-  return {.dtype = kDtype,
-          .head_size = kConfig.head_size,
-          .value_size = kConfig.value_size,
-          .is_general = kConfig.is_general,
-          .purpose = kConfig.purpose,
-          .tile = kConfig.tile(),
-          .function = reinterpret_cast<const void*>(forward_attention<Traits>),
-          .shared_bytes = sizeof(ForwardShared<Traits>),
-          .threads = Traits::kThreads,
-          .blocks = kConfig.blocks,
-          .starts_early = true};
+  return Traits::template image<ForwardShared<Traits>>(
+      forward_attention<Traits>,
+      {.purpose = kConfig.purpose, .threads = Traits::kThreads, .blocks = kConfig.blocks, .starts_early = true});
 }
 
 }  // namespace spanattn::sm90

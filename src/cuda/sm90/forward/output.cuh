@@ -13,8 +13,8 @@ class WarpOutput : public cuda::RowOutput<T::kValueSize> {
   using Rows = typename Base::Rows;
   using Buffer = typename ForwardShared<T>::OutTile;
 
-  SPANATTN_DEVICE WarpOutput(const ForwardParams& params, const plan::WorkItem& item, int first_row)
-      : Base(params, item, first_row), out_map_(params.out_map) {}
+  SPANATTN_DEVICE WarpOutput(const ForwardParams& params, const plan::WorkItem& item, int tile_row)
+      : Base(params, item, tile_row), out_map_(params.out_map) {}
 
   // Fills the buffer from this panel on. Doing the first well before store() hides the wait in its fence.
   SPANATTN_DEVICE static void stage(const Rows& out, Buffer& buffer, int first_panel = 0) {

@@ -43,12 +43,12 @@ class PagedTile {
         const uint32_t* entries = entry(column_);
         int found[kBatch];
 #pragma unroll
-        for (int n = 0; n < kBatch; ++n) found[n] = inside(entries[n * words(pages_.table.stride)]);
+        for (int n = 0; n < kBatch; ++n) found[n] = pages_.page_inside(entries[n * words(pages_.table.stride)]);
 #pragma unroll
         for (const int page : found) load_box(0, {page, head, 0});
         column_ += kBatch;
       } else {
-        const int page = inside(pages_.table ? *entry(lesser(column_++, last_column)) : sequence_);
+        const int page = pages_.page_inside(pages_.table ? *entry(lesser(column_++, last_column)) : sequence_);
         load_until(row + lesser(size - token_, kRows - row), page, token_);
       }
     }
@@ -58,12 +58,10 @@ class PagedTile {
  private:
   static constexpr int kBatch = 4;
 
-  // The low word of a 64-bit entry is as good: a page out of range may read any other.
   SPANATTN_DEVICE int64_t words(int64_t entries) const { return pages_.table.is_wide ? 2 * entries : entries; }
   SPANATTN_DEVICE const uint32_t* entry(int column) const {
     return static_cast<const uint32_t*>(pages_.table.data) + words(pages_.entry_index(sequence_, column));
   }
-  SPANATTN_DEVICE int inside(uint32_t page) const { return static_cast<int>(lesser<uint32_t>(page, pages_.count - 1)); }
 
   const Pages& pages_;
   int sequence_;

@@ -49,14 +49,16 @@ SPANATTN_DEVICE void load_queries(const ForwardParams& params, ForwardShared<T>&
     // The buffer is busy until the previous job's last scores, so the consumers will be waiting for this load.
     if constexpr (!T::kQInRegisters) shared.q.prefetch(params.q_map, from);
     shared.q_channel.await_room(count++);
-    shared.q.template load<1>(params.q_map, from, 0, shared.q_channel.filled[0]);
+    const plan::PackedHeads packed = params.schedule.packed;
+    shared.q.template load<1>(params.q_map, from, 0, shared.q_channel.filled[0],
+                              packed.count * packed.queries(T::kBlockQueries));
   });
 }
 
 // Calls `load(the tile's position, its visit)` for each key tile of an item.
 template <class T, class Load>
 SPANATTN_DEVICE void for_each_key_tile(const ForwardParams& params, const plan::WorkItem& item, const Load& load) {
-  const int key_head = item.head / params.schedule.order.heads_per_key_head;
+  const int key_head = params.schedule.order.key_head(item.head);
   plan::for_each_tile(item, T::block_rows(item), T::kTileKeys, [&](const plan::TileVisit& visit) {
     load(TilePosition{item.sequence.batch, key_head, -visit.columns.begin, visit.first_key}, visit);
   });

@@ -1,19 +1,15 @@
 // A forward kernel's shared memory, and who signals and awaits each barrier in it.
 #pragma once
 
+#include "cuda/common/kernel_traits.cuh"
 #include "cuda/sm90/forward/params.hpp"
 #include "cuda/sm90/jobs.cuh"
 #include "cuda/sm90/tiles.cuh"
 
 namespace spanattn::sm90 {
 
-// A configuration as constants that device code can read.
 template <spanattn_dtype kDtype, const ForwardConfig& kConfig>
-struct ForwardTraits {
-  static constexpr Element kElement = element_of(kDtype);
-  static constexpr bool kIsGeneral = kConfig.is_general;
-  static constexpr int kHeadSize = kConfig.head_size;
-  static constexpr int kValueSize = kConfig.value_size;
+struct ForwardTraits : cuda::KernelTraits<kDtype, kConfig> {
   static constexpr int kTileKeys = kConfig.tile_keys;
   static constexpr int kGroups = kConfig.groups;
   static constexpr int kBlocks = kConfig.blocks;
@@ -26,11 +22,12 @@ struct ForwardTraits {
   static constexpr int kBlockQueries = kConfig.block_queries();
   static constexpr int kThreads = kConfig.threads();
   static constexpr int kConsumerWarps = 4 * kGroups;
+  static constexpr bool kPacksHeads = kConfig.tile().queries == plan::PackedHeads::kRows;
   static constexpr int kLoaders = 3;
   // A job stays until its rows are stored, which is after the next has begun, when the loaders want a third.
   static constexpr int kJobSlots = 4;
   static_assert(kTileKeys <= plan::kMaxFragmentColumns && kConsumerWarps * kBlocks <= 32);
-  static_assert(!(kIsGeneral && kChainsJobs));
+  static_assert(!(kConfig.is_general && kChainsJobs));
 
   SPANATTN_DEVICE static int block_rank() { return static_cast<int>(blockIdx.x % kBlocks); }
   SPANATTN_DEVICE static Interval block_rows(const plan::WorkItem& item) {
