@@ -23,7 +23,7 @@ struct ExactDeltas {
 
   // A sequence and its band as the backward pass has them, transposed.
   [[nodiscard]] SPANATTN_HD bool serves(const plan::Region& transposed, int heads) const {
-    const int64_t keys = lesser<int64_t>(transposed.queries.size(), int64_t{transposed.upper} - transposed.lower + 1);
+    const auto keys = lesser<int64_t>(transposed.queries.size(), int64_t{transposed.upper} - transposed.lower + 1);
     const int64_t rows = int64_t{greater(transposed.keys.size(), +kLeastQueries)} * heads;
     return keys <= kFewKeys || (keys <= kMostKeys && rows <= most_cells / keys);
   }

@@ -115,7 +115,7 @@ class QueryTile {
     scores.for_each([&](float& score, int, int) { score *= params_.scale.sign; });
     scores.hide_all_but(visible);
     slopes.hide_all_but(visible, 0);
-    unrolled<scores.kCount>(
+    unrolled<Accumulator<kQueries>::kCount>(
         [&](int n) { sums_[n / 4 * 2 + n % 2].add({scores.values[n], 1, slopes.values[n]}, params_.scale); });
   }
 

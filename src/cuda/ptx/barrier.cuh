@@ -76,6 +76,12 @@ SPANATTN_DEVICE bool is_elected() {
   return elected != 0;
 }
 
+// Named barriers; __syncthreads() has number 0.
+SPANATTN_DEVICE void sync_named(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads)); }
+SPANATTN_DEVICE void arrive_named(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads));
+}
+
 SPANATTN_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 SPANATTN_DEVICE void fence_cluster() { asm volatile("fence.acq_rel.cluster;" ::: "memory"); }
 SPANATTN_DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }

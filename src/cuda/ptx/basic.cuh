@@ -103,12 +103,6 @@ SPANATTN_DEVICE void await_previous_kernel() {
 #endif
 }
 
-// Named barriers, at which a warp that only arrives goes on at once. __syncthreads() has number 0.
-SPANATTN_DEVICE void sync_named(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads)); }
-SPANATTN_DEVICE void arrive_named(int name, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads));
-}
-
 // Makes the compiler read again what it has written, instead of keeping it in registers.
 SPANATTN_DEVICE void forget_memory() { asm volatile("" ::: "memory"); }
 

@@ -57,4 +57,29 @@ SPANATTN_DEVICE void await_copies() {
 // Unlike __syncthreads(), warps may meet here from different places in the code.
 SPANATTN_DEVICE void sync_block() { asm volatile("barrier.sync 1;" ::: "memory"); }
 
+// A barrier at which a thread arrives in one place and waits in another, or not at all. bar.arrive is as fast, but
+// racecheck loses track of it.
+class SplitBarrier {
+ public:
+  SPANATTN_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&state_)), "r"(arrivals) : "memory");
+  }
+
+  SPANATTN_DEVICE void arrive() {
+    asm volatile("{ .reg .b64 s; mbarrier.arrive.shared.b64 s, [%0]; }" ::"r"(shared_address(&state_)) : "memory");
+  }
+
+  // By a whole warp, until all have arrived for the time of this number, counted from 0.
+  SPANATTN_DEVICE void wait(uint32_t time) const {
+    asm volatile("{ .reg .pred p; W: mbarrier.test_wait.parity.shared.b64 p, [%0], %1; @!p bra W; }" ::"r"(
+                     shared_address(&state_)),
+                 "r"(time % 2)
+                 : "memory");
+    __syncwarp();
+  }
+
+ private:
+  uint64_t state_;
+};
+
 }  // namespace spanattn::ptx

@@ -19,10 +19,13 @@ class BackwardWarp {
   SPANATTN_DEVICE void run() {
     const int heads = params_.schedule.order.heads_per_ticket;
     job().init(params_.schedule);
+    if (threadIdx.x == 0) shared_.init();
     const auto note = [&](const plan::WorkItem& item) {
       shared_.q_offset = params_.q.offset(item.sequence.batch, 0, item.head);
       shared_.dout_offset = params_.dout.offset(item.sequence.batch, 0, item.head);
       shared_.row_offset = params_.rows.index(item.sequence.batch, item.head, 0);
+      shared_.steps_before = shared_.steps_after;
+      shared_.steps_after += item.tile_count;
     };
     while (job().take_next(params_.schedule, note)) {
       if (job().member() == 0) {
@@ -43,9 +46,6 @@ class BackwardWarp {
   // The two warps that share a scheduler have different roles. With two stages the one with dK adds to dQ a step late,
   // so that each is multiplying while the other is not.
   static constexpr bool kIsStaggered = T::kQueryStages > 1;
-  // Barriers: the warps with dV have written P, and those with dK have written dS.
-  static constexpr int kHasProbabilities = 1;
-  static constexpr int kHasSlopes = 2;
 
   SPANATTN_DEVICE void step(int n) {
     QueryStage<T>& stage = shared_.stages[n % T::kQueryStages];
@@ -54,21 +54,25 @@ class BackwardWarp {
     typename WarpWeights<T>::Rounded left;
     if (WarpTeam::any(T::has_dv())) {
       weights().find_probabilities(has_peaks, left);
-      ptx::arrive_named(kHasProbabilities, T::kThreads);
+      shared_.has_probabilities.arrive();
       if constexpr (kIsStaggered) load_queries(n + 1);
       multiply<T::kElement, T::kTileQueries, T::kValueSize>(sums_, left_of(left), part_of(stage.dout, 0).right());
       job().look_ahead(n);
     } else {
       if constexpr (kIsStaggered) load_queries(n + 1);
       if (kIsStaggered && n > 0) add_dq(job().tile(n - 1));
-      weights().find_slopes([] { ptx::sync_named(kHasProbabilities, T::kThreads); }, left);
-      const bool owes_dq = kIsStaggered && n + 1 < item().tile_count;
-      if (owes_dq) ptx::arrive_named(kHasSlopes, T::kThreads);
+      shared_.has_probabilities.arrive();
+      weights().find_slopes([&] { shared_.has_probabilities.wait(shared_.steps_before + n); }, left);
+      if constexpr (kIsStaggered) shared_.has_slopes.arrive();
       multiply<T::kElement, T::kTileQueries>(sums_, left_of(left), part_of(stage.q, 0).right());
-      if (owes_dq) return;
+      if (kIsStaggered && n + 1 < item().tile_count) return;
     }
-    ptx::sync_named(kHasSlopes, T::kThreads);
-    if constexpr (!kIsStaggered) load_queries(n + 1);
+    if constexpr (kIsStaggered) {
+      shared_.has_slopes.wait(shared_.steps_before + n);
+    } else {
+      __syncthreads();
+      load_queries(n + 1);
+    }
     add_dq(job().tile(ptx::afresh(n)));
   }
 

@@ -49,6 +49,18 @@ struct BackwardShared {
   float peaks[T::kTileQueries];  // of the last tile loaded, only to learn whether there are any
   typename T::Job job;
   int64_t q_offset, dout_offset, row_offset;  // of the job's batch row and head
+
+  // Each counts the block's steps. At the first, the warps with dV arrive once they have written P, and the others once
+  // they have read the last dS. At the second, those others arrive once they have written dS.
+  ptx::SplitBarrier has_probabilities, has_slopes;
+  uint32_t steps_before, steps_after;  // the job
+
+  // By one thread.
+  SPANATTN_DEVICE void init() {
+    has_probabilities.init(T::kThreads);
+    has_slopes.init(T::kThreads / 2);
+    steps_after = 0;
+  }
 };
 
 template <int kStride = 1, class Tile>

@@ -300,7 +300,7 @@ class BackwardConsumer {
   }
 
   template <class Tile>
-  SPANATTN_DEVICE const Tile& by_role(const Tile& first, const Tile& second) const {
+  SPANATTN_DEVICE const Tile& by_role(Tile& first, Tile& second) const {
     return group_afresh() == 0 ? first : second;
   }
 
