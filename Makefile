@@ -5,7 +5,8 @@ JOBS ?= $(shell nproc)
 CLANG_PREFIX ?= $(CURDIR)/.venv/clang
 FUZZ_SECONDS ?= 600
 # Each process takes its own share of a GPU's memory.
-STRESS_JOBS ?= $(shell [ $(JOBS) -lt 8 ] && echo $(JOBS) || echo 8)
+PYTEST_JOBS ?= $(shell [ $(JOBS) -lt 8 ] && echo $(JOBS) || echo 8)
+STRESS_JOBS ?= $(PYTEST_JOBS)
 # Python:torch. The oldest that pyproject.toml allows, and recent ones.
 INSTALL_VERSIONS ?= 3.10:2.6.0 3.13:2.16.0
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
@@ -13,7 +14,8 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 CUDA_ROOT = $(shell dirname $$(dirname $$(command -v nvcc || echo .)))
 CXX_SOURCES := $(shell find examples include src tests/cpp -name '*.[ch]' -o -name '*.hpp' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test library wheel test-install lint format sanitized fuzz stress test-sass test-cpp test-python test-sanitized test-emulated
+.PHONY: demo test library wheel test-install lint lint-python lint-cpp lint-cuda format sanitized fuzz stress \
+  test-sass test-cpp test-python test-sanitized test-emulated
 
 demo: library
 	.venv/bin/spanattn demo
@@ -53,14 +55,22 @@ test-install: wheel
 test-cpp lint: CMAKE_ARGS += -DSPANATTN_TESTS=ON
 
 lint: library
-	.venv/bin/clang-format --dry-run --Werror $(CXX_SOURCES)
+	$(MAKE) --jobs=$(JOBS) --output-sync lint-python lint-cpp lint-cuda
+
+lint-python: .venv/ready
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
+
+# This and lint-cuda read what `lint` has left in build/.
+lint-cpp:
+	.venv/bin/clang-format --dry-run --Werror $(CXX_SOURCES)
 	.venv/bin/run-clang-tidy.py -quiet -j $(JOBS) -p build '$(CURDIR)/(src|tests)/.*\.cpp$$'
-	@# clang cannot read nvcc's flags, nor see that inline assembly writes to its operands.
+
+# clang cannot read nvcc's flags, nor see that inline assembly writes to its operands.
+lint-cuda:
 	if command -v nvcc; then .venv/bin/clang-tidy --quiet --config-file=.clang-tidy --checks=-misc-const-correctness \
-	  src/cuda/*.cu build/generated/*128_SPANATTN_BFLOAT16.cu -- -x cuda --cuda-host-only -Wno-unknown-cuda-version \
+	  src/cuda/*.cu build/generated/*_SPANATTN_BFLOAT16.cu -- -x cuda --cuda-host-only -Wno-unknown-cuda-version \
 	  --cuda-path=$(CUDA_ROOT) -isystem $(CUDA_ROOT)/include/cccl -std=c++20 -Iinclude -Isrc; fi
 
 format: .venv/ready
@@ -71,14 +81,19 @@ format: .venv/ready
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/sass --channel conda-forge cuda-cuobjdump=13 cuda-nvdisasm=13
 
 test-sass: library .venv/sass/bin/cuobjdump
-	if command -v nvcc; then PATH=$(CURDIR)/.venv/sass/bin:$$PATH tests/cpp/check-sass.sh python/spanattn/libspanattn.so; fi
+	if command -v nvcc; then PATH=$(CURDIR)/.venv/sass/bin:$$PATH tests/cpp/check-sass.sh python/spanattn/libspanattn.so $(JOBS); fi
 
 test-cpp: library
 	.venv/bin/cmake --build build --parallel $(JOBS)
 	.venv/bin/ctest --test-dir build --output-on-failure --parallel $(JOBS)
 
+# The tests ask for more threads than there may be cores.
+test-python test-emulated test-sanitized fuzz: export OMP_WAIT_POLICY := passive
+# A file's tests share their groups of processes.
+PYTEST := OMP_NUM_THREADS=2 .venv/bin/pytest -q -n $(PYTEST_JOBS) --dist loadfile
+
 test-python: library
-	.venv/bin/pytest -q
+	$(PYTEST)
 
 stress: library
 	OMP_NUM_THREADS=1 .venv/bin/pytest -q -m 'stress and not alone' -n $(STRESS_JOBS) $(PYTEST_ARGS)
@@ -92,8 +107,8 @@ sanitized: .venv/ready $(CLANG_PREFIX)/bin/clang++
 	  -DCMAKE_CXX_COMPILER=$(CLANG_PREFIX)/bin/clang++ -DCMAKE_PREFIX_PATH=$(CLANG_PREFIX)
 	.venv/bin/cmake --build build/sanitized --parallel $(JOBS)
 
-# The tests ask for more threads than there may be cores.
-test-sanitized fuzz: export OMP_WAIT_POLICY := passive
+# clang's OpenMP runtime leaks when it reads an Intel processor's topology.
+test-sanitized fuzz: export KMP_TOPOLOGY_METHOD := flat
 
 test-sanitized: sanitized
 	.venv/bin/ctest --test-dir build/sanitized --output-on-failure --parallel $(JOBS)
@@ -110,4 +125,4 @@ AMX_TESTS := test_lengths or test_head_sizes or test_padded or nan or huge or ev
 test-emulated: .venv/ready
 	.venv/bin/cmake -S . -B build/emulated $(EMULATING) -DCMAKE_CXX_FLAGS_RELEASE=-O1
 	.venv/bin/cmake --build build/emulated --parallel $(JOBS)
-	SPANATTN_TEST_BUILD=build/emulated .venv/bin/pytest -q -k 'avx512 or (amx and ($(AMX_TESTS)))'
+	SPANATTN_TEST_BUILD=build/emulated $(PYTEST) -k 'avx512 or (amx and ($(AMX_TESTS)))'

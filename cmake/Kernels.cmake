@@ -1,4 +1,4 @@
-# The CUDA sources, and one object file for each row of the kernel table.
+# The CUDA sources, and the table of kernels.
 
 # Named as in src/cuda/*/*/config.hpp.
 set(sm90_forward kHead64 kHead64Sparse kHead128 kHead128Sparse kHead128Paired kHead192 kHead256
@@ -22,31 +22,40 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
   list(APPEND early_code --generate-code=arch=compute_90,code=sm_120)
 endif()
 
+# Kernels of one kind share a file, since reading the headers is a third of a lone kernel's compile time. Larger files
+# would leave cores idle, and the driver compiles all of a file's PTX at once.
 set(generated ${PROJECT_BINARY_DIR}/generated)
 foreach(backend sm90 sm80)
   foreach(pass forward backward decode)
     set(table "")
+    set(files "")
     foreach(config IN LISTS ${backend}_${pass})
+      string(REGEX MATCH "General|Large" kind ${config})
+      set(code ${${backend}_code})
+      if(kind STREQUAL Large)
+        set(code ${sm80_large_code})
+      elseif(pass STREQUAL decode)
+        set(code ${early_code})
+      endif()
       foreach(dtype SPANATTN_BFLOAT16 SPANATTN_FLOAT16)
         if("${backend}_${config}_${dtype}" MATCHES "${SPANATTN_KERNEL_FILTER}")
-          set(source ${generated}/${backend}_${config}_${dtype}.cu)
-          file(CONFIGURE OUTPUT ${source} CONTENT [[
-#include "cuda/@backend@/@pass@/kernel.cuh"
-namespace spanattn::@backend@ {
-template cuda::KernelImage @pass@_kernel<@dtype@, @config@>();
-}
-]])
-          target_sources(spanattn_objects PRIVATE ${source})
-          set(code ${${backend}_code})
-          if(config MATCHES Large)
-            set(code ${sm80_large_code})
-          elseif(pass STREQUAL decode)
-            set(code ${early_code})
-          endif()
-          set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${code}")
+          set(file ${backend}_${pass}${kind}_${dtype}.cu)
+          list(APPEND files ${file})
+          set_source_files_properties(${generated}/${file} PROPERTIES COMPILE_OPTIONS "${code}")
+          string(APPEND instances_${file} "template cuda::KernelImage ${pass}_kernel<${dtype}, ${config}>();\n")
           string(APPEND table "${pass}_kernel<${dtype}, ${config}>(),\n")
         endif()
       endforeach()
+    endforeach()
+    list(REMOVE_DUPLICATES files)
+    foreach(file IN LISTS files)
+      set(instances "${instances_${file}}")
+      file(CONFIGURE OUTPUT ${generated}/${file} CONTENT [[
+#include "cuda/@backend@/@pass@/kernel.cuh"
+namespace spanattn::@backend@ {
+@instances@}
+]])
+      target_sources(spanattn_objects PRIVATE ${generated}/${file})
     endforeach()
     file(CONFIGURE OUTPUT ${generated}/${backend}_${pass}_kernels.inc CONTENT "${table}")
   endforeach()

@@ -55,7 +55,7 @@ inline constexpr BackwardConfig kBackward128General = kBackward128.general();
 inline constexpr BackwardConfig kBackward192General = kBackward192.general();
 inline constexpr BackwardConfig kBackward256General = kBackward256.general();
 
-// Defined by one object file for each kernel.
+// Instantiated by cmake/Kernels.cmake.
 template <spanattn_dtype kDtype, const BackwardConfig& kConfig>
 cuda::KernelImage backward_kernel();
 

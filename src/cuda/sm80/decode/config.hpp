@@ -22,7 +22,7 @@ inline constexpr DecodeConfig kDecode128{.head_size = 128, .value_size = 128, .t
 inline constexpr DecodeConfig kDecode192{.head_size = 192, .value_size = 128, .tile_keys = 48};
 inline constexpr DecodeConfig kDecode256{.head_size = 256, .value_size = 256, .tile_keys = 32};
 
-// Defined by one object file for each kernel.
+// Instantiated by cmake/Kernels.cmake.
 template <spanattn_dtype kDtype, const DecodeConfig& kConfig>
 cuda::KernelImage decode_kernel();
 

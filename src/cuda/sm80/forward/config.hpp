@@ -44,7 +44,7 @@ inline constexpr ForwardConfig kForward192General{.head_size = 192, .value_size 
 inline constexpr ForwardConfig kForward256General{
     .head_size = 256, .value_size = 256, .is_general = true, .tile_keys = 32};
 
-// Defined by one object file for each kernel.
+// Instantiated by cmake/Kernels.cmake.
 template <spanattn_dtype kDtype, const ForwardConfig& kConfig>
 cuda::KernelImage forward_kernel();
 

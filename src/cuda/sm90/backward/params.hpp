@@ -13,7 +13,7 @@ struct BackwardParams : cuda::BackwardParams {
   Divisor ticket_heads;
 };
 
-// Defined by one object file for each kernel.
+// Instantiated by cmake/Kernels.cmake.
 template <spanattn_dtype kDtype, const BackwardConfig& kConfig>
 cuda::KernelImage backward_kernel();
 

@@ -21,7 +21,7 @@ struct ForwardParams : cuda::ForwardParams {
   PageMaps k_pages, v_pages;                 // instead of k_map and v_map
 };
 
-// Defined by one object file for each kernel.
+// Instantiated by cmake/Kernels.cmake.
 template <spanattn_dtype kDtype, const ForwardConfig& kConfig>
 cuda::KernelImage forward_kernel();
 
