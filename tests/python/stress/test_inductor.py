@@ -1,5 +1,7 @@
 """torch.compile's default back end, which trusts the operators' strides and takes long to start."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -40,6 +42,18 @@ def test_one_graph_serves_changing_lengths(native):
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same_passes(native, graph, [0, 5, 5, 140, 200])
         assert_same_passes(native, graph, [0, 333, 700])
+
+
+def test_one_graph_serves_every_scale_on_the_host(native):
+    def layer(q, k, v, scale):
+        return native.attention(2 * q, k, v, scale=2 * scale, return_lse=True, deterministic=True)
+
+    graph, (q, k, v) = torch.compile(layer, fullgraph=True), native.inputs(1, 40, 50, size=64)
+    dout = torch.randn_like(q)
+    for scale, stance in ((0.125, "default"), (-0.25, "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            results = differentiate(partial(graph, scale=torch.tensor(scale)), q, k, v, dout)
+        assert_identical(results, differentiate(partial(layer, scale=scale), q, k, v, dout))
 
 
 @pytest.mark.gpu
