@@ -33,7 +33,8 @@ typedef enum spanattn_dtype {
   SPANATTN_FLOAT64 = 4,
   SPANATTN_INT32 = 5,
   SPANATTN_INT64 = 6,
-  SPANATTN_BOOL = 7 /* one byte */
+  SPANATTN_BOOL = 7, /* one byte */
+  SPANATTN_INT8 = 8
 } spanattn_dtype;
 
 typedef enum spanattn_device_type {
@@ -161,8 +162,8 @@ typedef struct spanattn_call {
   spanattn_tensor alibi_slopes;
   spanattn_tensor sinks;
   const spanattn_mask* mask; /* optional; its tensors lie on q's device */
-  /* Makes this a call of the backward pass, which reads out, in q's dtype, and lse or else lse_parts. Without
-   * lse_parts, out and lse may be merged over more keys than the call has. */
+  /* Makes this a call of the backward pass, which reads out, and lse or else lse_parts. Those may be merged
+   * over more keys than the call has. */
   const spanattn_gradients* gradients;
   double scale; /* read if has_scale; otherwise 1 / sqrt(head size) */
   double softcap;
@@ -189,6 +190,10 @@ typedef struct spanattn_call {
    * only, and not with part. Entries past a sequence's keys may hold anything; a bad page or slot reads another. */
   spanattn_tensor page_table;  /* [sequences, columns]; without it, sequence s has page s alone */
   spanattn_tensor first_slots; /* [sequences]; needs the mask's k_lens or cu_seqlens_k */
+  /* Optional, for 16-bit inputs: what the forward pass rounded away, which it writes and the backward pass reads. Without
+   * them dq and dk lose accuracy where one key has most of a row's weight. Neither changes a bit of out or lse. */
+  spanattn_tensor out_residual;  /* int8, with the shape and strides of a 16-bit out: 256ths of its last place */
+  spanattn_tensor weight_excess; /* float32, with lse's shape: the sum of a row's rounded weights, less 1 */
 } spanattn_call;
 
 /* New tokens for a cache. Token t of sequence s becomes its key lengths[s] + t, which lies where spanattn_call says.
@@ -232,6 +237,7 @@ typedef struct spanattn_merging {
   spanattn_tensor lse;
   void* stream;
   int64_t threads;
+  spanattn_tensor out_residual; /* optional: as in spanattn_call */
 } spanattn_merging;
 
 typedef struct spanattn_dispatch {

@@ -14,6 +14,7 @@ const char* dtype_name(int dtype) {
     case SPANATTN_INT32: return "int32";
     case SPANATTN_INT64: return "int64";
     case SPANATTN_BOOL: return "bool";
+    case SPANATTN_INT8: return "int8";
     default: return "of an unsupported dtype";
   }
 }

@@ -23,6 +23,8 @@ template <>
 inline constexpr size_t kFirstSize<spanattn_call> = offsetof(spanattn_call, dropout_seed);
 template <>
 inline constexpr size_t kFirstSize<spanattn_gradients> = offsetof(spanattn_gradients, dbias);
+template <>
+inline constexpr size_t kFirstSize<spanattn_merging> = offsetof(spanattn_merging, out_residual);
 
 // Copies a struct that may come from another version's header. Fields that it lacks are zero. Those that this library
 // lacks must be zero: none is ignored.

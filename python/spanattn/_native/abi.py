@@ -78,8 +78,7 @@ class Call(Structure):
         ("part", POINTER(Part)),
         ("merges", c_int32),
         ("spare_processors", c_int32),
-        ("page_table", View),
-        ("first_slots", View),
+        *((name, View) for name in ("page_table", "first_slots", "out_residual", "weight_excess")),
     )
 
 
@@ -106,6 +105,7 @@ class Merging(Structure):
         ("lse", View),
         ("stream", c_void_p),
         ("threads", c_int64),
+        ("out_residual", View),
     )
 
 

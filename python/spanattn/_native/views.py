@@ -17,6 +17,7 @@ _DTYPES = {
     torch.int32: 5,
     torch.int64: 6,
     torch.bool: 7,
+    torch.int8: 8,
 }
 _MAX_RANK = 4
 # Setting ctypes fields one by one would be most of a small call's time, so a view is written as bytes.
