@@ -7,7 +7,7 @@ from torch import Tensor
 
 from spanattn.masks import _picture, _raster
 from spanattn.masks._geometry import Extent, Geometry
-from spanattn.masks._placement import Placement, Placements, place
+from spanattn.masks._placement import Placement, Placements, own_copies, place
 from spanattn.masks._terms import AND, BLOCKS, DENSE, LAYOUTS, OR, PACKED, PADDED, Term
 
 
@@ -42,6 +42,11 @@ class Mask:
     def __reduce__(self) -> tuple[type["Mask"], tuple[object, ...]]:
         # Copies and pickles leave the plans behind: those belong to one device of one process.
         return Mask, (self._terms, self._watched)
+
+    def frozen(self) -> "Mask":
+        """A mask that owns copies of this one's tensors as they are now, and is planned once for all layers."""
+        terms = own_copies(self._terms)
+        return Mask(terms, tuple([t for term in terms for t in term.tensors if t is not None and t.requires_grad]))
 
     def to_dense(self, q_len: int, k_len: int) -> Tensor:
         """The visible cells as booleans `[B or 1, H or 1, q_len, k_len]`, on the device of the mask's tensors."""

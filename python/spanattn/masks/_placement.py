@@ -113,6 +113,13 @@ def place(terms: Sequence[Term], extent: Extent, device: torch.device) -> tuple[
     return tuple(_each_tensor(term, lambda _, tensor: to_device(tensor, device)) for term in own)
 
 
+def own_copies(terms: Sequence[Term]) -> tuple[Term, ...]:
+    def copy_of(kind: int, tensor: Tensor) -> Tensor:
+        return tensor.clone() if kind == DENSE else _own_copy(kind, tensor)
+
+    return tuple([_each_tensor(term, copy_of) for term in terms])
+
+
 def _lie_ready(terms: Sequence[Term], device: torch.device) -> bool:
     """Whether the library can read the terms as they are, with nothing to move, convert, intersect or read back."""
     layouts = 0
