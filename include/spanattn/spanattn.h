@@ -117,6 +117,8 @@ typedef struct spanattn_mask {
   /* Padded batch rows: [batch], int32 or int64. Give either, both or neither, but not with cu_seqlens. */
   spanattn_tensor q_lens;
   spanattn_tensor k_lens;
+  int32_t starts_at_zero; /* a first offset other than 0 is a bad value; otherwise the tokens before it are padding */
+  int32_t is_validated;   /* these values passed spanattn_check_mask, so calls need not check them again */
 } spanattn_mask;
 
 /* Each has the shape of the tensor that it is the gradient of, and unless said otherwise its dtype. */

@@ -219,6 +219,11 @@ void CheckedMask::need_device(spanattn_device device) const {
 }
 
 void CheckedMask::check_values() const {
+  for (const Argument& offsets : {Argument{"cu_seqlens_q", mask_.cu_seqlens_q}, {"cu_seqlens_k", mask_.cu_seqlens_k}}) {
+    if (mask_.starts_at_zero == 0 || !is_readable(offsets.tensor) || integers_of(offsets.tensor)[0] == 0) continue;
+    bad_value(offsets.name, "[0] is ", integers_of(offsets.tensor)[0],
+              "; offsets must start at 0: prepend the 0, or slice the tensors to leave out their first tokens");
+  }
   check_vector({"cu_seqlens_q", mask_.cu_seqlens_q}, part_.total_queries, "the number of queries, ", true);
   check_vector({"cu_seqlens_k", mask_.cu_seqlens_k}, part_.total_keys, "the number of keys, ", true);
   check_vector({"q_lens", mask_.q_lens}, part_.total_queries, "the number of queries, ", false);

@@ -22,6 +22,8 @@ inline constexpr size_t kFirstSize = sizeof(Struct);
 template <>
 inline constexpr size_t kFirstSize<spanattn_call> = offsetof(spanattn_call, dropout_seed);
 template <>
+inline constexpr size_t kFirstSize<spanattn_mask> = offsetof(spanattn_mask, starts_at_zero);
+template <>
 inline constexpr size_t kFirstSize<spanattn_gradients> = offsetof(spanattn_gradients, dbias);
 template <>
 inline constexpr size_t kFirstSize<spanattn_merging> = offsetof(spanattn_merging, out_residual);

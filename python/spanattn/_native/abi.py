@@ -37,6 +37,8 @@ class Mask(Structure):
         ("term_count", c_int32),
         ("terms", POINTER(Term)),
         *((name, View) for name in ("cu_seqlens_q", "cu_seqlens_k", "q_lens", "k_lens")),
+        ("starts_at_zero", c_int32),
+        ("is_validated", c_int32),
     )
 
 
