@@ -192,10 +192,12 @@ typedef struct spanattn_call {
    * only, and not with part. Entries past a sequence's keys may hold anything; a bad page or slot reads another. */
   spanattn_tensor page_table;  /* [sequences, columns]; without it, sequence s has page s alone */
   spanattn_tensor first_slots; /* [sequences]; needs the mask's k_lens or cu_seqlens_k */
-  /* Optional, for 16-bit inputs: what the forward pass rounded away, which it writes and the backward pass reads. Without
-   * them dq and dk lose accuracy where one key has most of a row's weight. Neither changes a bit of out or lse. */
-  spanattn_tensor out_residual;  /* int8, with the shape and strides of a 16-bit out: 256ths of its last place */
+  /* Optional: what the forward pass rounded away, which it writes (or merges) and the backward pass reads. Without the
+   * first two, dq and dk of 16-bit inputs lose accuracy where one key has most of a row's weight. They change no bit of
+   * out or lse. The third does for merged results what lse_parts does for others. */
+  spanattn_tensor out_residual;  /* int8, for a 16-bit out, with its shape: 256ths of its last place, away from zero */
   spanattn_tensor weight_excess; /* float32, with lse's shape: the sum of a row's rounded weights, less 1 */
+  spanattn_tensor lse_residual;  /* float32, with lse's shape: the true lse, less the one stored */
 } spanattn_call;
 
 /* New tokens for a cache. Token t of sequence s becomes its key lengths[s] + t, which lies where spanattn_call says.

@@ -80,7 +80,7 @@ class Call(Structure):
         ("part", POINTER(Part)),
         ("merges", c_int32),
         ("spare_processors", c_int32),
-        *((name, View) for name in ("page_table", "first_slots", "out_residual", "weight_excess")),
+        *((name, View) for name in ("page_table", "first_slots", "out_residual", "weight_excess", "lse_residual")),
     )
 
 
