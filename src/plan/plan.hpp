@@ -42,7 +42,8 @@ struct Strip {
   SpanList spans;        // holds every span that touches a partial tile
 };
 
-struct Row {
+struct alignas(16) Row {
+  int64_t first_strip = 0;
   int strip_count = 0;
   int tile_count = 0;
 };

@@ -186,7 +186,7 @@ SPANATTN_HD void plan_row(const Plan& plan, const Band& band, const Pattern& pat
   with_pattern_row(plan, index, [&](const Segment& segment, int head, int query_tile) {
     const Row row = RowPlanner<Team>(plan, segment.sequence, query_tile, head, team)
                         .write_strips(band, pattern, plan.strips + index * plan.strips_per_row);
-    if (team.rank() == 0) plan.rows[index] = row;
+    if (team.rank() == 0) plan.rows[index] = {index * plan.strips_per_row, row.strip_count, row.tile_count};
   });
 }
 

@@ -73,7 +73,7 @@ struct WorkOrder {
       const Row row = plan.rows[first_row + query_tile];
       item.tile_count = row.tile_count;
       item.strip_count = row.strip_count;
-      item.strips = plan.strips + (first_row + query_tile) * plan.strips_per_row;
+      item.strips = plan.strips + row.first_strip;
     }
     return item;
   }

@@ -1,0 +1,28 @@
+// What is too large to plan. It all follows from shapes, so a call is refused before anything is allocated.
+#pragma once
+
+#include "core/error.hpp"
+#include "plan/neighborhood.hpp"
+#include "plan/plan.hpp"
+
+namespace spanattn::api {
+
+inline plan::Plan checked_plan(const plan::Geometry& geometry, plan::TileShape tile, void* memory) {
+  constexpr size_t kMostGibibytes = 16;
+  const plan::Plan plan(geometry, tile, memory);
+  if (plan.bytes > kMostGibibytes << 30) {
+    bad_value("the mask's plan would take ", ceil_div(plan.bytes, size_t{1} << 30), " GiB, and the limit is ",
+              kMostGibibytes, "; use fewer spans or a coarser mask, or attend in parts");
+  }
+  return plan;
+}
+
+inline void check_runs(plan::Video video) {
+  constexpr int64_t kMostRuns = int64_t{1} << 27;
+  if (video.blocks() * video.most_runs() > kMostRuns) {
+    bad_value("a neighborhood of ", video.tokens, " tokens and ", video.frames, " frames has up to ",
+              video.blocks() * video.most_runs(), " runs of blocks, and the limit is ", kMostRuns);
+  }
+}
+
+}  // namespace spanattn::api
