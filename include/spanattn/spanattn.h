@@ -92,10 +92,10 @@ typedef struct spanattn_term {
   int64_t lower;
   int64_t upper;
   int64_t align; /* spanattn_align */
-  /* BLOCKS: a block's extent; and, unless 0, the number of queries and of keys that the map was made for. */
+  /* BLOCKS: a block's extent. */
   int64_t block_queries;
   int64_t block_keys;
-  int64_t tokens;
+  int64_t tokens; /* BLOCKS and SPANS: unless 0, the number of queries and of keys that the term was made for */
   /* BLOCKS: bool [(batch), (heads), query blocks, key blocks].
    * DENSE: bool or additive, broadcast to [batch, heads, queries, keys]. */
   spanattn_tensor map;
@@ -331,6 +331,13 @@ SPANATTN_API spanattn_status spanattn_deal(const double* costs, int32_t count, i
  * A null `coefficient` selects the original rule; min_width must then be 1. */
 SPANATTN_API spanattn_status spanattn_neighborhood(int64_t tokens, int64_t frames, const double* coefficient,
                                                    int64_t coefficient_count, double min_width, uint8_t* keep);
+
+#define SPANATTN_NEIGHBORHOOD_RUNS(frames) ((frames) + (frames) / SPANATTN_NEIGHBORHOOD_BLOCK + 8)
+
+/* The same cells as spans, for a video whose map would be too large. `ranges` is [n x SPANATTN_NEIGHBORHOOD_RUNS, 4] on
+ * the host: each span's q_ranges, then its k_ranges. More than 2^27 are refused. A null `ranges` only validates. */
+SPANATTN_API spanattn_status spanattn_neighborhood_spans(int64_t tokens, int64_t frames, const double* coefficient,
+                                                         int64_t coefficient_count, double min_width, int32_t* ranges);
 
 #ifdef __cplusplus
 }

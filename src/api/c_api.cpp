@@ -11,6 +11,7 @@
 #include "api/mask.hpp"
 #include "api/merge.hpp"
 #include "api/pages.hpp"
+#include "api/plan_limits.hpp"
 #include "api/views.hpp"
 #include "cpu/levels.hpp"
 #include "plan/balance.hpp"
@@ -49,7 +50,7 @@ struct NativeCall {
     }
     backend = choice.backend;
     requirements = backend->pass_for(checked.problem).requirements(checked.problem);
-    if (requirements.takes_plan) plan = plan::Plan(checked.problem.geometry, requirements.tile, checked.given.plan);
+    if (requirements.takes_plan) plan = checked_plan(checked.problem.geometry, requirements.tile, checked.given.plan);
     check_buffer("plan", checked.given.plan, checked.given.plan_bytes, plan.bytes, checked.problem.device);
   }
 
@@ -86,7 +87,7 @@ void prepare(const spanattn_call* call, spanattn_dispatch* dispatch) {
     result.tile_queries = requirements.tile.queries;
     result.tile_keys = requirements.tile.keys;
     if (requirements.takes_plan)
-      result.plan_bytes = plan::Plan(checked.problem.geometry, requirements.tile, nullptr).bytes;
+      result.plan_bytes = checked_plan(checked.problem.geometry, requirements.tile, nullptr).bytes;
     result.workspace_bytes = requirements.workspace_bytes;
   }
   *dispatch = result;
@@ -99,7 +100,9 @@ spanattn_tile_counts count_tiles(const spanattn_mask* mask, spanattn_extent exte
   }
   const CheckedMask checked(mask, extent);
   checked.need_device({SPANATTN_HOST, 0});
-  const plan::TileCounts visited = plan::count_tiles(checked.geometry(), tile);
+  const plan::Geometry geometry = checked.geometry();
+  checked_plan(geometry, tile, nullptr);
+  const plan::TileCounts visited = plan::count_tiles(geometry, tile);
   const int64_t grid = extent.batch * extent.heads * ceil_div<int64_t>(extent.queries, tile.queries) *
                        ceil_div<int64_t>(extent.keys, tile.keys);
   // Each packed sequence starts a tile, so many short ones can visit more tiles than one grid has.
@@ -126,15 +129,14 @@ void deal(const double* costs, int count, int ranks, int32_t* owners) {
   plan::deal(units, ranks, {owners, units.size()});
 }
 
-void neighborhood(plan::Video video, const double* coefficient, int64_t count, double min_width, uint8_t* keep) {
+void check_neighborhood(plan::Video video, const double* coefficient, int64_t count, double min_width) {
   if (video.frames < 1) bad_value("num_frames is ", video.frames, "; it must be at least 1");
   if (video.tokens < video.frames || video.tokens > plan::kMaxTokens) {
     bad_value("tokens is ", video.tokens, "; it must be at least num_frames, ", video.frames, ", and under 2^31");
   }
-  if (keep == nullptr) bad_value("keep is null");
   if (coefficient == nullptr) {
     if (min_width != 1) bad_value("min_width is ", min_width, ", but only the rule with a coefficient has one; pass 1");
-    return plan::original_neighborhood(video, keep);
+    return;
   }
   if (count < 0 || count > video.frames) {
     bad_value("coefficient has ", count, " entries; it may have at most num_frames, ", video.frames);
@@ -143,7 +145,12 @@ void neighborhood(plan::Video video, const double* coefficient, int64_t count, d
   if (!std::isfinite(min_width) || !std::ranges::all_of(widths, [](double width) { return std::isfinite(width); })) {
     bad_value("coefficient and min_width must be finite");
   }
-  plan::current_neighborhood(video, widths, min_width, keep);
+}
+
+template <class Number>
+void neighborhood(plan::Video video, const double* coefficient, int64_t count, double min_width, Number* result) {
+  if (coefficient == nullptr) return plan::original_neighborhood(video, result);
+  plan::current_neighborhood(video, std::span(coefficient, count), min_width, result);
 }
 
 }  // namespace
@@ -227,5 +234,18 @@ spanattn_status spanattn_deal(const double* costs, int32_t count, int32_t ranks,
 
 spanattn_status spanattn_neighborhood(int64_t tokens, int64_t frames, const double* coefficient,
                                       int64_t coefficient_count, double min_width, uint8_t* keep) {
-  return api::guarded([&] { api::neighborhood({tokens, frames}, coefficient, coefficient_count, min_width, keep); });
+  return api::guarded([&] {
+    api::check_neighborhood({tokens, frames}, coefficient, coefficient_count, min_width);
+    if (keep == nullptr) spanattn::bad_value("keep is null");
+    api::neighborhood({tokens, frames}, coefficient, coefficient_count, min_width, keep);
+  });
+}
+
+spanattn_status spanattn_neighborhood_spans(int64_t tokens, int64_t frames, const double* coefficient,
+                                            int64_t coefficient_count, double min_width, int32_t* ranges) {
+  return api::guarded([&] {
+    api::check_neighborhood({tokens, frames}, coefficient, coefficient_count, min_width);
+    api::check_runs({tokens, frames});
+    if (ranges != nullptr) api::neighborhood({tokens, frames}, coefficient, coefficient_count, min_width, ranges);
+  });
 }

@@ -19,11 +19,14 @@ void check_spans(const spanattn_term& term) {
   if (is_given(term.kinds)) Argument{"kinds", term.kinds}.need_integers({count}, "[spans of q_ranges]");
 }
 
-void check_blocks(const spanattn_term& term, spanattn_extent extent) {
+void check_tokens(const spanattn_term& term, spanattn_extent extent) {
   if (term.tokens != 0 && (term.tokens != extent.queries || term.tokens != extent.keys)) {
     bad_value("the neighborhood mask was made for ", term.tokens, " tokens, but there are ", extent.queries,
               " queries and ", extent.keys, " keys");
   }
+}
+
+void check_blocks(const spanattn_term& term, spanattn_extent extent) {
   if (term.block_queries < 1 || term.block_keys < 1) {
     bad_value("block_size is (", term.block_queries, ", ", term.block_keys, "); both must be at least 1");
   }
@@ -177,6 +180,7 @@ void CheckedMask::check_layout() const {
 void CheckedMask::check_terms() const {
   std::vector<bool> holds_dense;  // for each operand on the stack
   int64_t spans = 0;
+  const spanattn_extent whole{extent_.batch, part_.total_queries, part_.total_keys, part_.total_heads};
   for (const spanattn_term& term : terms_) {
     switch (term.kind) {
       case SPANATTN_BAND:
@@ -185,12 +189,14 @@ void CheckedMask::check_terms() const {
         }
         break;
       case SPANATTN_SPANS:
+        check_tokens(term, whole);
         check_spans(term);
         if (term.q_ranges.shape[0] > INT32_MAX - spans) bad_value("q_ranges is too long: a mask has under 2^31 spans");
         spans += term.q_ranges.shape[0];
         break;
       case SPANATTN_BLOCKS:
-        check_blocks(term, {extent_.batch, part_.total_queries, part_.total_keys, part_.total_heads});
+        check_tokens(term, whole);
+        check_blocks(term, whole);
         break;
       case SPANATTN_DENSE: {
         const Argument dense{"the dense mask", term.map};
