@@ -254,6 +254,34 @@ def test_bench_reports_as_table_json_and_chart(run_bench, tmp_path):
     assert imread(tmp_path / "chart.png").std() > 0
 
 
+@pytest.mark.parametrize(
+    ("name", "measure", "expected"),
+    [
+        ("x20", lambda scores: scores.std(), 20),
+        ("fp16-x15", lambda scores: scores.std(), 15),
+        ("x40-few-heads", lambda scores: scores[0].std() / scores[1].std(), 40),
+        ("sink", lambda scores: scores[..., 200].mean() - scores[..., 201].mean(), 100),
+        ("own-key", lambda scores: scores.diagonal(0, 1, 2).mean() - scores.diagonal(1, 1, 2).mean(), 100),
+        ("rise-1000", lambda scores: scores[..., -1].mean() - scores[..., 0].mean(), 1000),
+        ("near-8000", lambda scores: scores.min(), 8000),
+    ],
+)
+def test_score_rows_have_the_scores_that_they_are_named_for(name, measure, expected):
+    def scores(problem):
+        return torch.einsum("ihd,jhd->hij", problem.q[0].float(), problem.k[0].float()) / 128**0.5
+
+    problem = replace(SMALL[f"scores-{name}"], shape=Shape(1, 256, 256, 2, 2)).build(CPU)
+    assert measure(scores(problem)) == pytest.approx(expected, rel=0.02)
+    assert scores(problem.unit_normal).std() == pytest.approx(1, rel=0.02)
+
+
+def test_score_rows_are_timed_beside_unit_normal_inputs(run_bench):
+    status, out, document = run_bench("scores-x40-causal", "--peers", "sdpa")
+    (row,) = document["results"]
+    assert (status, list(row["outcomes"])) == (0, ["spanattn", "sdpa"])
+    assert f" {row['outcomes']['spanattn']['ms'] / row['unit_normal_ms']:.2f} " in out
+
+
 def test_bench_times_backward_and_dropout(run_bench):
     status, _, document = run_bench("--pass", "bwd", "dropout", "varlen192-causal", "--peers", "none")
     assert status == 0

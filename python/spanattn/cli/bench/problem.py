@@ -43,6 +43,7 @@ class Problem:
     paged: Paged | None = None  # what spanattn reads in place of k and v
     unit: Unit | None = None  # where it is not operations a second
     check_all_rows: bool = False  # if they are few enough
+    unit_normal: "Problem | None" = None  # the same call on noise, on which spanattn is timed too
 
     @property
     def shape(self) -> Shape:

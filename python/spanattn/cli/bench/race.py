@@ -16,6 +16,7 @@ from spanattn.cli.bench.timing import Method, Stopwatch, shuffled_turns
 
 # A peer did not promise our accuracy, and is called wrong only when it is well outside it.
 _PEER_LENIENCE = 2
+_UNIT_NORMAL = "unit-normal"
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ def race(name: str, problem: Problem, peers: Sequence[Peer], method: Method, tel
                 row.outcomes[who] = Outcome.failed(exception)
             if not row.passed:
                 return row
+        if problem.unit_normal is not None:  # it takes turns with the others, so that it meets the same clock
+            twin = _ours(problem.unit_normal)
+            twin.call()
+            entrants[_UNIT_NORMAL] = _enter(twin, problem.unit_normal, method)
+            row.outcomes[_UNIT_NORMAL] = Outcome("ok")
         _take_turns(row, entrants, method, tell)
 
     for who, entrant in entrants.items():
@@ -58,6 +64,8 @@ def race(name: str, problem: Problem, peers: Sequence[Peer], method: Method, tel
         if outcome.status == "ok":
             outcome.ms = entrant.stopwatch.median_ms()
             outcome.speed = _speed(problem, unit, outcome.ms)
+    if _UNIT_NORMAL in entrants:
+        row.unit_normal_ms = row.outcomes.pop(_UNIT_NORMAL).ms
     return row
 
 

@@ -44,6 +44,8 @@ class Tracker:
                 for who, outcome in outcomes.items()
                 if outcome.status != "unsupported"
             ]
+            if isinstance(row, Race) and row.unit_normal_ms:
+                times.insert(1, f"on unit-normal inputs {_number(row.unit_normal_ms)} ms")
             self._log.print(f"{row.label}: {', '.join(times)}")
 
 
@@ -55,6 +57,8 @@ def show(console: Console, races: Sequence[Race], plannings: Sequence[Planning])
     if races:
         rows = "every row" if all(row.checked_rows == "all" for row in races) else "sampled rows"
         console.print(f"error: relative L2 against float64, on {rows}", style="dim")
+    if any(row.unit_normal_ms for row in races):
+        console.print("normal: spanattn's time for the same call on unit-normal inputs", style="dim")
     if any(row.extra_memory is not None for row in races):
         console.print("memory: forward's peak beyond its output and plan, as a share of the inputs", style="dim")
     outcomes = [(row.label, who, outcome) for row in races for who, outcome in row.outcomes.items()]
@@ -69,6 +73,9 @@ def _race_table(races: Sequence[Race], heading: str) -> Table:
         (who, outcome) for row in races for who, outcome in row.outcomes.items() if outcome.status != "unsupported"
     ]
     columns: dict[str, list[Text | str]] = {"ms": [_number(row.ours.ms) for row in races]}
+    if any(row.unit_normal_ms for row in races):
+        columns["normal ms"] = [_number(row.unit_normal_ms) for row in races]
+        columns["/ normal"] = [_optional(row.times_unit_normal, ".2f") for row in races]
     for who in dict.fromkeys(who for who, _ in served):
         columns[who] = [_speed(row.outcomes.get(who), "bold" if who == OURS else "") for row in races]
     if any(outcome.ms and outcome.in_pytorch for _, outcome in served):

@@ -43,6 +43,7 @@ class Race:
     backend: str = ""
     checked_rows: Literal["all", "sampled"] = "sampled"
     extra_memory: float | None = None  # forward's peak beyond its output, as a share of the inputs' bytes
+    unit_normal_ms: float | None = None  # spanattn's time for the same call on noise
     outcomes: dict[str, Outcome] = field(default_factory=dict)
 
     @property
@@ -56,6 +57,10 @@ class Race:
     @property
     def label(self) -> str:
         return self.name if self.direction == "fwd" else f"{self.name} {self.direction}"
+
+    @property
+    def times_unit_normal(self) -> float | None:
+        return self.ours.ms / self.unit_normal_ms if self.ours.ms and self.unit_normal_ms else None
 
     def best_peer(self, pytorch_only: bool = False) -> tuple[str, float] | None:
         """The fastest peer, and how many times as fast as it spanattn is."""

@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 
 import torch
 
+from spanattn.cli.bench import scores
 from spanattn.cli.bench.patterns import BLOCK, Additive, Band, Blocks, Packing, Pattern, Ragged, Shape
 from spanattn.cli.bench.problem import Paged, Problem, Unit
 
@@ -89,6 +90,7 @@ class Workload:
     chunks: int = 1
     page_size: int | None = None
     unit: Unit | None = None
+    reshape_scores: scores.Scores | None = None
 
     def build(self, device: torch.device, backward: bool = False) -> Problem:
         torch.manual_seed(0)
@@ -96,7 +98,7 @@ class Workload:
         normal = partial(torch.randn, dtype=self.dtype, device=device, requires_grad=backward)
         q = normal(shape.batch, shape.queries, shape.heads, shape.head_size)
         k, v = (normal(shape.batch, shape.keys, shape.kv_heads, size) for size in (shape.head_size, shape.value_size))
-        return Problem(
+        problem = Problem(
             q,
             k,
             v,
@@ -109,6 +111,11 @@ class Workload:
             paged=None if self.page_size is None else Paged.of(k, v, self.page_size),
             unit=self.unit,
         )
+        if self.reshape_scores is None:
+            return problem
+        q, k = q.clone(), k.clone()
+        self.reshape_scores(q, k)
+        return replace(problem, q=q, k=k, unit_normal=problem)
 
 
 def shrunk(shape: Shape) -> Shape:
@@ -189,3 +196,24 @@ def _gpu_workloads() -> Iterator[Workload]:
     yield replace(decode, name="decode-mixed", shape=replace(decode.shape, keys=100_000), pattern=mixed_lengths)
     yield replace(decode, name="decode-4", shape=replace(decode.shape, queries=4), pattern=causal_cache)
     yield Workload("prefill-paged", Shape(1, 2048, 32768, 32, 8), causal_cache, forward, replans=True, page_size=16)
+    yield from _score_workloads()
+
+
+def _score_workloads() -> Iterator[Workload]:
+    kinds: dict[str, scores.Scores] = {
+        "x20": partial(scores.spread, 20),
+        "x40": partial(scores.spread, 40),
+        "x40-few-heads": partial(scores.spread, 40, one_head_in=8),
+        "sink": partial(scores.one_key_higher, 200, 100),
+        "own-key": partial(scores.own_key_higher, 100),
+        "rise-100": partial(scores.rising, 100),
+        "rise-1000": partial(scores.rising, 1000),
+        "near-8000": partial(scores.shifted, 8000),
+        "fp16-x15": partial(scores.spread, 15),
+        "fp16-x40": partial(scores.spread, 40),
+    }
+    shape = Shape(1, 8192, 8192, 32, 32)
+    for name, kind in kinds.items():
+        dtype = torch.float16 if name.startswith("fp16") else torch.bfloat16
+        for suffix, pattern in (("", full), ("-causal", causal)):
+            yield Workload(f"scores-{name}{suffix}", shape, pattern, ("fwd",), dtype, reshape_scores=kind)
