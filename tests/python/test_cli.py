@@ -138,12 +138,40 @@ def test_mask_draws_text_and_png(cli, tmp_path):
         (["bench", "--link-gbs", "9"], "--link-gbs needs --scaling"),
         (["bench", "--scaling", "--peers", "none"], "--peers is for one device"),
         (["bench", "--scaling", "--pass", "bwd"], "only --pass fwd"),
+        ([], "spanattn: error: the following arguments are required"),
+        (["benchmark"], "invalid choice"),
+        (["info", "--verbose"], "unrecognized arguments: --verbose"),
+        (["bench", "--turns", "0"], "spanattn bench: error: argument --turns: '0' is not a positive"),
+        (["bench", "--turn-ms", "9" * 400], "below 2^31"),
+        (["bench", "--scaling", "--link-gbs", "fast"], "'fast' is not a positive number"),
+        (["bench", "--device", "cpu", "--backend", "sm80"], "sm80 cannot run on"),
+        (["bench", "--inputs", "a", "--inputs", "b", "--json", "a"], "only once"),
+        (["bench", "--inputs", "a", "--scale", "1e39"], "finite in float32"),
+        (["bench", "--inputs", "a" * 300], "no such file"),
+        (["bench", "--inputs", "two\nlines"], "no such file"),
+        (["bench", "--inputs", "."], "not a file"),
+        (["bench", "--json", "a" * 300], "name too long"),
+        (["bench", "--json", "."], "cannot write"),
+        (["bench", "--json", "absent/"], "cannot write"),
+        (["bench", "--plot", "absent/chart.png"], "cannot write"),
+        (["mask", "causal", "--png", "/dev/full"], "cannot write /dev/full: No space"),
+        (["mask", "causal", "--batch", "9" * 30], "error"),
+        (["mask", "packed([0, 10000000000000000000000])"], "error"),
+        (["mask", "causal" + " & causal" * 5000], "recursion"),
     ],
 )
 def test_mistakes_get_one_line_and_status_2(cli, arguments, message):
     status, out, err = cli(*arguments)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
+
+
+def test_a_full_disk_gets_one_line(cli):
+    status, _, err = cli("bench", *QUICK, "small-call", "--peers", "none", "--json", "/dev/full")
+    assert (status, err.splitlines()[-1]) == (
+        2,
+        "spanattn bench: error: cannot write /dev/full: No space left on device",
+    )
 
 
 def test_list_follows_globs_and_pass(cli):
@@ -396,6 +424,54 @@ def test_inputs_run_as_stored_in_natural_order_and_are_checked_on_all_rows(run_b
     assert [row["name"] for row in document["results"]] == ["layer2", "layer2", "layer10", "layer10"]
     for row in document["results"]:
         assert (row["dtype"], row["checked_rows"], row["outcomes"]["sdpa"]["status"]) == ("float32", "all", "ok")
+
+
+@pytest.mark.parametrize("flag", ["--json", "--plot"])
+@pytest.mark.parametrize("output", ["in", "./folder/../in", "symbolic", "hard", "folder/up/in"])
+def test_an_output_never_overwrites_the_input(cli, tmp_path, monkeypatch, flag, output):
+    monkeypatch.chdir(tmp_path)
+    save_file(qkv(), "in")
+    before = Path("in").read_bytes()
+    os.mkdir("folder")
+    os.symlink("in", "symbolic")
+    os.link("in", "hard")
+    os.symlink("..", "folder/up")
+    status, out, err = cli("bench", *QUICK, "--inputs", tmp_path / "symbolic", flag, output)
+    assert (status, out, err.count("\n"), Path("in").read_bytes()) == (2, "", 1, before)
+    assert "would overwrite --inputs" in err
+
+
+def test_two_outputs_never_share_a_file_that_is_yet_to_be_made(cli, tmp_path):
+    (tmp_path / "link").symlink_to("new")
+    status, _, err = cli("bench", *QUICK, "small-call", "--json", tmp_path / "new", "--plot", tmp_path / "link")
+    assert (status, (tmp_path / "new").exists()) == (2, False)
+    assert "would overwrite --json" in err
+
+
+@pytest.mark.parametrize(
+    ("q", "kv", "shape"),
+    [
+        ((1, 2, 9, 8), (1, 2, 9, 8), "9 tokens x 2 heads"),
+        ((4, 1, 8), (2, 9, 8), "1 by 9 tokens x 4/2 heads"),
+        ((1, 4, 12, 8), (1, 4, 3, 8), "12 by 3 tokens x 4 heads"),
+    ],
+)
+def test_heads_that_outnumber_tokens_need_the_layout_flag(cli, tmp_path, q, kv, shape):
+    save_file(qkv(q=q, k=kv, v=kv), tmp_path / "in")
+    status, out, err = cli("bench", "--list", "--inputs", tmp_path / "in")
+    assert (status, out) == (2, "")
+    assert all(text in err for text in ("outnumber", "--layout bhsd"))
+    status, out, _ = cli("bench", "--list", "--inputs", tmp_path / "in", "--layout", "bhsd")
+    assert status == 0
+    assert shape in out
+
+
+def test_a_stated_layout_is_believed_with_a_note_and_a_decoding_step_needs_none(cli, tmp_path):
+    save_file(qkv(q=(2, 9, 8), k=(2, 9, 8), v=(2, 9, 8)), tmp_path / "in")
+    status, out, err = cli("bench", "--list", "--inputs", tmp_path / "in", "--layout", "bshd")
+    assert (status, "2 tokens x 9 heads" in out, "9 heads outnumber its 2 tokens" in err) == (0, True, True)
+    save_file(qkv(q=(2, 1, 4, 8)), tmp_path / "step")
+    assert cli("bench", "--list", "--inputs", tmp_path / "step")[::2] == (0, "")
 
 
 def test_inputs_options_reach_the_call(run_bench, tmp_path, monkeypatch):

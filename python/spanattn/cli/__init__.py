@@ -1,16 +1,41 @@
 """The `spanattn` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import spanattn
 from spanattn.cli import bench, demo, info, mask, run
 from spanattn.cli.common import UsageError
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="spanattn", description="Exact attention for any mask.")
+    arguments = argparse.Namespace(command=None)
+    try:
+        _parser().parse_args(argv, arguments)
+        status = int(arguments.run(arguments))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as into `head`. Python flushes once more on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except UsageError as error:
+        program = " ".join(filter(None, ["spanattn", arguments.command]))
+        print(f"{program}: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="spanattn", description="Exact attention for any mask.")
     parser.add_argument("--version", action="version", version=f"spanattn {spanattn.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in (("info", info), ("demo", demo), ("mask", mask), ("bench", bench), ("run", run)):
@@ -23,11 +48,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    arguments = parser.parse_args(argv)
-    try:
-        return int(arguments.run(arguments))
-    except UsageError as error:
-        print(f"spanattn {arguments.command}: error: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
+    return parser

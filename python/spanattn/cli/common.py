@@ -2,10 +2,10 @@
 
 import argparse
 import importlib.util
-import os
 import platform
 import sys
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from rich.console import Console
@@ -13,6 +13,15 @@ from rich.console import Console
 
 class UsageError(Exception):
     """The user's mistake: shown as one line, with exit status 2."""
+
+
+@contextmanager
+def refusals_as_usage_errors() -> Iterator[None]:
+    """For calls whose every argument is the user's. torch raises RuntimeError for a size that it cannot allocate."""
+    try:
+        yield
+    except (TypeError, ValueError, OverflowError, MemoryError, RuntimeError) as error:
+        raise UsageError(str(error).partition("\n")[0] or "there is not enough memory") from None
 
 
 def make_console() -> Console:
@@ -26,17 +35,9 @@ def require_extra(package: str, purpose: str) -> None:
 
 
 def positive_int(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer below 2^31")
     return int(text)
-
-
-def output_path(text: str) -> Path:
-    """Refused before a long run rather than after it."""
-    path = Path(text)
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise argparse.ArgumentTypeError(f"cannot write {text}: it must name a file in a writable folder")
-    return path
 
 
 def add_device_argument(parser: argparse.ArgumentParser) -> None:

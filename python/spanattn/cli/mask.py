@@ -10,8 +10,9 @@ Write it as in Python, without the `masks.`:
 
 import argparse
 
-from spanattn.cli.common import UsageError, output_path, positive_int, require_extra
+from spanattn.cli.common import positive_int, refusals_as_usage_errors, require_extra
 from spanattn.cli.expression import NAMES, parse_mask
+from spanattn.cli.files import output_path, writing
 
 _DEFAULT_TOKENS = 1024
 
@@ -32,18 +33,17 @@ def run(arguments: argparse.Namespace) -> int:
     options = {"batch": arguments.batch, "head": arguments.head}
     if arguments.width:
         options["width"] = arguments.width
-    try:
+    with refusals_as_usage_errors():
         mask, size = parse_mask(arguments.expression)
         queries, keys = size or (_DEFAULT_TOKENS, _DEFAULT_TOKENS)
         queries, keys = arguments.tokens or queries, arguments.keys or arguments.tokens or keys
         caption = f"{queries:,} queries down, {keys:,} keys across"
         if arguments.png:
             require_extra("matplotlib", "--png")
-            mask.to_png(arguments.png, queries, keys, **options)
+            with writing(arguments.png):
+                mask.to_png(arguments.png, queries, keys, **options)
             print(f"Wrote {arguments.png}: {caption}")
         else:
             print(mask.to_text(queries, keys, **options))
             print(f"{caption}; █ visible, ▓▒░ partly, · hidden")
-    except (TypeError, ValueError) as error:  # the library's refusals, which name the argument
-        raise UsageError(str(error)) from None
     return 0

@@ -8,7 +8,6 @@ spanattn bench --scaling --link-gbs 50
 """
 
 import argparse
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -18,6 +17,7 @@ from pathlib import Path
 import torch
 from rich.table import Table
 
+import spanattn
 from spanattn._native.abi import BACKEND_IDS
 from spanattn.cli.bench import inputs, many, plot, record, report
 from spanattn.cli.bench.peers import PEERS, Peer
@@ -33,10 +33,10 @@ from spanattn.cli.common import (
     chosen_device,
     device_name,
     make_console,
-    output_path,
     positive_int,
     require_extra,
 )
+from spanattn.cli.files import output_path, require_distinct
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,17 @@ class _Row:
     direction: str
     shape: str
     source: Callable[[], Problem] | PlanningWorkload
+
+
+class _Once(argparse.Action):
+    """argparse would forget all but the last input, and an output could then overwrite one of the others."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: object, *_: object
+    ) -> None:
+        if getattr(namespace, self.dest) is not None:
+            raise argparse.ArgumentError(self, "it may be given only once")
+        setattr(namespace, self.dest, value)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,7 +81,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=output_path, metavar="FILE", help="write the results, after every row")
     parser.add_argument("--plot", type=output_path, metavar="FILE", help="write a chart as PNG")
     own = parser.add_argument_group("your own inputs")
-    own.add_argument("--inputs", type=Path, metavar="FILE", help="safetensors with q, k, v or NAME.q, NAME.k, NAME.v")
+    own.add_argument(
+        "--inputs", type=Path, action=_Once, metavar="FILE", help="safetensors with q, k, v or NAME.q, NAME.k, NAME.v"
+    )
     own.add_argument("--layout", choices=["bshd", "bhsd"], help="order of batch, tokens (s), heads; default: bshd")
     own.add_argument("--causal", action="store_true", default=None, help="aligned to the bottom right")
     own.add_argument("--scale", type=float, help="default: 1 / sqrt(head size)")
@@ -79,6 +92,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    require_distinct({"--inputs": arguments.inputs, "--json": arguments.json, "--plot": arguments.plot})
     device, console = chosen_device(arguments.device), make_console()
     is_many = many.is_asked_for(arguments)
     rows = _chosen_rows(arguments, device, is_many)
@@ -93,6 +107,8 @@ def run(arguments: argparse.Namespace) -> int:
             raise UsageError("--backend is for rows on one device")
         by_name = {workload.name: workload for workload in parallel_workloads(device, arguments.tokens)}
         return many.run(arguments, [(by_name[row.name], row.direction == "bwd") for row in rows], device)
+    if arguments.backend:
+        _check_backend(arguments.backend, device)
     if arguments.plot:
         require_extra("matplotlib", "--plot")
     peers, method = _chosen_peers(arguments.peers), Method(arguments.turns, arguments.turn_ms)
@@ -124,6 +140,14 @@ def run(arguments: argparse.Namespace) -> int:
         else:
             console.print(f"No attention row was timed, so {arguments.plot} was not written.", style="yellow")
     return 0 if all(result.passed for results in (races, plannings) for result in results) else 1
+
+
+def _check_backend(name: str, device: torch.device) -> None:
+    q = torch.zeros(1, 1, 64, dtype=torch.bfloat16, device=device)
+    try:
+        spanattn.explain(q, q, q, backend=name)
+    except ValueError as error:
+        raise UsageError(f"--backend: {error}") from None
 
 
 def _measure(
@@ -178,9 +202,9 @@ def _built_in_rows(directions: list[str], device: torch.device) -> Iterator[_Row
 
 
 def _file_rows(arguments: argparse.Namespace, directions: list[str], device: torch.device) -> Iterator[_Row]:
-    if arguments.scale is not None and not math.isfinite(arguments.scale):
-        raise UsageError(f"--scale is {arguments.scale}; it must be finite")
-    for group in inputs.read_groups(arguments.inputs, arguments.layout or "bshd", inputs.DTYPES.get(arguments.dtype)):
+    if arguments.scale is not None and not abs(arguments.scale) <= torch.finfo(torch.float32).max:
+        raise UsageError(f"--scale is {arguments.scale}; it must be finite in float32")
+    for group in inputs.read_groups(arguments.inputs, arguments.layout, inputs.DTYPES.get(arguments.dtype)):
         build = partial(group.build, bool(arguments.causal), arguments.scale)
         shape = str(build(torch.device("cpu")).shape)
         for direction in directions:

@@ -1,6 +1,8 @@
 """A user's own q, k and v, from a safetensors file."""
 
+import os
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +11,7 @@ from torch import Tensor
 
 from spanattn.cli.bench.patterns import Band
 from spanattn.cli.bench.problem import Problem
-from spanattn.cli.common import UsageError, require_extra
+from spanattn.cli.common import UsageError, refusals_as_usage_errors, require_extra
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "float64": torch.float64}
 
@@ -26,23 +28,22 @@ class Group:
         return Problem(q, k, v, Band(q.shape[1], k.shape[1], causal), backward, scale, check_all_rows=True)
 
 
-def read_groups(path: Path, layout: str, dtype: torch.dtype | None) -> list[Group]:
+def read_groups(path: Path, stated_layout: str | None, dtype: torch.dtype | None) -> list[Group]:
     """The tensors named `q`, `k` and `v`, and every `NAME.q`, `NAME.k` and `NAME.v`, all checked at once."""
     require_extra("safetensors", "--inputs")
-    from safetensors import SafetensorError
     from safetensors.torch import load_file
 
-    if not path.is_file():
-        raise UsageError(f"cannot read {path}: {'it is not a file' if path.exists() else 'no such file'}")
+    if not os.path.isfile(path):
+        raise UsageError(f"cannot read {path}: {'it is not a file' if os.path.exists(path) else 'no such file'}")
     try:
         tensors = load_file(path)
-    except (OSError, SafetensorError) as error:
+    except Exception as error:  # what a damaged file raises depends on where the damage is
         raise UsageError(f"cannot read {path} as safetensors: {error}") from None
     prefixes = {key[:-1] for key in tensors if key.rpartition(".")[2] in ("q", "k", "v")}
     if not prefixes:
         held = ", ".join(sorted(tensors)[:6]) + (", ..." if len(tensors) > 6 else "")
         raise UsageError(f"{path} holds {held or 'no tensors'}; it needs q, k and v, or NAME.q, NAME.k and NAME.v")
-    groups = []
+    groups, layout = [], stated_layout or "bshd"
     for prefix in sorted(prefixes, key=_natural_order):
         keys = [prefix + role for role in "qkv"]
         if missing := [key for key in keys if key not in tensors]:
@@ -51,6 +52,13 @@ def read_groups(path: Path, layout: str, dtype: torch.dtype | None) -> list[Grou
         described = ", ".join(f"{key} is {list(tensors[key].shape)}" for key in keys)
         if not q.dtype == k.dtype == v.dtype:
             raise UsageError(f"{', '.join(keys)} are {q.dtype}, {k.dtype}, {v.dtype}; choose one with --dtype")
+        if doubt := _more_heads_than_tokens(q, k):
+            if stated_layout is None:
+                raise UsageError(
+                    f"{described}; read as [B, S, H, D], {doubt}. "
+                    "Pass --layout bhsd if heads come before tokens, or --layout bshd if this is right"
+                )
+            print(f"note: {described}; read with --layout {layout}, {doubt}", file=sys.stderr)
         if problem := _mismatch(q, k, v):
             raise UsageError(f"{described}; read with --layout {layout}, {problem}")
         groups.append(Group(prefix.removesuffix(".") or path.stem, q, k, v))
@@ -67,11 +75,20 @@ def _arranged(key: str, tensor: Tensor, layout: str, dtype: torch.dtype | None) 
         raise UsageError(f"{key} is {list(tensor.shape)}; it must be [(batch), {axes}, head size], with no size of 0")
     if not tensor.is_floating_point() or (dtype or tensor.dtype) not in DTYPES.values():
         raise UsageError(f"{key} is {tensor.dtype}; it must be one of {', '.join(DTYPES)}")
-    tensor = tensor.to(dtype or tensor.dtype)
+    with refusals_as_usage_errors():  # torch cannot cast its packed types
+        tensor = tensor.to(dtype or tensor.dtype)
     if not tensor.isfinite().all():
         raise UsageError(f"{key} holds NaN or infinity as {tensor.dtype}; only finite inputs can be checked")
     tensor = tensor if tensor.dim() == 4 else tensor[None]
     return tensor if layout == "bshd" else tensor.transpose(1, 2)
+
+
+def _more_heads_than_tokens(q: Tensor, k: Tensor) -> str | None:
+    """The sign of the wrong layout. A decoding step has few queries, so q's heads are held against the keys too."""
+    for heads, tokens in ((k.shape[2], k.shape[1]), (q.shape[2], max(q.shape[1], k.shape[1]))):
+        if heads > tokens:
+            return f"its {heads:,} heads outnumber its {tokens:,} tokens"
+    return None
 
 
 def _mismatch(q: Tensor, k: Tensor, v: Tensor) -> str | None:

@@ -1,9 +1,9 @@
 """`bench` for many devices: measured under torchrun, or estimated with --scaling."""
 
 import argparse
-import json
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch.distributed as dist
 from spanattn.cli.bench import parallel, record, scaling
 from spanattn.cli.bench.timing import Method
 from spanattn.cli.bench.workloads import Workload
-from spanattn.cli.common import UsageError, device_name, make_console, positive_int
+from spanattn.cli.common import UsageError, device_name, make_console, positive_int, refusals_as_usage_errors
 
 _RANKS = (8, 16, 32, 64, 128, 256)
 _LINK_GBS = 50.0  # a 400 Gb/s adapter for each GPU
@@ -54,15 +54,19 @@ def run(arguments: argparse.Namespace, rows: Sequence[tuple[Workload, bool]], de
         console.print(f"An ESTIMATE for {rows[0][0].shape}, made on one {device_name(device)}", style="bold")
         console.print(f"Plans are real and kernels measured. Links are assumed: {link_gbs:g} GB/s, with no latency.\n")
         found = []
-        for workload, _ in rows:
-            for estimate in scaling.estimates(workload.name, workload.build(device), ranks, link_gbs, method):
-                found.append(estimate)
-                console.print(f"{estimate.name}: {estimate.ranks} ranks, {estimate.strategy}", style="dim")
+        with refusals_as_usage_errors():  # of --tokens or --ranks
+            for workload, _ in rows:
+                for estimate in scaling.estimates(workload.name, workload.build(device), ranks, link_gbs, method):
+                    found.append(estimate)
+                    console.print(f"{estimate.name}: {estimate.ranks} ranks, {estimate.strategy}", style="dim")
         console.print(scaling.table(found))
         _write(arguments, device, method, {"link_gbs": link_gbs, "estimates": [*map(asdict, found)]})
         return 0
     with parallel.process_group(device):
-        timings = [t for w, is_backward in rows for t in parallel.measure(w.name, w.build(device, is_backward), method)]
+        with refusals_as_usage_errors():
+            timings = [
+                t for w, is_backward in rows for t in parallel.measure(w.name, w.build(device, is_backward), method)
+            ]
         if dist.get_rank() == 0:
             console.print(f"{rows[0][0].shape} on {dist.get_world_size()} x {device_name(device)}\n", style="bold")
             console.print(parallel.table(timings))
@@ -72,8 +76,7 @@ def run(arguments: argparse.Namespace, rows: Sequence[tuple[Workload, bool]], de
 
 def _write(arguments: argparse.Namespace, device: torch.device, method: Method, results: dict[str, Any]) -> None:
     if arguments.json:
-        document = record.conditions(device, method, []) | results
-        arguments.json.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+        record.write_document(arguments.json, record.conditions(device, method, []) | results)
 
 
 def _counts(text: str) -> list[int]:
@@ -81,6 +84,7 @@ def _counts(text: str) -> list[int]:
 
 
 def _bandwidth(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
-    return float(text)
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from spanattn.cli.bench.results import Race
+from spanattn.cli.files import writing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,7 +30,8 @@ def write_plot(path: Path, races: Sequence[Race], title: str) -> None:
     if any(row.best_peer() for row in races):
         legend.append(Patch(color=_PEER_COLOR, label="fastest peer"))
     figure.legend(handles=legend, loc="outside lower right", ncols=2, frameon=False, fontsize=9)
-    figure.savefig(path, format="png")
+    with writing(path):
+        figure.savefig(path, format="png")
 
 
 def _draw_panel(axes: "Axes", rows: Sequence[Race], axis_label: str) -> None:

@@ -15,6 +15,7 @@ from spanattn.cli.bench.peers import Peer
 from spanattn.cli.bench.results import Planning, Race
 from spanattn.cli.bench.timing import Method
 from spanattn.cli.common import device_name
+from spanattn.cli.files import writing
 
 
 def conditions(device: torch.device, method: Method, peers: Sequence[Peer]) -> dict[str, Any]:
@@ -40,8 +41,12 @@ def write_json(path: Path, header: dict[str, Any], races: Sequence[Race], planni
         for row in races
     ]
     planning = [asdict(row) | {"share_of_attention": row.share_of_attention} for row in plannings]
-    document = header | {"results": results, "planning": planning}
-    path.write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    write_document(path, header | {"results": results, "planning": planning})
+
+
+def write_document(path: Path, document: dict[str, Any]) -> None:
+    with writing(path):
+        path.write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 def _ratio(row: Race, pytorch_only: bool = False) -> float | None:
