@@ -155,7 +155,7 @@ def test_mask_draws_text_and_png(cli, tmp_path):
         (["bench", "--json", "absent/"], "cannot write"),
         (["bench", "--plot", "absent/chart.png"], "cannot write"),
         (["mask", "causal", "--png", "/dev/full"], "cannot write /dev/full: No space"),
-        (["mask", "causal", "--batch", "9" * 30], "error"),
+        (["mask", "padded([3, 4], [3, 4])", "--batch", "2"], "batch"),
         (["mask", "packed([0, 10000000000000000000000])"], "error"),
         (["mask", "causal" + " & causal" * 5000], "recursion"),
     ],

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from spanattn import masks
 from spanattn._append import write
 from spanattn._arguments import need_tensors, on_device_of, read_each, read_inputs, read_offsets
 from spanattn._attention import attend_pages
 from spanattn._options import Options
 from spanattn._pages import NewTokens, Pages
-from spanattn.compat._masks import Slots, both, chunks
-from spanattn.masks import Mask, Values
+from spanattn.compat._masks import Slots, both, chunks, flagged
+from spanattn.masks import Mask, Values, _lenient
 
 
 class Cache(NamedTuple):
@@ -67,22 +66,19 @@ def attend_cache(
 
     new = _new_tokens(q, cache, step, lengths, table, cu_q, shares_position=band is None and not chunk)
     if new is not None:
-        counts = new.k.shape[-3] if new.cu_seqlens is None else new.cu_seqlens.diff()
-        if isinstance(counts, Tensor):
-            lengths, counts = _together(q, lengths, need_one_each("cu_seqlens_k_new.diff()", counts, sequences))
-        lengths = lengths + counts
+        lengths = _after_append(q, lengths, new)
     lengths = past_padding(q, lengths, pages.first_slots)
 
     mask: Mask | None
     if cu_q is None and not chunk:
-        mask = masks.padded(k_lens=lengths)
+        mask = _lenient.padded(k_lens=lengths)
         if table is None and k.shape[0] > sequences:
             k, v = k[:sequences], v[:sequences]
     else:
         # Spans hold for every row of a batch, so chunks need packed sequences.
         cu_q = torch.arange(sequences + 1, device=q.device) * shape[1] if cu_q is None else cu_q
         cu_k, q = pad(lengths.cumsum(0), (1, 0)), q.flatten(0, -3)
-        mask = masks.packed(cu_q, cu_k)
+        mask = _lenient.packed(cu_q, cu_k)
         if table is None and pages.first_slots is None:
             pages = Pages(None, torch.zeros_like(lengths))
         if chunk:
@@ -113,8 +109,22 @@ def need_one_each(name: str, tensor: Tensor, sequences: int) -> Tensor:
 
 
 def past_padding(q: Tensor, lengths: Tensor, leftpad: Tensor | None) -> Tensor:
-    """Upstream's lengths count the left padding, and ours do not."""
-    return lengths if leftpad is None else torch.sub(*_together(q, lengths, leftpad)).clamp_(min=0)
+    """Upstream's lengths count the left padding, and ours do not. A negative one stays so, to be reported."""
+    if leftpad is None:
+        return lengths
+    lengths, leftpad = _together(q, lengths, leftpad)
+    return (lengths - leftpad).maximum(lengths.clamp(max=0))
+
+
+def _after_append(q: Tensor, lengths: Tensor, new: NewTokens) -> Tensor:
+    """A bad length or bad offsets give a negative length, to be reported."""
+    if new.cu_seqlens is None:
+        return lengths.add(lengths >= 0, alpha=new.k.shape[-3])
+    lengths, offsets = _together(q, lengths, new.cu_seqlens)
+    counts = need_one_each("cu_seqlens_k_new.diff()", offsets.diff(), len(lengths))
+    is_bad = (lengths < 0) | (counts < 0).any() | (offsets[0] < 0) | (offsets[-1] > new.k.shape[-3])
+    complaint = f"cache_seqlens is negative, or cu_seqlens_k_new does not rise within k's {new.k.shape[-3]} tokens"
+    return flagged(lengths + counts, is_bad, complaint)
 
 
 def _together(q: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
@@ -151,7 +161,7 @@ def _new_tokens(
     shares_position: bool,
 ) -> NewTokens | None:
     if step.k is None and step.v is None:
-        for name in ("rotary_cos", "rotary_sin", "rotary_seqlens", "cu_seqlens_k_new"):
+        for name in ("rotary_cos", "rotary_sin"):
             if getattr(step, name) is not None:
                 raise ValueError(f"{name} is given, but there are no new k and v")
         return None
@@ -163,6 +173,7 @@ def _new_tokens(
             f"k has shape {list(step.k.shape)}; it must be [B, S, Hk, D], or with cu_seqlens_k_new [T, Hk, D]"
         )
     is_turned = step.rotary_cos is not None
+    positions = step.rotary_seqlens if is_turned else None
     return NewTokens(
         cache.k,
         cache.v,
@@ -173,7 +184,7 @@ def _new_tokens(
         page_table=table,
         rotary_cos=step.rotary_cos,
         rotary_sin=step.rotary_sin,
-        positions=None if step.rotary_seqlens is None else read_each("rotary_seqlens", step.rotary_seqlens, q, cu_q),
+        positions=None if positions is None else read_each("rotary_seqlens", positions, q, cu_q),
         q=q if is_turned else None,
         cu_seqlens_q=cu_q if is_turned else None,
         interleaved=bool(step.rotary_interleaved),

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from spanattn import attention
-from spanattn.compat.sdpa import sdpa_mask
+from spanattn.compat.sdpa import refuse_shards, sdpa_mask
 
 __all__ = ["attention_backend", "register"]
 
@@ -31,6 +31,7 @@ def attention_backend(
     _parallel_config: object = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Tensors are `[B, S, H, D]` and `lse` is `[B, S, H]`. A mask means what it does to PyTorch, or is `[B, Sk]`."""
+    refuse_shards(query, key, value)
     if _parallel_config is not None:
         raise NotImplementedError("_parallel_config is given, but this back end has no context parallelism")
     if not enable_gqa and key.shape[-2] not in (1, query.shape[-2]):

@@ -4,8 +4,10 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from spanattn import attention, masks
+from spanattn.compat._masks import both
 from spanattn.masks import Mask
 
 __all__ = ["scaled_dot_product_attention"]
@@ -26,6 +28,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """Tensors are `[..., H, S, D]`, and their leading axes broadcast. `is_causal` is aligned to the top left."""
+    refuse_shards(query, key, value)
     if query.is_nested:
         raise NotImplementedError("query is a nested tensor; pass its values to spanattn.attention with masks.packed")
     q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
@@ -35,21 +38,44 @@ def scaled_dot_product_attention(
         and k_shape[1] == v_shape[1]
         and (enable_gqa or q_shape[1] == k_shape[1])
     )
+    given_query = query
     if not is_usual:
         leading, query, key, value, attn_mask = _with_one_batch_axis(query, key, value, attn_mask, enable_gqa)
     mask = sdpa_mask(attn_mask, is_causal)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     out = attention(q, k, v, mask, scale=scale, dropout_p=dropout_p).transpose(1, 2)
-    return out if is_usual else out.reshape(*leading, *out.shape[2:])
+    return _in_order_of(given_query, out if is_usual else out.reshape(*leading, *out.shape[2:]))
 
 
 def sdpa_mask(attn_mask: Tensor | None, is_causal: bool) -> Mask | None:
+    causal = _CAUSAL["UPPER_LEFT"] if is_causal else None
     if attn_mask is None:
-        return _CAUSAL["UPPER_LEFT"] if is_causal else None
-    if is_causal:
-        raise ValueError("attn_mask and is_causal are both given; put the causal pattern in the mask")
+        return causal
     variant = getattr(attn_mask, "variant", None)
-    return masks.dense(attn_mask) if variant is None else _CAUSAL[variant.name]
+    return both(masks.dense(attn_mask) if variant is None else _CAUSAL[variant.name], causal)
+
+
+def refuse_shards(*tensors: Tensor) -> None:
+    """torch's `context_parallel` shards the tokens, and replaces torch's own function by one that exchanges them."""
+    is_replaced = getattr(functional.scaled_dot_product_attention, "__module__", "").startswith("torch.distributed")
+    if is_replaced or any(type(tensor) is not Tensor and hasattr(tensor, "device_mesh") for tensor in tensors):
+        raise NotImplementedError(
+            "inside torch's context_parallel, or on a DTensor, this function would see only one rank's shard; "
+            "use spanattn.distributed.ContextParallel, or to_local() where only the batch or the heads are sharded"
+        )
+
+
+def _in_order_of(query: Tensor, out: Tensor) -> Tensor:
+    """Lays the axes out in memory as the query's are, with those that it broadcasts outermost."""
+    strides = query.expand(*out.shape[:-1], -1).stride()[:-1]
+    order: list[int] = []
+    for axis, stride in enumerate(strides):  # the compiler cannot sort symbolic strides
+        outer = [other for other in order if strides[other] == 0 or 0 < stride <= strides[other]]
+        order.insert(len(outer), axis)
+    permuted = out.permute(*order, -1)
+    if permuted.is_contiguous():
+        return out
+    return permuted.contiguous().permute(*[order.index(axis) for axis in range(len(order))], -1)
 
 
 def _with_one_batch_axis(

@@ -2,15 +2,17 @@ import inspect
 import math
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
 import reference
+import spanattn
 from checks import Expected, Results, assert_l2_close, assert_lse_close, differentiate
-from spanattn.compat import flash_attn
+from spanattn.compat import flash_attn, flash_attn_interface, flash_mla, lightx2v
 from spanattn.compat.flash_attn import bert_padding
 from spanattn.compat.flash_attn import flash_attn_interface as interface
-from surfaces import CPU, CU_K, CU_Q, check, everywhere, from_flash_lse, packed_cells, used_cells
+from surfaces import CPU, CU_K, CU_Q, check, everywhere, from_flash_lse, on_each_device, packed_cells, used_cells
 
 FLAGS = {
     "plain": ({}, reference.everything),
@@ -121,7 +123,7 @@ def test_left_padded_and_unused_keys_with_slopes_for_each_sequence(place):
         *(q, k, v, place.integers([0, 60, 140]), place.integers([0, 160, 300]), 80, 160, 0.0, None, True),
         alibi_slopes=slopes,
         leftpad_k=place.integers([10, 30]),
-        seqused_k=torch.tensor([100, 999]),
+        seqused_k=torch.tensor([100, 140]),
     )
     expected.assert_matches(Results(*native(results)))
 
@@ -192,12 +194,76 @@ def test_callers_can_branch_on_the_version_and_the_signature():
     ]
 
 
+@pytest.mark.parametrize("form", [torch.tensor, np.array, lambda pair: tuple(torch.tensor(pair))])
+def test_a_window_may_be_any_pair_of_integers_and_is_read_at_each_call(form):
+    qkv, window = CPU.inputs(2, 20, 30), form([5, 2])
+    for function in (flash_attn.flash_attn_func, flash_attn_interface.flash_attn_func):
+        check(partial(function, window_size=window), *qkv, reference.window(5, 2)(20, 30))
+    (window[0] if isinstance(window, tuple) else window[:1])[...] = -1
+    check(partial(flash_attn.flash_attn_func, window_size=window), *qkv, reference.window(None, 2)(20, 30))
+
+
+@everywhere
+@pytest.mark.parametrize(
+    "function",
+    [
+        flash_attn.flash_attn_varlen_func,
+        flash_attn_interface.flash_attn_varlen_func,
+        partial(flash_attn_interface.flash_attn_varlen_func, seqused_q=[7, 10]),
+        lambda *arguments: flash_mla.flash_attn_varlen_func(*arguments)[0],
+        lambda *arguments: lightx2v.attention("flash_attn2", *arguments).unflatten(1, (4, 64)),
+    ],
+    ids=["2", "3", "3-used", "mla", "lightx2v"],
+)
+def test_offsets_may_start_past_0(place, function):
+    cu_q, cu_k = [3, 10, 20], [5, 15, 30]
+    lengths = (place.integers(cu_q), place.integers(cu_k), 10, 15)
+    check(lambda *qkv: function(*qkv, *lengths), *place.inputs(None, 20, 30), reference.packed(cu_q, cu_k, 20, 30))
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("seqused_k", [4, 9]),
+        ("seqused_k", [4, -1]),
+        ("leftpad_k", [0, -1]),
+        ("block_table", [[0, 9], [2, 4]]),
+        ("block_table", [[0, 9], [-1, 2]]),
+        ("block_table", [[0], [2]]),
+    ],
+)
+def test_bad_lengths_and_pages_are_reported_and_not_clamped(device, name, values):
+    """Only the second sequence is at fault."""
+    place = CPU._replace(device=device, dtype=torch.bfloat16)
+    q, k, v = place.inputs(None, 8, 16)
+
+    def call():
+        cu_q, bad = place.integers([0, 4, 8]), {name: place.integers(values)}
+        if name == "block_table":  # with gradients, so that the pages are copied
+            pages, cu_k = [tensor.unflatten(0, (4, 4)) for tensor in (k, v)], place.integers([0, 4, 10])
+            return flash_attn.flash_attn_varlen_func(q.requires_grad_(), *pages, cu_q, cu_k, 4, 6, **bad)
+        arguments = {"seqused_k": place.integers([4, 8])} | bad
+        return interface._flash_attn_varlen_forward(q, k, v, cu_q, cu_q * 2, 4, 8, 0.0, None, False, **arguments)[0]
+
+    if device == "cpu":
+        with pytest.raises(ValueError, match="in sequence 1, "):
+            call()
+    else:
+        out = call()
+        with pytest.raises(ValueError, match="-1"):
+            spanattn.check()
+        assert out[4:].isnan().all()
+
+
 def test_bad_input():
     q, k, v = CPU.inputs(1, 8, 8)
     with pytest.raises(ValueError, match=r"window_size is \(-1, -3\)"):
         flash_attn.flash_attn_func(q, k, v, causal=True, window_size=(-1, -3))
     with pytest.raises(TypeError, match="window_size is 4"):
         flash_attn.flash_attn_func(q, k, v, window_size=4)
+    with pytest.raises(TypeError, match=r"window_size\[0\] is 4.5"):
+        flash_attn.flash_attn_func(q, k, v, window_size=(4.5, 0))
     with pytest.raises(ValueError, match="qkv has shape"):
         flash_attn.flash_attn_qkvpacked_func(q)
     with pytest.raises(ValueError, match="block_table has shape"):

@@ -136,6 +136,24 @@ def test_version_3_packs_queries_and_new_keys_apart(place, layout):
     Expected(turned(q, q_lens), keys, values, visible).assert_matches(results)
 
 
+@pytest.mark.parametrize("appends", [False, True], ids=["reading", "appending"])
+def test_version_3_ignores_what_describes_absent_tensors(appends):
+    (cache, arguments), q = cache_of(CPU, "rows", room=2), CPU.randn(3, 2, 4, 32)
+    new = cache.next_batch(2) if appends else ()
+    unused = {"rotary_seqlens": CPU.integers([5, 11, 0]), "cu_seqlens_k_new": None if appends else [0, 0, 0, 0]}
+    results = call(3, q, cache, *new, **arguments, **unused)
+    cache.lengths = [length + 2 * appends for length in LENGTHS]
+    Expected(q, cache.keys, cache.values, cache.visible(2)).assert_matches(results)
+
+
+@each_version
+def test_as_many_queries_as_slots_are_aligned_to_the_used_keys(version):
+    q, k, v = CPU.inputs(1, 16, 16)
+    function = (flash_attn if version == 2 else flash_attn_interface).flash_attn_with_kvcache
+    expected = Expected(q, k, v, reference.padded([16], [10], 16, 16, reference.causal))
+    expected.assert_matches(Results(function(q, k, v, cache_seqlens=10, causal=True), expected.exact.lse))
+
+
 @everywhere
 @pytest.mark.parametrize("layout", ["rows", "pages"])
 def test_version_3_has_chunks_and_qv(place, layout):
@@ -173,6 +191,8 @@ def test_a_block_table_is_read_in_place(place, is_private, monkeypatch):
     ("changes", "message"),
     [
         ({"cache_seqlens": 8}, r"k_lens\[0\] is 9"),
+        ({"cache_seqlens": [3, -1]}, "is -1"),
+        ({"cache_seqlens": [3, -1], "cache_leftpad": [1, 1], "k": None, "v": None}, "is -1"),
         ({"cache_seqlens": None}, "cache_seqlens must all be given"),
         ({"cache_seqlens": [1]}, r"cache_seqlens has shape \[1\]"),
         ({"cache_leftpad": [[1, 1]]}, r"cache_leftpad has shape \[1, 2\]"),

@@ -175,13 +175,74 @@ def test_rings_of_three_two_and_one_ranks(tmp_path):
     torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), nprocs=3)
 
 
-def test_registering(monkeypatch):
+@pytest.fixture
+def registries(monkeypatch):
     """LightX2V is not published as a package, so dictionaries stand in for its registries."""
     registries = SimpleNamespace(ATTN_WEIGHT_REGISTER={}, SPARSE_OPERATOR_REGISTER={})
     monkeypatch.setitem(sys.modules, "lightx2v.utils.registry_factory", registries)
     for backend in (lightx2v.NbhdAttnWeight, lightx2v.OriginalNbhdAttnWeight):
-        for name in ("attnmap_frame_num", "coefficient", "min_width"):
+        for name in ("_model_config", "coefficient", "min_width"):
             monkeypatch.setattr(backend, name, getattr(backend, name))
+    return registries
+
+
+def assert_frames(backend, frames, coefficient=(1.0, 0.5, 0.056), tokens=1344, **keywords):
+    q, k, v = CPU.inputs(None, tokens, tokens, 1, 1, 8)
+    if coefficient is None:
+        keep = reference.original_neighborhood(tokens, frames)
+    else:
+        keep = reference.current_neighborhood(tokens, frames, list(coefficient[:frames]))
+    expected = reference.attention(q.double(), k.double(), v.double(), reference.blocks(keep, 128, 128, tokens, tokens))
+    assert_l2_close(backend.apply(q, k, v, **keywords), expected[0].flatten(1), q.dtype)
+
+
+WAN = {"target_video_length": 81, "vae_stride": [4, 8, 8], "patch_size": [1, 2, 2]}
+
+
+@pytest.mark.parametrize("form", [tuple, torch.tensor, lambda grid: torch.tensor([grid, grid]), lambda grid: [grid]])
+def test_the_frames_are_the_call_s(registries, form):
+    lightx2v.register(WAN)
+    for grid in ((7, 12, 16), (3, 16, 28), (2, 24, 28)):
+        assert_frames(lightx2v.NbhdAttnWeight(), grid[0], grid_sizes=form(grid))
+    assert_frames(lightx2v.OriginalNbhdAttnWeight(), 3, None, grid_sizes=form((3, 16, 28)))
+
+
+def test_the_frames_are_the_call_s_between_ranks_too(registries):
+    lightx2v.register(WAN)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+    def apply(*qkv, **keywords):
+        module = lightx2v.NbhdAttnWeight()
+        return lightx2v.UlyssesAttnWeight().apply_new(*qkv, attention_module=module, attention_kwargs=keywords)[0]
+
+    try:
+        assert_frames(SimpleNamespace(apply=apply), 3, grid_sizes=(3, 16, 28))
+    finally:
+        dist.destroy_process_group()
+
+
+def test_without_a_grid_the_frames_follow_the_config_and_tensors_as_they_are_now(registries):
+    config, backend = {"vae_stride": [4, 8, 8], "patch_size": 2}, lightx2v.NbhdAttnWeight()
+    lightx2v.register(config)
+    assert_frames(backend, 3, grid_sizes=(3, 16, 28))
+    with pytest.raises(ValueError, match="no grid_sizes"):
+        assert_frames(backend, 3)
+    for changes, frames in (({"target_video_length": 9}, 3), ({"target_video_length": 29, "patch_size_t": 2}, 4)):
+        config.update(changes)
+        assert_frames(backend, frames)
+    backend.attnmap_frame_num = torch.tensor(3)
+    assert_frames(backend, 3)
+    backend.attnmap_frame_num.fill_(7)
+    assert_frames(backend, 7)
+
+
+def test_one_sided_lengths_keep_their_meaning():
+    q, k, v = CPU._replace(dtype=torch.float16).inputs(2, 16, 16)
+    visible = reference.padded([16, 16], [10, 16], 16, 16, reference.causal)
+    check(partial(lightx2v.PaddedAttnWeight().apply, k_lens=[10, 16], causal=True), q, k, v, visible)
+
+
+def test_registering(registries):
     video = {"target_video_length": 17, "vae_stride": [4, 8, 8], "patch_size": [1, 2, 2]}
     lightx2v.register({**video, "nbhd_attn_setting": {"coefficient": [0.5]}})
 
@@ -190,8 +251,8 @@ def test_registering(monkeypatch):
     assert sorted(built) == [
         f"spanattn{end}" for end in ("", "_nbhd", "_nbhd_original", "_padded", "_ring", "_ulysses")
     ]
-    assert (built["spanattn_nbhd"].attnmap_frame_num, built["spanattn_nbhd"].coefficient) == (5, [0.5])
-    assert (built["spanattn_nbhd_original"].attnmap_frame_num, built["spanattn_nbhd_original"].coefficient) == (5, None)
+    assert_frames(built["spanattn_nbhd"], 5, [0.5])
+    assert_frames(built["spanattn_nbhd_original"], 5, None)
     for backend in built.values():
         backend.set_config(video)
         backend.load({})
@@ -207,6 +268,9 @@ def test_bad_input():
         lightx2v.attention("flash_attn3", q, k, v, torch.tensor([0, 5, 20]))
     with pytest.raises(ValueError, match="attnmap_frame_num is not set"):
         lightx2v.NbhdAttnWeight().apply(k, k, v)
+    for grid in (3, (3, 100), [(3, 10, 10), (1, 10, 30)]):
+        with pytest.raises(ValueError, match="grid_sizes is"):
+            lightx2v.NbhdAttnWeight().apply(k, k, v, grid_sizes=grid)
     with pytest.raises(ValueError, match="frames"):
         lightx2v.OriginalNbhdAttnWeight().apply(q, q, q)
     with pytest.raises(ValueError, match="300"):

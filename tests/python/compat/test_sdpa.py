@@ -1,9 +1,17 @@
+from itertools import permutations
+
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.experimental import context_parallel
+from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as pytorch
 
 import reference
+from spanattn.compat.diffusers import attention_backend
 from spanattn.compat.sdpa import scaled_dot_product_attention as ours
 from surfaces import CPU, check, everywhere, heads_first
 
@@ -61,6 +69,66 @@ def test_leading_axes_and_mask_gradients_as_in_pytorch(q_lead, k_lead, v_lead, m
         torch.testing.assert_close(*(torch.autograd.grad(out, leaves, dout) for out in (got, expected)))
 
 
+@everywhere
+@pytest.mark.parametrize("is_additive", [False, True], ids=["boolean", "additive"])
+def test_a_mask_and_is_causal_both_apply(place, is_additive):
+    valid = torch.rand(2, 1, 1, 150) < 0.7
+    bias = place.randn(2, 1, 1, 150) if is_additive else None
+    mask = valid.to(place.device)
+    mask = bias.masked_fill(~mask, -torch.inf) if is_additive else mask
+    visible = valid & reference.causal_top_left(90, 150)
+    check(grouped(attn_mask=mask, is_causal=True), *place.inputs(2, 90, 150), visible, bias=bias)
+
+
+@pytest.mark.parametrize("leading", [(), (4,), (2, 4), (2, 3, 4)], ids=str)
+@pytest.mark.parametrize("value_size", [8, 4])
+def test_the_result_has_the_memory_order_of_the_query(leading, value_size):
+    k, v = torch.randn(*leading, 7, 8), torch.randn(*leading, 7, value_size)
+    for order in permutations(range(len(leading) + 1)):
+        fused = torch.empty_permuted((*leading, 5, 24), (*order, len(order))).normal_()
+        for q in (fused[..., :8], fused[..., :8].clone()):
+            out = ours(q, k, v)
+            assert out.permute(*order, -1).is_contiguous()
+            torch.testing.assert_close(out, pytorch(q, k, v))
+
+
+def test_a_contiguous_query_gives_a_result_to_view_also_when_broadcast_or_compiled():
+    q = torch.randn(2, 4, 24, 64)
+    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
+    for function, query in ((ours, q), (ours, q[:1]), (ours, q[:1].expand_as(q)), (compiled, q)):
+        torch.testing.assert_close(function(query, q, q).view(8, 24, 64), pytorch(query, q, q).flatten(0, 1))
+
+
+@pytest.fixture
+def mesh():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield init_device_mesh("cpu", (1,))
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("form", ["direct", "compiled", "patched in", "diffusers"])
+def test_torch_s_context_parallel_is_refused(mesh, monkeypatch, form):
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", ours if form == "patched in" else pytorch)
+    call = {
+        "direct": ours,
+        "compiled": torch.compile(ours, backend="eager"),
+        "patched in": lambda *qkv: functional.scaled_dot_product_attention(*qkv),
+        "diffusers": attention_backend,
+    }[form]
+    q = torch.randn(1, 2, 8, 4)
+    before = call(q, q, q)
+    with context_parallel(mesh, buffers=[q], buffer_seq_dims=[2]):  # noqa: SIM117, as it must end without an error
+        with pytest.raises(NotImplementedError, match="only one rank's shard"):
+            call(q, q, q)
+    assert torch.equal(call(q, q, q), before)
+
+
+def test_a_dtensor_is_refused(mesh):
+    q = torch.randn(1, 2, 8, 4)
+    with pytest.raises(NotImplementedError, match="DTensor"):
+        ours(q, *[DTensor.from_local(q, mesh, [Shard(2)])] * 2)
+
+
 def test_dropout_always_applies():
     q = k = torch.zeros(1, 1, 200, 8)
     with torch.no_grad():
@@ -73,7 +141,5 @@ def test_bad_input():
     q, k, v = (tensor.transpose(1, 2) for tensor in CPU.inputs(1, 8, 8))
     with pytest.raises(ValueError, match="enable_gqa"):
         ours(q, k, v)
-    with pytest.raises(ValueError, match="attn_mask and is_causal"):
-        ours(q, q, q, torch.zeros(8, 8), is_causal=True)
     with pytest.raises(ValueError, match=r"must end in \[tokens, head size\]"):
         ours(q[0, 0, 0], k, v)

@@ -56,7 +56,7 @@ def process_group(device: torch.device) -> Iterator[None]:
 
 def measure(name: str, problem: Problem, method: Method) -> list[Timing]:
     """Every rank has the same whole problem, which it needs for the check."""
-    mask, whole, rows = problem.pattern.mask(), (problem.q, problem.k, problem.v), []
+    mask, whole, rows = problem.frozen_mask(), (problem.q, problem.k, problem.v), []
     steps = {_ALONE: _step(lambda q, k, v: spanattn.attention(q, k, v, mask), whole)}
     reference = Reference(problem)
     strategies: tuple[Literal["ring", "ulysses", "hybrid"], ...] = ("ring", "ulysses", "hybrid")

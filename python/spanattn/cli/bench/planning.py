@@ -59,7 +59,7 @@ def _plan_folded_heads(name: str, shape: Shape, device: torch.device, method: Me
     problem = replace(Workload(name, shape).build(device), pattern=blocks)
     q, k, v = (t[0].transpose(0, 1).reshape(-1, 1, shape.head_size) for t in (problem.q, problem.k, problem.v))
     q_ranges, k_ranges = folded_spans(blocks, shape)
-    mask = masks.spans(q_ranges, k_ranges)
+    mask = masks.spans(q_ranges, k_ranges).frozen()
 
     def attend() -> Tensor:
         return spanattn.attention(q, k, v, mask)

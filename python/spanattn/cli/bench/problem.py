@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from spanattn.cli.bench.patterns import Pattern, Ragged, Shape
+from spanattn.masks import Mask
 
 Unit = Literal["TFLOP/s", "GFLOP/s", "GB/s", "µs"]
 
@@ -50,6 +51,11 @@ class Problem:
         batch, queries, heads, head_size = self.q.shape
         _, keys, kv_heads, value_size = self.v.shape
         return Shape(batch, queries, keys, heads, kv_heads, head_size, value_size)
+
+    def frozen_mask(self) -> Mask | None:
+        """As a model's layers would share it: planned by the first call."""
+        mask = self.pattern.mask()
+        return None if mask is None else mask.frozen()
 
     def key_chunks(self) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
         return self.k.chunk(self.chunks, 1), self.v.chunk(self.chunks, 1)

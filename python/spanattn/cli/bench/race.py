@@ -70,7 +70,7 @@ def race(name: str, problem: Problem, peers: Sequence[Peer], method: Method, tel
 
 
 def _ours(problem: Problem) -> Contender:
-    (q, k, v), kept_mask = _inputs(problem), problem.pattern.mask()
+    (q, k, v), kept_mask = _inputs(problem), None if problem.replans else problem.frozen_mask()
     options = _options(problem)
     if problem.chunks > 1:
         ks, vs = problem.key_chunks()

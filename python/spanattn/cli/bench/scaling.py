@@ -29,7 +29,7 @@ class Estimate:
 
 def estimates(name: str, problem: Problem, ranks: Sequence[int], link_gbs: float, method: Method) -> Iterator[Estimate]:
     """For the ring, and for `auto` where that chooses something else."""
-    shape, mask, inputs = problem.shape, problem.pattern.mask(), (problem.q, problem.k, problem.v)
+    shape, mask, inputs = problem.shape, problem.frozen_mask(), (problem.q, problem.k, problem.v)
     work, heads = Work(shape.queries, mask), (shape.heads, shape.kv_heads)
     alone_ms = _median_ms(lambda: spanattn.attention(*inputs, mask), problem, method)
     vector_bytes = problem.q.element_size() * (shape.head_size + shape.value_size) / 2

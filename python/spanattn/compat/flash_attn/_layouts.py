@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from spanattn import masks
 from spanattn._arguments import PerHead, on_device_of, read_integers, read_per_head, read_table
 from spanattn._pages import Pages
 from spanattn.compat._kvcache import need_one_each, past_padding
-from spanattn.compat._masks import SEQUENCES_A_SLOT, Slots, gapped
-from spanattn.masks import Mask, Values
+from spanattn.compat._masks import SEQUENCES_A_SLOT, Slots, flagged, gapped
+from spanattn.masks import Mask, Values, _lenient
 
 
 def flash_lse(lse: Tensor) -> Tensor:
@@ -44,14 +43,11 @@ def varlen_keys(
 ) -> tuple[Mask, PerHead | None]:
     """The packing and the slopes of a call whose keys may be partly unused."""
     if leftpad_k is None and seqused_k is None:
-        return masks.packed(cu_seqlens_q, cu_seqlens_k), alibi_slopes
+        return _lenient.packed(cu_seqlens_q, cu_seqlens_k), alibi_slopes
     keys = (
         Slots.of(q, "cu_seqlens_k", cu_seqlens_k).ending_at("seqused_k", seqused_k).beginning_at("leftpad_k", leftpad_k)
     )
-    slopes = read_per_head("alibi_slopes", alibi_slopes, q)
-    if slopes is not None and slopes.dim() == 2 and len(slopes) > 1:
-        slopes = slopes.repeat_interleave(SEQUENCES_A_SLOT, 0)
-    return gapped(Slots.of(q, "cu_seqlens_q", cu_seqlens_q), keys), slopes
+    return _partly_used(q, cu_seqlens_q, keys, alibi_slopes)
 
 
 def paged_keys(
@@ -73,7 +69,7 @@ def paged_keys(
     )
     if first is not None or used is not None:
         cu_k = pad(past_padding(q, cu_k.diff() if used is None else used, first).cumsum(0), (1, 0))
-    return masks.packed(cu_seqlens_q, cu_k), Pages(table, first)
+    return _lenient.packed(cu_seqlens_q, cu_k), Pages(table, first)
 
 
 def gathered_keys(
@@ -90,9 +86,22 @@ def gathered_keys(
     table = on_device_of(q, _read_block_table(k, v, block_table, len(lengths)))
     # Entries past a sequence's last page may hold anything.
     pages = table.flatten().long().clamp(0, len(k) - 1)
+    is_used = torch.arange(table.shape[1], device=k.device) * k.shape[1] < lengths[:, None]
+    is_bad = (is_used & (table != pages.view(table.shape))).any(1)
+    lengths = flagged(lengths, is_bad, f"block_table names a page that is not among the cache's {len(k)}")
     offsets = torch.arange(len(table) + 1, device=k.device) * (table.shape[1] * k.shape[1])
     k, v = (cache.index_select(0, pages).flatten(0, 1) for cache in (k, v))
-    return k, v, *varlen_keys(q, cu_seqlens_q, offsets, alibi_slopes, None, lengths)
+    keys = Slots.of(q, "block_table", offsets).ending_at("cu_seqlens_k.diff()", lengths)
+    return k, v, *_partly_used(q, cu_seqlens_q, keys, alibi_slopes)
+
+
+def _partly_used(
+    q: Tensor, cu_seqlens_q: Values, keys: Slots, alibi_slopes: PerHead | None
+) -> tuple[Mask, PerHead | None]:
+    slopes = read_per_head("alibi_slopes", alibi_slopes, q)
+    if slopes is not None and slopes.dim() == 2 and len(slopes) > 1:
+        slopes = slopes.repeat_interleave(SEQUENCES_A_SLOT, 0)
+    return gapped(Slots.of(q, "cu_seqlens_q", cu_seqlens_q), keys), slopes
 
 
 def _read_block_table(k: Tensor, v: Tensor, block_table: Values, sequences: int) -> Tensor:

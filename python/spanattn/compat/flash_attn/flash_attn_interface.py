@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from spanattn import attention, masks
+from spanattn import attention
 from spanattn._arguments import PerHead, read_options, read_table
 from spanattn._modes import is_recorded
 from spanattn.compat._kvcache import Cache, Step, attend_cache
@@ -20,7 +20,7 @@ from spanattn.compat.flash_attn._passes import (
     _flash_attn_varlen_backward,
     _flash_attn_varlen_forward,
 )
-from spanattn.masks import Mask, Values
+from spanattn.masks import Mask, Values, _lenient
 
 _wrapped_flash_attn_backward = _flash_attn_backward
 _wrapped_flash_attn_forward = _flash_attn_forward
@@ -104,7 +104,7 @@ def flash_attn_varlen_func(
     """q, k and v are `[T, H, D]`; `lse` is `[H, T]`. With `block_table`, k and v are `[pages, page size, Hk, D]`."""
     table = None
     if block_table is None:
-        packing = masks.packed(cu_seqlens_q, cu_seqlens_k)
+        packing = _lenient.packed(cu_seqlens_q, cu_seqlens_k)
     elif is_recorded(q, k, v):
         k, v, packing, alibi_slopes = gathered_keys(q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes, block_table)
     else:

@@ -53,7 +53,8 @@ def attention(attention_type: str = "flash_attn2", *args: Any, **kwargs: Any) ->
 def register(config: Mapping[str, Any] | None = None) -> None:
     """Adds the back ends and the sparse operator to LightX2V's registries. Call it before building the model.
 
-    LightX2V tells only its own neighbourhood back ends the number of frames, so ours take it from `config`.
+    LightX2V gives only its own neighbourhood back ends their settings, so ours take them from `config`, and with them
+    the number of frames for calls that have no `grid_sizes`.
     """
     registries = importlib.import_module("lightx2v.utils.registry_factory")
     if config is not None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from spanattn import attention, masks
 from spanattn.compat._masks import NO_WINDOW, both, flash_band, reused
-from spanattn.masks import Mask, Values
+from spanattn.masks import Mask, Values, _integer, _lenient
 
 _HALF = (torch.float16, torch.bfloat16)
 
@@ -43,7 +43,7 @@ def attend(
             if mask is not None and len(q) > 1:
                 raise ValueError(f"cu_seqlens_q divides a batch of {len(q)}; with a mask it needs a batch of one")
             q, k, v = (tensor.flatten(0, 1) for tensor in (q, k, v))
-        mask = both(masks.packed(cu_seqlens_q, cu_seqlens_kv), mask)
+        mask = both(_lenient.packed(cu_seqlens_q, cu_seqlens_kv), mask)
     mask = both(mask, flash_band(causal, window_size))
     out = attention(q, k, v, mask, scale=softmax_scale, dropout_p=dropout_p or drop_rate, deterministic=deterministic)
     return out.flatten(-2) if out.dim() == 3 else out.flatten(-2).flatten(0, 1)
@@ -103,42 +103,77 @@ def _neighborhood(tokens: int, frames: int, coefficient: Sequence[float] | None,
     return masks.neighborhood(tokens, frames, coefficient=coefficient, min_width=min_width)
 
 
+def _frames_of_grid(grid_sizes: Any) -> int:
+    """Of one grid, or of one for each batch row."""
+    sizes = grid_sizes.tolist() if hasattr(grid_sizes, "tolist") else grid_sizes
+    is_nested = isinstance(sizes, Sequence) and len(sizes) > 0 and isinstance(sizes[0], Sequence)
+    grids = sizes if is_nested else [sizes]
+    if any(not isinstance(grid, Sequence) or len(grid) != 3 or grid[0] != grids[0][0] for grid in grids):
+        raise ValueError(f"grid_sizes is {sizes!r}; it must be (frames, height, width), with one number of frames")
+    return _integer("grid_sizes[0]", grids[0][0])
+
+
+def _frames_of_config(config: Mapping[str, Any]) -> int | None:
+    length, stride, patch = config.get("target_video_length"), config.get("vae_stride"), config.get("patch_size")
+    if length is None or not isinstance(stride, Sequence):
+        return None
+    # One number is a patch's height and width.
+    patch_frames = patch[0] if isinstance(patch, Sequence) else config.get("patch_size_t") or 1
+    return int(((length - 1) // stride[0] + 1) // patch_frames)
+
+
 class OriginalNbhdAttnWeight(_Weightless):
     """The original neighbourhood rule. Settings are attributes, of the class or of one instance."""
 
     name = "spanattn_nbhd_original"
-    attnmap_frame_num: int | None = 21
+    attnmap_frame_num: int | None = None
     coefficient: Sequence[float] | None = None
     min_width = 1.0
+    _default_frames: int | None = 21
+    _model_config: Mapping[str, Any] | None = None  # read at each call, as LightX2V edits it between requests
 
     @classmethod
     def configure(cls, config: Mapping[str, Any]) -> None:
-        latent_frames = (config["target_video_length"] - 1) // config["vae_stride"][0] + 1
-        cls.attnmap_frame_num = latent_frames // config["patch_size"][0]
+        cls._model_config = config
 
-    def apply(self, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """As `DenseAttnWeight.apply`, over as many keys as queries."""
-        return attend(self.pattern(q.shape[-3]), q, k, v, *args, **kwargs)
+    def apply(
+        self, q: Tensor, k: Tensor, v: Tensor, *args: Any, grid_sizes: Values | None = None, **kwargs: Any
+    ) -> Tensor:
+        """As `DenseAttnWeight.apply`, over as many keys as queries. `grid_sizes` is (frames, height, width)."""
+        return attend(self.pattern(q.shape[-3], grid_sizes), q, k, v, *args, **kwargs)
 
-    def pattern(self, tokens: int) -> Mask:
-        if self.attnmap_frame_num is None:
-            raise ValueError("attnmap_frame_num is not set; set it, or pass the model's config to register()")
-        coefficient = None if self.coefficient is None else tuple(self.coefficient)
-        return _neighborhood(tokens, self.attnmap_frame_num, coefficient, self.min_width)
+    def pattern(self, tokens: int, grid_sizes: Values | None = None) -> Mask:
+        frames = self._frames() if grid_sizes is None else _frames_of_grid(grid_sizes)
+        # A short video has no frames as far apart as the later coefficients are for.
+        coefficient = None if self.coefficient is None else tuple([float(c) for c in self.coefficient][:frames])
+        return _neighborhood(tokens, frames, coefficient, float(self.min_width))
+
+    def _frames(self) -> int:
+        frames = self.attnmap_frame_num
+        if frames is None and self._model_config is not None:
+            frames = _frames_of_config(self._model_config)
+        if frames is None:
+            frames = self._default_frames
+        if frames is None:
+            raise ValueError(
+                "the call has no grid_sizes, and attnmap_frame_num is not set; set it, "
+                "or pass register() a config with target_video_length and vae_stride"
+            )
+        return _integer("attnmap_frame_num", frames)
 
 
 class NbhdAttnWeight(OriginalNbhdAttnWeight):
     """The current neighbourhood rule."""
 
     name = "spanattn_nbhd"
-    attnmap_frame_num = None
+    _default_frames = _model_config = None
     coefficient = _default_coefficient = (1.0, 0.5, 0.056)
     min_width = _default_min_width = 1.0
 
     @classmethod
     def configure(cls, config: Mapping[str, Any]) -> None:
         super().configure(config)
-        setting = config.get("nbhd_attn_setting", {})
+        setting = config.get("nbhd_attn_setting") or {}
         cls.coefficient = setting.get("coefficient", cls._default_coefficient)
         cls.min_width = setting.get("min_width", cls._default_min_width)
 
@@ -187,7 +222,7 @@ class PaddedAttnWeight(_Weightless):
         dtype = q.dtype
         if not (dtype in _HALF and k.dtype == v.dtype == dtype):
             q, k, v = (tensor.to(dtype if dtype in _HALF else torch.bfloat16) for tensor in (q, k, v))
-        padding = None if q_lens is None and k_lens is None else masks.padded(q_lens, k_lens)
+        padding = None if q_lens is None and k_lens is None else _lenient.padded(q_lens, k_lens)
         kwargs.update(dropout_p=dropout_p, softmax_scale=softmax_scale, deterministic=deterministic)
         out = attend(padding, q, k, v, causal=causal, window_size=window_size, **kwargs).to(dtype)
         return out if q.dim() == 3 or "cu_seqlens_q" in kwargs else out.view(*q.shape[:-1], v.shape[-1])

@@ -68,7 +68,9 @@ class RingAttnWeight(_Weightless):
 
         group = dist.group.WORLD if seq_p_group is None else seq_p_group
         tokens = shard * dist.get_world_size(group) + text
-        pattern = attention_module.pattern(tokens) if isinstance(attention_module, OriginalNbhdAttnWeight) else None
+        pattern = None
+        if isinstance(attention_module, OriginalNbhdAttnWeight):
+            pattern = attention_module.pattern(tokens, keywords.get("grid_sizes"))
         band = flash_band(keywords.get("causal", False), keywords.get("window_size", NO_WINDOW))
         if text and aux_q is None and (pattern is not None or band is not None):
             raise ValueError("aux_q is absent, so there are fewer queries than keys; that form takes no mask")
