@@ -15,7 +15,7 @@ CUDA_ROOT = $(shell dirname $$(dirname $$(command -v nvcc || echo .)))
 CXX_SOURCES := $(shell find examples include src tests/cpp -name '*.[ch]' -o -name '*.hpp' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: demo test library wheel test-install lint lint-python lint-cpp lint-cuda format sanitized fuzz stress \
-  test-sass test-cpp test-python test-sanitized test-emulated
+  no-slow-kernels test-sass test-cpp test-python test-sanitized test-emulated
 
 demo: library
 	.venv/bin/spanattn demo
@@ -51,6 +51,11 @@ wheel: library
 
 test-install: wheel
 	tests/install/check-installs.sh dist/*.whl $(INSTALL_VERSIONS)
+
+# Without SPANATTN_TESTS, cmake/check-ptxas.sh only warns of a spill or a serialised wgmma, and leaves its report.
+test-sass test-cpp test-python stress: no-slow-kernels
+no-slow-kernels: library
+	@! find build/CMakeFiles -name '*.slow' -printf 'error: a kernel spills or has a C75xx note: see %p\n' | grep .
 
 test-cpp lint: CMAKE_ARGS += -DSPANATTN_TESTS=ON
 

@@ -7,6 +7,7 @@
 #include "cpu/backend.hpp"
 #include "cuda/sm80/backend.hpp"
 #include "cuda/sm90/backend.hpp"
+#include "cuda/unusable.hpp"
 
 namespace spanattn::api {
 namespace {
@@ -24,7 +25,7 @@ constexpr Backend kPortable{.id = SPANATTN_PORTABLE,
 using sm80::kSm80;
 using sm90::kSm90;
 #else
-std::string why_not_built(spanattn_device /*device*/) { return "this library was built without CUDA"; }
+std::string why_not_built(spanattn_device /*device*/) { return cuda::without_kernels(); }
 constexpr Backend kSm90{.id = SPANATTN_SM90, .name = "sm90", .why_unusable = why_not_built};
 constexpr Backend kSm80{.id = SPANATTN_SM80, .name = "sm80", .why_unusable = why_not_built};
 #endif
@@ -75,11 +76,12 @@ const Backend& backend_by_id(int id) {
 Choice choose_backend(const CheckedCall& call) {
   const bool is_forced = call.given.backend != SPANATTN_AUTO;
   const auto candidates = is_forced ? std::span(&backend_by_id(call.given.backend), 1) : std::span(kBackends);
+  const bool is_on_gpu = call.problem.device.type == SPANATTN_CUDA;
   Choice choice;
   for (const Backend& backend : candidates) {
     if (const std::string why = backend.why_unusable(call.problem.device); !why.empty()) {
       // Of a GPU that is too old, sm80 has the most to say.
-      const bool says_more = backend.id == SPANATTN_SM80 && call.problem.device.type == SPANATTN_CUDA;
+      const bool says_more = backend.id == SPANATTN_SM80 && is_on_gpu;
       if (!choice.reason.empty() && !says_more) continue;
       choice.reason = join(backend.name, " cannot run on ", device_name(call.problem.device), ": ", why);
     } else if (const std::string lacking = what_it_lacks(backend, call); !lacking.empty()) {
@@ -91,7 +93,9 @@ Choice choose_backend(const CheckedCall& call) {
       choice.backend = &backend;
       if (is_forced) {
         choice.reason = "it was asked for";
-      } else if (backend.plan != nullptr && !choice.is_fallback) {
+      } else if (backend.id == SPANATTN_PORTABLE) {
+        choice.is_fallback = choice.is_fallback || is_on_gpu;  // also where no native one is usable
+      } else if (!choice.is_fallback) {
         choice.reason = "it is the fastest on this device";
       }
       return choice;
