@@ -61,7 +61,7 @@ namespace spanattn::@backend@ {
   endforeach()
 endforeach()
 
-set(small_kernels src/cuda/aligned.cu src/cuda/append.cu src/cuda/backward_rows.cu src/cuda/exact_deltas.cu
+set(small_kernels src/cuda/aligned.cu src/cuda/append.cu src/cuda/backward_rows.cu
   src/cuda/merge.cu src/cuda/planner.cu)
 set_source_files_properties(src/cuda/merge_splits.cu PROPERTIES COMPILE_OPTIONS "${early_code}")
 set_source_files_properties(${small_kernels} PROPERTIES COMPILE_OPTIONS "${sm80_code}")

@@ -29,13 +29,12 @@ def checked_step(ranks: Sequence[Rehearsal], expected: Tensor, is_backward: bool
     """All ranks' kernels. `expected` is the single call's `out`, with its tokens first."""
     steps: list[Step] = []
     for rank in ranks:
-        out, lse = rank.forward()
+        results = rank.forward(for_gradients=is_backward)
         heads = slice(rank.heads.queries.start, rank.heads.queries.stop)
         own = select(expected, [range(len(expected))], rank.schedule.tokens)[:, :, heads].float()
-        if not (out - own).norm() <= 5e-3 * own.norm():
+        if not (results.out - own).norm() <= 5e-3 * own.norm():
             raise SystemExit("a rank's result differs from the single call's")
-        saved = (*rank.inputs, out, lse)
-        steps.append(partial(rank.ring.backward, torch.randn_like(out), None, saved) if is_backward else rank.forward)
+        steps.append(partial(rank.backward, torch.randn_like(results.out), results) if is_backward else rank.forward)
 
     def run_all() -> None:
         for step in steps:

@@ -11,6 +11,7 @@ from spanattn._arguments import PerHead, read_inputs, read_options, seeded
 from spanattn._modes import is_recorded, needs_operator
 from spanattn._options import Options
 from spanattn._pages import Pages
+from spanattn._results import Results
 from spanattn.masks import Mask, Values
 from spanattn.masks._terms import encode
 
@@ -87,7 +88,7 @@ def attend(
         out, lse = _ops.eager_attention(q, k, v, None if mask is None else mask._placement(q, k), options, lse_by_head)
     else:
         placement = None if mask is None else mask._placement(q, k, borrows=True)
-        out, lse, _ = _dispatch.forward(q, k, v, placement, options, need_lse, False, lse_by_head)
+        out, lse = _dispatch.forward(q, k, v, placement, options, need_lse, lse_by_head=lse_by_head)[:2]
     return out, lse
 
 
@@ -156,5 +157,5 @@ def attention_gradients(
         raise ValueError("accumulate needs the tensors to add to; pass them as `into`")
     placement = None if mask is None else mask._placement(q, k)
     wanted = [False] * len(_dispatch.learnable_tensors(options, () if mask is None else mask._terms))
-    saved = _dispatch.Saved(q, k, v, out, lse, None)
+    saved = _dispatch.Saved(q, k, v, Results(out, lse))
     return _dispatch.backward((dout, dlse), saved, placement, options, wanted, into, accumulate)

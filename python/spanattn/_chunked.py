@@ -10,10 +10,11 @@ from torch import Tensor
 from spanattn import _dispatch
 from spanattn._arguments import read_inputs, read_options, seeded
 from spanattn._attention import attention
-from spanattn._merge import tensors_of
-from spanattn._modes import needs_operator, refuse_second_derivative
+from spanattn._merge import narrowed, tensors_of
+from spanattn._modes import is_recorded, needs_operator, refuse_second_derivative
 from spanattn._options import Options, lse_dtype
-from spanattn._parts import Partial, options_of, place_whole, sinks_gradient
+from spanattn._parts import Partial, new_results, options_of, place_whole, sinks_gradient
+from spanattn._results import Results
 from spanattn._streams import visit_on_device
 from spanattn.masks import Mask
 from spanattn.masks._geometry import Extent, Part
@@ -53,9 +54,8 @@ def chunked_attention(
     cuts = pairwise(accumulate((k.shape[-3] for k in ks), initial=0))
     parts = [Part.all_of(whole)._replace(keys=range(*cut)) for cut in cuts]
     dense_masks = [map_of(term) for term in placement.terms if term.kind == DENSE]
-    out, lse = _Chunked.apply(  # type: ignore[no-untyped-call]
-        placement, parts, settings, q, *ks, *vs, settings.sinks, settings.bias, *dense_masks
-    )
+    tensors = (q, *ks, *vs, settings.sinks, settings.bias, *dense_masks)
+    out, lse = _Chunked.apply(placement, parts, settings, is_recorded(*tensors), *tensors)  # type: ignore[no-untyped-call]
     return (out, lse) if return_lse else out
 
 
@@ -88,38 +88,46 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, placement: Placement, parts: list[Part], options: Options, q: Tensor, *tensors: Tensor
+        ctx: Any,
+        placement: Placement,
+        parts: list[Part],
+        options: Options,
+        for_gradients: bool,
+        q: Tensor,
+        *tensors: Tensor,
     ) -> tuple[Tensor, Tensor]:
         ks, vs = tensors[: len(parts)], tensors[len(parts) : 2 * len(parts)]
         out = q.new_empty((*q.shape[:-1], vs[0].shape[-1]), dtype=options.out_dtype)
-        partial = Partial(out, q.dtype)
+        lse = q.new_empty(q.shape[:-1], dtype=lse_dtype(q.dtype))
+        results = new_results(out, lse, q.dtype, for_gradients)
+        partial = Partial(results, q.dtype)
 
         def attend(n: int, k: Tensor, v: Tensor) -> None:
             narrow, own = placement.narrowed(parts[n]), options_of(parts[n], options)
-            _dispatch.merge_forward(q, k, v, narrow, own, partial.out, partial.lse)
+            _dispatch.merge_forward(q, k, v, narrow, own, partial.results)
 
         visit_on_device(list(zip(ks, vs, strict=True)), q.device, attend)
-        lse = torch.empty_like(partial.lse)
-        partial.finish(options.sinks, out, lse)
+        partial.finish(options.sinks)
         ctx.call = placement, parts, options
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(out, lse, q, *tensors)
+        ctx.save_for_backward(*results, q, *tensors)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("spanattn.chunked_attention")
         placement, parts, options = ctx.call
-        out, lse, q, *tensors = ctx.saved_tensors
+        kept, count = ctx.saved_tensors, len(Results._fields)
+        results, (q, *tensors) = Results(*kept[:count]), kept[count:]
         ks, vs, (sinks, *addends) = (
             tensors[: len(parts)],
             tensors[len(parts) : 2 * len(parts)],
             tensors[2 * len(parts) :],
         )
-        wants_sinks, *wanted = ctx.needs_input_grad[4 + 2 * len(parts) :]
-        dout = torch.zeros_like(out) if dout is None else dout
-        dsinks = sinks_gradient(sinks, out, lse, dout, dlse) if wants_sinks else None
-        douts, out = (dout.to(q.dtype), dlse), out.to(q.dtype)
+        wants_sinks, *wanted = ctx.needs_input_grad[5 + 2 * len(parts) :]
+        dout = torch.zeros_like(results.out) if dout is None else dout
+        dsinks = sinks_gradient(sinks, results, dout, dlse) if wants_sinks else None
+        douts, results = (dout.to(q.dtype), dlse), narrowed(results, q.dtype)
 
         def new_sum(like: Tensor) -> Tensor:
             return torch.zeros(like.shape, dtype=lse_dtype(q.dtype), device=q.device)
@@ -128,7 +136,7 @@ class _Chunked(torch.autograd.Function):
         daddends = [new_sum(addend) if is_wanted else None for addend, is_wanted in zip(addends, wanted, strict=True)]
 
         def differentiate(n: int, k: Tensor, v: Tensor) -> None:
-            saved, into = _dispatch.Saved(q, k, v, out, lse, None), (dq, new_sum(k), new_sum(v))
+            saved, into = _dispatch.Saved(q, k, v, results), (dq, new_sum(k), new_sum(v))
             narrow, own = placement.narrowed(parts[n]), options_of(parts[n], options)
             _, dk, dv, *others = _dispatch.backward(
                 douts, saved, narrow, own, [wanted[0], False, *wanted[1:]], into, True
@@ -141,4 +149,4 @@ class _Chunked(torch.autograd.Function):
         visit_on_device(list(zip(ks, vs, strict=True)), q.device, differentiate)
         if any(chunk.device != q.device for chunk in (*ks, *vs)):
             torch.cuda.current_stream(q.device).synchronize()  # the host may read its gradients at once
-        return None, None, None, dq, *dks, *dvs, dsinks, *daddends
+        return None, None, None, None, dq, *dks, *dvs, dsinks, *daddends

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from ctypes import pointer, sizeof
+from enum import IntEnum
 from functools import partial
 from typing import NamedTuple
 
@@ -10,11 +11,13 @@ import torch
 from torch import Tensor
 
 from spanattn import _portable_calls
+from spanattn._merge import narrowed
 from spanattn._native import abi
 from spanattn._native.library import check, library
 from spanattn._native.views import dtype_code, new_call, set_view, view_of
 from spanattn._options import DEFAULT_OPTIONS, Options
 from spanattn._pages import Pages
+from spanattn._results import Results
 from spanattn._streams import Handoff, current_stream
 from spanattn.masks import Mask
 from spanattn.masks._geometry import Extent
@@ -27,21 +30,19 @@ _WRITTEN_GRADIENTS = ("dq", "dk", "dv")
 _warned: set[bytes] = set()
 
 
-class Results(NamedTuple):
-    out: Tensor
-    lse: Tensor | None = None
-    lse_parts: Tensor | None = None  # for the backward pass
+class Keeps(IntEnum):
+    """What a forward call keeps for the backward pass."""
+
+    NOTHING = 0
+    LSE_PARTS = 1
+    ROUNDING_TOO = 2
 
 
 class Saved(NamedTuple):
-    """Without `lse_parts`, `out` and `lse` may be merged over more keys than `k` has."""
-
     q: Tensor
     k: Tensor
     v: Tensor
-    out: Tensor
-    lse: Tensor
-    lse_parts: Tensor | None
+    results: Results
 
 
 def prepare(
@@ -58,16 +59,17 @@ def forward(
     placement: Placement | None,
     options: Options,
     need_lse: bool,
-    need_parts: bool = False,
+    keeps: Keeps = Keeps.NOTHING,
     lse_by_head: bool = False,
     pages: Pages | None = None,
 ) -> Results:
     """`lse_by_head` asks for an `lse` whose tokens are contiguous, which `portable` does not heed."""
     call = describe(q, k, v, placement, options, pages)
     dispatch = _choose(call)
-    parts = q.new_empty((*q.shape[:-1], 2), dtype=torch.float32) if need_parts else None
+    parts = q.new_empty((*q.shape[:-1], 2), dtype=torch.float32) if keeps else None
     if _goes_to_portable(dispatch):
         out, lse = _portable_calls.forward(q, k, v, placement, options, need_lse, pages)
+        # Its backward pass finds each row's sums again, and so reads none of what is kept.
         return Results(out, lse, None if parts is None else parts.zero_())
 
     if q.shape[-1] == v.shape[-1]:  # the quickest way to allocate
@@ -84,10 +86,13 @@ def forward(
         else:
             lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
         set_view(call, "lse", lse)
-    if parts is not None:
-        set_view(call, "lse_parts", parts)
+    results = Results(out, lse, parts)
+    if keeps:
+        if keeps == Keeps.ROUNDING_TOO:
+            results = results.with_room_for_rounding(q.dtype)
+        _set_results(call, results, first=2)
     _run(library.spanattn_forward, q, call, dispatch, placement)
-    return Results(out, lse, parts)
+    return results
 
 
 def forward_into(
@@ -96,19 +101,17 @@ def forward_into(
     v: Tensor,
     placement: Placement | None,
     options: Options,
-    out: Tensor,
-    lse: Tensor,
+    results: Results,
     spare_processors: int = 0,
     merges: bool = False,
 ) -> None:
-    """Writes the call's result to `out` and `lse`, or merges it into them as `spanattn_call.merges` says."""
+    """Writes the call's results, or merges them into those given as `spanattn_call.merges` says."""
     call = describe(q, k, v, placement, options)
-    set_view(call, "out", out)
-    set_view(call, "lse", lse)
+    _set_results(call, results)
     call.merges, call.spare_processors = merges, spare_processors
     dispatch = _choose(call)
     if _goes_to_portable(dispatch):
-        _portable_calls.forward_into(q, k, v, placement, options, out, lse, merges)
+        _portable_calls.forward_into(q, k, v, placement, options, results, merges)
     else:
         _run(library.spanattn_forward, q, call, dispatch, placement)
 
@@ -135,7 +138,7 @@ def backward(
     if _goes_to_portable(dispatch):
         del views
         gradients = _portable_calls.backward(
-            douts, saved[:5], saved.lse_parts is None, placement, options, wanted, keep_wide=into is not None
+            douts, saved[:3], saved.results, placement, options, wanted, keep_wide=into is not None
         )
         for n, target in enumerate(into or ()):
             gradients[n] = target.add_(gradients[n]) if accumulate else target.copy_(gradients[n])
@@ -164,11 +167,11 @@ def prepare_backward(
 
     Also returns the tensors that the call points into, by their fields' names or their sources' places.
     """
-    (dout, dlse), (q, k, v, out, lse, lse_parts) = douts, saved
+    (dout, dlse), (q, k, v, results) = douts, saved
     options = options._replace(deterministic=options.deterministic or torch.are_deterministic_algorithms_enabled())
     call, gradients = describe(q, k, v, placement, options), abi.Gradients(sizeof(abi.Gradients))
     call.gradients, call.spare_processors, gradients.accumulate = pointer(gradients), spare_processors, accumulate
-    named = {"out": out.to(q.dtype), "lse": lse, "lse_parts": lse_parts, "dout": dout.to(q.dtype), "dlse": dlse}
+    named = {**narrowed(results, q.dtype)._asdict(), "dout": dout.to(q.dtype), "dlse": dlse}
     into = into or [torch.empty_like(tensor, memory_format=torch.contiguous_format) for tensor in (q, k, v)]
     views: dict[str | int, Tensor] = {}
     for name, tensor in (*named.items(), *zip(_WRITTEN_GRADIENTS, into, strict=True)):
@@ -215,6 +218,12 @@ def describe(
     if options is not DEFAULT_OPTIONS:
         _set_options(call, options)
     return call
+
+
+def _set_results(call: abi.Call, results: Results, first: int = 0) -> None:
+    for field, tensor in zip(Results._fields[first:], results[first:], strict=True):
+        if tensor is not None:
+            set_view(call, field, tensor)
 
 
 def _choose(call: abi.Call) -> abi.Dispatch:

@@ -12,6 +12,7 @@ from spanattn._native import abi
 from spanattn._native.library import check, last_error, library
 from spanattn._native.views import device_code
 from spanattn._options import Options, lse_dtype
+from spanattn._results import Results
 from spanattn.masks import Mask, Values
 from spanattn.masks._geometry import Extent, Geometry
 from spanattn.masks._native_mask import native_mask
@@ -115,6 +116,6 @@ def _backward_choice(q: Tensor, k: Tensor, v: Tensor, placement: Placement | Non
         q.new_empty((), dtype=dtype).expand(*q.shape[:-1], *tail)
         for dtype, tail in ((q.dtype, v.shape[-1:]), (lse_dtype(q.dtype), ()), (torch.float32, (2,)))
     )
-    saved = _dispatch.Saved(q, k, v, out, lse, parts)
+    saved = _dispatch.Saved(q, k, v, Results(out, lse, parts))
     _, dispatch, _ = _dispatch.prepare_backward((out, None), saved, placement, options)
     return _BACKEND_NAMES[dispatch.backend], dispatch.reason.decode()

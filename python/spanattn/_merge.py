@@ -13,7 +13,9 @@ from spanattn._native import abi
 from spanattn._native.library import check, library
 from spanattn._native.views import dtype_code, view_of
 from spanattn._options import lse_dtype
+from spanattn._results import Results
 from spanattn._streams import current_stream
+from spanattn.portable._residuals import residual_of
 
 
 def merge(outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> tuple[Tensor, Tensor]:
@@ -43,18 +45,37 @@ def tensors_of(name: str, values: Sequence[Tensor] | Tensor) -> list[Tensor]:
     return tensors
 
 
-def merge_into(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, lse: Tensor) -> None:
+def merge_into(
+    outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, lse: Tensor, out_residual: Tensor | None = None
+) -> None:
     """`out` may have another dtype than the `outs`."""
     views = [(abi.View * len(tensors))(*map(view_of, tensors)) for tensors in (outs, lses)]
     stream = current_stream(out.device) if out.is_cuda else None
     merging = abi.Merging(
         sizeof(abi.Merging), len(outs), *views, view_of(out), view_of(lse), stream, torch.get_num_threads()
     )
+    if out_residual is not None:
+        merging.out_residual = view_of(out_residual)
     if (status := library.spanattn_merge(merging)) != abi.UNSUPPORTED:
         return check(status)
     with torch.no_grad():
-        for target, result in zip((out, lse), portable.merge(outs, lses), strict=True):
-            target.copy_(result)
+        wide, merged_lse = portable.merge(outs, lses)
+        out.copy_(wide)
+        lse.copy_(merged_lse)
+        if out_residual is not None:
+            out_residual.copy_(residual_of(wide, out))
+
+
+def narrowed(results: Results, dtype: torch.dtype) -> Results:
+    """With `out` in the inputs' dtype, as the backward pass reads it. A float32 one leaves its residual."""
+    wide, lse = results[:2]
+    if wide.dtype == dtype:
+        return results
+    if dtype.itemsize != 2 or wide.dtype != torch.float32 or lse is None:
+        return results._replace(out=wide.to(dtype))
+    out, residual = (wide.new_empty(wide.shape, dtype=own) for own in (dtype, torch.int8))
+    merge_into([wide], [lse], out, lse.new_empty(lse.shape), residual)
+    return results._replace(out=out, out_residual=residual)
 
 
 def _new_results(outs: Sequence[Tensor], _lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

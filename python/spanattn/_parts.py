@@ -2,13 +2,16 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from spanattn import _dispatch
 from spanattn._merge import merge_into
 from spanattn._options import Options, lse_dtype
+from spanattn._results import Results
 from spanattn.masks import Mask
 from spanattn.masks._geometry import Extent, Part
 from spanattn.masks._placement import Placement
+from spanattn.portable._residuals import Lse, delta_of
 from spanattn.portable._softmax import head_table
 
 _NO_MASK = Mask(())
@@ -37,26 +40,50 @@ def options_of(part: Part, options: Options, with_sinks: bool = False) -> Option
     )
 
 
+def new_results(out: Tensor, lse: Tensor, input_dtype: torch.dtype, for_gradients: bool) -> Results:
+    """Room for a result that is merged from parts, and for what its gradients need."""
+    if not for_gradients:
+        return Results(out, lse)
+    return Results(out, lse, lse_residual=torch.empty_like(lse)).with_room_for_rounding(input_dtype)
+
+
 class Partial:
-    """The wide result that calls merge into, for the rows of `out`."""
+    """The wide result that calls merge into, on its way to `final`."""
 
-    def __init__(self, out: Tensor, dtype: torch.dtype) -> None:
-        """`dtype` is the inputs'."""
-        self.out = torch.empty_like(out, dtype=lse_dtype(dtype))
-        self.lse = self.out.new_full(out.shape[:-1], -torch.inf)
+    def __init__(self, final: Results, input_dtype: torch.dtype) -> None:
+        self._final = final
+        out = torch.empty_like(final.out, dtype=lse_dtype(input_dtype))
+        self._lse = Lse(out.new_full(out.shape[:-1], -torch.inf), out.new_zeros(out.shape[:-1]))
+        excess = None if final.weight_excess is None else final.weight_excess.zero_()
+        self.results = Results(out, self._lse.rounded, weight_excess=excess, lse_residual=self._lse.residual)
 
-    def finish(self, sinks: Tensor | None, out: Tensor, lse: Tensor) -> None:
+    def finish(self, sinks: Tensor | None) -> None:
         """One pass rounds the result, clears the rows that saw no key and adds the sinks, as keys without values."""
-        outs, lses = [self.out], [self.lse]
-        if sinks is not None:
-            outs.append(self.out.new_zeros(self.out.shape[-1]).expand_as(self.out))
-            lses.append(torch.where(self.lse == -torch.inf, self.lse, head_table(sinks, lse.dtype).logsumexp(0)))
-        merge_into(outs, lses, out, lse)
+        final, wide, lse = self._final, self.results.out, self._lse
+        assert final.lse is not None
+        if sinks is None:
+            merge_into([wide], [lse.rounded], final.out, final.lse, final.out_residual)
+        else:
+            is_keyless = lse.rounded == -torch.inf
+            logit = torch.where(is_keyless, lse.rounded, head_table(sinks, wide.dtype).logsumexp(0))
+            sink = Lse(logit, torch.zeros_like(logit))
+            lead = lse.minus(sink)
+            log_shares = [logsigmoid(side).masked_fill_(is_keyless, -torch.inf) for side in (lead, -lead)]
+            no_values = wide.new_zeros(wide.shape[-1]).expand_as(wide)
+            merge_into([wide, no_values], log_shares, final.out, final.lse, final.out_residual)
+            lse = lse.merged_with(sink)
+            final.lse.copy_(lse.rounded)
+            if final.weight_excess is not None:
+                final.weight_excess.mul_(log_shares[0].exp())
+        if final.lse_residual is not None:
+            final.lse_residual.copy_(lse.residual)
 
 
-def sinks_gradient(sinks: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None) -> Tensor:
+def sinks_gradient(sinks: Tensor, results: Results, dout: Tensor, dlse: Tensor | None) -> Tensor:
     """From the final results, whose last two axes are heads and values."""
-    row_term = (dout.to(lse.dtype) * out).sum(-1).neg_()
+    lse = results.lse
+    assert lse is not None
+    row_term = delta_of(results, dout.to(lse.dtype)).neg_()
     if dlse is not None:
         row_term += dlse
     terms = (head_table(sinks, lse.dtype) - lse[..., None, :]).exp_().mul_(row_term[..., None, :])

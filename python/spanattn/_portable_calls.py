@@ -8,6 +8,7 @@ from torch import Tensor
 from spanattn import portable
 from spanattn._options import Options
 from spanattn._pages import Pages
+from spanattn._results import Results
 from spanattn.masks._geometry import Geometry
 from spanattn.masks._placement import Placement
 
@@ -26,34 +27,27 @@ def forward(
 
 
 def forward_into(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    placement: Placement | None,
-    options: Options,
-    out: Tensor,
-    lse: Tensor,
-    merges: bool,
+    q: Tensor, k: Tensor, v: Tensor, placement: Placement | None, options: Options, results: Results, merges: bool
 ) -> None:
     if q.dim() == 3:
-        q, k, v, out, lse = (t[None] for t in (q, k, v, out, lse))
+        q, k, v, results = q[None], k[None], v[None], results.map(_as_batch)
     with torch.no_grad(), torch._C._DisableAutocast():
         run = portable.merge_forward if merges else portable.forward_into
-        run(q, k, v, _geometry(placement), options, out, lse)
+        run(q, k, v, _geometry(placement), options, results)
 
 
 def backward(
     douts: tuple[Tensor, Tensor | None],
-    saved: Sequence[Tensor],
-    is_merged: bool,
+    inputs: Sequence[Tensor],
+    results: Results,
     placement: Placement | None,
     options: Options,
     wanted: Sequence[bool],
     keep_wide: bool,
 ) -> list[Tensor]:
-    """`saved` is q, k, v, out and lse. With `is_merged` the last two may cover more keys than k has."""
-    has_batch = saved[0].dim() == 4
-    dout, q, k, v, out, lse = (t if has_batch else t[None] for t in (douts[0], *saved))
+    """`inputs` are q, k and v."""
+    has_batch = inputs[0].dim() == 4
+    dout, q, k, v = (t if has_batch else t[None] for t in (douts[0], *inputs))
     dlse = douts[1] if has_batch or douts[1] is None else douts[1][None]
     with torch.no_grad(), torch._C._DisableAutocast():
         dq, dk, dv, dbias, dsinks, ddense = portable.backward(
@@ -67,10 +61,14 @@ def backward(
             bias_grad=wanted[0],
             sinks_grad=wanted[1],
             dense_grads=wanted[2:],
-            merged=(out, lse) if is_merged else None,
+            merged=None if results.lse_parts is not None else results if has_batch else results.map(_as_batch),
             keep_wide=keep_wide,
         )
     return [*(t if has_batch else t[0] for t in (dq, dk, dv)), *(t for t in (dbias, dsinks, *ddense) if t is not None)]
+
+
+def _as_batch(tensor: Tensor) -> Tensor:
+    return tensor[None]
 
 
 def _geometry(placement: Placement | None) -> Geometry:

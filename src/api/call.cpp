@@ -70,10 +70,22 @@ void check_results(const spanattn_call& call, Problem& problem) {
   shape.back() = problem.v.size;
   const int out_dtype = problem.is_backward ? call.q.dtype : problem.out.dtype;
   problem.out = check_shaped({"out", call.out}, out_dtype, shape, "q's shape with v's head size", call.q, access);
-  if (!is_given(call.lse) && !is_given(call.lse_parts) && !problem.is_backward) return;
-  const int lse_dtype = call.q.dtype == SPANATTN_FLOAT64 ? SPANATTN_FLOAT64 : SPANATTN_FLOAT32;
-  problem.lse = check_shaped({"lse", call.lse}, lse_dtype, shape.first(shape.size() - 1),
-                             "q's shape without its head size", call.q, access);
+  if (is_given(call.out_residual)) {
+    if (out_dtype != SPANATTN_BFLOAT16 && out_dtype != SPANATTN_FLOAT16)
+      bad_value("out_residual is given, but out is ", dtype_name(out_dtype), "; only a 16-bit out has one");
+    problem.out_residual =
+        check_shaped({"out_residual", call.out_residual}, SPANATTN_INT8, shape, "out's shape", call.q, access);
+  }
+  const bool needs_lse =
+      problem.is_backward || is_given(call.lse_parts) || is_given(call.weight_excess) || is_given(call.lse_residual);
+  if (!is_given(call.lse) && !needs_lse) return;
+  const auto check_rows = [&](Argument argument) {
+    return check_shaped(argument, call.q.dtype == SPANATTN_FLOAT64 ? SPANATTN_FLOAT64 : SPANATTN_FLOAT32,
+                        shape.first(shape.size() - 1), "q's shape without its head size", call.q, access);
+  };
+  problem.lse = check_rows({"lse", call.lse});
+  if (is_given(call.weight_excess)) problem.weight_excess = check_rows({"weight_excess", call.weight_excess});
+  if (is_given(call.lse_residual)) problem.lse_residual = check_rows({"lse_residual", call.lse_residual});
   if (!is_given(call.lse_parts)) return;
   shape.back() = 2;
   problem.lse_parts = check_shaped({"lse_parts", call.lse_parts}, SPANATTN_FLOAT32, shape,

@@ -37,6 +37,12 @@ void check_merging(const spanattn_merging& call) {
   check_pair(out, lse, first.tensor);
   out.need_own_elements();
   lse.need_own_elements();
+  if (!is_given(call.out_residual)) return;
+  const Argument residual{"out_residual", call.out_residual};
+  Argument{"an out with out_residual", call.out}.need_dtype({SPANATTN_BFLOAT16, SPANATTN_FLOAT16});
+  residual.need_dtype({SPANATTN_INT8});
+  check_pair(residual, lse, first.tensor);
+  residual.need_own_elements();
 }
 
 std::string why_unsupported(const spanattn_merging& call) {
@@ -62,6 +68,7 @@ void merge(const spanattn_merging* call) {
                   .dtype = given.outs[0].dtype,
                   .out = token_tensor(given.out, has_batch),
                   .lse = token_tensor(given.lse, has_batch)};
+  if (is_given(given.out_residual)) merging.out_residual = token_tensor(given.out_residual, has_batch);
   std::transform(given.outs, given.outs + given.count, merging.outs, rows_of);
   std::transform(given.lses, given.lses + given.count, merging.lses, rows_of);
   if (given.out.device.type == SPANATTN_HOST) cpu::merge_on_host(merging, clamp_to(given.threads, 0, INT32_MAX));

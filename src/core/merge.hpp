@@ -6,7 +6,7 @@
 #include <span>
 
 #include "core/problem.hpp"
-#include "plan/numbers.hpp"
+#include "core/residuals.hpp"
 
 namespace spanattn {
 
@@ -24,7 +24,7 @@ struct Merging {
   int dtype = SPANATTN_ABSENT;  // of the outs
   StridedRows outs[SPANATTN_MOST_MERGED];
   StridedRows lses[SPANATTN_MOST_MERGED];
-  TokenTensor out, lse;
+  TokenTensor out, lse, out_residual;
 };
 
 // One query of one head.
@@ -39,7 +39,7 @@ class MergedRow {
   }
 
   // Writes up to kWidth columns, and with the first of the row its lse. kIsAligned promises that all kWidth exist, and
-  // lie side by side at a multiple of 16 bytes in every tensor.
+  // lie side by side at a multiple of 16 bytes in every tensor (8 in the residual).
   template <class From, class To, int kWidth, bool kIsAligned>
   SPANATTN_HD void write(int column) const {
     const int width = kIsAligned ? kWidth : lesser(kWidth, merging_.out.size - column);
@@ -65,15 +65,32 @@ class MergedRow {
         if (e < width) target[e * stride] = rounded<To>(sums[e] * share);
       }
     }
+    if constexpr (sizeof(To) == 2) {
+      if (merging_.out_residual.data != nullptr) write_residuals<To, kWidth, kIsAligned>(column, width, sums, share);
+    }
     if (column == 0)
       static_cast<float*>(merging_.lse.data)[merging_.lse.offset(batch_, token_, head_)] = peak_ + logf(total);
   }
 
  private:
   template <class Value, int kWidth>
-  struct alignas(16) Pack {
+  struct alignas(sizeof(Value) == 1 ? 8 : 16) Pack {
     Value values[kWidth];
   };
+
+  template <class To, int kWidth, bool kIsAligned>
+  SPANATTN_HD void write_residuals(int column, int width, const float (&sums)[kWidth], float share) const {
+    const TokenTensor& to = merging_.out_residual;
+    int8_t* target = static_cast<int8_t*>(to.data) + to.offset(batch_, token_, head_) + column * to.element_stride;
+    Pack<int8_t, kWidth> pack;
+    for (int e = 0; e < kWidth; ++e) {
+      const float exact = sums[e] * share;
+      pack.values[e] =
+          static_cast<int8_t>(residual_of(exact, static_cast<float>(rounded<To>(exact)), merging_.out.dtype));
+      if (!kIsAligned && e < width) target[e * to.element_stride] = pack.values[e];
+    }
+    if constexpr (kIsAligned) *reinterpret_cast<Pack<int8_t, kWidth>*>(target) = pack;
+  }
 
   template <class From, int kWidth, bool kIsAligned>
   SPANATTN_HD static void add(const From* source, int64_t stride, int width, float weight, float (&sums)[kWidth]) {
@@ -106,6 +123,7 @@ inline bool is_aligned(const Merging& merging, int width) {
            (rows.batch_stride | rows.token_stride | rows.head_stride) % per_pack == 0;
   };
   return merging.out.size > 0 && merging.out.size % width == 0 && fits(merging.out, merging.out.dtype) &&
+         (merging.out_residual.data == nullptr || fits(merging.out_residual, SPANATTN_INT8)) &&
          std::ranges::all_of(std::span(merging.outs, merging.count),
                              [&](const StridedRows& rows) { return fits(rows, merging.dtype); });
 }

@@ -58,14 +58,15 @@ struct Scale {
   float base2 = 1;    // natural * log2(e)
 };
 
-// A tensor that the call lacks has null data. lse and dlse have vectors of size 1. A backward problem without lse_parts
-// may have an out and lse that are merged over more keys than it has.
+// A tensor that the call lacks has null data. Those shaped like lse have vectors of size 1. A backward problem without
+// lse_parts may have results that are merged over more keys than it has.
 struct Problem {
   bool is_backward = false;
   bool is_deterministic = false;
   bool accumulates = false;  // adds to every gradient, and all are float32
   bool merges = false;       // into a float32 out and lse, as spanattn_call::merges says
   TokenTensor q, k, v, out, lse, lse_parts;
+  TokenTensor out_residual, weight_excess, lse_residual;
   Pages pages;  // where there are any, k and v hold them, and only the geometry counts keys and batch rows
   TokenTensor dout, dlse;
   TokenTensor dq, dk, dv;   // each in q's dtype or float32

@@ -9,7 +9,6 @@
 #include <utility>
 #include <vector>
 
-#include "core/exact_deltas.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/levels.hpp"
 #include "cpu/threads.hpp"
@@ -26,8 +25,7 @@ constexpr int kWidestVector = 16;
 
 QuerySums lay_out(const Problem& problem, Arena& arena) {
   const int pitch = ceil_div(problem.q.size, kWidestVector) * kWidestVector;
-  return {arena.take<QueryStatistics>(problem.q.vectors()), arena.take<float>(problem.q.vectors() * pitch), pitch,
-          arena.take<float>(problem.q.vectors())};
+  return {arena.take<QueryStatistics>(problem.q.vectors()), arena.take<float>(problem.q.vectors() * pitch), pitch};
 }
 
 std::span<const Addend> addends_of(const Problem& problem) {
@@ -89,7 +87,6 @@ std::deque<Job> list_jobs(const Problem& problem, const std::vector<plan::Segmen
 }
 
 // Queries are visited from the last, so that under a band each row of keys is ahead of the next from its start.
-template <bool kWeighs>
 void run_job(const Problem& problem, const plan::Plan& plan, Job& job, BackwardKernel& kernel, TileReader& reader) {
   const plan::Sequence& sequence = job.segment->sequence;
   const int group = problem.q.heads / problem.k.heads;
@@ -101,17 +98,16 @@ void run_job(const Problem& problem, const plan::Plan& plan, Job& job, BackwardK
     while (const std::optional tile = reader.next()) {
       const int64_t step = int64_t{head} * plan::kMaxTokens + (plan::kMaxTokens - tile->columns.begin);
       job.dq.skip_to(step);
-      kWeighs ? kernel.weigh(*tile, head) : kernel.differentiate(*tile, head);
+      kernel.differentiate(*tile, head);
       job.dq.wait_for(step);
-      kWeighs ? kernel.add_to_products() : kernel.add_to_dq();
+      kernel.add_to_dq();
     }
   }
   job.dq.finish();
   job.addends.finish();
-  if (!kWeighs) kernel.finish();
+  kernel.finish();
 }
 
-template <bool kWeighs>
 void run_jobs(const Problem& problem, const plan::Plan& plan, const QuerySums& sums,
               const std::vector<plan::Segment>& segments) {
   const Kernels& kernels = current_level().kernels_for(problem.q.dtype);
@@ -120,30 +116,8 @@ void run_jobs(const Problem& problem, const plan::Plan& plan, const QuerySums& s
     // All memory is taken before any ticket: a job that failed half-way would leave others waiting.
     const std::unique_ptr<BackwardKernel> kernel(kernels.new_backward(problem, sums));
     TileReader reader(problem, plan);
-    while (const std::optional ticket = tickets.take()) run_job<kWeighs>(problem, plan, jobs[*ticket], *kernel, reader);
+    while (const std::optional ticket = tickets.take()) run_job(problem, plan, jobs[*ticket], *kernel, reader);
   });
-}
-
-void write_exact_deltas(const Problem& problem, const plan::Plan& plan, const QuerySums& sums,
-                        std::vector<plan::Segment> segments) {
-  const TokenTensor& q = problem.q;
-  std::erase_if(segments, [&](const plan::Segment& segment) {
-    return !ExactDeltas{}.serves(problem.geometry.band.within(segment.sequence), q.heads);
-  });
-  if (segments.empty()) return;
-  std::fill_n(sums.products, q.vectors(), 0.0F);
-  run_jobs</*kWeighs=*/true>(problem, plan, sums, segments);
-  const auto* dlse = static_cast<const float*>(problem.dlse.data);
-  for (const auto& [sequence, first_row] : segments) {
-    for (int head = 0; head < q.heads; ++head) {
-      for (int query = sequence.keys.begin; query < sequence.keys.end; ++query) {
-        const int64_t index = (int64_t{sequence.batch} * q.heads + head) * q.tokens + query;
-        if (sums.statistics[index].peak == INFINITY) continue;
-        sums.statistics[index].delta =
-            sums.products[index] - (dlse == nullptr ? 0 : dlse[problem.dlse.offset(sequence.batch, query, head)]);
-      }
-    }
-  }
 }
 
 // A sink is a key whose value is zero.
@@ -193,11 +167,10 @@ void backward(const Problem& problem, const plan::Plan& plan, void* workspace) {
   };
 
   for_all_queries(&BackwardKernel::begin_queries);
-  if (ExactDeltas::can_serve(problem)) write_exact_deltas(problem, plan, sums, segments);
   for (const Addend& addend : addends_of(problem)) {
     if (!problem.accumulates) std::fill_n(static_cast<float*>(addend.gradient.data), addend.gradient_size, 0.0F);
   }
-  run_jobs</*kWeighs=*/false>(problem, plan, sums, segments);
+  run_jobs(problem, plan, sums, segments);
   for_all_queries(&BackwardKernel::finish_queries);
   if (problem.dsinks != nullptr) differentiate_sinks(problem, sums.statistics);
 }

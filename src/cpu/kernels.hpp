@@ -50,14 +50,14 @@ class ForwardKernel {
   virtual void merge(const float* partial) = 0;
   virtual void finish() = 0;
 
-  static int partial_size(const Problem& problem) { return problem.v.size + 2; }
+  static int partial_size(const Problem& problem) { return problem.v.size + 3; }
 };
 
 // A query's probabilities are exp(score - peak) / 2^log2_total.
 struct QueryStatistics {
   float peak;  // +inf if it saw no key
   float log2_total;
-  float delta;  // sum(dout * out) - dlse
+  float delta;  // sum(P dP) - dlse
 };
 
 // The backward pass's workspace. The arrays are [batch, heads, queries].
@@ -65,7 +65,6 @@ struct QuerySums {
   QueryStatistics* statistics = nullptr;
   float* dq = nullptr;  // unscaled, in vectors of dq_pitch numbers
   int dq_pitch = 0;
-  float* products = nullptr;  // sum(P dP) so far; see ExactDeltas
 };
 
 class BackwardKernel {
@@ -82,10 +81,6 @@ class BackwardKernel {
   // Adds the last tile's share to its queries' dq, which other jobs add to as well.
   virtual void add_to_dq() = 0;
   virtual void finish() = 0;
-
-  // The same two steps for the queries' products. Such a job needs no finish().
-  virtual void weigh(const Tile& tile, int head) = 0;
-  virtual void add_to_products() = 0;
 };
 
 // What a level's build exports. The caller owns the kernels: a smart pointer here would be code that the builds share,

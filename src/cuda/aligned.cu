@@ -10,9 +10,12 @@
 namespace spanattn::cuda {
 namespace {
 
-constexpr int kAlignment = 16;
+int element_bytes(const TokenTensor& tensor) {
+  return tensor.dtype == SPANATTN_FLOAT32 ? 4 : tensor.dtype == SPANATTN_INT8 ? 1 : 2;
+}
 
-int element_bytes(const TokenTensor& tensor) { return tensor.dtype == SPANATTN_FLOAT32 ? 4 : 2; }
+// A residual's bytes are accessed with as many elements of its out.
+int alignment_of(const TokenTensor& tensor) { return tensor.dtype == SPANATTN_INT8 ? 8 : 16; }
 
 // A warp a vector.
 template <class Value>
@@ -35,15 +38,15 @@ bool is_aligned(const TokenTensor& tensor) {
   const auto steps_evenly = [&](int size, int64_t stride) {
     constexpr int64_t kLargestStrideBytes = int64_t{1} << 40;  // TMA's
     const int64_t bytes = stride * element_bytes(tensor);
-    return size == 1 || (bytes % kAlignment == 0 && bytes >= 0 && bytes < kLargestStrideBytes);
+    return size == 1 || (bytes % alignment_of(tensor) == 0 && bytes >= 0 && bytes < kLargestStrideBytes);
   };
-  return reinterpret_cast<uintptr_t>(tensor.data) % kAlignment == 0 &&
+  return reinterpret_cast<uintptr_t>(tensor.data) % alignment_of(tensor) == 0 &&
          (tensor.element_stride == 1 || tensor.size == 1) && steps_evenly(tensor.heads, tensor.head_stride) &&
          steps_evenly(tensor.tokens, tensor.token_stride) && steps_evenly(tensor.batch, tensor.batch_stride);
 }
 
 TokenTensor take_padded_like(const TokenTensor& tensor, Arena& arena) {
-  const int unit = kAlignment / element_bytes(tensor);
+  const int unit = alignment_of(tensor) / element_bytes(tensor);
   TokenTensor padded = tensor.contiguous(ceil_div(tensor.size, unit) * unit);
   padded.data = arena.take<std::byte>(padded.vectors() * padded.size * element_bytes(tensor));
   return padded;
@@ -62,7 +65,7 @@ TokenTensor readable(const TokenTensor& tensor, Arena& workspace) {
 }
 
 TokenTensor writable(const TokenTensor& tensor, Arena& workspace) {
-  const bool is_whole = tensor.size * element_bytes(tensor) % kAlignment == 0;
+  const bool is_whole = tensor.size * element_bytes(tensor) % alignment_of(tensor) == 0;
   return is_whole && is_aligned(tensor) ? tensor : take_padded_like(tensor, workspace);
 }
 
@@ -72,6 +75,7 @@ void copy_unless_same(const TokenTensor& from, const TokenTensor& to, void* stre
   const auto blocks = static_cast<unsigned>(std::min<int64_t>(ceil_div<int64_t>(from.vectors(), block.y), 1 << 16));
   const auto kernel = from.dtype == SPANATTN_FLOAT32    ? copy_vectors<float>
                       : from.dtype == SPANATTN_BFLOAT16 ? copy_vectors<nv_bfloat16>
+                      : from.dtype == SPANATTN_INT8     ? copy_vectors<int8_t>
                                                         : copy_vectors<half>;
   kernel<<<blocks, block, 0, static_cast<cudaStream_t>(stream)>>>(from, to, sign);
   check(cudaGetLastError(), "launching a copy");

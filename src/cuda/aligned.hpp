@@ -7,6 +7,7 @@
 namespace spanattn::cuda {
 
 // The tensor itself if its vectors are contiguous and start on multiples of 16 bytes; otherwise room for a copy.
+// One that the call lacks stays so.
 TokenTensor readable(const TokenTensor& tensor, Arena& workspace);
 TokenTensor readable_copy(const TokenTensor& tensor, Arena& workspace);
 

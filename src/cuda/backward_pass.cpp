@@ -1,5 +1,4 @@
 #include "cuda/aligned.hpp"
-#include "cuda/exact_deltas.hpp"
 #include "cuda/passes.hpp"
 #include "cuda/runtime.hpp"
 
@@ -15,6 +14,7 @@ struct Setup {
         k(readable(problem.k, workspace)),
         v(readable(problem.v, workspace)),
         out(readable(problem.out, workspace)),
+        out_residual(readable(problem.out_residual, workspace)),
         dout(readable(problem.dout, workspace)),
         dq(writable(problem.dq, workspace)),
         dk(writable(problem.dk, workspace)),
@@ -27,7 +27,7 @@ struct Setup {
 
   Arena workspace;
   Launches launches;
-  TokenTensor q, k, v, out, dout, dq, dk, dv;
+  TokenTensor q, k, v, out, out_residual, dout, dq, dk, dv;
   QueryRows rows;
   int64_t mark_count;
   int* dq_marks;
@@ -36,9 +36,12 @@ struct Setup {
 // A saved peak is a raw product with the scale's sign, or a score if the forward kernel changed its scores. The
 // backward kernel wants it as it has its own.
 PeakFactor peak_factor(const Problem& problem, const plan::Plan& plan, const Setup& setup) {
-  if (!ScoreChanges(problem).is_needed) return {problem.scale.sign};
-  if (forward_variants(problem.options) != Variants::kEither) return {1};
-  return {setup.launches.has_lean() ? problem.scale.sign : problem.scale.natural, plan.masks_add};
+  const PeakFactor lean{problem.scale.sign, problem.scale.with_sign()};
+  if (!ScoreChanges(problem).is_needed) return lean;
+  if (forward_variants(problem.options) != Variants::kEither) return {1, 1};
+  PeakFactor either = setup.launches.has_lean() ? lean : PeakFactor{problem.scale.natural, 1};
+  either.unless = plan.masks_add;
+  return either;
 }
 
 void clear_sums(const Problem& problem, const Setup& setup) {
@@ -68,10 +71,11 @@ void backward(const Problem& problem, const plan::Plan& plan, void* workspace, K
   copy_unless_same(problem.k, setup.k, problem.stream);
   copy_unless_same(problem.v, setup.v, problem.stream);
   copy_unless_same(problem.out, setup.out, problem.stream);
+  copy_unless_same(problem.out_residual, setup.out_residual, problem.stream);
   copy_unless_same(problem.dout, setup.dout, problem.stream);
   clear_sums(problem, setup);
 
-  prepare_rows(problem, setup.out, setup.dout, peak_factor(problem, plan, setup), setup.rows);
+  prepare_rows(problem, setup.out, setup.out_residual, setup.dout, peak_factor(problem, plan, setup), setup.rows);
   if (problem.k.vectors() > 0) {
     const BackwardParams params{.q = setup.q,
                                 .k = setup.k,
@@ -83,7 +87,6 @@ void backward(const Problem& problem, const plan::Plan& plan, void* workspace, K
                                 .dq_marks = setup.dq_marks,
                                 .dk_scale = problem.scale.with_sign(),
                                 .accumulates = problem.accumulates};
-    write_exact_deltas(problem, plan, params);
     launch(setup.launches, plan, params);
   }
   finish_dq(problem, setup.rows, setup.dq);

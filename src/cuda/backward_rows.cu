@@ -7,7 +7,9 @@
 #include <bit>
 #include <cmath>
 #include <numbers>
+#include <type_traits>
 
+#include "core/residuals.hpp"
 #include "cuda/common/teams.cuh"
 #include "cuda/runtime.hpp"
 
@@ -45,38 +47,72 @@ struct Position {
     return static_cast<Value*>(tensor.data) + tensor.offset(batch, query, head);
   }
 
+  // 0 if the call lacks the tensor.
+  SPANATTN_DEVICE float number_in(const TokenTensor& tensor) const {
+    return tensor.data == nullptr ? 0 : *in<float>(tensor);
+  }
+
   int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   int batch, query, head;
   int column = static_cast<int>(threadIdx.x) * kChunk;
 };
 
 struct Sources {
-  TokenTensor out, dout, lse, lse_parts, dlse;
+  TokenTensor out, out_residual, weight_excess, dout, lse, lse_parts, lse_residual, dlse;
   PeakFactor peak_factor;
   float binades, unit;  // of the probabilities
 };
 
+// The thread's share of the row's dout . out.
 template <class Value>
-SPANATTN_DEVICE float partial_dot(const Value* a, const Value* b, int count) {
+SPANATTN_DEVICE float partial_dot(const Sources& from, const Position& at) {
+  constexpr int kDtype = std::is_same_v<Value, nv_bfloat16> ? SPANATTN_BFLOAT16 : SPANATTN_FLOAT16;
+  struct alignas(kChunk) Residuals {
+    int8_t values[kChunk];
+  };
+  const Value* out = at.in<Value>(from.out) + at.column;
+  const Value* dout = at.in<Value>(from.dout) + at.column;
+  const bool has_residuals = from.out_residual.data != nullptr;
+  const auto residuals = [&] { return at.in<int8_t>(from.out_residual) + at.column; };
+  const int count = from.out.size - at.column;
   float sum = 0;
+  const auto add = [&](Value coarse, int residual, Value slope) {
+    sum += with_residual(static_cast<float>(coarse), residual, kDtype) * static_cast<float>(slope);
+  };
   if (count >= kChunk) {
-    const auto left = *reinterpret_cast<const Chunk<Value>*>(a);
-    const auto right = *reinterpret_cast<const Chunk<Value>*>(b);
+    const auto left = *reinterpret_cast<const Chunk<Value>*>(out);
+    const auto right = *reinterpret_cast<const Chunk<Value>*>(dout);
+    const Residuals lost = has_residuals ? *reinterpret_cast<const Residuals*>(residuals()) : Residuals{};
 #pragma unroll
-    for (int n = 0; n < kChunk; ++n) sum += static_cast<float>(left.values[n]) * static_cast<float>(right.values[n]);
+    for (int n = 0; n < kChunk; ++n) add(left.values[n], lost.values[n], right.values[n]);
   } else {
-    for (int n = 0; n < count; ++n) sum += static_cast<float>(a[n]) * static_cast<float>(b[n]);
+    for (int n = 0; n < count; ++n) add(out[n], has_residuals ? residuals()[n] : 0, dout[n]);
   }
   return sum;
 }
 
+// All but the delta.
+SPANATTN_DEVICE RowStatistics reference_of(const Sources& from, const Position& at) {
+  constexpr float kLargestLse = 512;  // whose rounding is far below that of a 16-bit probability
+  const bool is_one = from.peak_factor.unless != nullptr && *from.peak_factor.unless != 0;
+  if (from.lse_parts.data != nullptr) {
+    const float* parts = at.in<float>(from.lse_parts);
+    return {.offset = parts[from.lse_parts.element_stride],
+            .peak = (is_one ? 1 : from.peak_factor.of_saved) * parts[0]};
+  }
+  const float lse = *at.in<float>(from.lse);
+  const float to_score = is_one ? 1 : from.peak_factor.to_score;
+  const float quotient = lse / to_score;
+  const float peak = fabsf(lse) > kLargestLse && isfinite(quotient) ? quotient : 0;
+  return {.offset = (fmaf(-peak, to_score, lse) + at.number_in(from.lse_residual)) * std::numbers::log2e_v<float>,
+          .peak = peak};
+}
+
 template <class Value>
-__global__ void write_statistics(Sources from, QueryRows rows) {
+__global__ void write_statistics(const __grid_constant__ Sources from, QueryRows rows) {
   const Position at(rows);
   const bool exists = at.batch < from.out.batch;
-  float delta = exists ? partial_dot(at.in<Value>(from.out) + at.column, at.in<Value>(from.dout) + at.column,
-                                     from.out.size - at.column)
-                       : 0;
+  float delta = exists ? partial_dot<Value>(from, at) : 0;
   for (int distance = static_cast<int>(blockDim.x / 2); distance > 0; distance /= 2)
     delta += __shfl_xor_sync(kAllLanes, delta, distance);
   if (!exists) return;
@@ -85,14 +121,8 @@ __global__ void write_statistics(Sources from, QueryRows rows) {
   auto* sums = reinterpret_cast<float4*>(rows.dq_sums + at.row * rows.width);
   for (int n = static_cast<int>(threadIdx.x); n < rows.width / 4; n += static_cast<int>(blockDim.x)) sums[n] = {};
   if (at.column != 0) return;
-  RowStatistics row{.delta = from.unit * (from.dlse.data == nullptr ? delta : delta - *at.in<float>(from.dlse))};
-  if (from.lse_parts.data == nullptr) {
-    row.offset = *at.in<float>(from.lse) * std::numbers::log2e_v<float>;
-  } else {
-    const bool is_scaled = from.peak_factor.unless == nullptr || *from.peak_factor.unless == 0;
-    row.peak = (is_scaled ? from.peak_factor.value : 1) * at.in<float>(from.lse_parts)[0];
-    row.offset = at.in<float>(from.lse_parts)[from.lse_parts.element_stride];
-  }
+  RowStatistics row = reference_of(from, at);
+  row.delta = from.unit * (delta / (1 + at.number_in(from.weight_excess)) - at.number_in(from.dlse));
   row.offset -= from.binades;
   // A row that saw no key has no gradient, whatever came for it.
   rows.statistics[rows.index(at.batch, at.head, at.query)] =
@@ -172,11 +202,12 @@ void launch_over_rows(void (*kernel)(Arguments...), const Problem& problem, cons
 
 }  // namespace
 
-void prepare_rows(const Problem& problem, const TokenTensor& out, const TokenTensor& dout, PeakFactor peak_factor,
-                  const QueryRows& rows) {
+void prepare_rows(const Problem& problem, const TokenTensor& out, const TokenTensor& out_residual,
+                  const TokenTensor& dout, PeakFactor peak_factor, const QueryRows& rows) {
   launch_over_rows(out.dtype == SPANATTN_BFLOAT16 ? write_statistics<nv_bfloat16> : write_statistics<nv_half>, problem,
                    rows,
-                   Sources{out, dout, problem.lse, problem.lse_parts, problem.dlse, peak_factor,
+                   Sources{out, out_residual, problem.weight_excess, dout, problem.lse, problem.lse_parts,
+                           problem.lse_residual, problem.dlse, peak_factor,
                            static_cast<float>(probability_binades(out.dtype)), probability_unit(out.dtype)},
                    rows);
 }

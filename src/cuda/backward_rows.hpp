@@ -69,15 +69,16 @@ struct QueryRows {
   DqLayout layout;
 };
 
-// What the forward pass's peaks are multiplied by; but by 1 if `unless` is given and points to anything but 0.
+// Both numbers are 1 if `unless` is given and points to anything but 0.
 struct PeakFactor {
-  float value;
+  float of_saved;  // from the forward pass's peak to the backward kernel's
+  float to_score;  // from the backward kernel's to a score
   const int* unless = nullptr;
 };
 
 // Writes the statistics and clears the sums. The tensors are as cuda::readable() and writable() give them.
-void prepare_rows(const Problem& problem, const TokenTensor& out, const TokenTensor& dout, PeakFactor peak_factor,
-                  const QueryRows& rows);
+void prepare_rows(const Problem& problem, const TokenTensor& out, const TokenTensor& out_residual,
+                  const TokenTensor& dout, PeakFactor peak_factor, const QueryRows& rows);
 void finish_dq(const Problem& problem, const QueryRows& rows, const TokenTensor& dq);
 
 // Does nothing unless the problem wants that gradient.

@@ -18,6 +18,7 @@ struct Setup {
         k(readable(problem.k, workspace)),
         v(readable(problem.v, workspace)),
         out(writable(problem.out, workspace)),
+        out_residual(writable(problem.out_residual, workspace)),
         decode(problem, workspace) {
     if (!decode.is_wanted() || !decode.serves_all())
       launches.emplace(problem, forward_variants(problem.options), choice, workspace);
@@ -30,7 +31,7 @@ struct Setup {
   }
 
   Arena workspace;
-  TokenTensor q, k, v, out;
+  TokenTensor q, k, v, out, out_residual;
   DecodeLaunch decode;
   std::optional<Launches> launches;
   plan::TileShape tile;
@@ -60,6 +61,9 @@ void forward(const Problem& problem, const plan::Plan& plan, void* workspace, Ke
                              .out = setup.out,
                              .lse = problem.lse,
                              .lse_parts = problem.lse_parts,
+                             .out_residual = setup.out_residual,
+                             .weight_excess = problem.weight_excess,
+                             .lse_residual = problem.lse_residual,
                              .merges = problem.merges,
                              .pages = problem.pages};
   if (setup.decode.is_wanted()) {
@@ -68,6 +72,7 @@ void forward(const Problem& problem, const plan::Plan& plan, void* workspace, Ke
   }
   if (setup.launches) launch(*setup.launches, setup.decode.is_wanted() ? setup.own_plan : plan, params);
   copy_unless_same(setup.out, problem.out, problem.stream);
+  copy_unless_same(setup.out_residual, problem.out_residual, problem.stream);
 }
 
 }  // namespace spanattn::cuda

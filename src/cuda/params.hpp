@@ -10,9 +10,10 @@
 namespace spanattn::cuda {
 
 // As in RowTotals.
-struct alignas(8) PieceTotals {
+struct alignas(16) PieceTotals {
   float peak;
   float log_sum;
+  float excess;
 };
 
 // The results of pieces of rows, normalised and in float32, until they are merged.
@@ -31,7 +32,7 @@ struct Slots {
 };
 
 struct ForwardParams {
-  TokenTensor q, k, v, out, lse, lse_parts;
+  TokenTensor q, k, v, out, lse, lse_parts, out_residual, weight_excess, lse_residual;
   bool merges;
   Pages pages;
   Slots slots;

@@ -162,7 +162,7 @@ class ContextParallel:
         )
         has_batch = q.dim() == 4
         owned = (self._holding.keep_owned(t.transpose(0, 1) if has_batch else t.unsqueeze(1)) for t in (q, k, v))
-        results = Attend.apply(ring, self._team, shares, return_lse, *owned, settings.sinks)  # type: ignore[no-untyped-call]
+        results = Attend.run(ring, self._team, shares, return_lse, *owned, settings.sinks)
         # The gradient of an index would be a copy; that of `squeeze` is a view.
         out, *lse = (
             (t.transpose(0, 1) if has_batch else t.squeeze(1)).contiguous() for t in map(self._replicate, results)

@@ -9,9 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from spanattn._modes import refuse_second_derivative
+from spanattn._dispatch import Saved
+from spanattn._modes import is_recorded, refuse_second_derivative
 from spanattn._options import lse_dtype
 from spanattn._parts import sinks_gradient
+from spanattn._results import Results
 from spanattn.distributed._layout import Heads
 from spanattn.distributed._ranges import count, place_in, union, without
 from spanattn.distributed._ring import Ring
@@ -22,35 +24,46 @@ class Attend(torch.autograd.Function):
     """On a rank's own tokens, `[tokens, batch, heads, size]`. `shares` are the heads of each member of its team."""
 
     @staticmethod
+    def run(ring: Ring, team: Team | None, shares: Sequence[Heads], with_lse: bool, *inputs: Tensor | None) -> Any:
+        return Attend.apply(ring, team, shares, with_lse, is_recorded(*inputs), *inputs)  # type: ignore[no-untyped-call]
+
+    @staticmethod
     def forward(
-        ctx: Any, ring: Ring, team: Team | None, shares: Sequence[Heads], with_lse: bool, *inputs: Tensor
+        ctx: Any,
+        ring: Ring,
+        team: Team | None,
+        shares: Sequence[Heads],
+        with_lse: bool,
+        for_gradients: bool,
+        *inputs: Tensor,
     ) -> tuple[Tensor, ...]:
         q, k, v, _sinks = inputs
         heads, key_heads = zip(*shares, strict=True)
         if team is not None:
             q, k, v = team.to_heads(q, heads), team.to_heads(k, key_heads), team.to_heads(v, key_heads)
-        out, lse = ring.forward(q, k, v)
+        kept = ring.forward(q, k, v, for_gradients)
         ctx.call = ring, team, heads, key_heads
-        ctx.save_for_backward(q, k, v, out, lse, inputs[3])
-        results = (out, lse) if with_lse else (out,)
-        return results if team is None else tuple(team.to_tokens(result, heads) for result in results)
+        ctx.save_for_backward(q, k, v, inputs[3], *kept)
+        results = [tensor for tensor in kept[: 1 + with_lse] if tensor is not None]
+        return tuple(results) if team is None else tuple(team.to_tokens(result, heads) for result in results)
 
     @staticmethod
     def backward(ctx: Any, *douts: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("ContextParallel.attention")
         ring, team, heads, key_heads = ctx.call
-        q, k, v, out, lse, sinks = ctx.saved_tensors
+        q, k, v, sinks, *kept = ctx.saved_tensors
+        results = Results(*kept)
         dout, *rest = douts if team is None else (team.to_heads(gradient, heads) for gradient in douts)
         dlse = rest[0] if rest else None
         dsinks = None
         if ctx.needs_input_grad[-1]:
             own, dsinks = slice(ring.heads.queries.start, ring.heads.queries.stop), torch.zeros_like(sinks)
-            dsinks[..., own] = sinks_gradient(sinks[..., own], out, lse, dout, dlse)
-        gradients = ring.backward(dout, dlse, (q, k, v, out, lse), keep_wide=share_heads(key_heads))
+            dsinks[..., own] = sinks_gradient(sinks[..., own], results, dout, dlse)
+        gradients = ring.backward(dout, dlse, Saved(q, k, v, results), keep_wide=share_heads(key_heads))
         for n, shares in enumerate(() if team is None else (heads, key_heads, key_heads)):
             # Only sums that are still to be added up need to travel wide.
             gradients[n] = team.to_tokens(gradients[n] if share_heads(shares) else gradients[n].to(q.dtype), shares)
-        return None, None, None, None, *gradients, dsinks
+        return None, None, None, None, None, *gradients, dsinks
 
 
 class SumOverRanks(torch.autograd.Function):

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from spanattn._dispatch import Saved
 from spanattn._options import DEFAULT_OPTIONS
 from spanattn._parts import place_whole
+from spanattn._results import Results
 from spanattn.distributed._context import SPARE_PROCESSORS
 from spanattn.distributed._functions import select
 from spanattn.distributed._layout import Layout, heads_of
@@ -34,8 +36,13 @@ class Rehearsal:
             self.schedule, traffic, placement, whole, self.heads, group_size, DEFAULT_OPTIONS, spare_processors
         )
 
-    def forward(self) -> tuple[Tensor, Tensor]:
-        return self.ring.forward(*self.inputs)
+    def forward(self, for_gradients: bool = False) -> Results:
+        q, k, v = self.inputs
+        return self.ring.forward(q, k, v, for_gradients)
+
+    def backward(self, dout: Tensor, results: Results) -> list[Tensor]:
+        q, k, v = self.inputs
+        return self.ring.backward(dout, None, Saved(q, k, v, results))
 
 
 class _Delivered(Traffic):

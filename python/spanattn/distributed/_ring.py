@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from spanattn import _dispatch
+from spanattn._merge import narrowed
 from spanattn._options import Options, lse_dtype
-from spanattn._parts import Partial, options_of
+from spanattn._parts import Partial, new_results, options_of
+from spanattn._results import Results
 from spanattn.distributed._layout import Heads, regular_heads
 from spanattn.distributed._ranges import overlap, place_in
 from spanattn.distributed._schedule import Schedule, Step
@@ -25,8 +28,8 @@ class _Launch(NamedTuple):
     heads: slice
     key_heads: slice
 
-    def of_queries(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [tensor[self.rows, :, self.heads].transpose(0, 1) for tensor in tensors]
+    def of_query(self, tensor: Tensor) -> Tensor:
+        return tensor[self.rows, :, self.heads].transpose(0, 1)
 
     def of_keys(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [tensor[self.columns, :, self.key_heads].transpose(0, 1) for tensor in tensors]
@@ -43,52 +46,52 @@ class Ring:
     options: Options
     spare_processors: int
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, for_gradients: bool = False) -> Results:
         own = self.schedule.tokens
         out = _new_like(q, v.shape[-1:], self.options.out_dtype or q.dtype)
-        lse = _new_like(q, (), lse_dtype(q.dtype))
-        partials = {rows: Partial(out[place_in(own, rows)], q.dtype) for rows in self.schedule.merged}
+        final = new_results(out, _new_like(q, (), lse_dtype(q.dtype)), q.dtype, for_gradients)
+        partials = {rows: Partial(final.map(itemgetter(place_in(own, rows))), q.dtype) for rows in self.schedule.merged}
 
         def run(launch: _Launch, keys: Pair, spare: int) -> None:
             queries, is_final = launch.part.queries, launch.part.queries in self.schedule.final
             if is_final:
-                results = launch.of_queries((out, lse))
+                results = final.map(launch.of_query)
             else:
                 rows, partial = next(item for item in partials.items() if overlap(item[0], queries))
-                results = launch._replace(rows=place_in([rows], queries)).of_queries((partial.out, partial.lse))
-            (own_q,), (own_k, own_v) = launch.of_queries([q]), launch.of_keys(keys)
+                results = partial.results.map(launch._replace(rows=place_in([rows], queries)).of_query)
+            own_k, own_v = launch.of_keys(keys)
             narrow, options = self.placement.narrowed(launch.part), options_of(launch.part, self.options, is_final)
-            _dispatch.forward_into(own_q, own_k, own_v, narrow, options, results[0], results[1], spare, not is_final)
+            _dispatch.forward_into(launch.of_query(q), own_k, own_v, narrow, options, results, spare, not is_final)
 
         for n, keys in self._keys_of_steps(k, v):
             for launch in self._launches(n):
                 run(launch, keys, self._spare(n + 1))
         sinks = options_of(Part.all_of(self.whole)._replace(heads=self.heads.queries), self.options, True).sinks
-        for rows, partial in partials.items():
-            partial.finish(sinks, out[place_in(own, rows)], lse[place_in(own, rows)])
-        return out, lse
+        for partial in partials.values():
+            partial.finish(sinks)
+        return final
 
     def backward(
-        self, dout: Tensor, dlse: Tensor | None, saved: Sequence[Tensor], keep_wide: bool = False
+        self, dout: Tensor, dlse: Tensor | None, saved: _dispatch.Saved, keep_wide: bool = False
     ) -> list[Tensor]:
-        """dq, dk and dv, from q, k, v, out and lse. They have `lse`'s dtype if they are sums, or with `keep_wide`."""
-        q, k, v, out, lse = saved
-        of_queries = [q, dout.to(q.dtype), out.to(q.dtype), lse, *([] if dlse is None else [dlse])]
+        """dq, dk and dv. They have the dtype of `lse` if they are sums, or with `keep_wide`."""
+        q, k, v, results = saved
+        dout, results, wide = dout.to(q.dtype), narrowed(results, q.dtype), lse_dtype(q.dtype)
         # A first step of one call writes its gradients, and if no step follows, they are final.
         first, *later = self.schedule.steps
         first_writes = len(first.calls) == 1 and bool(self.heads.queries)
-        dtype = q.dtype if first_writes and not (later or keep_wide) else lse.dtype
+        dtype = q.dtype if first_writes and not (later or keep_wide) else wide
         dq, *sums = (_new_like(tensor, tensor.shape[-1:], dtype) for tensor in (q, k, v))
         if not (first_writes and len(first.calls[0].queries) == len(first.calls[0].keys) == len(q)):
             for gradient in (dq, *sums):
                 gradient.zero_()
 
         def run(launch: _Launch, keys: Pair, gradients: Pair, spare: int, accumulate: bool) -> None:
-            own_dq, own_q, own_dout, own_out, own_lse, *own_dlse = launch.of_queries([dq, *of_queries])
+            own_dq, own_q, own_dout = map(launch.of_query, (dq, q, dout))
             own_k, own_v, *dkeys = launch.of_keys([*keys, *gradients])
             _dispatch.backward(
-                (own_dout, own_dlse[0] if own_dlse else None),
-                _dispatch.Saved(own_q, own_k, own_v, own_out, own_lse, None),
+                (own_dout, None if dlse is None else launch.of_query(dlse)),
+                _dispatch.Saved(own_q, own_k, own_v, results.map(launch.of_query)),
                 self.placement.narrowed(launch.part),
                 options_of(launch.part, self.options),
                 wanted=(False, False),
@@ -99,7 +102,7 @@ class Ring:
 
         returning = None
         for n, keys in self._keys_of_steps(k, v):
-            gradients = [torch.zeros_like(tensor, dtype=lse.dtype) for tensor in keys] if n else sums
+            gradients = [torch.zeros_like(tensor, dtype=wide) for tensor in keys] if n else sums
             for launch in self._launches(n):
                 run(launch, keys, gradients, max(self._spare(n + 1), self._spare(n - 1)), n > 0 or not first_writes)
             if returning is not None:

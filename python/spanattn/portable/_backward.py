@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from spanattn._options import Options
+from spanattn._results import Results
 from spanattn.masks._geometry import Geometry
 from spanattn.masks._raster import crop, four_axes
 from spanattn.masks._terms import DENSE
 from spanattn.portable._dropout import drop, dropped_cells
 from spanattn.portable._isolation import finite_part, sum_visible, zero_hidden
+from spanattn.portable._residuals import Lse, delta_of
 from spanattn.portable._softmax import head_table, scale_of, softmax
 from spanattn.portable._tiling import Tiling
 
@@ -39,13 +41,13 @@ def backward(
     bias_grad: bool,
     sinks_grad: bool,
     dense_grads: Sequence[bool],
-    merged: tuple[Tensor, Tensor] | None = None,
+    merged: Results | None = None,
     keep_wide: bool = False,
 ) -> Gradients:
     """The gradients of any back end's forward pass.
 
     It needs neither `out` nor `lse`. A tile holds whole rows, so it finds both sums again for the price of a reduction,
-    free of the rounding that would spoil the gradients of peaked or huge scores. `merged` is an `out` and `lse` over
+    free of the rounding that would spoil the gradients of peaked or huge scores. `merged` are results over
     more keys than these, to use in their place. With `keep_wide`, dq, dk and dv stay in the dtype of the sums.
     """
     tiling, scale = Tiling(q, v, geometry, options), scale_of(q, options)
@@ -62,7 +64,7 @@ def backward(
         tile_q, tile_k = tile.load_queries(q).mul_(scale), tile.load_keys(k)
         weights, softcap_slope, lse, keyless, sink_weight = softmax(tile, tile_q, tile_k, options, with_slope=True)
         if merged is not None:
-            share = (lse - tile.queries_of(merged[1].unsqueeze(3))).exp_().masked_fill_(keyless, 0)
+            share = lse.minus(Lse.of(tile.results_of(merged))).exp_().masked_fill_(keyless, 0)
             zero_hidden(tile, weights.mul_(share))
             sink_weight = None if sink_weight is None else sink_weight * share
         dropped = dropped_cells(tile, options)
@@ -73,7 +75,8 @@ def backward(
 
         # dscores = weights * (dweights - sum(weights * dweights) + dlse)
         dscores = zero_hidden(tile, drop(tile.dot(tile_dout, tile.load_keys(v)), dropped, options).mul_(weights))
-        row_term = (dscores if merged is None else tile.load_queries(merged[0]) * tile_dout).sum(3, keepdim=True).neg_()
+        delta = dscores.sum(3) if merged is None else delta_of(merged.map(tile.queries_of), tile_dout)
+        row_term = delta.unsqueeze(3).neg_()
         if dlse is not None:
             row_term += tile.queries_of(dlse.unsqueeze(3))
         zero_hidden(tile, dscores.addcmul_(weights, row_term.masked_fill_(keyless, 0)))

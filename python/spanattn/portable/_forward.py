@@ -7,11 +7,13 @@ from torch import Tensor
 
 from spanattn._options import Options, lse_dtype
 from spanattn._pages import Pages
+from spanattn._results import Results
 from spanattn.masks._geometry import Geometry
 from spanattn.portable._dropout import drop, dropped_cells
 from spanattn.portable._fused import fused_forward
 from spanattn.portable._isolation import sum_visible
 from spanattn.portable._paged import PagedKeys
+from spanattn.portable._residuals import Lse, residual_of
 from spanattn.portable._softmax import Softmax, scale_of, softmax
 from spanattn.portable._tile import Tile
 from spanattn.portable._tiling import Tiling
@@ -32,39 +34,41 @@ def forward(
         return fused, None
     out = q.new_empty((*q.shape[:3], v.shape[3]), dtype=options.out_dtype or q.dtype)
     lse = q.new_empty(q.shape[:3], dtype=lse_dtype(q.dtype))
-    forward_into(q, k, v, geometry, options, out, lse, pages)
+    forward_into(q, k, v, geometry, options, Results(out, lse), pages)
     return out, lse
 
 
 def forward_into(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    geometry: Geometry,
-    options: Options,
-    out: Tensor,
-    lse: Tensor,
-    pages: Pages | None = None,
+    q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: Options, results: Results, pages: Pages | None = None
 ) -> None:
-    # Queries that no tile holds see no key.
-    out.zero_()
-    lse.fill_(-torch.inf)
+    # Queries that no tile holds see no key, and no weight is rounded.
+    results.map(lambda tensor: tensor.fill_(-torch.inf if tensor is results.lse else 0))
     for tile, values, result in _tile_results(q, k, v, geometry, options, pages):
-        tile.queries_of(out).copy_(values)
-        tile.queries_of(lse.unsqueeze(3)).copy_(result.lse)
+        own = tile.results_of(results)
+        own.out.copy_(values)
+        if own.out_residual is not None:
+            own.out_residual.copy_(residual_of(values, own.out))
+        _store_lse(own, result.lse)
 
 
-def merge_forward(
-    q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: Options, out: Tensor, lse: Tensor
-) -> None:
-    """Merges the call's result into `out` and `lse`. Where `lse` is minus infinity, `out` may hold anything."""
+def merge_forward(q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: Options, results: Results) -> None:
+    """Merges the call's result into `results`. Where their `lse` is minus infinity, `out` may hold anything."""
     for tile, values, result in _tile_results(q, k, v, geometry, options):
-        old_out, old_lse = tile.queries_of(out), tile.queries_of(lse.unsqueeze(3))
-        # Sigmoids of the difference sum to one even where the merged lse is too large to resolve it.
-        lead = result.lse - old_lse
-        merged = torch.where(old_lse == -torch.inf, values, old_out * (-lead).sigmoid() + values * lead.sigmoid())
-        old_out.copy_(torch.where(result.keyless, old_out, merged))
-        old_lse.copy_(torch.logaddexp(old_lse, result.lse))
+        held = tile.results_of(results)
+        held_lse = Lse.of(held)
+        holds_none, lead = held_lse.rounded == -torch.inf, result.lse.minus(held_lse)
+        held_share = (-lead).sigmoid()
+        merged = torch.where(holds_none, values, held.out * held_share + values * lead.sigmoid())
+        held.out.copy_(torch.where(result.keyless, held.out, merged))
+        if held.weight_excess is not None:
+            held.weight_excess.mul_(held_share).masked_fill_(holds_none, 0)
+        _store_lse(held, result.lse.merged_with(held_lse))
+
+
+def _store_lse(results: Results, lse: Lse) -> None:
+    for target, value in zip((results.lse, results.lse_residual), lse, strict=True):
+        if target is not None:
+            target.copy_(value)
 
 
 def _tile_results(

@@ -8,6 +8,7 @@ from torch import Tensor
 from spanattn._options import Options
 from spanattn.masks._raster import crop, four_axes
 from spanattn.portable._isolation import zero_hidden
+from spanattn.portable._residuals import Lse
 from spanattn.portable._tile import Tile
 
 
@@ -16,7 +17,7 @@ class Softmax(NamedTuple):
 
     weights: Tensor
     softcap_slope: Tensor | None
-    lse: Tensor
+    lse: Lse
     keyless: Tensor
     sink_weight: Tensor | None  # of a head's sinks together
 
@@ -50,7 +51,7 @@ def softmax(tile: Tile, scaled_q: Tensor, k: Tensor, options: Options, with_slop
     sink_weight = None if sink is None else (sink - peak).exp()
     if sink_weight is not None:
         total += sink_weight
-    lse = peak + total.log()
+    lse = Lse.of_sum(peak, total.log())
     total.masked_fill_(keyless, 1)
     zero_hidden(tile, weights.div_(total))
     return Softmax(weights, softcap_slope, lse, keyless, None if sink_weight is None else sink_weight / total)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from spanattn._results import Results
 from spanattn.masks._raster import Raster, Strip, crop
 
 
@@ -29,6 +30,10 @@ class Tile:
     def queries_of(self, tensor: Tensor) -> Tensor:
         """A view of the tile's part of `[B, Sq, H, size]`."""
         return crop(tensor.transpose(1, 2), *self.strip)
+
+    def results_of(self, results: Results) -> Results:
+        """Views of the tile's part of each, in which a row's single numbers are a last axis of one."""
+        return results.map(lambda tensor: self.queries_of(tensor if tensor.dim() == 4 else tensor.unsqueeze(3)))
 
     def load_queries(self, tensor: Tensor) -> Tensor:
         return self.queries_of(tensor).to(self.dtype, memory_format=torch.contiguous_format, copy=True)

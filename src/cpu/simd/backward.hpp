@@ -19,10 +19,12 @@ class Backward final : public BackwardKernel {
         const auto read = [&](const TokenTensor& tensor) {
           return tensor.data == nullptr ? Floats{} : lanes.lines_of(tensor)(lane).read(0);
         };
-        const Floats parts = read(problem_.lse_parts.data != nullptr ? problem_.lse_parts : problem_.lse);
+        const Floats parts = problem_.lse_parts.data != nullptr
+                                 ? read(problem_.lse_parts)
+                                 : Floats{read(problem_.lse)[0], read(problem_.lse_residual)[0] * kLog2E};
+        const float delta = (products[lane] + dot_residuals(lanes, lane)) / (1 + read(problem_.weight_excess)[0]);
         sums_.statistics[first + (lanes.tokens[lane] - queries.begin)] =
-            parts[0] == -kInfinity ? kKeyless
-                                   : QueryStatistics{parts[0], parts[1], products[lane] - read(problem_.dlse)[0]};
+            parts[0] == -kInfinity ? kKeyless : QueryStatistics{parts[0], parts[1], delta - read(problem_.dlse)[0]};
       }
     });
   }
@@ -50,7 +52,7 @@ class Backward final : public BackwardKernel {
 
   void differentiate(const Tile& tile, int head) override {
     const Problem& problem = problem_;
-    begin_tile(tile, head, 2);
+    begin_tile(tile, head);
     plan::Interval reaches[kPanels];
     seen_queries_ = seen_panels_ = {};
     for (int panel = 0; panel < rows_.panels(); ++panel) {
@@ -107,39 +109,15 @@ class Backward final : public BackwardKernel {
     });
   }
 
-  void weigh(const Tile& tile, int head) override {
-    begin_tile(tile, head, 1);
-    seen_queries_ = {0, tile.columns.size()};
-    std::memset(products_, 0, sizeof(products_));
-    for (int panel = 0; panel < rows_.panels(); ++panel) {
-      const plan::Interval reach = rows_.reach(tile, panel);
-      if (reach.empty()) continue;
-      for_each_vector(tile, head, panel, reach, [&](const Cells&, int v) {
-        for (int n = 0; n < reach.size(); ++n) {
-          const Floats weight = weight_of(n, v, statistics_[reach.begin + n]);
-          const Floats dweight = dweight_of(n, v, problem_.options.dropout.threshold > 0);
-          products_[reach.begin + n] += weight == 0 ? Floats{} : weight * dweight;
-        }
-      });
-    }
-  }
-
-  void add_to_products() override {
-    for (int query = 0; query < seen_queries_.end; ++query) {
-      for (int lane = 0; lane < kLanes; ++lane) sums_.products[first_query_ + query] += products_[query][lane];
-    }
-  }
-
  private:
   static constexpr QueryStatistics kKeyless{kInfinity, 0, 0};
 
-  // The tile's queries and douts will each be in so many products.
-  void begin_tile(const Tile& tile, int head, int products) {
+  void begin_tile(const Tile& tile, int head) {
     if (!has_keys_) pack_keys();
     first_query_ = index_of(rows_.rows().sequence.batch, head, tile.columns.begin);
     pack_queries(tile, head);
     lookahead_.aim(rows_.rows().sequence.batch, head, tile,
-                   rows_.count_blocks(tile, products, problem_.q.size + problem_.v.size));
+                   rows_.count_blocks(tile, 2, problem_.q.size + problem_.v.size));
   }
 
   // Leaves a panel's scores in weights_ and dout . v in dscores_, and calls `visit(cells, v)` for each vector of keys.
@@ -188,6 +166,20 @@ class Backward final : public BackwardKernel {
     for (int n = 0; n < words_for(problem_.v.size); ++n) sums = multiply_add(both.at[n][0], both.at[n][1], sums);
 #endif
     return sums;
+  }
+
+  // What the rounding of out took from a lane of dot_outputs().
+  [[nodiscard]] float dot_residuals(const Lanes& lanes, int lane) const {
+    if (problem_.out_residual.data == nullptr) return 0;
+    const Line out = lanes.lines_of(problem_.out)(lane);
+    const Line residuals = lanes.lines_of(problem_.out_residual)(lane);
+    const Line dout = lanes.lines_of(problem_.dout)(lane);
+    Floats sums{};
+    for (int first = 0; first < out.size; first += kLanes)
+      sums += residuals.read_residuals(first, out) * dout.read(first);
+    float sum = 0;
+    for (int n = 0; n < kLanes; ++n) sum += sums[n];
+    return sum;
   }
 
   // Not before they are needed: padding has no queries.
@@ -285,7 +277,6 @@ class Backward final : public BackwardKernel {
   TileLines<true> queries_;
   TileLines<true> douts_;
   Matrix<kTileColumns> dscore_lines_;
-  Floats products_[kTileColumns];
 
   // A panel's cells.
   CellPanel weights_;

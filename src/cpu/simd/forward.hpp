@@ -15,7 +15,8 @@ class Forward final : public ForwardKernel {
     rows_.assign(rows);
     has_queries_ = false;
     for (int panel = 0; panel < rows_.panels(); ++panel) sums_[panel].clear(problem_.v.size);
-    rows_.for_each([&](int panel, int v, const Lanes&) { softmax_[panel][v] = {broadcast(-kInfinity), Floats{}}; });
+    rows_.for_each(
+        [&](int panel, int v, const Lanes&) { softmax_[panel][v] = {broadcast(-kInfinity), Floats{}, Floats{}}; });
   }
 
   void attend(const Tile& tile) override {
@@ -42,12 +43,10 @@ class Forward final : public ForwardKernel {
       for (int v = 0; v < vectors; ++v) {
         const Cells cells(problem, rows_, panel, v, rows_.at(panel, v).heads, tile, reach);
         cells.make_scores(cells_, factors_);
-        if (problem.options.dropout.threshold > 0) {
-          cells.draw_dropout(factors_);
-          decay[v] = exponentiate<true>(softmax_[panel][v], v, reach.size());
-        } else {
-          decay[v] = exponentiate<false>(softmax_[panel][v], v, reach.size());
-        }
+        if (problem.options.dropout.threshold > 0) cells.draw_dropout(factors_);
+        const bool is_plain = problem.options.dropout.threshold == 0 && !counts_rounding();
+        decay[v] = is_plain ? exponentiate<true>(softmax_[panel][v], v, reach.size())
+                            : exponentiate<false>(softmax_[panel][v], v, reach.size());
       }
       add_weighted(values_.across(reach.begin), reach.size(), cells_, vectors, problem.v.size, decay, sums_[panel],
                    lookahead_);
@@ -61,6 +60,7 @@ class Forward final : public ForwardKernel {
         for (int n = 0; n < size; ++n) partial[n] = sums_[panel].at[n][v][lane];
         partial[size] = softmax_[panel][v].peak[lane];
         partial[size + 1] = softmax_[panel][v].total[lane];
+        partial[size + 2] = softmax_[panel][v].excess[lane];
       }
     });
   }
@@ -77,6 +77,7 @@ class Forward final : public ForwardKernel {
       const Floats decay = softmax.raise_peak(column(size));
       const Floats weight = exp(column(size) - softmax.reference());
       softmax.total += weight * column(size + 1);
+      softmax.excess += weight * column(size + 2);
       for (int n = 0; n < size; ++n) sums_[panel].at[n][v] = sums_[panel].at[n][v] * decay + weight * column(n);
       partial += lanes.count * partial_size(problem_);
     });
@@ -90,11 +91,17 @@ class Forward final : public ForwardKernel {
       const Floats decay = add_sinks(lanes, softmax);
       const Floats factors = is_keyless ? Floats{} : decay / softmax.total;
       sums_[panel].unpack(v, problem_.v.size, factors, false, lanes.lines_of(problem_.out));
+      if (problem_.out_residual.data != nullptr) {
+        sums_[panel].unpack(
+            v, problem_.v.size, factors, lanes.lines_of(problem_.out_residual),
+            [&](const Line& line, int first, Floats exact) { line.write_residuals(first, exact, problem_.out.dtype); });
+      }
       if (problem_.lse.data == nullptr) return;
       for (int lane = 0; lane < lanes.count; ++lane) {
         const float peak = is_keyless[lane] != 0 ? -kInfinity : softmax.reference()[lane];
         const float log2_total = is_keyless[lane] != 0 ? 0 : log2f(softmax.total[lane]);
-        lanes.lines_of(problem_.lse)(lane).write(0, Floats{peak + log2_total / kLog2E}, false);
+        const float excess = is_keyless[lane] != 0 ? 0 : softmax.excess[lane] / softmax.total[lane];
+        write_row(lanes, lane, Lse::of_sum(peak, log2_total / kLog2E), excess);
         if (problem_.lse_parts.data != nullptr) {
           lanes.lines_of(problem_.lse_parts)(lane).write(0, Floats{peak, log2_total}, false);
         }
@@ -104,8 +111,9 @@ class Forward final : public ForwardKernel {
 
  private:
   struct Softmax {
-    Floats peak;   // the highest score so far
-    Floats total;  // of exp(score - peak)
+    Floats peak;    // the highest score so far
+    Floats total;   // of exp(score - peak)
+    Floats excess;  // what rounding them has added
 
     [[nodiscard]] Floats reference() const { return peak == -kInfinity ? Floats{} : peak; }
 
@@ -115,6 +123,7 @@ class Forward final : public ForwardKernel {
       peak = at_least(peak, score);
       const Floats decay = exp(before - reference());
       total *= decay;
+      excess *= decay;
       return decay;
     }
   };
@@ -127,8 +136,20 @@ class Forward final : public ForwardKernel {
     has_queries_ = true;
   }
 
+  // Only the bfloat16 products round their operands.
+  [[nodiscard]] bool counts_rounding() const { return kPerWord > 1 && problem_.weight_excess.data != nullptr; }
+
+  void write_row(const Lanes& lanes, int lane, Lse lse, float excess) const {
+    const auto write = [&](const TokenTensor& tensor, float value) {
+      if (tensor.data != nullptr) lanes.lines_of(tensor)(lane).write(0, Floats{value}, false);
+    };
+    write(problem_.lse, lse.rounded);
+    write(problem_.lse_residual, lse.residual);
+    write(problem_.weight_excess, excess);
+  }
+
   // Turns scores into the right operand that weights the values. Returns the decay of the sums so far.
-  template <bool kDrops>
+  template <bool kIsPlain>
   Floats exponentiate(Softmax& softmax, int v, int count) {
     Floats even_peak = broadcast(-kInfinity);
     Floats odd_peak = even_peak;
@@ -138,14 +159,25 @@ class Forward final : public ForwardKernel {
     }
     const Floats decay = softmax.raise_peak(at_least(even_peak, odd_peak));
     const Floats reference = softmax.reference();
+    const bool drops = !kIsPlain && problem_.options.dropout.threshold > 0;
+    const bool counts = !kIsPlain && counts_rounding();
     Floats total{};
+    Floats excess{};
     for (int n = 0; n < count; n += 2) {
       const Floats even = exp(cells_.at[n][v] - reference);
       const Floats odd = exp(cells_.at[n + 1][v] - reference);
       total += even + odd;
-      cells_.set_pair(n, v, kDrops ? even * factors_.at[n][v] : even, kDrops ? odd * factors_.at[n + 1][v] : odd);
+      const Floats first = drops ? even * factors_.at[n][v] : even;
+      const Floats second = drops ? odd * factors_.at[n + 1][v] : odd;
+      cells_.set_pair(n, v, first, second);
+      if (counts) {
+        const Words pairs = to_operand_pairs(first, second);
+        const Floats added = (bits_as<Floats>(pairs << 16) - first) + (bits_as<Floats>(pairs & 0xFFFF0000U) - second);
+        excess += drops ? added / problem_.options.dropout.factor : added;
+      }
     }
     softmax.total += total;
+    softmax.excess += excess;
     return decay;
   }
 
@@ -153,19 +185,27 @@ class Forward final : public ForwardKernel {
   void merge_into_results(const Lanes& lanes, int v, Softmax& softmax, const HeadPanel& sums) const {
     const Ints is_keyless = softmax.total == 0;
     const auto outs = [&](int lane) { return is_keyless[lane] != 0 ? Line{} : lanes.lines_of(problem_.out)(lane); };
-    Floats earlier{};
-    for (int lane = 0; lane < lanes.count; ++lane) earlier[lane] = lanes.lines_of(problem_.lse)(lane).read(0)[0];
+    const auto held = [&](const TokenTensor& tensor) {
+      Floats numbers{};
+      for (int lane = 0; lane < lanes.count && tensor.data != nullptr; ++lane)
+        numbers[lane] = lanes.lines_of(tensor)(lane).read(0)[0];
+      return numbers;
+    };
+    const Floats earlier = held(problem_.lse);
+    const Ints holds_none = earlier == -kInfinity;
     const Floats decay = softmax.raise_peak(earlier);
-    const Floats weight = exp(earlier - softmax.reference());
+    const Floats weight = holds_none ? Floats{} : exp(earlier - softmax.reference() + held(problem_.lse_residual));
     softmax.total += weight;
+    softmax.excess += holds_none ? Floats{} : weight * held(problem_.weight_excess);
     for (int lane = 0; lane < lanes.count; ++lane) {
       if (is_keyless[lane] != 0) continue;
       const Line out = outs(lane);
       const float share = weight[lane] / softmax.total[lane];
       for (int first = 0; first < out.size; first += kLanes) {
-        out.write(first, earlier[lane] == -kInfinity ? Floats{} : out.read(first) * share, false);
+        out.write(first, holds_none[lane] != 0 ? Floats{} : out.read(first) * share, false);
       }
-      lanes.lines_of(problem_.lse)(lane).write(0, Floats{softmax.reference()[lane] + logf(softmax.total[lane])}, false);
+      write_row(lanes, lane, Lse::of_sum(softmax.reference()[lane], logf(softmax.total[lane])),
+                softmax.excess[lane] / softmax.total[lane]);
     }
     sums.unpack(v, problem_.v.size, decay / softmax.total, true, outs);
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/problem.hpp"
+#include "core/residuals.hpp"
 #include "cpu/simd/halves.hpp"
 
 namespace spanattn::cpu::SPANATTN_LEVEL {
@@ -53,6 +54,23 @@ struct Line {
   void write(int first, Floats values, bool adds) const {
     if (dtype == SPANATTN_FLOAT32) return put<float>(first, values, adds);
     put<uint16_t>(first, convert<Shorts>(dtype == SPANATTN_BFLOAT16 ? to_bfloat16(values) : to_float16(values)), false);
+  }
+
+  // These two are for a line of spanattn_call::out_residual, as core/residuals.hpp defines it.
+  void write_residuals(int first, Floats exact, int out_dtype) const {
+    const Floats coarse = out_dtype == SPANATTN_BFLOAT16 ? bits_as<Floats>(to_bfloat16(exact) << 16)
+                                                         : from_float16(convert<Shorts>(to_float16(exact)));
+    const int bit = residual_bit(out_dtype);
+    const Ints steps = bits_as<Ints>(bits_as<Words>(exact) - bits_as<Words>(coarse) + (1U << (bit - 1))) >> bit;
+    const Ints below = steps < INT8_MAX ? steps : Ints{} + INT8_MAX;
+    put<int8_t>(first, convert<Bytes>(below > INT8_MIN ? below : Ints{} + INT8_MIN), false);
+  }
+
+  // What must be added to `out`.
+  [[nodiscard]] Floats read_residuals(int first, const Line& out) const {
+    const Floats coarse = out.read(first);
+    const auto steps = bits_as<Words>(convert<Ints>(stored<Bytes, int8_t>(first)));
+    return bits_as<Floats>(bits_as<Words>(coarse) + (steps << residual_bit(out.dtype))) - coarse;
   }
 
  private:

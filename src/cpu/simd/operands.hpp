@@ -177,13 +177,19 @@ struct alignas(kCacheLine) Panel {
   // Writes each lane, times its factor, to its line.
   template <class LineOf>
   void unpack(int v, int size, Floats factors, bool adds, const LineOf& line_of) const {
+    unpack(v, size, factors, line_of,
+           [&](const Line& line, int first, Floats values) { line.write(first, values, adds); });
+  }
+
+  template <class LineOf, class Write>
+  void unpack(int v, int size, Floats factors, const LineOf& line_of, const Write& write) const {
     Line lines[kLanes];
     for (int lane = 0; lane < kLanes; ++lane) lines[lane] = line_of(lane);
     for (int first = 0; first < size; first += kLanes) {
       Floats square[kLanes];
       for (int n = 0; n < kLanes; ++n) square[n] = factors == 0 ? Floats{} : at[first + n][v] * factors;
       transpose(square);
-      for (int lane = 0; lane < kLanes; ++lane) lines[lane].write(first, square[lane], adds);
+      for (int lane = 0; lane < kLanes; ++lane) write(lines[lane], first, square[lane]);
     }
   }
 };

@@ -17,6 +17,7 @@ using Floats [[gnu::vector_size(4 * kLanes)]] = float;
 using Ints [[gnu::vector_size(4 * kLanes)]] = int32_t;
 using Words [[gnu::vector_size(4 * kLanes)]] = uint32_t;
 using Shorts [[gnu::vector_size(2 * kLanes)]] = uint16_t;
+using Bytes [[gnu::vector_size(kLanes)]] = int8_t;
 
 template <class To, class From>
 SPANATTN_INLINE To bits_as(From from) {

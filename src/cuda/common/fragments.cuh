@@ -83,21 +83,15 @@ struct Accumulator {
     }
   }
 
+  // Of this thread's values.
   template <int kFirstColumns = kColumns>
-  SPANATTN_DEVICE RowValues row_maxima() {
+  SPANATTN_DEVICE RowValues own_maxima() {
     // Two chains a row, to halve the latency.
     float top[2][2] = {{values[0], values[1]}, {values[2], values[3]}};
     for_each([&](float& value, int row, int bit) {
       if (bit >= 2 && bit < kFirstColumns / 4) top[row][bit % 2] = fmaxf(top[row][bit % 2], value);
     });
-    return {row_max(fmaxf(top[0][0], top[0][1])), row_max(fmaxf(top[1][0], top[1][1]))};
-  }
-
-  // For this thread's values of each row: 0 if all are finite, otherwise NaN.
-  SPANATTN_DEVICE RowValues zero_if_finite() {
-    float zero[2][2] = {};
-    for_each([&](float& value, int row, int bit) { zero[row][bit % 2] = fmaf(value, 0, zero[row][bit % 2]); });
-    return {zero[0][0] + zero[0][1], zero[1][0] + zero[1][1]};
+    return {fmaxf(top[0][0], top[0][1]), fmaxf(top[1][0], top[1][1])};
   }
 
   // Stores this thread's share of a row's first `columns`, an even number.

@@ -1,8 +1,10 @@
 // Merging the pieces of one row, whose keys were cut.
 #pragma once
 
-#include "cuda/common/softmax.cuh"
-#include "cuda/params.hpp"
+#include <cfloat>
+
+#include "cuda/common/residual_bytes.cuh"
+#include "cuda/common/row_numbers.cuh"
 
 namespace spanattn::cuda {
 
@@ -47,6 +49,7 @@ class MergedPieces {
         if (totals[n].log_sum == -INFINITY) continue;
         const float weight = ptx::exp2(totals[n].log_sum - totals_.log_sum);
         sum += weight;
+        totals_.excess = fmaf(totals[n].excess, weight, totals_.excess);
         for_each_four([&](int round, int) {
           const float values[] = {given[n][round].x, given[n][round].y, given[n][round].z, given[n][round].w};
           for (int e = 0; e < 4; ++e) values_[round][e] = fmaf(values[e], weight, values_[round][e]);
@@ -66,23 +69,25 @@ class MergedPieces {
 
   // As the call's result.
   SPANATTN_DEVICE void finish(const ForwardParams& params, int batch, int query, int head) {
-    RowTotals totals{{1, 1}, {totals_.log_sum, -INFINITY}, {totals_.peak, 0}};
+    RowTotals totals{{1, 1}, {totals_.log_sum, -INFINITY}, {totals_.peak, 0}, {totals_.excess, 0}};
     totals.add_sinks(params.changes.options.sinks, head, params.scale);
     scale_by(totals.inverse_sum[0]);
-    float lse = totals.lse(0, params.scale);
 
     const TokenTensor& out = params.out;
     const int64_t offset = out.offset(batch, query, head);
-    const int64_t lse_offset = params.lse.offset(batch, query, head);
+    const RowNumbers numbers{params, batch, query, head};
     if (params.merges) {
       if (totals.log_sum[0] == -INFINITY) return;
-      const MergeWeights weights(lse, static_cast<const float*>(params.lse.data)[lse_offset]);
-      lse = weights.lse;
+      const MergeWeights weights(totals.lse(0, params.scale), numbers.held_lse());
+      const float excess = weights.apply(totals.excess[0], numbers.held_excess());
       for_each_four([&](int round, int column) {
         const float* held = static_cast<const float*>(out.data) + offset + lesser(column, out.size - 4);
         for (int e = 0; e < 4; ++e) values_[round][e] = weights.apply(values_[round][e], held[e]);
       });
-      __syncwarp(low_bits(kLanes) << (WarpTeam::rank() - lane_));  // all have read the lse
+      __syncwarp(low_bits(kLanes) << (WarpTeam::rank() - lane_));  // all have read the numbers
+      if (lane_ == 0) numbers.store(weights.lse, excess);
+    } else if (lane_ == 0 && params.lse.data != nullptr) {
+      numbers.store(totals, 0);
     }
     for_each_four([&](int round, int column) {
       if (column >= out.size) return;
@@ -93,10 +98,13 @@ class MergedPieces {
             out.dtype == SPANATTN_BFLOAT16 ? packed<Element::kBfloat16>(round) : packed<Element::kFloat16>(round);
       }
     });
-    if (lane_ != 0 || params.lse.data == nullptr) return;
-    static_cast<float*>(params.lse.data)[lse_offset] = lse;
-    if (params.lse_parts.data != nullptr)
-      totals.store_parts(0, params.lse_parts, params.lse_parts.offset(batch, query, head));
+    const TokenTensor& residual = params.out_residual;
+    if (residual.data == nullptr) return;
+    for_each_four([&](int round, int column) {
+      if (column >= residual.size) return;
+      static_cast<uint32_t*>(residual.data)[(residual.offset(batch, query, head) + column) >> 2] =
+          out.dtype == SPANATTN_BFLOAT16 ? residuals<Element::kBfloat16>(round) : residuals<Element::kFloat16>(round);
+    });
   }
 
  private:
@@ -134,6 +142,12 @@ class MergedPieces {
     return {ptx::pack<kElement>(own.x, own.y), ptx::pack<kElement>(own.z, own.w)};
   }
 
+  template <Element kElement>
+  SPANATTN_DEVICE uint32_t residuals(int round) const {
+    const float4 own = four(round);
+    return low_halves(residual_pair<kElement>(own.x, own.y), residual_pair<kElement>(own.z, own.w));
+  }
+
   template <class Visit>
   SPANATTN_DEVICE void for_each_four(const Visit& visit) const {
 #pragma unroll
@@ -141,6 +155,7 @@ class MergedPieces {
   }
 
   SPANATTN_DEVICE void scale_by(float factor) {
+    totals_.excess *= factor;
     for_each_four([&](int round, int) {
       for (float& value : values_[round]) value *= factor;
     });

@@ -24,20 +24,13 @@ class RowOutput {
   SPANATTN_DEVICE int head() const { return head_; }
   SPANATTN_DEVICE plan::Interval queries() const { return rows_; }
 
-  // Of the rows that exist.
-  SPANATTN_DEVICE bool is_finite(Rows& out) const {
-    const RowValues zeros = out.zero_if_finite();
-    const uint32_t faults = (zeros[0] != 0 ? 1 : 0) | (zeros[1] != 0 ? 2 : 0);
-    return !WarpTeam::any((faults & ((has_row(0) ? 1 : 0) | (has_row(1) ? 2 : 0))) != 0);
-  }
-
   SPANATTN_DEVICE void store_piece(const Rows& out, const RowTotals& totals) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       if (!has_row(row)) continue;
       const PieceRow to = piece_row(params_.slots, item_.slot, slot_row(index_of(row)));
       out.store_row(row, lane_, reinterpret_cast<float2*>(to.values), params_.slots.width, make_float2);
-      if (lane_ % 4 == 0) *to.totals = {totals.peak[row], totals.log_sum[row]};
+      if (lane_ % 4 == 0) *to.totals = {totals.peak[row], totals.log_sum[row], totals.excess[row]};
     }
   }
 
@@ -50,12 +43,28 @@ class RowOutput {
 
   SPANATTN_DEVICE void store_lse(const RowTotals& totals) const {
     if (params_.lse.data == nullptr || lane_ % 4 != 0) return;
-    for_own_rows(params_.lse, [&](int row, int64_t offset) {
-      static_cast<float*>(params_.lse.data)[offset] = totals.lse(row, params_.scale);
-    });
-    if (params_.lse_parts.data == nullptr) return;
-    for_own_rows(params_.lse_parts,
-                 [&](int row, int64_t offset) { totals.store_parts(row, params_.lse_parts, offset); });
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      if (has_row(row)) numbers_of(rows_.begin + index_of(row)).store(totals, row);
+    }
+  }
+
+  // Of a 16-bit out.
+  template <Element kElement>
+  SPANATTN_DEVICE void store_residuals(const Rows& out) const {
+    const TokenTensor& residual = params_.out_residual;
+    if (residual.data == nullptr) return;
+    const int own_column = 8 * (lane_ % 4);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      auto* to = static_cast<int8_t*>(residual.data) + residual.offset(batch_, rows_.begin + index_of(row), head_);
+      const int columns = has_row(row) ? residual.size - own_column : 0;
+#pragma unroll
+      for (int first = 0; first < kColumns; first += 32) {
+        const uint2 eight = residual_eight<kElement>(out, row, first, lane_);
+        if (first < columns) *reinterpret_cast<uint2*>(to + own_column + first) = eight;
+      }
+    }
   }
 
   SPANATTN_DEVICE void store_keyless() const {
@@ -66,11 +75,15 @@ class RowOutput {
     if (params_.merges) return;
     store_lse({.log_sum = {-INFINITY, -INFINITY}});
     const TokenTensor& out = params_.out;
+    const TokenTensor& residual = params_.out_residual;
     const int per_chunk = out.dtype == SPANATTN_FLOAT32 ? 4 : 8;  // of 16 bytes, which divide the size and the strides
     const int chunks = out.size / per_chunk;
     for (int n = lane_; n < rows_.size() * chunks; n += kWarpSize) {
-      const int64_t offset = out.offset(batch_, rows_.begin + n / chunks, head_);
+      const int query = rows_.begin + n / chunks;
+      const int64_t offset = out.offset(batch_, query, head_);
       static_cast<uint4*>(out.data)[(per_chunk == 4 ? offset >> 2 : offset >> 3) + n % chunks] = {};
+      if (residual.data != nullptr)
+        static_cast<uint2*>(residual.data)[(residual.offset(batch_, query, head_) >> 3) + n % chunks] = {};
     }
   }
 
@@ -94,6 +107,7 @@ class RowOutput {
   SPANATTN_DEVICE int slot_row(int index) const {
     return (rows_.begin + index - item_.region.queries.begin) * params_.schedule.packed.count + head_ - item_.head;
   }
+  SPANATTN_DEVICE RowNumbers numbers_of(int query) const { return {params_, batch_, query, head_}; }
   SPANATTN_DEVICE int index_of(int own_row) const { return lane_ / 4 + 8 * own_row; }
   SPANATTN_DEVICE bool has_row(int own_row) const { return index_of(own_row) < rows_.size(); }
 
@@ -114,16 +128,16 @@ class RowOutput {
     if (WarpTeam::any(rows_.empty())) return;
     const int last_pair = params_.out.size / 2 - 1;
     float2* pairs[2];
-    float* held_lse[2];
-    RowValues lse;
+    Lse lse[2];
+    RowValues excess;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int query = lesser(rows_.begin + lane_ / 4 + 8 * row, rows_.end - 1);
       pairs[row] =
           reinterpret_cast<float2*>(static_cast<float*>(params_.out.data) + params_.out.offset(batch_, query, head_));
-      held_lse[row] = static_cast<float*>(params_.lse.data) + params_.lse.offset(batch_, query, head_);
-      const MergeWeights weights(totals.lse(row, params_.scale), *held_lse[row]);
+      const MergeWeights weights(totals.lse(row, params_.scale), numbers_of(query).held_lse());
       lse[row] = weights.lse;
+      excess[row] = weights.apply(totals.excess[row], numbers_of(query).held_excess());
 #pragma unroll
       for (int n = 0; n < kColumns / 8; ++n) {
         const float2 held = pairs[row][lesser(4 * n + lane_ % 4, last_pair)];
@@ -137,7 +151,7 @@ class RowOutput {
     for (int row = 0; row < 2; ++row) {
       if (!has_row(row) || totals.log_sum[row] == -INFINITY) continue;
       out.store_row(row, lane_, pairs[row], params_.out.size, make_float2);
-      if (lane_ % 4 == 0) *held_lse[row] = lse[row];
+      if (lane_ % 4 == 0) numbers_of(rows_.begin + index_of(row)).store(lse[row], excess[row]);
     }
   }
 };

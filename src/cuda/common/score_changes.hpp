@@ -23,11 +23,6 @@ struct ScoreChanges {
   // What is left for the softmax to apply. Changed scores are in natural units: log2(e) times a bias could overflow.
   [[nodiscard]] Scale scale_after(Scale given) const { return is_needed ? Scale(1) : given; }
 
-  // Addends and ALiBi move a row's scores too far for an anchor; see softmax.cuh.
-  [[nodiscard]] SPANATTN_HD bool outrun_anchors() const {
-    return options.addend_count > 0 || options.alibi_slopes.rows > 0;
-  }
-
   ScoreOptions options;  // whose "queries" are the kernel's rows, in either pass
   bool is_needed = false;
   float scale = 1;

@@ -23,7 +23,7 @@ class Job {
     }
   };
 
-  // These three are by the whole block, and the last two are barriers.
+  // These two are by the whole block, and the second is a barrier.
   SPANATTN_DEVICE void init(const cuda::Schedule& schedule) {
     if (threadIdx.x != 0) return;
     tickets_ = cuda::count_tickets(schedule);
@@ -47,16 +47,12 @@ class Job {
       }
       item_ = ticket_ < tickets_ ? item_of(schedule) : plan::WorkItem{};
       note(item_);
+      cursor_ = {};
     }
-    rewind();
-    return ticket_ < tickets_;
-  }
-
-  SPANATTN_DEVICE void rewind() {
-    if (threadIdx.x == 0) cursor_ = {};
     __syncwarp();
     look_ahead(0);
     __syncthreads();
+    return ticket_ < tickets_;
   }
 
   // After the next barrier, the two tiles that follow this one can be read too.

@@ -5,6 +5,7 @@
 #include "cuda/common/fragment_options.cuh"
 #include "cuda/common/kernel_traits.cuh"
 #include "cuda/common/pieces.cuh"
+#include "cuda/common/softmax.cuh"
 #include "cuda/sm80/decode/config.hpp"
 #include "cuda/sm80/tiles.cuh"
 
@@ -64,7 +65,7 @@ class DecodedPiece {
     __syncthreads();
     const auto queries = part(shared_.stages[T::kStages - 1].q, first_row()).left();
     unrolled<T::kHeadSize / 16>([&](int deep) { queries(q_[0].steps[deep], 0, deep); });
-    softmax_.start(/*careful=*/true, false);
+    softmax_.start(/*prefers_zero=*/false);
 
 #pragma unroll 1
     for (int n = 0; n < tile_count(); ++n) {
@@ -148,13 +149,13 @@ class DecodedPiece {
     scores[0].for_each([&](float& score, int row, int bit) {
       if (key_of(bit) < rows[row].seen.begin || key_of(bit) >= rows[row].seen.end) score = -INFINITY;
     });
-    const cuda::Rescale rescale = softmax_.find_reference(scores[0], params_.scale);
+    const cuda::Rescale rescale = softmax_.follow(scores[0], params_.scale);
     if (rescale.is_needed) out_[0].scale_rows(rescale.factor);
-    softmax_.template exponentiate</*kAtZero=*/true>(scores[0], params_.scale);
-    const auto probabilities = [&](uint32_t (&matrix)[4], int, int) {
-      scores[0].template round_step<T::kElement>(0, matrix);
-    };
-    multiply<T::kElement, kStepKeys>(out_, probabilities, part(stage.v, first).right());
+    softmax_.add(softmax_.exponentiate(scores[0], params_.scale));
+    cuda::Operand<kStepKeys> probabilities[1];
+    scores[0].template round_into<T::kElement>(probabilities[0]);
+    multiply<T::kElement, kStepKeys>(out_, left_of(probabilities), part(stage.v, first).right());
+    if (params_.weight_excess.data != nullptr) softmax_.add_rounded(probabilities[0]);
   }
 
   SPANATTN_DEVICE void finish() {
@@ -167,7 +168,7 @@ class DecodedPiece {
     unrolled<2>([&](int own) {
       const cuda::PieceRow to = result(warp() * kWarpRows + lane() / 4 + 8 * own);
       out_[0].store_row(own, lane(), reinterpret_cast<float2*>(to.values), T::kValueSize, make_float2);
-      if (lane() % 4 == 0) *to.totals = {totals.peak[own], totals.log_sum[own]};
+      if (lane() % 4 == 0) *to.totals = {totals.peak[own], totals.log_sum[own], totals.excess[own]};
     });
     __syncthreads();
     constexpr int kLanes = T::kValueSize / 16;

@@ -7,6 +7,7 @@
 #include "cuda/common/fragment_options.cuh"
 #include "cuda/common/kernel_traits.cuh"
 #include "cuda/common/row_output.cuh"
+#include "cuda/common/softmax.cuh"
 #include "cuda/sm80/forward/config.hpp"
 #include "cuda/sm80/jobs.cuh"
 
@@ -34,10 +35,6 @@ struct ForwardShared {
   int key_head;
   uint32_t zero_slot;  // of a paged sequence: what a key's index adds to
   // For want of registers.
-  struct Tries {
-    uint32_t owed;  // the fragments that are yet to be stored
-    bool is_careful;
-  } tries[T::kThreads / cuda::kWarpSize];
   cuda::RowSoftmax<T::kElement> softmax[T::kFragments][T::kFragments > 1 ? T::kThreads : 1];
 };
 
@@ -47,7 +44,6 @@ class ForwardWarp {
   SPANATTN_DEVICE ForwardWarp(const cuda::ForwardParams& params, ForwardShared<T>& shared)
       : params_(params), shared_(shared) {}
 
-  // A job whose rows are not all finite goes round again, with a careful softmax. Each row is stored exactly once.
   SPANATTN_DEVICE void run() {
     job().init(params_.schedule);
     const auto note = [&](const plan::WorkItem& item) {
@@ -62,29 +58,20 @@ class ForwardWarp {
         unrolled<T::kFragments>([&](int m) { output(m).store_keyless(); });
         continue;
       }
-      set_tries(low_bits(T::kFragments), T::kIsGeneral && params_.changes.outrun_anchors());
-#pragma unroll 1
-      for (;;) {
-        attend(tries().is_careful);
-        const uint32_t owed = finish(tries().owed, tries().is_careful);
-        if (__syncthreads_or(static_cast<int>(owed)) == 0) break;
-        set_tries(owed, true);
-        job().rewind();
-      }
+      attend();
+      unrolled<T::kFragments>([&](int m) { finish(m); });
     }
   }
 
  private:
   using Scores = Accumulator<T::kTileKeys>;
-  // Or the test for outgrown probabilities would make the largest tiles spill.
-  static constexpr bool kRoundsEarly = T::kElement == Element::kFloat16;
   using Tile = typename ForwardJob<T>::Tile;
 
-  SPANATTN_DEVICE void attend(bool is_careful) {
+  SPANATTN_DEVICE void attend() {
     load_queries();
     load(shared_.k, job().tile(0), params_.k, shared_.k_offset);
     unrolled<T::kFragments>([&](int m) {
-      softmax(m).start(is_careful, job().item().tile_count == 1);
+      softmax(m).start(/*prefers_zero=*/false);
       out_[m] = {};
     });
 #pragma unroll 1
@@ -94,9 +81,7 @@ class ForwardWarp {
       const Tile tile = job().tile(n);
       load(shared_.v, tile, params_.v, shared_.v_offset);
       job().look_ahead(n);
-      bool is_plain = !T::kIsGeneral && tile.tests == 0;
-      unrolled<T::kFragments>([&](int m) { is_plain = is_plain && softmax(m).is_at_zero(); });
-      if (is_plain) {
+      if (!T::kIsGeneral && tile.tests == 0) {
         step</*kIsPlain=*/true>(n, tile);
       } else {
         step</*kIsPlain=*/false>(n, tile);
@@ -114,7 +99,7 @@ class ForwardWarp {
     });
   }
 
-  // A plain step needs neither a mask nor anchors. With no branch in it, the exponentials run among the products.
+  // A plain step needs no mask.
   template <bool kIsPlain>
   SPANATTN_DEVICE void step(int n, Tile tile) {
     plan::CellBits visible[T::kFragments];
@@ -136,32 +121,31 @@ class ForwardWarp {
                                         part(shared_.k).right_transposed());
     pass_to_values(n);
 
-    cuda::Operand<T::kTileKeys> rounded[T::kFragments];
     unrolled<T::kFragments>([&](int m) {
       if constexpr (T::kIsGeneral) options(n, m).change(scores[m], [](int, const auto&) {});
       if (!kIsPlain && job().tile(n).tests != 0) scores[m].hide_all_but(visible[m]);
-      if (!kIsPlain && softmax(m).needs_maximum()) {
-        const cuda::Rescale rescale = softmax(m).find_reference(scores[m], params_.scale);
-        if (rescale.is_needed) out_[m].scale_rows(rescale.factor);
-      }
-      softmax(m).template exponentiate<kIsPlain>(scores[m], params_.scale);
-      if (softmax(m).template has_outgrown<kIsPlain>()) {
-        const cuda::RowValues factor = softmax(m).raise_anchors();
-        scores[m].scale_rows(factor);
-        out_[m].scale_rows(factor);
-      }
-      if (T::kIsGeneral && params_.changes.options.dropout.threshold != 0)
-        scores[m].hide_all_but(options(n, m).template kept</*kByKeys=*/false>(), 0);
-      if constexpr (kRoundsEarly) {
-        scores[m].template round_into<T::kElement>(rounded[m]);
-        ptx::pin(rounded[m].steps);
-      }
+      const cuda::Rescale rescale = softmax(m).follow(scores[m], params_.scale);
+      if (rescale.is_needed) out_[m].scale_rows(rescale.factor);
     });
-    const auto probabilities = [&](uint32_t (&matrix)[4], int m, int deep) {
-      if constexpr (kRoundsEarly) return unrolled<4>([&](int e) { matrix[e] = rounded[m].steps[deep][e]; });
-      scores[m].template round_step<T::kElement>(deep, matrix);
+    // With no branch from here to the products, the exponentials run among them.
+    cuda::Operand<T::kTileKeys> probabilities[T::kFragments];
+    const auto count_rounding = [&] {
+      if (params_.weight_excess.data != nullptr)
+        unrolled<T::kFragments>([&](int m) { softmax(m).add_rounded(probabilities[m]); });
     };
-    multiply<T::kElement, T::kTileKeys>(out_, probabilities, part(shared_.v).right());
+    unrolled<T::kFragments>([&](int m) {
+      softmax(m).add(softmax(m).exponentiate(scores[m], params_.scale));
+      scores[m].template round_into<T::kElement>(probabilities[m]);
+    });
+    if constexpr (T::kIsGeneral) {
+      count_rounding();
+      if (params_.changes.options.dropout.threshold != 0) {
+        unrolled<T::kFragments>(
+            [&](int m) { probabilities[m].clear_all_but(options(n, m).template kept</*kByKeys=*/false>()); });
+      }
+    }
+    multiply<T::kElement, T::kTileKeys>(out_, left_of(probabilities), part(shared_.v).right());
+    if constexpr (!T::kIsGeneral) count_rounding();
   }
 
   SPANATTN_DEVICE void pass_to_values(int n) {
@@ -180,28 +164,22 @@ class ForwardWarp {
     start_load<T::kThreads>(to, tensor, from, from.look_up<T::kThreads>(rows, thread()), rows, thread());
   }
 
-  // Stores those of the owed fragments that are finite, and returns the others.
-  SPANATTN_DEVICE uint32_t finish(uint32_t owed, bool is_careful) {
-    unrolled<T::kFragments>([&](int m) {
-      cuda::RowTotals totals = softmax(m).totals();
-      if constexpr (T::kIsGeneral)
-        totals.add_options(params_.changes.options, job().item(), own_head(m), params_.scale);
-      out_[m].scale_rows(totals.inverse_sum);
-      const auto rows = output(m);
-      if ((owed >> m & 1) == 0 || (!is_careful && !rows.is_finite(out_[m]))) return;
-      owed ^= 1U << m;
-      if (rows.is_piece()) return rows.store_piece(out_[m], totals);
-      if (params_.out.dtype == SPANATTN_FLOAT32) return rows.store_wide(out_[m], totals);
-      rows.store_lse(totals);
-      part(shared_.q, first_row(m)).template store<T::kElement, T::kValueSize / 16>(0, out_[m]);
-      __syncwarp();
-      const TileRows to{params_.out,
-                        params_.out.offset(job().item().sequence.batch, 0, rows.head()),
-                        rows.queries().begin - first_row(m),
-                        {first_row(m), first_row(m) + rows.queries().size()}};
-      store_rows<cuda::kWarpSize>(shared_.q, to, ptx::lane_afresh());
-    });
-    return owed;
+  SPANATTN_DEVICE void finish(int m) {
+    cuda::RowTotals totals = softmax(m).totals();
+    if constexpr (T::kIsGeneral) totals.add_options(params_.changes.options, job().item(), own_head(m), params_.scale);
+    out_[m].scale_rows(totals.inverse_sum);
+    const auto rows = output(m);
+    if (rows.is_piece()) return rows.store_piece(out_[m], totals);
+    if (params_.out.dtype == SPANATTN_FLOAT32) return rows.store_wide(out_[m], totals);
+    rows.store_lse(totals);
+    rows.template store_residuals<T::kElement>(out_[m]);
+    part(shared_.q, first_row(m)).template store<T::kElement, T::kValueSize / 16>(0, out_[m]);
+    __syncwarp();
+    const TileRows to{params_.out,
+                      params_.out.offset(job().item().sequence.batch, 0, rows.head()),
+                      rows.queries().begin - first_row(m),
+                      {first_row(m), first_row(m) + rows.queries().size()}};
+    store_rows<cuda::kWarpSize>(shared_.q, to, ptx::lane_afresh());
   }
 
   SPANATTN_DEVICE cuda::FragmentOptions<T::kTileKeys> options(int n, int m) const {
@@ -216,15 +194,10 @@ class ForwardWarp {
   }
 
   SPANATTN_DEVICE ForwardJob<T>& job() const { return shared_.job; }
-  SPANATTN_DEVICE void set_tries(uint32_t owed, bool is_careful) const {
-    if (ptx::lane_afresh() == 0) tries() = {owed, is_careful};
-    __syncwarp();
-  }
   SPANATTN_DEVICE cuda::RowSoftmax<T::kElement>& softmax(int m) {
     if constexpr (T::kFragments > 1) return shared_.softmax[m][thread()];
     return softmax_;
   }
-  SPANATTN_DEVICE auto& tries() const { return shared_.tries[thread() / cuda::kWarpSize]; }
   SPANATTN_DEVICE static int thread() { return ptx::thread_afresh(); }
   SPANATTN_DEVICE static int first_row(int m) { return (thread() / cuda::kWarpSize * T::kFragments + m) * kWarpRows; }
   SPANATTN_DEVICE const plan::PackedHeads& packed() const { return params_.schedule.packed; }

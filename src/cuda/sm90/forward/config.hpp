@@ -22,6 +22,8 @@ struct ForwardConfig {
   int out_panels;  // of each warp's buffer for TMA stores; with none, rows are stored straight from registers
   bool q_in_registers = false;
   bool chains_jobs = false;  // issues a job's first scores before the previous job's last values
+  // Keeps K until a tile's exponentials are known to fit, which spares it the scores' maxima. No general kernel does.
+  bool redoes_tiles = true;
   Turns turns = Turns::kNone;
 
   [[nodiscard]] constexpr int block_queries() const { return groups * kGroupRows; }
@@ -62,6 +64,7 @@ inline constexpr ForwardConfig kHead128{.head_size = 128,
 inline constexpr ForwardConfig kHead128Sparse{.head_size = 128,
                                               .value_size = 128,
                                               .purpose = Purpose::kSparse,
+                                              .key_stages = 3,
                                               .out_panels = 2,
                                               .q_in_registers = true,
                                               .chains_jobs = true};
@@ -70,6 +73,7 @@ inline constexpr ForwardConfig kHead128Paired{.head_size = 128,
                                               .value_size = 128,
                                               .purpose = Purpose::kEqualRows,
                                               .blocks = 2,
+                                              .key_stages = 3,
                                               .out_panels = 2,
                                               .q_in_registers = true,
                                               .chains_jobs = true,

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "cuda/common/fragment_options.cuh"
+#include "cuda/common/softmax.cuh"
 #include "cuda/sm90/forward/output.cuh"
 
 namespace spanattn::sm90 {
@@ -23,36 +24,37 @@ class Consumer {
     if (group() == T::kGroups - 1) pass_turn();
     bool values_pending = false;  // the previous job's last
     for (;; ++job_) {
-      const Job::Kind kind = take_job();
+      const bool stops = take_job();
       if (tiles_left_ == 0) {
         if (values_pending) drain(job_ - 1);
         values_pending = false;
-        if (kind == Job::kStop) break;
+        if (stops) break;
         sit_out();
         continue;
       }
       if (values_pending) {
-        step<Step::kHandover>(kind);
+        step<Step::kHandover>();
       } else {
-        step<Step::kFirst>(kind);
+        step<Step::kFirst>();
       }
 #pragma unroll 1
-      while (tiles_left_ > 0) {
+      for (;;) {
+        if (T::kRedoesTiles && is_outgrown_) redo_tile();
+        if (tiles_left_ == 0) break;
         if constexpr (T::kIsGeneral) {
-          step<Step::kGeneral>(kind);
+          step<Step::kGeneral>();
         } else if (!next_is_open_) {
-          step<Step::kMasked>(kind);
-        } else if (!softmax_.is_at_zero()) {
-          step<Step::kOpen>(kind);
+          step<Step::kMasked>();
+        } else if (!T::kRedoesTiles || !softmax_.is_at_zero() || wary_tiles_ > 0) {
+          step<Step::kOpen>();
         } else {
 #pragma unroll 1
           do {
-            step<Step::kOpenAtZero>(kind);
-          } while (next_is_open_ && softmax_.is_at_zero());
+            step<Step::kOpenAtZero>();
+          } while (next_is_open_ && !is_outgrown_);
         }
       }
-      // A careful job's totals would take two more registers through a handover.
-      values_pending = T::kChainsJobs && kind == Job::kFirstTry;
+      values_pending = T::kChainsJobs;
       if (!values_pending) drain(job_);
     }
     ptx::await_stores_read();
@@ -64,12 +66,15 @@ class Consumer {
     kHandover,    // a job's first tile, with the previous job's last
     kGeneral,     // any later tile of a general kernel, which would be too long with more copies of its step
     kMasked,      // any later tile
-    kOpen,        // a later tile that is known to need neither a mask nor a maximum
-    kOpenAtZero,  // the same, with every anchor zero: the main loop
+    kOpen,        // a later tile that is known to need no mask
+    kOpenAtZero,  // the same, with every anchor zero and no maxima: the main loop
   };
 
+  // Redoing a tile holds up the whole block, for about as long as the maxima of this many tiles take all its warps.
+  static constexpr int kWaryTiles = 128;
+
   template <Step kStep>
-  SPANATTN_DEVICE void step(Job::Kind kind) {
+  SPANATTN_DEVICE void step() {
     constexpr bool kOpensJob = kStep == Step::kFirst || kStep == Step::kHandover;
     constexpr bool kHasValues = kStep != Step::kFirst;
     constexpr bool kIsOpen = kStep == Step::kOpen || kStep == Step::kOpenAtZero;
@@ -87,9 +92,10 @@ class Consumer {
     if constexpr (kHasValues) issue_values();
     pass_turn<Turns::kProducts>();
 
+    if constexpr (kHasValues && !T::kIsGeneral) count_rounding();
     cuda::RowTotals previous_job;
-    if constexpr (kStep == Step::kHandover) previous_job = softmax_.template totals<true>();
-    if constexpr (kOpensJob) softmax_.start(kind == Job::kCareful, tiles_left_ == 0);
+    if constexpr (kStep == Step::kHandover) previous_job = softmax_.totals();
+    if constexpr (kOpensJob) softmax_.start(/*prefers_zero=*/tiles_left_ > 0);
     if constexpr (kOpensJob && T::kQInRegisters) load_queries();
     const bool is_masked = kStep == Step::kMasked || ((kOpensJob || T::kIsGeneral) && WarpTeam::any(visit.tests != 0));
     if (is_masked) visible = visible & plan::band_cells(visit, query_at(warp_ * kWarpRows), WarpTeam::rank());
@@ -102,8 +108,8 @@ class Consumer {
     take_turn<Turns::kSoftmax>();
     ptx::wgmma_wait<kHasValues ? 1 : 0>();
     ptx::pin(scores_.values);
-    shared_.k_channel.release(tile_);
-    if constexpr (!T::kQInRegisters || kOpensJob) shared_.q_channel.release(0, T::kQInRegisters || tiles_left_ == 0);
+    if constexpr (!T::kRedoesTiles) release_operands(tile_);
+    if constexpr (T::kQInRegisters && kOpensJob) shared_.q_channel.release(0);
 
     // At the widest head the options need the probabilities' registers.
     constexpr bool kAwaitsValuesEarly = T::kIsGeneral && T::kValueSize > 128;
@@ -112,37 +118,76 @@ class Consumer {
       options.change(scores_, [](int, const auto&) {});
       if (is_masked) scores_.hide_all_but(visible);
     }
+    if (T::kRedoesTiles && kOpensJob && !is_masked) softmax_.anchor_on_open_tile(scores_, params_.scale);
+    const bool follows =
+        !T::kRedoesTiles || (kStep != Step::kOpenAtZero && (softmax_.must_follow() || wary_tiles_ > 0));
     cuda::Rescale rescale;
-    if (kOpensJob && !is_masked && kind != Job::kCareful) {
-      softmax_.anchor_on_open_tile(scores_, params_.scale);
-    } else if (!kIsOpen && softmax_.needs_maximum()) {
-      if (!T::kIsGeneral && WarpTeam::any((visible.rows[0] & visible.rows[1]) != low_bits(T::kTileKeys / 4)))
+    if (follows) {
+      if (!kIsOpen && !T::kIsGeneral &&
+          WarpTeam::any((visible.rows[0] & visible.rows[1]) != low_bits(T::kTileKeys / 4)))
         scores_.hide_all_but(visible);
-      rescale = softmax_.find_reference(scores_, params_.scale);
-      next_is_open_ = next_is_open_ && !softmax_.needs_maximum();
+      rescale = softmax_.follow(scores_, params_.scale);
+      wary_tiles_ = rescale.is_needed ? kWaryTiles : greater(wary_tiles_ - 1, 0);
     }
     // Without a branch, so that it runs among the exponentials.
-    if constexpr (kStep == Step::kMasked) scores_.hide_all_but(visible);
-    softmax_.template exponentiate<kStep == Step::kOpenAtZero>(scores_, params_.scale);
-    if (softmax_.template has_outgrown<kStep == Step::kOpenAtZero>()) {
-      rescale = {true, softmax_.raise_anchors()};
-      scores_.scale_rows(rescale.factor);
-    }
-    if (T::kIsGeneral && options.drops()) scores_.hide_all_but(kept, 0);
+    if constexpr (T::kRedoesTiles && kStep == Step::kMasked) scores_.hide_all_but(visible);
+    const cuda::RowValues sums = softmax_.template exponentiate<kStep == Step::kOpenAtZero>(scores_, params_.scale);
     ptx::pin(scores_.values);
 
     if constexpr (kHasValues && !kAwaitsValuesEarly) await_values();
     pass_turn<Turns::kSoftmax>();
     scores_.template round_into<T::kElement>(probabilities_);
+    is_outgrown_ = !follows && softmax_.outgrows(sums);
+    if constexpr (T::kRedoesTiles) release_operands(tile_, !is_outgrown_);
+    if (!is_outgrown_) softmax_.add(sums);
+    if constexpr (T::kIsGeneral) count_rounding();
+    if (T::kIsGeneral && options.drops()) probabilities_.clear_all_but(kept);
     if (!kOpensJob && rescale.is_needed) out_.scale_rows(rescale.factor);
     if constexpr (kStep == Step::kHandover) finish_job(job_ - 1, previous_job);
     if constexpr (kOpensJob) out_ = {};
     ++tile_;
   }
 
+  // The last step's exponentials outgrew their type, and so lost its scores. The warp computes them again by itself,
+  // and for a while looks at each tile's maxima first.
+  SPANATTN_DEVICE void redo_tile() {
+    const uint32_t slot = shared_.k_channel.slot(tile_ - 1);
+    const plan::TileVisit& visit = shared_.visits[slot];
+    const plan::CellBits visible =
+        pattern_cells(params_.schedule, shared_.jobs[job_].item, visit, query_at(first_row())) &
+        plan::band_cells(visit, query_at(warp_ * kWarpRows), ptx::lane_afresh());
+    const auto queries = [&](uint32_t (&matrix)[4], int step) {
+      if constexpr (T::kQInRegisters) {
+        for (int n = 0; n < 4; ++n) matrix[n] = q_.steps[step][n];
+      } else {
+        ptx::load_matrix(matrix, shared_.q.matrix_address(warp_ * kWarpRows, step, ptx::lane_afresh()));
+      }
+    };
+    multiply_transposed_alone<T::kElement>(scores_, queries, shared_.k[slot]);
+    scores_.hide_all_but(visible);
+    out_.scale_rows(softmax_.follow(scores_, params_.scale).factor);
+    release_operands(tile_ - 1);
+    softmax_.add(softmax_.exponentiate(scores_, params_.scale));
+    scores_.template round_into<T::kElement>(probabilities_);
+    is_outgrown_ = false;
+    wary_tiles_ = kWaryTiles;
+  }
+
+  // What the tile's scores were computed from.
+  SPANATTN_DEVICE void release_operands(uint32_t tile, bool condition = true) {
+    shared_.k_channel.release(tile, condition);
+    if constexpr (!T::kQInRegisters) shared_.q_channel.release(0, condition && tiles_left_ == 0);
+  }
+
+  // A lean kernel does this while the tensor cores read the same registers; a general one before its dropout.
+  SPANATTN_DEVICE void count_rounding() {
+    if (params_.weight_excess.data != nullptr) softmax_.add_rounded(probabilities_);
+  }
+
   // Ends a job that no other follows at once.
   SPANATTN_DEVICE void drain(uint32_t job) {
     issue_values();
+    if constexpr (!T::kIsGeneral) count_rounding();
     cuda::RowTotals totals = softmax_.totals();
     if constexpr (T::kIsGeneral)
       totals.add_options(params_.changes.options, shared_.jobs[job].item, own_head(), params_.scale);
@@ -150,15 +195,15 @@ class Consumer {
     finish_job(job, totals);
   }
 
-  // Sets tiles_left_, to 0 if the job has no rows for this warpgroup.
-  SPANATTN_DEVICE Job::Kind take_job() {
+  // Sets tiles_left_, to 0 if the job has no rows for this warpgroup. Returns whether the block is to stop.
+  SPANATTN_DEVICE bool take_job() {
     const Job& job = shared_.jobs.await(job_);
-    const Job::Kind kind = job.kind;
+    const int stops = job.stops;
     const int rows = job.item.region.queries.size();
     const int tiles = job.item.tile_count;
     tiles_left_ =
         WarpTeam::uniform(query_at(T::block_rank() * T::kBlockQueries + group() * kGroupRows) < rows ? tiles : 0);
-    return WarpTeam::uniform(kind);
+    return WarpTeam::uniform(stops) != 0;
   }
 
   SPANATTN_DEVICE void load_queries() {
@@ -194,19 +239,12 @@ class Consumer {
     shared_.v_channel.release(tile_ - 1);
   }
 
-  // Stores the warp's rows, or asks for a careful second try if any is not finite. Each row is stored exactly once.
   SPANATTN_DEVICE void finish_job(uint32_t count, const cuda::RowTotals& totals) {
     // The job is read first, since each read of shared memory waits behind the other warpgroup's products.
-    const Job& job = shared_.jobs[count];
-    const WarpOutput<T> output(params_, job.item, first_row());
-    const bool is_owed = WarpTeam::any((job.warps >> cluster_warp() & 1) != 0);
+    const WarpOutput<T> output(params_, shared_.jobs[count].item, first_row());
     out_.scale_rows(totals.inverse_sum);
     WarpOutput<T>::stage(out_, out_buffer());
-    if (!output.is_finite(out_) && WarpTeam::any(job.kind == Job::kFirstTry)) {
-      if (WarpTeam::rank() == 0) shared_.jobs.report_failure(count, cluster_warp());
-    } else if (is_owed) {
-      output.store(out_, totals, out_buffer());
-    }
+    output.store(out_, totals, out_buffer());
     release_job(count);
   }
 
@@ -263,6 +301,8 @@ class Consumer {
   uint32_t tile_ = 0;
   int tiles_left_ = 0;
   bool next_is_open_ = false;
+  bool is_outgrown_ = false;
+  int wary_tiles_ = 0;  // that are yet to be followed, in this job or the next
 
   Operand<T::kHeadSize> q_;
   Accumulator<T::kTileKeys> scores_;

@@ -40,6 +40,7 @@ class WarpOutput : public cuda::RowOutput<T::kValueSize> {
       store_through(buffer, out);
     }
     this->store_lse(totals);
+    this->template store_residuals<T::kElement>(out);
   }
 
  private:

@@ -18,6 +18,7 @@ struct ForwardTraits : cuda::KernelTraits<kDtype, kConfig> {
   static constexpr int kOutPanels = kConfig.out_panels;
   static constexpr bool kQInRegisters = kConfig.q_in_registers;
   static constexpr bool kChainsJobs = kConfig.chains_jobs;
+  static constexpr bool kRedoesTiles = kConfig.redoes_tiles && !kConfig.is_general;
   static constexpr Turns kTurns = kConfig.turns;
   static constexpr int kBlockQueries = kConfig.block_queries();
   static constexpr int kThreads = kConfig.threads();
