@@ -165,9 +165,10 @@ def test_a_model_may_edit_a_steps_dense_mask():
     (q, k, v), valid = CPU.inputs(2, 1, 9), torch.arange(7) >= torch.tensor([[2], [0]])
     function = masking_utils.causal_mask_function
     mask = create_mask(2, 1, 9, 6, mask_function=function, attention_mask=valid, allow_is_causal_skip=False)
+    visible = torch.nn.functional.pad(valid, (0, 2))[:, None, None]
     for _ in range(2):
-        torch.testing.assert_close(called_directly(True, mask)(q, k, v), reference.attention(q, k, v, mask)[0])
-        mask[..., 4] = False
+        torch.testing.assert_close(called_directly(True, mask)(q, k, v), reference.attention(q, k, v, visible)[0])
+        mask[..., 4], visible[..., 4] = -torch.inf, False
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
@@ -200,7 +201,11 @@ def test_padding_and_packing_make_no_dense_mask(create):
     config, embeds = with_ours(build("mistral", "cpu")).config, torch.zeros(3, TOKENS, 1)
     create = getattr(masking_utils, f"create_{create}_mask")
     for padding, positions in ((batch("cpu")["attention_mask"], None), (None, torch.arange(TOKENS)[None] % 7)):
-        assert not isinstance(create(config, embeds, padding, None, position_ids=positions), (torch.Tensor, type(None)))
+        mask = create(config, embeds, padding, None, position_ids=positions)
+        assert mask.to("cpu", non_blocking=True).contiguous() is mask  # as accelerate and `generate` treat it
+        assert mask.shape == (3, 1, TOKENS, TOKENS)
+        assert mask.sight.dense is None
+        assert mask.built is None
 
 
 def test_compiled_without_graph_breaks():
@@ -266,5 +271,5 @@ def test_bad_input():
     inputs = CPU.inputs(2, 8, 8)
     with pytest.raises(NotImplementedError, match="passes head_mask"):
         called_directly(True, head_mask=torch.ones(4))(*inputs)
-    with pytest.raises(ValueError, match="excludes padding"):
+    with pytest.raises(ValueError, match="whose padding they may or may not count"):
         called_directly(True, torch.ones(2, 8), cu_seq_lens_q=torch.tensor([0, 5, 16]))(*inputs)

@@ -2,16 +2,20 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from spanattn import attention, masks
+from spanattn import attention
 from spanattn._modes import is_recorded
-from spanattn.compat.transformers._cached_keys import carried_by
-from spanattn.compat.transformers._layer_mask import LayerMask, from_flags
+from spanattn.compat.sdpa import refuse_shards
+from spanattn.compat.transformers._documents import joins_two_texts, reads_text
+from spanattn.compat.transformers._layer_mask import LayerMask
 from spanattn.compat.transformers._patterns import create_mask
+from spanattn.compat.transformers._sight import Call, Sight, UnclearOffsets, from_flags, layout_of
 
 __all__ = ["attention_forward", "register"]
 
+_NAME = "spanattn"
 # Keywords by which a few models change the scores, in ways that only their own kernels know.
 _REFUSED = frozenset({"block_indices", "head_mask", "indices", "sinks"})
 
@@ -20,8 +24,8 @@ def register() -> None:
     """Makes `attn_implementation="spanattn"` available."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    AttentionInterface.register("spanattn", attention_forward)
-    AttentionMaskInterface.register("spanattn", create_mask)
+    AttentionInterface.register(_NAME, attention_forward)
+    AttentionMaskInterface.register(_NAME, create_mask)
 
 
 def attention_forward(
@@ -45,46 +49,69 @@ def attention_forward(
 ) -> tuple[Tensor, None]:
     """From `[B, H, S, D]` to `[B, S, H, Dv]`, and no weights.
 
-    The model's own mask says everything, as it does for eager attention. `is_causal` and `sliding_window` apply where
-    there is none, or only a `[B, Sk]` one of padding.
+    In a model that runs `attn_implementation="spanattn"` the mask says everything, as it does for eager attention, and
+    none shows every key. For other callers, `is_causal` and `sliding_window` apply where there is none, or only a
+    `[B, Sk]` one of padding.
     """
+    layer = type(module).__name__
     for name in _REFUSED.intersection(kwargs):
         if kwargs[name] is not None:
-            raise NotImplementedError(f"{type(module).__name__} passes {name}, which spanattn does not support")
+            raise NotImplementedError(f"{layer} passes {name}, which spanattn does not support")
+    refuse_shards(query, key, value)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if isinstance(attention_mask, Tensor) and attention_mask.dim() == 2:  # it ends where a static cache's tokens do
+    is_in_model = getattr(getattr(module, "config", None), "_attn_implementation", None) == _NAME
+    is_padding = not is_in_model and isinstance(attention_mask, Tensor) and attention_mask.dim() == 2
+    if is_padding:  # it ends where a static cache's tokens do
         k, v = k[:, : attention_mask.shape[1]], v[:, : attention_mask.shape[1]]
     batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
     options = {"scale": scaling, "softcap": softcap or 0.0, "sinks": s_aux, "deterministic": deterministic}
 
-    cached = carried_by(attention_mask, k)
-    # Bias and dropout count keys from a sequence's first.
-    if (
-        cached is not None
-        and position_bias is None
-        and not dropout
-        and cu_seq_lens_q is None
-        and not is_recorded(q, k, v, s_aux)
-    ):
-        return attention(q, k, v, cached.mask, first_slots=cached.first_slots, return_lse=False, **options), None
+    if is_in_model and (cu_seq_lens_q is not None or (position_ids is not None and queries > 1)):
+        if not reads_text(module):
+            position_ids = cu_seq_lens_q = cu_seq_lens_k = None
+        elif joins_two_texts(module):
+            if cu_seq_lens_q is not None:
+                raise _unclear(layer, "in a model that attends from one sequence to another")
+            position_ids = None
+    call = Call(batch, queries, keys, position_bias is not None, position_ids, cu_seq_lens_q, cu_seq_lens_k)
+    if isinstance(attention_mask, LayerMask) and attention_mask.shape != (batch, 1, queries, keys):
+        attention_mask = attention_mask.tensor()  # to be broadcast or cropped
 
-    if isinstance(attention_mask, LayerMask):
-        layer = attention_mask
-    elif attention_mask is None or attention_mask.dim() == 2:
-        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        layer = from_flags(is_causal, sliding_window, attention_mask, queries, keys)
-    else:
-        layer = LayerMask(None, masks.dense(attention_mask[..., :keys]))
+    try:
+        if isinstance(attention_mask, LayerMask):
+            cached = attention_mask.cached_keys if attention_mask.built is None else None
+            # Bias and dropout count keys from a sequence's first.
+            is_plain = position_bias is None and not dropout and cu_seq_lens_q is None
+            if cached is not None and is_plain and not is_recorded(q, k, v, s_aux):
+                out = attention(q, k, v, cached.mask, first_slots=cached.first_slots, return_lse=False, **options)
+                return out, None
+            mask, is_flat = attention_mask.layout(module, call)
+        elif attention_mask is not None and not is_padding:
+            sight = Sight(dense=_added(layer, attention_mask)[..., :keys], is_first=queries == keys)
+            mask, is_flat = layout_of(sight, call._replace(position_ids=None))
+        elif is_in_model:
+            mask, is_flat = layout_of(Sight(is_first=queries == keys, is_last=queries == keys), call)
+        else:
+            is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+            mask, is_flat = layout_of(from_flags(is_causal, sliding_window, attention_mask, queries, keys), call)
+    except UnclearOffsets as error:
+        raise _unclear(layer, str(error)) from None
 
-    if cu_seq_lens_q is not None:
-        packed = layer.packed_at(cu_seq_lens_q, cu_seq_lens_k)
-    else:
-        packed = layer.packed_by(position_ids, batch, queries) if queries == keys else None
-    if packed is not None and batch > 1:
-        if layer.cells is not None or position_bias is not None:
-            raise ValueError(f"a batch of {batch} holds packed sequences; that excludes padding and position_bias")
+    if is_flat:
         q, k, v = (tensor.flatten(0, 1) for tensor in (q, k, v))
-
-    mask = layer.unpacked if packed is None else packed
     out = attention(q, k, v, mask, bias=position_bias, dropout_p=dropout, return_lse=False, **options)
-    return out if out.dim() == 4 else out.unflatten(0, (batch, queries)), None
+    return out.unflatten(0, (batch, queries)) if is_flat else out, None
+
+
+def _added(layer: str, mask: Tensor) -> Tensor:
+    """A mask that eager attention would add to the scores, or a 4-D boolean one."""
+    if not (mask.is_floating_point() or (mask.dtype == torch.bool and mask.dim() == 4)):
+        raise ValueError(
+            f"{layer} passes a {mask.dim()}-D {mask.dtype} mask, which may hide keys or be added to the scores; "
+            'use attn_implementation="eager"'
+        )
+    return mask
+
+
+def _unclear(layer: str, where: str) -> ValueError:
+    return ValueError(f"{layer} got cu_seq_lens_q {where}; leave the offsets out, and give each document a row")

@@ -1,75 +1,55 @@
 """The mask that a model hands to its layers."""
 
+from collections.abc import Callable
+
 import torch
-from torch import Tensor
-from torch.nn.functional import pad
+from torch import Tensor, nn
 
-from spanattn import masks
-from spanattn.compat._masks import both, flash_band
 from spanattn.compat.transformers._cached_keys import CachedKeys
-from spanattn.masks import Mask
+from spanattn.compat.transformers._sight import Call, Layout, Sight, layout_of
+from spanattn.compat.transformers._stand_in import StandIn
 
 
-class LayerMask:
-    """Geometry in a dense mask's place. The layers of a forward pass share it, and so its plans."""
-
-    ndim = 4  # transformers leaves such a mask alone when `generate` hands it back
+class LayerMask(StandIn):
+    """Geometry in the place of eager attention's additive mask. The layers of a forward pass share its plans."""
 
     def __init__(
         self,
-        band: Mask | None,
-        cells: Mask | None = None,
-        starts: Tensor | None = None,
-        cached_keys: CachedKeys | None = None,
+        shape: torch.Size,
+        dtype: torch.dtype,
+        device: torch.device,
+        sight: Sight,
+        pattern: Callable[[], Tensor] | None,
+        cached_keys: CachedKeys | None,
     ) -> None:
-        """`cells` indexes batch rows and tokens, as padding does. `starts` marks packed sequences' first tokens.
+        """`pattern` draws the cells without the padding. `cached_keys` serves calls that need no gradients."""
+        super().__init__(shape, dtype, device)
+        self.sight, self._pattern, self.cached_keys = sight, pattern, cached_keys
+        # The last layout, with the call and the layer that it was made for.
+        self._kept: tuple[Layout, Call, nn.Module] | None = None
 
-        `cached_keys` shows the same cells, to a call that needs no gradients.
-        """
-        self.cells, self.cached_keys = cells, cached_keys
-        self.unpacked = both(band, cells)
-        # The last packed form, and the tensors that it was made from.
-        self._packed = None if starts is None else self._pack(_offsets(starts))
-        self._source: tuple[Tensor | None, Tensor | None] = (None, None)
+    def _build(self) -> Tensor:
+        visible = self.sight.dense if self._pattern is None else self._pattern()
+        assert visible is not None
+        if self.sight.valid is not None:
+            visible = visible & self.sight.valid[:, None, None]
+        return torch.where(visible, visible.new_zeros((), dtype=self.dtype), torch.finfo(self.dtype).min)
 
-    def packed_at(self, q_offsets: Tensor, k_offsets: Tensor | None) -> Mask | None:
-        """The mask over the batch's rows laid end to end."""
-        if self._source[0] is not q_offsets or self._source[1] is not k_offsets:
-            self._packed, self._source = self._pack(q_offsets, k_offsets), (q_offsets, k_offsets)
-        return self._packed
+    def layout(self, module: nn.Module, call: Call) -> Layout:
+        if self.built is not None:  # the model has had the tensor, and may have written to it
+            is_first = False if self.sight.chunk else self.sight.is_first
+            return layout_of(Sight(valid=self.sight.valid, dense=self.built, is_first=is_first), call)
+        if torch.compiler.is_compiling():
+            return layout_of(self.sight, call)
+        if self._kept is None or not self._still_serves(module, call, *self._kept[1:]):
+            mask, is_flat = layout_of(self.sight, call, looks_for_padding=True)
+            self._kept = (Layout(None if mask is None else mask.frozen(), is_flat), call, module)
+        return self._kept[0]
 
-    def packed_by(self, position_ids: Tensor | None, batch: int, tokens: int) -> Mask | None:
-        """The same, if the model found packing or the positions restart. Looking at them waits for the device."""
-        if self._packed is not None or position_ids is None or position_ids is self._source[0]:
-            return self._packed
-        if self.cells is None and tokens > 1 and position_ids.shape in ((1, tokens), (batch, tokens)):
-            restarts = position_ids[:, 1:] == position_ids.amin(1, keepdim=True)
-            offsets = _offsets(pad(restarts, (1, 0), value=True).expand(batch, tokens))
-            self._packed = self._pack(offsets) if len(offsets) > batch + 1 else None
-        self._source = (position_ids, None)
-        return self._packed
-
-    def _pack(self, q_offsets: Tensor, k_offsets: Tensor | None = None) -> Mask | None:
-        return both(masks.packed(q_offsets, k_offsets), self.unpacked)
-
-
-def from_flags(
-    is_causal: bool, sliding_window: int | tuple[int, int] | None, padding: Tensor | None, queries: int, keys: int
-) -> LayerMask:
-    """What transformers' FlashAttention path makes of the same arguments."""
-    if isinstance(sliding_window, int):
-        sliding_window = (sliding_window - 1, sliding_window - 1)
-    cells = None if padding is None else valid_keys(padding[:, padding.shape[1] - keys :], queries)
-    return LayerMask(flash_band(is_causal, sliding_window or (-1, -1)), cells)
-
-
-def valid_keys(padding: Tensor, queries: int) -> Mask:
-    """As blocks one key wide, which take memory linear in the length and may lie anywhere in a row."""
-    return masks.blocks(padding[:, None, None].bool(), (max(queries, 1), 1))
-
-
-def _offsets(starts: Tensor) -> Tensor:
-    marks = pad(starts.flatten(), (0, 1), value=True)
-    if torch.compiler.is_compiling():  # sizes cannot depend on values there, so the spare sequences are empty
-        return torch.where(marks, torch.arange(len(marks), device=marks.device), len(marks) - 1).sort().values
-    return marks.nonzero().flatten()
+    @staticmethod
+    def _still_serves(module: nn.Module, call: Call, kept_call: Call, first_layer: nn.Module) -> bool:
+        if not all(a is b or (isinstance(a, int) and a == b) for a, b in zip(call, kept_call, strict=True)):
+            return False
+        # A layer that comes again, unless to recompute for a backward pass, may bring new values in the same tensors.
+        is_next_pass = module is first_layer and torch._C._current_graph_task_id() == -1
+        return not is_next_pass or (call.position_ids is None and call.q_offsets is None)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from spanattn.compat._masks import band
-from spanattn.compat.transformers._cached_keys import MOST_QUERIES, CachedKeys, cached_keys, carrying
-from spanattn.compat.transformers._layer_mask import LayerMask, valid_keys
+from spanattn.compat.transformers._cached_keys import MOST_QUERIES, CachedKeys, cached_keys
+from spanattn.compat.transformers._layer_mask import LayerMask
+from spanattn.compat.transformers._sight import Sight, can_read
 
 
 class _Pattern(NamedTuple):
@@ -32,42 +34,74 @@ def create_mask(
     attention_mask: LayerMask | Tensor | None = None,
     allow_is_causal_skip: bool = True,
     allow_is_bidirectional_skip: bool = False,
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    config: object = None,
     **kwargs: Any,
-) -> LayerMask | Tensor | None:
-    """Geometry for the patterns that we know, and for any other the dense mask that PyTorch's attention would get."""
+) -> LayerMask | None:
+    """Eager attention's mask: as geometry for the patterns that we know, and cell by cell for any other."""
     from transformers.masking_utils import sdpa_mask
 
     if isinstance(attention_mask, LayerMask):
         return attention_mask
-    pattern, is_compiling = _recognize(mask_function), torch.compiler.is_compiling()
-    # A model that forbids skipping may read the tensor itself, unless it only does so because of packing.
-    may_skip = allow_is_causal_skip or allow_is_bidirectional_skip
-    is_offset_known = not (is_compiling and isinstance(q_offset, Tensor))
-    valid = None
-    if attention_mask is not None:
-        valid = attention_mask[:, kv_offset : kv_offset + kv_length]
-        valid = pad(valid, (0, kv_length - valid.shape[1]))  # a static cache is longer than its mask
-    is_step = not is_compiling and 0 < q_length <= MOST_QUERIES and kv_length > q_length
-
-    if pattern is None or not is_offset_known or not (may_skip or pattern.sequence_ids is not None):
-        kwargs.update(q_offset=q_offset, kv_offset=kv_offset, mask_function=mask_function, allow_is_causal_skip=False)
-        dense = sdpa_mask(batch_size, q_length, kv_length, attention_mask=attention_mask, **kwargs)
-        if pattern is None or dense is None or not is_step:
-            return dense
-        # Every step with a static cache comes here, whether or not its model reads the tensor.
-        valid = dense.new_ones(batch_size, kv_length) if valid is None else valid
-        cached = _as_cached_keys(pattern, valid, int(q_offset) - kv_offset + q_length)
-        return dense if cached is None else carrying(dense, cached)
-
-    cells = valid_keys(valid, q_length) if valid is not None and (is_compiling or not valid.all()) else None
-    if cells is None and all(field is None for field in pattern):
+    pattern, may_skip = _recognize(mask_function), allow_is_causal_skip or allow_is_bidirectional_skip
+    if attention_mask is None and allow_is_bidirectional_skip and pattern is not None and _shows_all(pattern):
         return None
+    if isinstance(q_offset, Tensor) and can_read(q_offset.device):
+        q_offset = int(q_offset)
+    valid = None
+    if attention_mask is not None and attention_mask.ndim != 2:
+        pattern = None
+    elif attention_mask is not None:
+        valid = attention_mask[:batch_size, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
+        valid = pad(valid, (0, kv_length - valid.shape[1]))  # a static cache is longer than its mask
+    sizes, device = (batch_size, q_length, kv_length), torch.device(device)
+    draw = partial(
+        sdpa_mask,
+        *sizes,
+        q_offset=q_offset,
+        kv_offset=kv_offset,
+        mask_function=mask_function,
+        allow_is_causal_skip=False,
+        use_vmap=use_vmap,
+        device=device,
+    )
+    layer_mask = partial(LayerMask, torch.Size((batch_size, 1, q_length, kv_length)), dtype, device)
+    # More keys than queries and no causal rule: those may be another sequence's keys.
+    is_first = q_offset == 0 if q_length == kv_length or allow_is_causal_skip else False
+    if not isinstance(is_first, Tensor):
+        is_first = True if is_first else False  # noqa: SIM210 (the compiler would keep a symbol through `bool`)
+
+    def cell_by_cell(sight: Sight, cached: CachedKeys | None = None) -> LayerMask:
+        return layer_mask(sight._replace(dense=draw(attention_mask=attention_mask)), None, cached)
+
+    is_chunked = allow_is_causal_skip and local_size and local_size == getattr(config, "attention_chunk_size", None)
+    if isinstance(q_offset, Tensor):
+        return cell_by_cell(Sight(valid=valid, is_first=False if is_chunked else is_first))
     # Our diagonal ends at the last key, and a static cache's ends before.
-    shift = (int(q_offset) if isinstance(q_offset, Tensor) else q_offset) - kv_offset - (kv_length - q_length)
+    shift = q_offset - kv_offset - (kv_length - q_length)
+    if pattern is None:
+        sight = Sight(valid=valid, is_first=is_first)
+        return cell_by_cell(sight._replace(band=band(None, shift), chunk=local_size or 0) if is_chunked else sight)
+
     left, right, ids = pattern
+    cached = None
+    if 0 < q_length <= MOST_QUERIES and kv_length > q_length and not is_first and can_read(device):
+        if not may_skip:  # a static cache's step, which a compiled model must find the same each time
+            slots = torch.ones(batch_size, kv_length, dtype=torch.bool, device=device) if valid is None else valid
+            return cell_by_cell(Sight(valid=valid), _as_cached_keys(pattern, slots, kv_length + shift))
+        valid = None if valid is None or valid.all() else valid
+        cached = None if valid is None else _as_cached_keys(pattern, valid, kv_length + shift)
     reach = band(None if left is None else left - shift, None if right is None else right + shift)
-    cached = _as_cached_keys(pattern, valid, kv_length + shift) if is_step and valid is not None and cells else None
-    return LayerMask(reach, cells, None if ids is None else pad(ids.diff() != 0, (1, 0), value=True), cached)
+    starts = None if ids is None else pad(ids.diff() != 0, (1, 0), value=True)
+    is_last = shift == 0 and (right == 0 or q_length == kv_length)
+    return layer_mask(Sight(reach, valid, starts, is_first=is_first, is_last=is_last), draw, cached)
+
+
+def _shows_all(pattern: _Pattern) -> bool:
+    return all(field is None for field in pattern)
 
 
 def _as_cached_keys(pattern: _Pattern, valid: Tensor, end: int) -> CachedKeys | None:

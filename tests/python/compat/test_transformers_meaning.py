@@ -1,0 +1,233 @@
+"""What a model's mask, positions and offsets mean: which tokens see each other."""
+
+import copy
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    ClapTextModel,
+    DynamicCache,
+    StaticCache,
+    masking_utils,
+)
+
+import spanattn
+from spanattn.compat.transformers import register
+from surfaces import on_each_device
+
+SIZES = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 32}
+TEXT = {**SIZES, "vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.2}
+GROUPED = {**TEXT, "num_key_value_heads": 1, "head_dim": 32}
+SETTINGS = {
+    "llama": GROUPED,
+    "mistral": {**GROUPED, "sliding_window": 4},
+    "llama4_text": {**GROUPED, "attention_chunk_size": 3, "num_local_experts": 1, "intermediate_size_mlp": 32},
+    "modernbert": {**TEXT, "local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
+    "bloom": {"hidden_size": 64, "n_head": 2, "n_layer": 2, "vocab_size": 50, "initializer_range": 0.2},
+    "bart": {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "vocab_size": 50},
+}
+TWO_DOCUMENTS = [*range(5), *range(7)]
+OFFSETS = torch.tensor([0, 5, 12])
+
+register()
+
+
+def twins(name, kind=AutoModel, device="cpu", **settings):
+    """With eager attention, and with ours."""
+    config = AutoConfig.for_model(name, **(settings or SETTINGS.get(name, TEXT)))
+    build = ClapTextModel._from_config if name == "clap_text_model" else kind.from_config
+    eager, ours = (
+        build(copy.deepcopy(config), attn_implementation=attention, experts_implementation="eager")
+        for attention in ("eager", "spanattn")
+    )
+    ours.load_state_dict(eager.state_dict())
+    return eager.to(device).eval(), ours.to(device).eval()
+
+
+def tokens(rows=1, device="cpu"):
+    return torch.randint(3, 49, (rows, 12), device=device)
+
+
+def apart(model, row, lengths=(5, 7)):
+    return torch.cat([model(part[None])[0][0] for part in row.split(list(lengths))])
+
+
+def compiled(model):
+    torch.compiler.reset()
+    return torch.compile(model, fullgraph=True, backend="eager")
+
+
+def assert_close(got, expected):
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.fixture(autouse=True)
+def _without_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.mark.parametrize(("name", "given"), [("llama", "ones"), ("mistral", "cache"), ("llama", "static")])
+@pytest.mark.parametrize("wrap", [lambda model: model, compiled], ids=["uncompiled", "compiled"])
+def test_documents_stay_apart_beside_a_mask_or_a_cache(name, given, wrap):
+    (eager, ours), ids = twins(name, AutoModelForCausalLM), tokens(2)
+    mask = torch.ones_like(ids) if given == "ones" else None
+    cache = StaticCache(ours.config, 20) if given == "static" else None
+    if cache is not None:
+        cache.early_initialization(2, 1, 32, torch.float32, "cpu")
+    got = wrap(ours)(ids, mask, torch.tensor([TWO_DOCUMENTS]), cache, use_cache=mask is None).logits
+    assert_close(got, torch.stack([apart(eager, row) for row in ids]))
+
+
+@on_each_device
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_packed_rows_beside_padded_ones(name, device):
+    (eager, ours), ids = twins(name, AutoModelForCausalLM, device), tokens(4, device)
+    rows = [TWO_DOCUMENTS, [*range(11), 0], [1, *range(11)], [0, 0, *range(4), *range(5), 0]]
+    valid = torch.ones_like(ids).bool()
+    valid[1, -1] = valid[2, 0] = valid[3, :2] = valid[3, -1] = False
+    got = ours(ids, attention_mask=valid.long(), position_ids=torch.tensor(rows, device=device)).logits
+    for row, lengths in enumerate([(5, 7), (11,), (11,), (4, 5)]):
+        assert_close(got[row, valid[row]], apart(eager, ids[row, valid[row]], lengths))
+
+
+@pytest.mark.parametrize("given", ["ones", "cache", "neither"])
+def test_positions_that_linger_at_zero_mean_what_they_do_to_eager(given):
+    (eager, ours), ids = twins("llama"), tokens()
+    inputs = {"position_ids": torch.tensor([[0, 0, 0, 0, *range(8)]]), "use_cache": given == "cache"}
+    inputs["attention_mask"] = torch.ones_like(ids) if given == "ones" else None
+    assert_close(ours(ids, **inputs)[0], eager(ids, **inputs)[0])
+
+
+def test_positions_that_repeat_after_a_cache_keep_the_cache():
+    ids, results = tokens(), []
+    for model in twins("llama"):
+        cache = DynamicCache()
+        model(ids[:, :8], None, None, cache)
+        results.append(model(ids[:, 8:], None, torch.tensor([[8, 9, 8, 9]]), cache)[0])
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("is_static", [False, True])
+@pytest.mark.parametrize("name", ["llama", "llama4_text"])
+def test_offsets_with_a_cache_and_with_chunks(name, is_static):
+    (eager, ours), ids = twins(name), tokens()
+    cache = StaticCache(ours.config, 20) if is_static else DynamicCache(config=ours.config)
+    got = ours(ids, None, torch.tensor([TWO_DOCUMENTS]), cache, cu_seq_lens_q=OFFSETS, cu_seq_lens_k=OFFSETS)[0]
+    assert_close(got[0], apart(eager, ids[0]))
+
+
+def test_offsets_separate_an_encoders_documents():
+    (eager, ours), ids = twins("modernbert"), tokens()
+    assert_close(ours(ids, cu_seq_lens_q=OFFSETS, cu_seq_lens_k=OFFSETS)[0][0], apart(eager, ids[0]))
+
+
+def test_a_mask_that_is_kept_for_another_pass_follows_its_offsets():
+    (eager, ours), ids, offsets = twins("llama"), tokens(), OFFSETS.clone()
+    mask = masking_utils.create_causal_mask(ours.config, torch.zeros(1, 12, 1), None, None)
+    for first in (5, 9):
+        offsets[1] = first
+        got = ours(ids, mask, use_cache=False, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)[0]
+        assert_close(got[0], apart(eager, ids[0], (first, 12 - first)))
+
+
+@pytest.mark.parametrize("name", ["clap_text_model", "splinter"])
+@pytest.mark.parametrize("ones", [False, True])
+def test_no_mask_shows_every_key_whatever_the_layers_flag(name, ones):
+    (eager, ours), ids = twins(name), tokens()
+    mask = torch.ones_like(ids) if ones else None
+    assert_close(ours(ids, attention_mask=mask)[0], eager(ids, attention_mask=mask)[0])
+
+
+@pytest.mark.parametrize("images", [1, 2])
+def test_a_vision_tower_leaves_the_texts_offsets_alone(images):
+    """Two images of five tokens are as long as the text, so the offsets would fit."""
+    vision = {**SIZES, "model_type": "clip_vision_model", "image_size": 4, "patch_size": 2}
+    settings = {"vision_config": vision, "text_config": {**GROUPED, "model_type": "llama"}, "image_token_index": 49}
+    eager, ours = twins("llava", **settings, vision_feature_layer=-1)
+    ids, pixels, offsets = tokens()[:, :10], torch.randn(images, 3, 4, 4), torch.tensor([0, 4, 10])
+    ids[0, : 4 * images] = 49
+    inputs = {"input_ids": ids, "pixel_values": pixels, "use_cache": False}
+    positions = torch.tensor([[*range(4), *range(6)]])
+    got = ours(**inputs, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)[0]
+    assert_close(got, eager(**inputs, position_ids=positions)[0])
+
+
+def test_offsets_that_may_be_either_sequences_raise():
+    with pytest.raises(ValueError, match="BartAttention got cu_seq_lens_q"):
+        twins("bart")[1](tokens(), decoder_input_ids=tokens(), cu_seq_lens_q=OFFSETS, cu_seq_lens_k=OFFSETS)
+
+
+def test_a_mask_that_may_be_added_or_may_hide_raises():
+    with pytest.raises(ValueError, match=r"LlamaAttention passes a 4-D torch\.int64 mask"):
+        twins("llama")[1](tokens(), torch.ones(1, 1, 12, 12, dtype=torch.int64))
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, compiled], ids=["uncompiled", "compiled"])
+def test_a_model_with_attention_of_its_own_gets_eagers_mask(wrap):
+    (eager, ours), ids = twins("bloom"), tokens(2)
+    mask = (torch.arange(12) >= torch.tensor([[3], [0]])).long()
+    assert_close(wrap(ours)(ids, attention_mask=mask)[0], eager(ids, attention_mask=mask)[0])
+
+
+def test_a_model_that_computes_with_the_mask_gets_eagers():
+    eager, ours = twins("mistral")
+    valid, embeds = torch.arange(12) >= torch.tensor([[3], [0]]), torch.zeros(2, 12, 1)
+    for use in (
+        lambda m: m == 0,
+        lambda m: m < -1,
+        lambda m: 1 - m[:, :, -1] / 2,
+        lambda m: torch.ones(12) + m,
+        lambda m: torch.ones(2, 1, 12, 12).add_(m),
+        lambda m: torch.cat([m, m], dim=-1),
+        lambda m: m.to(torch.bool),
+        lambda m: m.masked_fill(mask=m.bool(), value=3),
+    ):
+        masks = (masking_utils.create_sliding_window_causal_mask(m.config, embeds, valid, None) for m in (ours, eager))
+        assert torch.equal(*map(use, masks))
+
+
+class Reads(TorchFunctionMode):
+    """Counts the operations that would wait for a GPU."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += function.__name__ in ("tolist", "item", "__bool__", "__int__", "nonzero", "equal")
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("given", ["padding", "positions", "both", "offsets"])
+def test_layers_share_one_plan_and_one_wait(given, monkeypatch):
+    ours, ids, placements = twins("llama")[1], tokens(), []
+    inputs = {
+        "padding": {"attention_mask": torch.arange(12)[None] < 11},
+        "positions": {"position_ids": torch.tensor([TWO_DOCUMENTS])},
+        "offsets": {"cu_seq_lens_q": OFFSETS, "cu_seq_lens_k": OFFSETS},
+    }
+    inputs["both"] = {**inputs["padding"], **inputs["positions"]}
+
+    def recording(q, k, v, mask, **options):
+        placements.append(mask._placement(q, k))
+        return spanattn.attention(q, k, v, mask, **options)
+
+    monkeypatch.setattr(spanattn.compat.transformers, "attention", recording)
+    with Reads() as reads:
+        ours(ids, **inputs[given])
+    assert reads.count == (given != "offsets")
+    assert placements[0] is placements[1]
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_gradient_checkpointing_of_packed_and_padded_rows(use_reentrant):
+    (eager, ours), ids = twins("llama"), tokens()
+    ours.train().gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    with torch.enable_grad():
+        out = ours(ids, torch.arange(12)[None] < 11, torch.tensor([TWO_DOCUMENTS]), use_cache=False)[0]
+        out[0, :11].sin().sum().backward()
+        apart(eager, ids[0, :11], (5, 6)).sin().sum().backward()
+    assert_close(ours.embed_tokens.weight.grad, eager.embed_tokens.weight.grad)
