@@ -1,6 +1,7 @@
 #include "api/options.hpp"
 
 #include <cmath>
+#include <numbers>
 
 #include "api/views.hpp"
 #include "core/backend.hpp"
@@ -63,6 +64,9 @@ int64_t check_float32_gradient(Argument gradient, const spanattn_tensor& tensor,
 unsigned check_options(const spanattn_call& call, const CheckedMask& mask, Problem& problem) {
   ScoreOptions& options = problem.options;
   if (call.has_scale != 0 && !std::isfinite(call.scale)) bad_value("scale is ", call.scale, "; it must be finite");
+  // Kernels multiply it by log2(e), in float32 unless the inputs are wider.
+  if (call.has_scale != 0 && call.q.dtype != SPANATTN_FLOAT64 && std::abs(call.scale) * std::numbers::log2e > FLT_MAX)
+    bad_value("scale is ", call.scale, "; its magnitude must be under 2.3e38, to be finite in float32");
   problem.scale = Scale(call.has_scale != 0 ? call.scale : 1 / std::sqrt(std::max(problem.q.size, 1)));
   if (std::isnan(call.softcap) || call.softcap < 0 || call.softcap > FLT_MAX) {
     bad_value("softcap is ", call.softcap, "; it must be positive and finite in float32, or 0 for none");

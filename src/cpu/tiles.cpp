@@ -105,7 +105,7 @@ plan::WorkItem item_at(const Problem& problem, const plan::Plan& plan, const pla
   if (plan.pattern_heads > 0) {
     const int64_t index = plan.row_index(segment, head) + row;
     item.strip_count = plan.rows[index].strip_count;
-    item.strips = plan.strips + index * plan.strips_per_row;
+    item.strips = plan.strips + plan.rows[index].first_strip;
   }
   return item;
 }
