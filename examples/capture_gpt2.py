@@ -14,6 +14,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoTokenizer, GPT2Model
 
+from spanattn.cli.files import output_path
+
 MODEL = "openai-community/gpt2"
 
 
@@ -38,7 +40,7 @@ def capture(model: GPT2Model, token_ids: Tensor) -> dict[str, Tensor]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("output", type=Path, help="the .safetensors file to write")
+    parser.add_argument("output", type=output_path, help="the .safetensors file to write")
     parser.add_argument(
         "--text", type=Path, default=Path(__file__).parents[1] / "LICENSE", help="default: this project's licence"
     )
@@ -48,8 +50,13 @@ def main() -> None:
     if not 1 <= arguments.tokens <= 1024:
         parser.error(f"--tokens is {arguments.tokens}; GPT-2 reads 1 to 1024")
 
-    # GPT-2 spends a token on every space of an indent.
-    text = " ".join(arguments.text.read_text(encoding="utf-8").split())
+    try:
+        # GPT-2 spends a token on every space of an indent.
+        text = " ".join(arguments.text.read_text(encoding="utf-8").split())
+    except (OSError, UnicodeError) as error:
+        parser.error(f"cannot read {arguments.text}: {error}")
+    if arguments.output.exists() and arguments.output.samefile(arguments.text):
+        parser.error(f"{arguments.output} would overwrite the text; name another file")
     if not text:
         parser.error(f"{arguments.text} holds no text")
     tokenizer = AutoTokenizer.from_pretrained(MODEL)

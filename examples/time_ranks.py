@@ -53,7 +53,7 @@ def captured(step: Step) -> Step:
 
 
 def report(name: str, problem: Problem, count: int) -> None:
-    mask, inputs = problem.pattern.mask(), (problem.q, problem.k, problem.v)
+    mask, inputs = problem.frozen_mask(), (problem.q, problem.k, problem.v)
     out = spanattn.attention(*inputs, mask)
     steps: dict[str, Step] = {"single": lambda: spanattn.attention(*inputs, mask)}
     if problem.backward:

@@ -15,12 +15,14 @@ from safetensors.torch import save_file
 
 import spanattn
 from spanattn import masks
+from spanattn._native.library import library
 from spanattn.cli import bench, demo, main
 from spanattn.cli.bench import timing
 from spanattn.cli.bench.patterns import Shape
 from spanattn.cli.bench.peers import Peer, external, flex, pytorch
 from spanattn.cli.bench.planning import folded_spans
 from spanattn.cli.bench.problem import Contender
+from spanattn.cli.bench.race import _ours
 from spanattn.cli.bench.reference import Reference
 from spanattn.cli.bench.workloads import WAN_480P, WAN_720P, Workload, causal, neighborhood, workloads
 from spanattn.cli.expression import parse_mask
@@ -172,6 +174,24 @@ def test_a_full_disk_gets_one_line(cli):
         2,
         "spanattn bench: error: cannot write /dev/full: No space left on device",
     )
+
+
+def test_a_closed_pipe_ends_it_quietly(cli, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w", encoding="utf-8") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert cli("mask", "causal") == (141, "", "")
+
+
+@pytest.mark.parametrize(("name", "plans"), [("nbhd-480p", 1), ("packed-docs", 3)])
+def test_only_rows_that_say_so_plan_at_every_call(monkeypatch, name, plans):
+    made, plan = [], library.spanattn_plan
+    monkeypatch.setattr(library, "spanattn_plan", lambda call: (made.append(None), plan(call))[1])
+    call = _ours(SMALL[name].build(CPU)).call
+    for _ in range(3):
+        call()
+    assert len(made) == plans
 
 
 def test_list_follows_globs_and_pass(cli):

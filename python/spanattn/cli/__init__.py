@@ -23,15 +23,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         status = int(arguments.run(arguments))
         sys.stdout.flush()
         return status
-    except BrokenPipeError:  # as into `head`. Python flushes once more on its way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # as into `head`
+        _discard_unwritten_output()
         return 141
-    except UsageError as error:
+    except (UsageError, OSError) as error:
+        _discard_unwritten_output()
         program = " ".join(filter(None, ["spanattn", arguments.command]))
         print(f"{program}: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+def _discard_unwritten_output() -> None:
+    """Python flushes once more on its way out, and would complain."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _parser() -> argparse.ArgumentParser:
