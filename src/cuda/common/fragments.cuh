@@ -94,6 +94,13 @@ struct Accumulator {
     return {fmaxf(top[0][0], top[0][1]), fmaxf(top[1][0], top[1][1])};
   }
 
+  // For this thread's values of each row: 0 if all are finite, otherwise NaN.
+  SPANATTN_DEVICE RowValues zero_if_finite() {
+    float zero[2][2] = {};
+    for_each([&](float& value, int row, int bit) { zero[row][bit % 2] = fmaf(value, 0, zero[row][bit % 2]); });
+    return {zero[0][0] + zero[0][1], zero[1][0] + zero[1][1]};
+  }
+
   // Stores this thread's share of a row's first `columns`, an even number.
   template <class Pair, class MakePair>
   SPANATTN_DEVICE void store_row(int row, int lane, Pair* pairs, int columns, const MakePair& make_pair) const {

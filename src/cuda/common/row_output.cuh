@@ -24,6 +24,13 @@ class RowOutput {
   SPANATTN_DEVICE int head() const { return head_; }
   SPANATTN_DEVICE plan::Interval queries() const { return rows_; }
 
+  // Of the rows that exist.
+  SPANATTN_DEVICE bool is_finite(Rows& out) const {
+    const RowValues zeros = out.zero_if_finite();
+    const uint32_t faults = (zeros[0] != 0 ? 1 : 0) | (zeros[1] != 0 ? 2 : 0);
+    return !WarpTeam::any((faults & ((has_row(0) ? 1 : 0) | (has_row(1) ? 2 : 0))) != 0);
+  }
+
   SPANATTN_DEVICE void store_piece(const Rows& out, const RowTotals& totals) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {

@@ -24,9 +24,12 @@ struct Rescale {
 template <Element kElement>
 class RowSoftmax {
  public:
-  // A lone tile gains nothing from an anchor of zero, and without one a lone key has a probability of exactly 1.
-  SPANATTN_DEVICE void start(bool prefers_zero) {
-    prefers_zero_ = prefers_zero;
+  // A careful softmax follows every tile, and keeps its anchors near the maxima, which leaves float32's range to the
+  // products with V. A lone tile gains nothing from an anchor of zero, and without one a lone key has a probability of
+  // exactly 1.
+  SPANATTN_DEVICE void start(bool careful = true, bool is_lone_tile = false) {
+    is_careful_ = careful;
+    prefers_zero_ = !careful && !is_lone_tile;
     must_follow_ = true;
     has_peaks_ = false;
     is_at_zero_ = false;
@@ -37,7 +40,7 @@ class RowSoftmax {
   // While this holds, no tile may skip follow().
   SPANATTN_DEVICE bool must_follow() const { return must_follow_; }
 
-  // Whether every row of the warp is anchored at zero, and none has a peak.
+  // Whether every row of the warp is anchored at zero, and may skip follow().
   SPANATTN_DEVICE bool is_at_zero() const { return is_at_zero_; }
 
   // For a first tile that hides nothing. Any score will do as an anchor, and the first keys are where language models
@@ -58,7 +61,7 @@ class RowSoftmax {
   SPANATTN_DEVICE Rescale follow(Accumulator<kColumns>& scores, Scale scale) {
     const RowValues own = scores.own_maxima();
     Rescale rescale;
-    if (WarpTeam::any(outruns(own[0], 0, scale) || outruns(own[1], 1, scale))) {
+    if (WarpTeam::any(outruns(own[0], 0, scale) | outruns(own[1], 1, scale))) {
       for (int row = 0; row < 2; ++row) {
         const float top = row_max(own[row]);
         if (outruns(top, row, scale)) rescale.factor[row] = move_to(top, row, scale);
@@ -125,6 +128,7 @@ class RowSoftmax {
   // How far a score may be above its anchor. bfloat16 has float32's range, and leaves half of it to the products with
   // V.
   static constexpr float kLargestLead = kIsWide ? 60 : 15.9F;
+  static constexpr float kCarefulLead = 4;
   static constexpr float kLargestTileSum = kIsWide ? 0x1.Fp59F : 0x1.Cp15F;  // a little under 2 to that power
   // Beyond this, the rounding of log_sum would show in the backward pass's probabilities.
   static constexpr float kLargestAnchor = kIsWide ? 0x1p13F : 0x1p10F;
@@ -134,7 +138,8 @@ class RowSoftmax {
 
   SPANATTN_DEVICE bool outruns(float score, int row, Scale scale) const {
     const float lead = fmaf(score - peak_[row], scale.base2, -anchor_[row]);
-    return anchor_[row] == kNoAnchor ? score != -INFINITY : lead > kLargestLead;
+    const bool has_none = anchor_[row] == kNoAnchor;  // and so a lead of minus infinity
+    return (lead > (is_careful_ ? kCarefulLead : kLargestLead)) | (has_none & (score != -INFINITY));
   }
 
   SPANATTN_DEVICE void refer_to(float score, int row, Scale scale) {
@@ -159,14 +164,15 @@ class RowSoftmax {
 
   SPANATTN_DEVICE void review() {
     has_peaks_ = WarpTeam::any(peak_[0] != 0 || peak_[1] != 0);
-    must_follow_ = WarpTeam::any(anchor_[0] == kNoAnchor || anchor_[1] == kNoAnchor) || has_peaks_;
-    is_at_zero_ = !WarpTeam::any(anchor_[0] != 0 || anchor_[1] != 0) && !has_peaks_;
+    must_follow_ = WarpTeam::any(anchor_[0] == kNoAnchor || anchor_[1] == kNoAnchor) || has_peaks_ || is_careful_;
+    is_at_zero_ = !WarpTeam::any(anchor_[0] != 0 || anchor_[1] != 0) && !must_follow_;
   }
 
   RowValues anchor_;       // in scaled base-2 units; 0 where there is a peak
   RowValues peak_;         // a raw score, or 0
   RowValues sum_;          // of this thread's columns
   RowValues rounded_sum_;  // the same, as the product with V takes them
+  bool is_careful_;
   bool prefers_zero_;
   bool must_follow_;
   bool has_peaks_;

@@ -7,8 +7,11 @@
 namespace spanattn::sm90 {
 
 struct Job {
+  enum Kind : int { kFirstTry, kCareful, kStop };  // NOLINT(performance-enum-size): it has a word to itself
+
   plan::WorkItem item;
-  int stops = 0;  // there is no item, and none follows
+  Kind kind = kFirstTry;
+  uint32_t warps = ~0U;  // the cluster's consumer warps that are to store their rows
 };
 
 // Jobs, from the first block's scheduler to every loader and consumer warp of the cluster.
@@ -22,6 +25,7 @@ class JobQueue {
   SPANATTN_DEVICE void init() {
     channel_.init(T::kConsumerWarps + T::kLoaders);
     wanted_.init(1);
+    for (uint32_t& failed : failed_warps_) failed = 0;
   }
 
   // The readers' side.
@@ -31,6 +35,12 @@ class JobQueue {
   }
   SPANATTN_DEVICE const Job& operator[](uint32_t count) const { return jobs_[slot(count)]; }
   SPANATTN_DEVICE void want_next() { wanted_.arrive_if(T::block_rank() == 0); }
+
+  SPANATTN_DEVICE void report_failure(uint32_t count, int cluster_warp) {
+    uint32_t* failed = &failed_warps_[slot(count)];
+    atomicOr(kIsCluster ? ptx::in_block(failed, 0) : failed, 1U << cluster_warp);
+    if constexpr (kIsCluster) ptx::fence_cluster();
+  }
 
   // `is_speaker` holds in one thread of each reading warp.
   SPANATTN_DEVICE void release(uint32_t count, bool is_speaker) {
@@ -44,9 +54,12 @@ class JobQueue {
   // The scheduler's side.
   SPANATTN_DEVICE void await_want_after(uint32_t count) const { wanted_.wait(count % 2); }
 
-  // Until all have released the job that had this one's slot.
-  SPANATTN_DEVICE void await_room(uint32_t count) const {
-    if (count >= kSlots) channel_.emptied[slot(count)].template wait<kIsCluster>(channel_.parity(count) ^ 1);
+  // Waits until all have released a job, and returns the warps that failed at it.
+  SPANATTN_DEVICE uint32_t retire(uint32_t count) {
+    channel_.emptied[slot(count)].template wait<kIsCluster>(channel_.parity(count));
+    const uint32_t failed = failed_warps_[slot(count)];
+    failed_warps_[slot(count)] = 0;
+    return failed;
   }
 
   // Without a cluster, a job may be written in place.
@@ -68,6 +81,7 @@ class JobQueue {
   SPANATTN_DEVICE static uint32_t slot(uint32_t count) { return count % kSlots; }
 
   Job jobs_[kSlots];
+  uint32_t failed_warps_[kSlots];
   Channel<kSlots, T::kBlocks> channel_;
   ptx::Barrier wanted_;  // from the loader of the first block's streamed tiles, as it nears a job's end
 };
@@ -75,7 +89,7 @@ class JobQueue {
 // A loader's loop.
 template <class T, class Load>
 SPANATTN_DEVICE void for_each_job(JobQueue<T>& jobs, const Load& load) {
-  for (uint32_t count = 0; jobs.await(count).stops == 0; ++count) {
+  for (uint32_t count = 0; jobs.await(count).kind != Job::kStop; ++count) {
     load(jobs[count].item);
     jobs.release(count, true);
   }

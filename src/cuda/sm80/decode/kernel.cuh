@@ -65,7 +65,7 @@ class DecodedPiece {
     __syncthreads();
     const auto queries = part(shared_.stages[T::kStages - 1].q, first_row()).left();
     unrolled<T::kHeadSize / 16>([&](int deep) { queries(q_[0].steps[deep], 0, deep); });
-    softmax_.start(/*prefers_zero=*/false);
+    softmax_.start();
 
 #pragma unroll 1
     for (int n = 0; n < tile_count(); ++n) {

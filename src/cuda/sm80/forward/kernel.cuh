@@ -71,7 +71,7 @@ class ForwardWarp {
     load_queries();
     load(shared_.k, job().tile(0), params_.k, shared_.k_offset);
     unrolled<T::kFragments>([&](int m) {
-      softmax(m).start(/*prefers_zero=*/false);
+      softmax(m).start();
       out_[m] = {};
     });
 #pragma unroll 1

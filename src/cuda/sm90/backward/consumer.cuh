@@ -21,7 +21,7 @@ class BackwardConsumer {
   SPANATTN_DEVICE void run() {
     const int heads = params_.schedule.order.heads_per_ticket;
     uint32_t tickets = 0;
-    for (int member = 0; WarpTeam::uniform(shared_.jobs.await(job_).stops) == 0; ++job_) {
+    for (int member = 0; WarpTeam::uniform(shared_.jobs.await(job_).kind) != Job::kStop; ++job_) {
       if (member == 0) {
         dk_ = {};
         dv_ = {};

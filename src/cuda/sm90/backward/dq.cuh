@@ -56,7 +56,7 @@ class DqOutput {
   // The adder's loop, by a whole warp. `warp` is the first of its consumers.
   SPANATTN_DEVICE void add_all() const {
     uint32_t tile = 0;
-    for (uint32_t job = 0; WarpTeam::uniform(shared_.jobs.await(job).stops) == 0; ++job) {
+    for (uint32_t job = 0; WarpTeam::uniform(shared_.jobs.await(job).kind) != Job::kStop; ++job) {
       const plan::WorkItem& item = shared_.jobs[job].item;
 #pragma unroll 1
       for (int left = WarpTeam::uniform(item.tile_count); left > 0; --left) add(tile++, item);

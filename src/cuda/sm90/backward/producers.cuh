@@ -22,10 +22,10 @@ class BackwardLoader {
         member = 0;
         ticket = next_ticket(schedule, ticket, dealt_tickets(schedule));
       }
-      shared_.jobs.await_room(job);
+      if (job >= JobQueue<T>::kSlots) shared_.jobs.retire(job - JobQueue<T>::kSlots);
       publish(job, ticket < tickets ? ticket : -1, member);
       // Read back, since ptxas keeps nothing that hangs on an atomic's result in uniform registers.
-      if (shared_.jobs.await(job).stops != 0) break;
+      if (shared_.jobs.await(job).kind == Job::kStop) break;
       load_job(shared_.jobs[job].item, member);
     }
     take_slot(nullptr, {});
@@ -37,7 +37,7 @@ class BackwardLoader {
     const cuda::Schedule& schedule = params_.schedule;
     const int whole = T::kCanCut ? plan::LastWave::uncut(params_.cut, ticket) : ticket;
     Job& job = shared_.jobs.draft(count);
-    job = ticket >= 0 ? Job{schedule.order.item(schedule.plan, whole, member)} : Job{.stops = 1};
+    job = ticket >= 0 ? Job{schedule.order.item(schedule.plan, whole, member)} : Job{.kind = Job::kStop};
     if (T::kCanCut && ticket >= params_.cut.whole_tickets) {
       ptx::forget_memory();  // the item is cut where it lies, for want of registers
       plan::LastWave::narrow(job.item, params_.cut, ticket);

@@ -24,18 +24,18 @@ class Consumer {
     if (group() == T::kGroups - 1) pass_turn();
     bool values_pending = false;  // the previous job's last
     for (;; ++job_) {
-      const bool stops = take_job();
+      const Job::Kind kind = take_job();
       if (tiles_left_ == 0) {
         if (values_pending) drain(job_ - 1);
         values_pending = false;
-        if (stops) break;
+        if (kind == Job::kStop) break;
         sit_out();
         continue;
       }
       if (values_pending) {
-        step<Step::kHandover>();
+        step<Step::kHandover>(kind);
       } else {
-        step<Step::kFirst>();
+        step<Step::kFirst>(kind);
       }
 #pragma unroll 1
       for (;;) {
@@ -74,7 +74,7 @@ class Consumer {
   static constexpr int kWaryTiles = 128;
 
   template <Step kStep>
-  SPANATTN_DEVICE void step() {
+  SPANATTN_DEVICE void step(Job::Kind kind = Job::kFirstTry) {
     constexpr bool kOpensJob = kStep == Step::kFirst || kStep == Step::kHandover;
     constexpr bool kHasValues = kStep != Step::kFirst;
     constexpr bool kIsOpen = kStep == Step::kOpen || kStep == Step::kOpenAtZero;
@@ -95,7 +95,7 @@ class Consumer {
     if constexpr (kHasValues && !T::kIsGeneral) count_rounding();
     cuda::RowTotals previous_job;
     if constexpr (kStep == Step::kHandover) previous_job = softmax_.totals();
-    if constexpr (kOpensJob) softmax_.start(/*prefers_zero=*/tiles_left_ > 0);
+    if constexpr (kOpensJob) softmax_.start(!T::kRedoesTiles || kind == Job::kCareful, tiles_left_ == 0);
     if constexpr (kOpensJob && T::kQInRegisters) load_queries();
     const bool is_masked = kStep == Step::kMasked || ((kOpensJob || T::kIsGeneral) && WarpTeam::any(visit.tests != 0));
     if (is_masked) visible = visible & plan::band_cells(visit, query_at(warp_ * kWarpRows), WarpTeam::rank());
@@ -195,15 +195,15 @@ class Consumer {
     finish_job(job, totals);
   }
 
-  // Sets tiles_left_, to 0 if the job has no rows for this warpgroup. Returns whether the block is to stop.
-  SPANATTN_DEVICE bool take_job() {
+  // Sets tiles_left_, to 0 if the job has no rows for this warpgroup.
+  SPANATTN_DEVICE Job::Kind take_job() {
     const Job& job = shared_.jobs.await(job_);
-    const int stops = job.stops;
+    const Job::Kind kind = job.kind;
     const int rows = job.item.region.queries.size();
     const int tiles = job.item.tile_count;
     tiles_left_ =
         WarpTeam::uniform(query_at(T::block_rank() * T::kBlockQueries + group() * kGroupRows) < rows ? tiles : 0);
-    return WarpTeam::uniform(stops) != 0;
+    return WarpTeam::uniform(kind);
   }
 
   SPANATTN_DEVICE void load_queries() {
@@ -239,12 +239,20 @@ class Consumer {
     shared_.v_channel.release(tile_ - 1);
   }
 
+  // Stores the warp's rows, or asks for a careful second try if any is not finite: values beyond 1e18 can overflow
+  // under a low anchor. Each row is stored exactly once.
   SPANATTN_DEVICE void finish_job(uint32_t count, const cuda::RowTotals& totals) {
     // The job is read first, since each read of shared memory waits behind the other warpgroup's products.
-    const WarpOutput<T> output(params_, shared_.jobs[count].item, first_row());
+    const Job& job = shared_.jobs[count];
+    const WarpOutput<T> output(params_, job.item, first_row());
+    const bool is_owed = WarpTeam::any((job.warps >> cluster_warp() & 1) != 0);
     out_.scale_rows(totals.inverse_sum);
     WarpOutput<T>::stage(out_, out_buffer());
-    output.store(out_, totals, out_buffer());
+    if (T::kRedoesTiles && !output.is_finite(out_) && WarpTeam::any(job.kind == Job::kFirstTry)) {
+      if (WarpTeam::rank() == 0) shared_.jobs.report_failure(count, cluster_warp());
+    } else if (is_owed) {
+      output.store(out_, totals, out_buffer());
+    }
     release_job(count);
   }
 
