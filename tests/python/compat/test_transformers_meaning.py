@@ -16,7 +16,7 @@ from transformers import (
 )
 
 import spanattn
-from spanattn.compat.transformers import register
+from spanattn.compat.transformers import attention_forward, register
 from surfaces import on_each_device
 
 SIZES = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 32}
@@ -155,6 +155,16 @@ def test_a_vision_tower_leaves_the_texts_offsets_alone(images):
     positions = torch.tensor([[*range(4), *range(6)]])
     got = ours(**inputs, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)[0]
     assert_close(got, eager(**inputs, position_ids=positions)[0])
+
+
+def test_a_decoder_that_shares_its_image_towers_config_takes_offsets():
+    (eager, ours), ids = twins("llama", **GROUPED, image_size=4), tokens()
+    assert_close(ours(ids, cu_seq_lens_q=OFFSETS, cu_seq_lens_k=OFFSETS)[0][0], apart(eager, ids[0]))
+
+
+def test_no_dropout_in_evaluation_whatever_the_layer_passes():
+    layer, qkv = twins("llama")[1].layers[0].self_attn, torch.randn(3, 1, 2, 12, 8)
+    assert_close(attention_forward(layer, *qkv, None, dropout=0.5)[0], attention_forward(layer, *qkv, None)[0])
 
 
 def test_offsets_that_may_be_either_sequences_raise():

@@ -60,6 +60,8 @@ def attention_forward(
     refuse_shards(query, key, value)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     is_in_model = getattr(getattr(module, "config", None), "_attn_implementation", None) == _NAME
+    if is_in_model and not module.training:  # some layers leave this to eager attention
+        dropout = 0.0
     is_padding = not is_in_model and isinstance(attention_mask, Tensor) and attention_mask.dim() == 2
     if is_padding:  # it ends where a static cache's tokens do
         k, v = k[:, : attention_mask.shape[1]], v[:, : attention_mask.shape[1]]

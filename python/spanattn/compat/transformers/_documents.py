@@ -6,7 +6,6 @@ from torch.nn.functional import pad
 
 # Parts of a model that have a vocabulary, but whose tokens are not the text's.
 _OTHER_PARTS = ("AudioConfig", "DepthConfig", "DepthDecoderConfig", "QFormerConfig", "VisionEncoderConfig")
-_OTHER_INPUTS = ("conv_dim", "image_size", "num_mel_bins")
 
 
 def reads_text(module: nn.Module) -> bool:
@@ -14,7 +13,9 @@ def reads_text(module: nn.Module) -> bool:
     config = module.config
     if not hasattr(config, "vocab_size") or type(config).__name__.endswith(_OTHER_PARTS):
         return False
-    return not any(hasattr(config, name) for name in _OTHER_INPUTS)
+    is_audio = hasattr(config, "conv_dim") or hasattr(config, "num_mel_bins")
+    # Some decoders share a config with their image tower.
+    return not is_audio and (getattr(module, "is_causal", False) or not hasattr(config, "image_size"))
 
 
 def joins_two_texts(module: nn.Module) -> bool:
