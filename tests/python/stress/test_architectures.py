@@ -16,6 +16,7 @@ import pytest
 import tiny_models
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 from tiny_models import BATCH, TOKENS
 
 import spanattn.compat.transformers as integration
@@ -197,6 +198,14 @@ def one_line(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
+class ZerosWithoutKeys(TorchFunctionMode):
+    """Eager attention spreads a query that sees no key over all of them. This gives it zeros, as we do."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        return result * (args[0] > -1e30).any(-1, keepdim=True) if function.__name__ == "softmax" else result
+
+
 def outcome(eager, ours, run, others):
     try:
         with time_limit():
@@ -217,6 +226,9 @@ def outcome(eager, ours, run, others):
         with contextlib.suppress(Exception):
             if error_of(got, other()) < 1e-4:
                 return "same", "documents apart"
+    with ZerosWithoutKeys():
+        if error_of(got, run(eager)) < 1e-4:
+            return "zeros at padding", ""
     return "differs", f"by {error:.2g}"
 
 
