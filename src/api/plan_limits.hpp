@@ -14,6 +14,12 @@ inline plan::Plan checked_plan(const plan::Geometry& geometry, plan::TileShape t
     bad_value("the mask's plan would take ", ceil_div(plan.bytes, size_t{1} << 30), " GiB, and the limit is ",
               kMostGibibytes, "; use fewer spans or a coarser mask, or attend in parts");
   }
+  // The sm80 kernels find a tile's list of spans by its strip's number, in 16 bits.
+  constexpr int64_t kMostTiles = int64_t{plan::kTilesPerWord} << 16;
+  if (plan.bin_count > 0 && plan.batch.keys > kMostTiles * tile.keys) {
+    bad_value("a mask of more than ", plan::Plan::kShortList, " spans can have at most ", kMostTiles * tile.keys,
+              " tokens here, but there are ", plan.batch.keys, "; attend in parts");
+  }
   return plan;
 }
 

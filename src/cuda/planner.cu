@@ -49,11 +49,20 @@ __global__ void make_segments(const __grid_constant__ Plan plan) {
   plan::make_segments(plan, team);
 }
 
-__global__ void count_spans(const __grid_constant__ Plan plan, plan::SpanSource source, int first_id, int parts) {
-  const int64_t index = grid_thread() / parts;
-  if (index >= source.count) return;
-  const plan::Span span = plan::read_span(source, static_cast<int>(index), plan.batch);
-  plan::count_span(plan, span, first_id + static_cast<int>(index), {static_cast<int>(threadIdx.x % parts), parts});
+__global__ void take_spans(const __grid_constant__ Plan plan, plan::SpanSource source, int first_id) {
+  WarpTeam team;
+  plan::take_span(plan, source, first_id, grid_thread(), team);
+}
+
+__global__ void tally_columns(const __grid_constant__ Plan plan) {
+  WarpTeam team;
+  plan::tally_columns(plan, grid_thread(), team);
+}
+
+__global__ void count_spans(const __grid_constant__ Plan plan, int parts) {
+  const int64_t id = grid_thread() / parts;
+  if (id < plan.span_count)
+    plan::count_span(plan, static_cast<int>(id), {static_cast<int>(threadIdx.x % parts), parts});
 }
 
 __global__ void scan_bins(const __grid_constant__ Plan plan) {
@@ -96,6 +105,19 @@ __global__ void plan_rows(const __grid_constant__ Plan plan, plan::Band band,
   if (row < plan.pattern_heads * plan.pattern_rows) plan::plan_row(plan, band, pattern, row, team);
 }
 
+__global__ void plan_groups(const __grid_constant__ Plan plan, plan::Band band,
+                            const __grid_constant__ plan::Pattern pattern) {
+  WarpTeam team;
+  const int64_t row = grid_thread() / kWarpSize;
+  if (row < plan.pattern_heads * plan.pattern_rows) plan::plan_group(plan, band, pattern, row, team);
+}
+
+__global__ void take_strips(const __grid_constant__ Plan plan, plan::Band band) {
+  WarpTeam team;
+  const int64_t row = grid_thread() / kWarpSize;
+  if (row < plan.pattern_heads * plan.pattern_rows) plan::take_strips(plan, band, row, team);
+}
+
 __global__ void order_rows(const __grid_constant__ Plan plan) {
   if (grid_thread() < plan.pattern_heads * plan.pattern_rows) plan::order_row(plan, grid_thread());
 }
@@ -112,18 +134,22 @@ void plan_on_device(const Problem& problem, const Plan& plan) {
 
   if (!plan.batch.is_uniform()) make_segments<<<1, kTeamThreads, 0, stream>>>(plan);
 
-  // Few spans may be tall ones, and get a warp each; millions are blocks, and get a thread.
-  const int parts = clamp_to(std::bit_floor((1U << 21) / std::max(plan.span_count, 1)), 1, kWarpSize);
-  if (plan.bin_count > 0) clear(plan.bin_ends, plan.bin_count + 1, stream);
+  if (plan.bin_count > 0) clear(plan.span_tally, 1, stream);
   int first_id = 0;
   for (const plan::SpanSource& source : geometry.span_sources) {
     if (source.count == 0) continue;
-    count_spans<<<blocks_for(int64_t{source.count} * parts), kGridThreads, 0, stream>>>(plan, source, first_id, parts);
+    take_spans<<<blocks_for(source.count), kGridThreads, 0, stream>>>(plan, source, first_id);
     first_id += source.count;
   }
   if (plan.bin_count > 0) {
+    // Few spans may be tall ones, and get a warp each; millions are blocks, and get a thread.
+    const int parts = clamp_to(std::bit_floor((1U << 21) / plan.span_count), 1, kWarpSize);
+    const unsigned blocks = blocks_for(int64_t{plan.span_count} * parts);
+    tally_columns<<<blocks_for(plan.span_count), kGridThreads, 0, stream>>>(plan);
+    clear(plan.bin_ends, plan.bin_count, stream);
+    count_spans<<<blocks, kGridThreads, 0, stream>>>(plan, parts);
     scan_bins<<<1, kTeamThreads, 0, stream>>>(plan);
-    bin_spans<<<blocks_for(int64_t{plan.span_count} * parts), kGridThreads, 0, stream>>>(plan, parts);
+    bin_spans<<<blocks, kGridThreads, 0, stream>>>(plan, parts);
   }
 
   if (plan.masks_add != nullptr) clear(plan.masks_add, 1, stream);
@@ -136,7 +162,13 @@ void plan_on_device(const Problem& problem, const Plan& plan) {
   }
 
   if (const int64_t rows = plan.pattern_heads * plan.pattern_rows; rows > 0) {
-    plan_rows<<<blocks_for(rows * kWarpSize), kGridThreads, 0, stream>>>(plan, geometry.band, geometry.pattern);
+    const unsigned blocks = blocks_for(rows * kWarpSize);
+    if (!plan.always_shares_strips())
+      plan_rows<<<blocks, kGridThreads, 0, stream>>>(plan, geometry.band, geometry.pattern);
+    if (plan.may_share_strips()) {
+      plan_groups<<<blocks, kGridThreads, 0, stream>>>(plan, geometry.band, geometry.pattern);
+      take_strips<<<blocks, kGridThreads, 0, stream>>>(plan, geometry.band);
+    }
     order_rows<<<blocks_for(rows), kGridThreads, 0, stream>>>(plan);
   }
   check(cudaGetLastError(), "launching the planner");

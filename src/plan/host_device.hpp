@@ -41,6 +41,21 @@ SPANATTN_HD constexpr T ceil_div(T count, T unit) {
   return count > 0 ? (count - 1) / unit + 1 : 0;
 }
 
+// The first of `count` numbers that passes a test which all later ones pass too, or `count`.
+template <class Test>
+SPANATTN_HD int first_that(int count, const Test& test) {
+  int low = 0;
+  for (int high = count; low < high;) {
+    const int middle = low + (high - low) / 2;
+    if (test(middle)) {
+      high = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return low;
+}
+
 // The lowest `count` bits, for a count from 0 to 32.
 SPANATTN_HD uint32_t low_bits(int count) {
 #ifdef __CUDA_ARCH__

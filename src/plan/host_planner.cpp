@@ -1,7 +1,10 @@
 #include "plan/host_planner.hpp"
 
 #include <algorithm>
+#include <stdexcept>
 #include <vector>
+
+#include "plan/strips.hpp"
 
 namespace spanattn::plan {
 namespace {
@@ -23,19 +26,33 @@ bool pack_dense(const CellTensor& mask, const DenseBits& bits) {
   return adds;
 }
 
+void list_spans(const Geometry& geometry, const Plan& plan) {
+  SoloTeam team;
+  if (plan.bin_count > 0) {
+    if (plan.list_capacity / 2 < static_cast<uint32_t>(plan.span_count))
+      throw std::length_error("too many spans to plan");
+    *plan.span_tally = {};
+  }
+  int first_id = 0;
+  for (const SpanSource& source : geometry.span_sources) {
+    for (int n = 0; n < source.count; ++n) take_span(plan, source, first_id, n, team);
+    first_id += source.count;
+  }
+  if (plan.bin_count == 0) return;
+  for (int id = 0; id < plan.span_count; ++id) tally_columns(plan, id, team);
+  std::fill_n(plan.bin_ends, plan.bin_count, 0);
+  for (int id = 0; id < plan.span_count; ++id) count_span(plan, id, {});
+  scan_bins(plan, team);
+  for (int id = 0; id < plan.span_count; ++id) bin_span(plan, id, {});
+}
+
 }  // namespace
 
 void plan_on_host(const Geometry& geometry, const Plan& plan) {
   SoloTeam team;
   if (!plan.batch.is_uniform()) make_segments(plan, team);
 
-  if (plan.bin_count > 0) std::fill_n(plan.bin_ends, plan.bin_count + 1, 0);
-  int id = 0;
-  for (const SpanSource& source : geometry.span_sources) {
-    for (int n = 0; n < source.count; ++n) count_span(plan, read_span(source, n, plan.batch), id++, {});
-  }
-  scan_bins(plan, team);
-  for (id = 0; id < plan.span_count; ++id) bin_span(plan, id, {});
+  list_spans(geometry, plan);
 
   if (plan.masks_add != nullptr) *plan.masks_add = 0;
   for (size_t n = 0; n < geometry.dense_masks.size(); ++n) {
@@ -43,7 +60,13 @@ void plan_on_host(const Geometry& geometry, const Plan& plan) {
   }
 
   const int64_t rows = plan.pattern_heads * plan.pattern_rows;
-  for (int64_t row = 0; row < rows; ++row) plan_row(plan, geometry.band, geometry.pattern, row, team);
+  if (!plan.always_shares_strips()) {
+    for (int64_t row = 0; row < rows; ++row) plan_row(plan, geometry.band, geometry.pattern, row, team);
+  }
+  if (plan.may_share_strips()) {
+    for (int64_t row = 0; row < rows; ++row) plan_group(plan, geometry.band, geometry.pattern, row, team);
+    for (int64_t row = 0; row < rows; ++row) take_strips(plan, geometry.band, row, team);
+  }
   for (int64_t row = 0; row < rows; ++row) order_row(plan, row);
 }
 

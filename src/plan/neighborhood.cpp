@@ -13,21 +13,6 @@ namespace {
 // Blocks, in any order. They may overlap, be empty or lie outside the video.
 using Runs = std::vector<Interval>;
 
-// The first of `count` numbers that passes a test which all later ones pass too, or `count`.
-template <class Test>
-int first_that(int count, const Test& test) {
-  int low = 0;
-  for (int high = count; low < high;) {
-    const int middle = low + (high - low) / 2;
-    if (test(middle)) {
-      high = middle;
-    } else {
-      low = middle + 1;
-    }
-  }
-  return low;
-}
-
 class OriginalRule {
  public:
   explicit OriginalRule(Video video)

@@ -48,6 +48,16 @@ struct alignas(16) Row {
   int tile_count = 0;
 };
 
+// Summed over the spans, by the logarithm of a bin's side: how many more ids they would put in the bins than one each,
+// and how many more again if the rows of bins had such columns.
+struct SpanTally {
+  static constexpr int kShifts = 32;
+
+  uint64_t more_in_rows[kShifts];
+  uint64_t more_in_columns[kShifts];
+  uint64_t listed;  // the ids that strips have asked for
+};
+
 struct Plan {
   // A list this short is tested as it is, one span a lane.
   static constexpr int kShortList = 32;
@@ -71,23 +81,29 @@ struct Plan {
   int pattern_heads = 0;
   int64_t pattern_rows = 0;
   bool shares_batch_rows = false;
-  int strips_per_row = 0;
+  int strips_per_row = 0;  // 0 if all of a segment's rows see the same, and always share their strips
+  // For groups of rows that a segment's start or end cuts short: two runs a head, after the rows' own strips.
+  int64_t first_spare = 0;
+  int64_t spare_count = 0;  // in a run; 0 if no row can need to share
   Row* rows = nullptr;
   int* row_order = nullptr;  // per segment, its query tiles from longest to shortest
   Strip* strips = nullptr;
 
   int span_count = 0;
   Span* spans = nullptr;
-  // Three parts: every span; the bins' lists; the strips' lists. A list that does not fit gives way to the wider list
-  // that it would have been drawn from, which is slower and as exact.
+  // Three parts: every span; the bins' lists; the strips' lists. A strip whose list does not fit uses its bins'.
   uint32_t* span_ids = nullptr;
-  uint32_t list_capacity = 0;  // of the second part, and of the third
-  // A bin lists the spans that touch tile.queries rows of the token axis. None if all spans make a short list.
-  int bin_count = 0;
-  uint64_t* bin_ends = nullptr;  // one more entry counts the ids that strips have taken
+  uint32_t list_capacity = 0;  // of the second part, and of the third; at least twice span_count
+  int bin_count = 0;           // the most that a BinGrid can have; none if all spans make a short list
+  SpanTally* span_tally = nullptr;
+  uint64_t* bin_ends = nullptr;
 
   DenseBits dense[kMaxDenseMasks];
   int* masks_add = nullptr;  // whether a dense mask shows a cell that is not zero; null without dense masks
+
+  [[nodiscard]] bool may_share_strips() const { return spare_count > 0; }
+  [[nodiscard]] bool always_shares_strips() const { return may_share_strips() && strips_per_row == 0; }
+  [[nodiscard]] SPANATTN_HD int word_keys() const { return kTilesPerWord * tile.keys; }
 
   [[nodiscard]] SPANATTN_HD int64_t row_index(const Segment& segment, int head) const {
     return (pattern_heads > 1 ? head * pattern_rows : 0) + (shares_batch_rows ? 0 : segment.first_row);

@@ -1,175 +1,93 @@
-// Pattern -> strips: one team classifies one row's key tiles as hidden, full or partial, a word at a time.
+// Pattern -> strips. One team plans each row into its share of the strips. Where a row needs more, it and its
+// neighbours are planned again as one tall row, into all their shares, which hold a strip for every word.
 #pragma once
 
+#include "plan/coverage.hpp"
 #include "plan/segments.hpp"
-#include "plan/span_bins.hpp"
 
 namespace spanattn::plan {
 
-// The bits that `tiles` has in a word.
-SPANATTN_HD uint32_t bits_in_word(Interval tiles, int word) {
-  const int first = word * kTilesPerWord;
-  const auto below = [&](int tile) { return low_bits(greater(0, lesser(tile - first, kTilesPerWord))); };
-  return below(tiles.end) & ~below(tiles.begin);
+// A row's count of strips, if they did not fit; and then its count of tiles, until it has found its own.
+inline constexpr int kPending = -1;
+
+SPANATTN_HD Interval queries_of(const Plan& plan, const Sequence& sequence, Interval query_tiles) {
+  return KeyTiles{sequence.queries, plan.tile.queries}.keys_of(query_tiles);
 }
 
-SPANATTN_HD Interval words_of(Interval tiles) {
-  return tiles.empty() ? Interval{} : Interval{tiles.begin / kTilesPerWord, ceil_div(tiles.end, kTilesPerWord)};
+SPANATTN_HD Interval tiles_in_band(const Plan& plan, const Band& band, const Sequence& sequence, Interval rows) {
+  return KeyTiles{sequence.keys, plan.tile.keys}.touching(band.within(sequence).touched_keys(rows));
 }
-
-// Errs on the safe side: a touched tile may turn out hidden, and one that is not full may turn out open.
-struct Coverage {
-  uint32_t touched = 0;
-  uint32_t full = 0;
-
-  SPANATTN_HD Coverage operator&(Coverage other) const { return {touched & other.touched, full & other.full}; }
-  SPANATTN_HD Coverage operator|(Coverage other) const { return {touched | other.touched, full | other.full}; }
-};
 
 template <class Team>
 class RowPlanner {
  public:
-  SPANATTN_HD RowPlanner(const Plan& plan, const Sequence& sequence, int query_tile, int head, Team& team)
+  SPANATTN_HD RowPlanner(const Plan& plan, const Band& band, const Sequence& sequence, Interval query_tiles, int head,
+                         Team& team)
       : plan_(plan),
         team_(team),
-        sequence_(sequence),
-        rows_(sequence.queries.slice(query_tile * plan.tile.queries, plan.tile.queries)),
+        rows_(queries_of(plan, sequence, query_tiles)),
+        tiles_(tiles_in_band(plan, band, sequence, rows_)),
         grid_{sequence.keys, plan.tile.keys},
-        near_(spans_near(plan, rows_)),
-        head_(head) {}
+        near_(plan, rows_),
+        leaves_(plan, sequence, rows_, tiles_, near_, head, team) {}
 
-  SPANATTN_HD Row write_strips(const Band& band, const Pattern& pattern, Strip* strips) const {
-    const Interval in_band = grid_.touching(band.within(sequence_).touched_keys(rows_));
-    const Interval tiles =
-        in_band & grid_.touching(pattern.evaluate([&](const Leaf& leaf, int index) { return reach(leaf, index); }));
-    const Interval words = words_of(tiles);
-    Row row;
+  // Strips that are shared have a word each, so that every row can take just those in its band.
+  SPANATTN_HD Row write_strips(const Pattern& pattern, int64_t first_strip, int room, bool are_shared) const {
+    Strip* strips = plan_.strips + first_strip;
+    const Interval words = words_of(tiles_);
+    const SpanList spans = near_.around(grid_.keys);
+    Row row{.first_strip = first_strip};
     Strip last;
-    for (int word = words.begin; word < words.end; ++word) {
-      const Coverage cover = pattern.evaluate([&](const Leaf& leaf, int index) { return coverage(leaf, index, word); });
-      const uint32_t visit = cover.touched & bits_in_word(tiles, word);
-      if (visit == 0) continue;
-      const uint32_t partial = visit & ~cover.full;
+    bool needs_lists = false;
+    for (int word = words.begin, end = 0; word < words.end; word = end) {
+      const Coverage cover = Coverage::of(tiles_, tiles_, word) & pattern.evaluate([&](const Leaf& leaf, int index) {
+        return leaves_.of(leaf, index, word);
+      });
+      end = are_shared && cover.touched != 0 ? word + 1 : lesser(cover.until, words.end);
+      if (cover.touched == 0) continue;
+      const uint32_t partial = cover.touched & ~cover.full;
       // Strips merge by what they say and never by where their lists fell, so that a plan's tiles are the same every
       // time.
-      const bool lists_own_spans = partial != 0 && near_.count > Plan::kShortList;
-      if (last.words.end == word && last.visit == visit && last.partial == partial && !lists_own_spans) {
-        ++last.words.end;
+      const bool needs_list = partial != 0 && spans.count > Plan::kShortList;
+      needs_lists = needs_lists || needs_list;
+      if (!are_shared && !needs_list && last.words.end == word && last.visit == cover.touched &&
+          last.partial == partial) {
+        last.words.end = end;
       } else {
+        if (row.strip_count == room) return {.strip_count = kPending};
         ++row.strip_count;
-        if (row.strip_count == plan_.strips_per_row && word + 1 < words.end) {
-          // Out of room: the last strip tests every cell from here on.
-          if (team_.rank() == 0) strips[row.strip_count - 1] = {{word, words.end}, ~0U, ~0U, near_};
-          row.tile_count += (in_band & Interval{word * kTilesPerWord, words.end * kTilesPerWord}).size();
-          break;
-        }
-        last = {{word, word + 1}, visit, partial, lists_own_spans ? list_spans(keys_of_word(word)) : near_};
+        last = {{word, end}, cover.touched, partial, spans};
       }
       if (team_.rank() == 0) strips[row.strip_count - 1] = last;
-      row.tile_count += count_bits(visit);
+      row.tile_count += count_bits(cover.touched) * (end - word);
     }
+    if (needs_lists) narrow_lists(strips, row.strip_count);
     return row;
   }
 
  private:
-  [[nodiscard]] SPANATTN_HD Interval keys_of_word(int word) const {
-    return grid_.keys_of(Interval{0, grid_.count()}.slice(word * kTilesPerWord, kTilesPerWord));
-  }
-
-  // This thread's share of the leaf's spans that overlap `keys`.
-  template <class Visit>
-  SPANATTN_HD void for_my_spans(int leaf, Interval keys, const Visit& visit) const {
-    for (int64_t n = team_.rank(); n < near_.count; n += team_.size()) {
-      const Span span = plan_.spans[plan_.span_ids[near_.first + n]];
-      if (span.leaf == leaf && span.region.keys.overlaps(keys)) visit(span.region);
+  // Leaves each partial strip only the spans that touch it, so that the kernel tests few.
+  SPANATTN_HD void narrow_lists(Strip* strips, int count) const {
+    bool has_room = true;
+    for (int s = 0; s < count; ++s) {
+      // Only the thread that wrote the strips can be sure to see them.
+      const Interval own = team_.rank() == 0 && strips[s].partial != 0 ? strips[s].words : Interval{};
+      const Interval words{team_.broadcast(own.begin, 0), team_.broadcast(own.end, 0)};
+      if (words.empty()) continue;
+      const Interval keys = keys_of_words(grid_, words);
+      SpanList list = near_.around(keys);
+      if (has_room && list.count > Plan::kShortList) has_room = near_.copy_touching(keys, list, team_);
+      if (team_.rank() == 0) strips[s].spans = list;
     }
-  }
-
-  // No key outside this is seen.
-  [[nodiscard]] SPANATTN_HD Interval reach(const Leaf& leaf, int index) const {
-    if (leaf.kind == Leaf::Kind::kBand) return leaf.band.within(sequence_).touched_keys(rows_);
-    if (leaf.kind != Leaf::Kind::kSpans) return sequence_.keys;
-    Interval keys;
-    for_my_spans(index, sequence_.keys, [&](const Region& region) { keys = keys | region.touched_keys(rows_); });
-    return {team_.min_all(keys.empty() ? kMaxTokens : keys.begin), team_.max_all(keys.empty() ? 0 : keys.end)};
-  }
-
-  [[nodiscard]] SPANATTN_HD Coverage coverage(const Region& region, int word) const {
-    return {bits_in_word(grid_.touching(region.touched_keys(rows_)), word),
-            bits_in_word(grid_.inside(region.full_keys(rows_)), word)};
-  }
-
-  [[nodiscard]] SPANATTN_HD Coverage coverage(const Leaf& leaf, int index, int word) const {
-    if (leaf.kind == Leaf::Kind::kOpaque) return {~0U, 0};
-    if (leaf.kind == Leaf::Kind::kBand) return coverage(leaf.band.within(sequence_), word);
-    Coverage mine;
-    if (leaf.kind == Leaf::Kind::kSpans) {
-      for_my_spans(index, keys_of_word(word), [&](const Region& region) { mine = mine | coverage(region, word); });
-    } else {
-      const int tiles = lesser(kTilesPerWord, grid_.count() - word * kTilesPerWord);
-      for (int bit = team_.rank(); bit < tiles; bit += team_.size()) {
-        const Interval keys = grid_.keys_of(word * kTilesPerWord + bit);
-        mine = mine | (leaf.kind == Leaf::Kind::kDense ? coverage(plan_.dense[leaf.dense], keys, 1U << bit)
-                                                       : coverage(leaf.blocks, keys, 1U << bit));
-      }
-    }
-    return {team_.or_all(mine.touched), team_.or_all(mine.full)};
-  }
-
-  [[nodiscard]] SPANATTN_HD Coverage coverage(const BlockMap& map, Interval keys, uint32_t bit) const {
-    Coverage cover{0, bit};
-    for (int i = map.row_of(rows_.begin); i <= map.row_of(rows_.end - 1); ++i) {
-      const uint8_t* row = map.row(sequence_.batch, head_, i);
-      for (int j = map.column_of(keys.begin); j <= map.column_of(keys.end - 1); ++j) {
-        if (row[j * map.key_stride] != 0) {
-          cover.touched = bit;
-        } else {
-          cover.full = 0;
-        }
-      }
-    }
-    return cover;
-  }
-
-  [[nodiscard]] SPANATTN_HD Coverage coverage(const DenseBits& bits, Interval keys, uint32_t bit) const {
-    const int64_t plane = bits.plane(sequence_.batch, head_);
-    uint32_t state = 0;
-    for (int i = rows_.begin / kSquareSide; i <= (rows_.end - 1) / kSquareSide; ++i) {
-      for (int j = keys.begin / kSquareSide; j <= (keys.end - 1) / kSquareSide; ++j) state |= bits.square(plane, i, j);
-    }
-    return {(state & DenseBits::kShowsCells) != 0 ? bit : 0, (state & DenseBits::kIsPartial) != 0 ? 0 : bit};
-  }
-
-  // Narrows the row's spans to those that touch `keys`, so that the kernel tests few.
-  [[nodiscard]] SPANATTN_HD SpanList list_spans(Interval keys) const {
-    const auto select = [&](uint32_t* into) {
-      int count = 0;
-      for (int64_t first = 0; first < near_.count; first += team_.size()) {
-        const int64_t n = first + team_.rank();
-        const uint32_t id = n < near_.count ? plan_.span_ids[near_.first + n] : 0;
-        const bool touches = n < near_.count && plan_.spans[id].region.touched_keys(rows_).overlaps(keys);
-        const uint32_t votes = team_.ballot(touches);
-        if (touches && into != nullptr) into[count + count_bits(votes & low_bits(team_.rank()))] = id;
-        count += count_bits(votes);
-      }
-      return count;
-    };
-    const int count = select(nullptr);
-    const uint64_t taken =
-        team_.broadcast(team_.rank() == 0 ? fetch_add(plan_.bin_ends[plan_.bin_count], count) : 0, 0);
-    if (taken + count > plan_.list_capacity) return near_;
-    const auto first = static_cast<uint32_t>(plan_.span_count + uint64_t{plan_.list_capacity} + taken);
-    select(plan_.span_ids + first);
-    return {first, count};
   }
 
   const Plan& plan_;
   Team& team_;
-  Sequence sequence_;
   Interval rows_;
+  Interval tiles_;
   KeyTiles grid_;
-  SpanList near_;
-  int head_;
+  NearSpans near_;
+  LeafCoverage<Team> leaves_;
 };
 
 // Calls `visit(segment, head, query tile)` if `index`, below pattern_heads * pattern_rows, is a row that exists.
@@ -184,9 +102,75 @@ SPANATTN_HD void with_pattern_row(const Plan& plan, int64_t index, const Visit& 
 template <class Team>
 SPANATTN_HD void plan_row(const Plan& plan, const Band& band, const Pattern& pattern, int64_t index, Team& team) {
   with_pattern_row(plan, index, [&](const Segment& segment, int head, int query_tile) {
-    const Row row = RowPlanner<Team>(plan, segment.sequence, query_tile, head, team)
-                        .write_strips(band, pattern, plan.strips + index * plan.strips_per_row);
-    if (team.rank() == 0) plan.rows[index] = {index * plan.strips_per_row, row.strip_count, row.tile_count};
+    const Row row = RowPlanner<Team>(plan, band, segment.sequence, {query_tile, query_tile + 1}, head, team)
+                        .write_strips(pattern, index * plan.strips_per_row, plan.strips_per_row, false);
+    if (team.rank() == 0) plan.rows[index] = row;
+  });
+}
+
+// Rows of one segment that share strips if any of them must.
+struct RowGroup {
+  Interval query_tiles;
+  int64_t first_strip = 0;
+
+  // `index` is the row's, among all of the plan's.
+  SPANATTN_HD static RowGroup of(const Plan& plan, const Sequence& sequence, int head, int query_tile, int64_t index) {
+    const int words = ceil_div(sequence.keys.size(), plan.word_keys());
+    const Interval all{0, ceil_div(sequence.queries.size(), plan.tile.queries)};
+    // Packed sequences have keys of their own, and each may round its words up by one.
+    const int64_t place = plan.batch.is_packed ? int64_t{sequence.keys.begin} / plan.word_keys() + sequence.index
+                                               : int64_t{sequence.batch} * ceil_div(plan.batch.keys, plan.word_keys());
+    const auto spare = [&](int end) { return plan.first_spare + (2 * int64_t{head} + end) * plan.spare_count + place; };
+    if (plan.strips_per_row == 0) return {all, spare(0)};
+
+    // A power of two, counted along the token axis, so that a group lies in as few bins of spans as it can.
+    int size = 1;
+    while (int64_t{size} * plan.strips_per_row < words) size *= 2;
+    const int first = query_tile - (sequence.queries.begin / plan.tile.queries + query_tile) % size;
+    const Interval tiles{greater(first, 0), clamp_to(int64_t{first} + size, 0, all.end)};
+    if (tiles.size() < size) return {tiles, spare(tiles.begin == 0 ? 0 : 1)};
+    return {tiles, (index - query_tile + first) * plan.strips_per_row};
+  }
+};
+
+// After every row is planned, or in place of that if rows have no strips of their own. A group's first row does all.
+template <class Team>
+SPANATTN_HD void plan_group(const Plan& plan, const Band& band, const Pattern& pattern, int64_t index, Team& team) {
+  with_pattern_row(plan, index, [&](const Segment& segment, int head, int query_tile) {
+    const RowGroup group = RowGroup::of(plan, segment.sequence, head, query_tile, index);
+    if (query_tile != group.query_tiles.begin) return;
+    Row* rows = plan.rows + index;
+    const int count = group.query_tiles.size();
+    bool must_share = plan.strips_per_row == 0;
+    for (int n = team.rank(); n < count && !must_share; n += team.size()) must_share = rows[n].strip_count == kPending;
+    if (team.ballot(must_share) == 0) return;
+    Row shared = RowPlanner<Team>(plan, band, segment.sequence, group.query_tiles, head, team)
+                     .write_strips(pattern, group.first_strip, kMaxTokens, true);
+    shared.tile_count = kPending;
+    for (int n = team.rank(); n < count; n += team.size()) rows[n] = shared;
+  });
+}
+
+// After every group is planned, a row that shares strips takes those in its band, and counts its tiles.
+template <class Team>
+SPANATTN_HD void take_strips(const Plan& plan, const Band& band, int64_t index, Team& team) {
+  with_pattern_row(plan, index, [&](const Segment& segment, int /*head*/, int query_tile) {
+    const Row shared = plan.rows[index];
+    if (shared.tile_count != kPending) return;
+    const Interval rows = queries_of(plan, segment.sequence, {query_tile, query_tile + 1});
+    const Interval tiles = tiles_in_band(plan, band, segment.sequence, rows);
+    const Strip* strips = plan.strips + shared.first_strip;
+    const auto first_from = [&](int word) {
+      return first_that(shared.strip_count, [&](int s) { return strips[s].words.begin >= word; });
+    };
+    const Interval own{first_from(words_of(tiles).begin), first_from(words_of(tiles).end)};
+    int mine = 0;
+    for (int s = own.begin + team.rank(); s < own.end; s += team.size()) {
+      mine += count_bits(strips[s].visit & bits_in_word(tiles, strips[s].words.begin));
+    }
+    uint64_t count = 0;
+    team.exclusive_sum(mine, count);
+    if (team.rank() == 0) plan.rows[index] = {shared.first_strip + own.begin, own.size(), static_cast<int>(count)};
   });
 }
 

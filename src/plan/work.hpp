@@ -1,7 +1,8 @@
 // Reading a plan: ticket -> work item -> key tiles. A batch that needs no plan goes through the same functions.
 #pragma once
 
-#include "plan/strips.hpp"
+#include "plan/segments.hpp"
+#include "plan/words.hpp"
 
 namespace spanattn::plan {
 

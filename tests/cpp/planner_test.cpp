@@ -8,6 +8,7 @@
 #include "host_plan.hpp"
 #include "plan/balance.hpp"
 #include "plan/cells.hpp"
+#include "plan/strips.hpp"
 
 namespace spanattn::testing {
 namespace {
@@ -134,6 +135,9 @@ void expect_exact_parts(int seeds, Recipe recipe) {
 TEST(Planner, PartsOfSingleMasks) { expect_exact_parts(900, {.max_tokens = 700}); }
 TEST(Planner, PartsOfManySpans) { expect_exact_parts(180, {.max_tokens = 700, .max_spans = 300, .only_spans = true}); }
 TEST(Planner, PartsOfCombinations) { expect_exact_parts(360, {.max_tokens = 500, .leaves = 3, .dense_masks = 1}); }
+TEST(Planner, PartsOfThinMaps) {
+  expect_exact_parts(180, {.max_tokens = 9000, .max_queries = 40, .leaves = 2, .dense_masks = 1, .thin_maps = true});
+}
 TEST(Planner, PartsOfGarbage) { expect_exact_parts(360, {.max_tokens = 500, .leaves = 2, .with_garbage = true}); }
 
 TEST(Planner, APartOfACausalBatchNeedsNoPlanAndNoBandBelowTheDiagonal) {
@@ -151,14 +155,50 @@ TEST(Planner, APartOfACausalBatchNeedsNoPlanAndNoBandBelowTheDiagonal) {
   EXPECT_EQ(Plan(geometry_at(1000, 900), {128, 128}, nullptr).bytes, 0U);
 }
 
-TEST(Planner, StaysExactWhenSpanListsOverflow) {
-  expect_exact_for_seeds(72, {.max_tokens = 400, .max_spans = 300, .only_spans = true},
-                         [](Plan& plan) { plan.list_capacity = std::min(plan.list_capacity, 150U); });
+void leave_least_room_for_lists(Plan& plan) { plan.list_capacity = std::min(plan.list_capacity, 2U * plan.span_count); }
+
+// Every row that touches more than one word then shares its neighbours' strips.
+void leave_one_strip_a_row(Plan& plan) {
+  static std::vector<plan::Strip> strips;
+  plan.strips_per_row = 1;
+  plan.first_spare = plan.pattern_heads * plan.pattern_rows;
+  plan.spare_count = int64_t{plan.batch.rows} * ceil_div(plan.batch.keys, plan.word_keys()) + plan.segment_count + 1;
+  strips = std::vector<plan::Strip>(plan.first_spare + 2 * plan.spare_count * plan.pattern_heads);
+  plan.strips = strips.data();
 }
 
-TEST(Planner, StaysExactWhenStripsOverflow) {
-  expect_exact_for_seeds(72, {.max_tokens = 900, .leaves = 2},
-                         [](Plan& plan) { plan.strips_per_row = std::min(plan.strips_per_row, 2); });
+TEST(Planner, StaysExactWithCoarseBins) {
+  expect_exact_for_seeds(72, {.max_tokens = 400, .max_spans = 300, .only_spans = true}, leave_least_room_for_lists);
+}
+
+TEST(Planner, StaysExactWhenRowsShareStrips) {
+  expect_exact_for_seeds(72, {.max_tokens = 900, .leaves = 2}, leave_one_strip_a_row);
+}
+
+// Tiles so narrow that a row has many words, and bins have columns.
+void expect_exact_long_rows(int seeds, Recipe recipe, const std::function<void(Plan&)>& squeeze = {}) {
+  recipe.max_tokens = 4000;
+  recipe.max_queries = 60;
+  for (int seed = 0; seed < seeds && !::testing::Test::HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    recipe.layout = static_cast<Layout>(seed % 3);
+    const RandomMask mask(seed, recipe);
+    const Geometry geometry = geometry_of(mask);
+    expect_exact(geometry, HostPlan(geometry, {seed % 2 == 0 ? 4 : 16, 8}, squeeze).get(),
+                 [&](int b, int h, int i, int j) { return mask.sees(b, h, i, j); });
+  }
+}
+
+TEST(Planner, LongRowsOfCombinations) { expect_exact_long_rows(150, {.leaves = 3, .thin_maps = true}); }
+TEST(Planner, LongRowsOfKeyMasks) {
+  expect_exact_long_rows(90, {.thin_maps = true});
+  expect_exact_long_rows(45, {.leaves = 0, .dense_masks = 2, .thin_maps = true});
+}
+TEST(Planner, LongRowsOfManySpans) {
+  const Recipe recipe{.max_spans = 400, .only_spans = true};
+  expect_exact_long_rows(24, recipe);
+  expect_exact_long_rows(24, recipe, leave_least_room_for_lists);
+  expect_exact_long_rows(24, recipe, leave_one_strip_a_row);
 }
 
 // Exactness alone would allow visiting every tile.
@@ -266,6 +306,172 @@ TEST(Planner, OrdersMoreSequencesAndRowsThanOneWindow) {
   expect_exact(geometry, HostPlan(geometry, {16, 8}).get(), [&](int, int, int i, int j) {
     return j <= i && i - j <= 3 && std::ranges::upper_bound(offsets, i) == std::ranges::upper_bound(offsets, j);
   });
+}
+
+// The planner asks its team's size for each span, tile and strip that it looks at, and ends each step with a reduction.
+struct CountingTeam : SoloTeam {
+  int64_t work = 0;
+
+  int size() { return ++work, 1; }
+  uint32_t or_all(uint32_t bits) { return ++work, bits; }
+};
+
+struct Cost {
+  double bytes = 0;
+  double work = 0;  // the planner's, and a kernel's in walking words and testing spans
+  double tiles = 0;
+};
+
+Cost cost_of(const Geometry& geometry) {
+  const HostPlan host_plan(geometry, {16, 8});
+  const Plan& plan = host_plan.get();
+  CountingTeam team;
+  if (plan.bin_count > 0) plan.span_tally->listed = 0;
+  for (int64_t row = 0; row < plan.pattern_rows && !plan.always_shares_strips(); ++row) {
+    plan::plan_row(plan, geometry.band, geometry.pattern, row, team);
+  }
+  for (int64_t row = 0; row < plan.pattern_rows && plan.may_share_strips(); ++row) {
+    plan::plan_group(plan, geometry.band, geometry.pattern, row, team);
+    plan::take_strips(plan, geometry.band, row, team);
+  }
+  int64_t tiles = 0;
+  for (const WorkItem& item : items_of(geometry, plan)) {
+    tiles += item.tile_count;
+    for (const plan::Strip& strip : std::span(item.strips, item.strip_count)) {
+      team.work += int64_t{strip.words.size()} * (1 + count_bits(strip.partial) * ceil_div(strip.spans.count, 32));
+    }
+  }
+  return {static_cast<double>(plan.bytes), static_cast<double>(team.work), static_cast<double>(tiles)};
+}
+
+// Masks of any length, from pieces that are joined by &.
+class GrowingMask {
+ public:
+  explicit GrowingMask(int64_t tokens) : tokens_(tokens) {}
+
+  void window() { add(terms::band(-100, 0)); }
+
+  void packed() {
+    std::vector<int64_t>& offsets = integers_.emplace_back();
+    for (int64_t offset = 0; offset <= tokens_; offset += 250) offsets.push_back(offset);
+    offsets_ = tensor(offsets.data(), SPANATTN_INT64, {std::ssize(offsets)});
+  }
+
+  // Hides random stretches of 16 keys, and all from `end` on.
+  void key_row(int kind, int64_t end = INT64_MAX) {
+    std::vector<uint8_t>& row = maps_.emplace_back(tokens_);
+    std::mt19937 random(1);
+    for (int64_t key = 0; key < std::min(tokens_, end); key += 16) std::fill_n(&row[key], 16, random() % 2);
+    spanattn_term term = terms::blocks(tensor(row.data(), SPANATTN_BOOL, {tokens_, tokens_}), 1, 1);
+    term.map.strides[0] = 0;
+    term.kind = kind;
+    add(term);
+  }
+
+  void coarse_diagonal(int64_t blocks) {
+    std::vector<uint8_t>& keep = maps_.emplace_back(blocks * blocks);
+    for (int64_t n = 0; n < blocks; ++n) keep[n * blocks + n] = 1;
+    add(terms::blocks(tensor(keep.data(), SPANATTN_BOOL, {blocks, blocks}), tokens_ / blocks, tokens_ / blocks));
+  }
+
+  // `span(n)` gives q_begin, q_end, k_begin, k_end and the kind.
+  void spans(int64_t count, const std::function<std::array<int64_t, 5>(int64_t)>& span, bool or_window = false) {
+    std::vector<int64_t>& numbers = integers_.emplace_back();
+    for (int64_t n = 0; n < count; ++n) std::ranges::copy(span(n), std::back_inserter(numbers));
+    std::array columns{tensor(numbers.data(), SPANATTN_INT64, {count, 2}),
+                       tensor(&numbers[2], SPANATTN_INT64, {count, 2}), tensor(&numbers[4], SPANATTN_INT64, {count})};
+    for (spanattn_tensor& column : columns) column.strides[0] = 5;
+    add(terms::spans(columns[0], columns[1], columns[2]));
+    if (or_window) terms_.insert(terms_.end(), {terms::band(-100, 0), terms::either()});
+  }
+
+  // Three keys each, for most queries.
+  void stripes(int64_t spacing) {
+    const int64_t count = tokens_ / spacing;
+    spans(count, [&](int64_t n) {
+      return std::array<int64_t, 5>{n * 37 % (tokens_ / 8), tokens_ - n * 11 % (tokens_ / 8), n * spacing,
+                                    n * spacing + 3, 0};
+    });
+  }
+
+  [[nodiscard]] Geometry geometry() const {
+    spanattn_mask whole = mask(terms_);
+    whole.cu_seqlens_q = whole.cu_seqlens_k = offsets_;
+    return api::CheckedMask(&whole, {1, tokens_, tokens_, 1}).geometry();
+  }
+
+  [[nodiscard]] int64_t tokens() const { return tokens_; }
+
+ private:
+  void add(const spanattn_term& term) {
+    terms_.push_back(term);
+    if (terms_.size() > 1) terms_.push_back(terms::both());
+  }
+
+  int64_t tokens_;
+  spanattn_tensor offsets_{};
+  std::vector<spanattn_term> terms_;
+  std::deque<std::vector<int64_t>> integers_;
+  std::deque<std::vector<uint8_t>> maps_;
+};
+
+// In both passes, at four times the length. What grew with the square would be four times over.
+void expect_in_proportion(double tile_growth, const std::function<void(GrowingMask&)>& build) {
+  constexpr int64_t kTokens = 1 << 14;
+  constexpr double kAllowance = 1.3;
+  std::array masks{GrowingMask(kTokens), GrowingMask(4 * kTokens)};
+  std::ranges::for_each(masks, build);
+  for (const bool is_transposed : {false, true}) {
+    SCOPED_TRACE(is_transposed ? "backward" : "forward");
+    const auto cost = [&](const GrowingMask& mask) {
+      return cost_of(is_transposed ? mask.geometry().transposed() : mask.geometry());
+    };
+    const Cost small = cost(masks[0]);
+    const Cost large = cost(masks[1]);
+    EXPECT_LE(large.bytes / small.bytes, kAllowance * 4);
+    EXPECT_LE(large.tiles / small.tiles, kAllowance * tile_growth);
+    EXPECT_LE(large.work / small.work, kAllowance * tile_growth);
+  }
+}
+
+TEST(Growth, AKeyRowUnderAWindowOrInSequences) {
+  for (const int kind : {SPANATTN_BLOCKS, SPANATTN_DENSE}) {
+    expect_in_proportion(4, [&](GrowingMask& mask) { mask.window(), mask.key_row(kind); });
+    expect_in_proportion(4, [&](GrowingMask& mask) { mask.packed(), mask.key_row(kind); });
+    expect_in_proportion(4, [&](GrowingMask& mask) { mask.key_row(kind, 512); });
+  }
+}
+
+TEST(Growth, AWindowOrTheFirstKeys) {
+  expect_in_proportion(4, [](GrowingMask& mask) {
+    mask.spans(1, [&](int64_t) { return std::array<int64_t, 5>{0, mask.tokens(), 0, 4, 0}; }, true);
+    mask.key_row(SPANATTN_DENSE);
+  });
+}
+
+TEST(Growth, ACoarseMap) {
+  expect_in_proportion(16, [](GrowingMask& mask) { mask.coarse_diagonal(32); });
+}
+
+TEST(Growth, SpansThatCoverMostQueries) {
+  expect_in_proportion(16, [](GrowingMask& mask) { mask.stripes(200); });
+  expect_in_proportion(4, [](GrowingMask& mask) { mask.stripes(16), mask.window(); });
+}
+
+// Each lies across nearly all queries and keys, but only a few pass through any one bin.
+TEST(Growth, ATileTestsFewOfManyDiagonals) {
+  constexpr int64_t kTokens = 1 << 13;
+  constexpr int64_t kDiagonals = 1024;
+  GrowingMask mask(kTokens);
+  mask.spans(kDiagonals, [&](int64_t n) { return std::array<int64_t, 5>{n * 7, kTokens, 0, kTokens - n * 7, 3}; });
+  const Geometry geometry = mask.geometry();
+  const HostPlan plan(geometry, {16, 8});
+  int longest = 0;
+  for (const WorkItem& item : items_of(geometry, plan.get())) {
+    for (const plan::Strip& strip : std::span(item.strips, item.strip_count))
+      longest = std::max(longest, strip.spans.count);
+  }
+  EXPECT_LT(longest, kDiagonals / 8);
 }
 
 TEST(Balance, CountsEveryVisibleCellAndWithoutAPatternNoOther) {

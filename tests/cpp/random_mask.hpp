@@ -17,10 +17,12 @@ struct Recipe {
   enum class Layout : uint8_t { kUniform, kPacked, kPadded };
 
   int max_tokens = 300;
+  int max_queries = INT32_MAX;
   int leaves = 1;
   int max_spans = 8;
   int dense_masks = 0;  // on top of the leaves
   bool only_spans = false;
+  bool thin_maps = false;     // block maps and dense masks are shared over queries or keys, and blocks may be large
   bool with_garbage = false;  // values outside the tensors, as the device may hold
   Layout layout = Layout::kUniform;
 };
@@ -29,7 +31,8 @@ class RandomMask {
  public:
   RandomMask(unsigned seed, Recipe recipe) : random_(seed), recipe_(recipe) {
     const bool is_packed = recipe.layout == Recipe::Layout::kPacked;
-    extent_ = {is_packed ? 1 : pick(1, 2), pick(1, recipe.max_tokens), pick(1, recipe.max_tokens), pick(1, 2)};
+    extent_ = {is_packed ? 1 : pick(1, 2), pick(1, std::min(recipe.max_tokens, recipe.max_queries)),
+               pick(1, recipe.max_tokens), pick(1, 2)};
     if (is_packed) {
       const int64_t count = pick(1, 7);
       mask_.cu_seqlens_q = view(offsets(count, extent_.queries), {count});
@@ -72,7 +75,7 @@ class RandomMask {
         const int64_t* strides = term.map.strides;
         const int64_t plane = batch % term.map.shape[0] * strides[0] + head % term.map.shape[1] * strides[1];
         keeps = static_cast<const uint8_t*>(
-                    term.map.data)[plane + i / term.block_queries * strides[2] + j / term.block_keys] != 0;
+                    term.map.data)[plane + i / term.block_queries * strides[2] + j / term.block_keys * strides[3]] != 0;
       } else if (term.kind == SPANATTN_DENSE) {
         const std::array<int64_t, 4> at{batch, head, i, j};
         int64_t offset = 0;
@@ -164,19 +167,22 @@ class RandomMask {
     }
     constexpr std::array kBlockSizes{1, 7, 16, 32, 64, 128};
     const int64_t queries = kBlockSizes[pick(0, 5)];
-    const int64_t keys = kBlockSizes[pick(0, 5)];
+    const int64_t keys = kBlockSizes[pick(0, 5)] * (recipe_.thin_maps ? pick(1, 8) : 1);
     const std::array shape{pick(0, 1) == 0 ? 1 : extent_.batch, pick(0, 1) == 0 ? 1 : extent_.heads,
                            (extent_.queries + queries - 1) / queries, (extent_.keys + keys - 1) / keys};
     std::vector<uint8_t>& keep = maps_.emplace_back(shape[0] * shape[1] * shape[2] * shape[3]);
     for (uint8_t& block : keep) block = static_cast<uint8_t>(pick(0, 1));
-    return terms::blocks(tensor(keep.data(), SPANATTN_BOOL, {shape[0], shape[1], shape[2], shape[3]}), queries, keys);
+    spanattn_tensor map = tensor(keep.data(), SPANATTN_BOOL, {shape[0], shape[1], shape[2], shape[3]});
+    if (recipe_.thin_maps) map.strides[pick(0, 3) == 0 ? 3 : 2] = 0;
+    return terms::blocks(map, queries, keys);
   }
 
   // Patches that are hidden, open or speckled, with any axes shared, and either of the last two the inner one.
   spanattn_term random_dense() {
     const auto or_one = [&](int64_t size) { return pick(0, 3) == 0 ? 1 : size; };
-    const int64_t queries = or_one(extent_.queries);
+    int64_t queries = or_one(extent_.queries);
     const int64_t keys = or_one(extent_.keys);
+    if (recipe_.thin_maps && keys > 1) queries = 1;
     spanattn_term term = terms::of_kind(SPANATTN_DENSE);
     term.map = tensor(nullptr, SPANATTN_BOOL, {or_one(extent_.batch), or_one(extent_.heads), queries, keys});
     if (pick(0, 1) == 0) std::ranges::copy(std::array<int64_t, 2>{1, queries}, term.map.strides + 2);
