@@ -135,16 +135,20 @@ class RowOutput {
     if (WarpTeam::any(rows_.empty())) return;
     const int last_pair = params_.out.size / 2 - 1;
     float2* pairs[2];
-    Lse lse[2];
-    RowValues excess;
+    // Of one of the two rows, for want of registers: a lane keeps those of row lane % 2.
+    Lse lse{};
+    float excess = 0;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int query = lesser(rows_.begin + lane_ / 4 + 8 * row, rows_.end - 1);
       pairs[row] =
           reinterpret_cast<float2*>(static_cast<float*>(params_.out.data) + params_.out.offset(batch_, query, head_));
       const MergeWeights weights(totals.lse(row, params_.scale), numbers_of(query).held_lse());
-      lse[row] = weights.lse;
-      excess[row] = weights.apply(totals.excess[row], numbers_of(query).held_excess());
+      const float merged_excess = weights.apply(totals.excess[row], numbers_of(query).held_excess());
+      if (lane_ % 2 == row) {
+        lse = weights.lse;
+        excess = merged_excess;
+      }
 #pragma unroll
       for (int n = 0; n < kColumns / 8; ++n) {
         const float2 held = pairs[row][lesser(4 * n + lane_ % 4, last_pair)];
@@ -158,7 +162,7 @@ class RowOutput {
     for (int row = 0; row < 2; ++row) {
       if (!has_row(row) || totals.log_sum[row] == -INFINITY) continue;
       out.store_row(row, lane_, pairs[row], params_.out.size, make_float2);
-      if (lane_ % 4 == 0) numbers_of(rows_.begin + index_of(row)).store(lse[row], excess[row]);
+      if (lane_ % 4 == row) numbers_of(rows_.begin + index_of(row)).store(lse, excess);
     }
   }
 };

@@ -136,24 +136,18 @@ SPANATTN_DEVICE void issue_product_transposed(Accumulator<kRows>& result, const 
   ptx::pin(result.values);
 }
 
-// The same product by one warp, at once and to the same bits. `left(matrix, step)` gives 16 of its columns.
-template <Element kElement, class Left, int kRows, int kColumns>
-SPANATTN_DEVICE void multiply_transposed_alone(Accumulator<kRows>& result, const Left& left,
-                                               const SharedTile<kRows, kColumns>& right) {
+// One step of the same product by one warp, at once and to the same bits.
+template <Element kElement, int kRows, int kColumns>
+SPANATTN_DEVICE void add_product_transposed_alone(Accumulator<kRows>& result, const uint32_t (&left)[4],
+                                                  const SharedTile<kRows, kColumns>& right, int step) {
   const int lane = ptx::lane_afresh();
-  result = {};
 #pragma unroll
-  for (int step = 0; step < kColumns / 16; ++step) {
-    uint32_t own[4];
-    left(own, step);
-#pragma unroll
-    for (int n = 0; n < kRows / 16; ++n) {
-      uint32_t quarters[4];
-      ptx::load_matrix(quarters, right.matrix_address(16 * n, step, lane));
-      const uint32_t columns[] = {quarters[0], quarters[2], quarters[1], quarters[3]};
-      ptx::mma<kElement>(result.values + 8 * n, own, columns);
-      ptx::mma<kElement>(result.values + 8 * n + 4, own, columns + 2);
-    }
+  for (int n = 0; n < kRows / 16; ++n) {
+    uint32_t quarters[4];
+    ptx::load_matrix(quarters, right.matrix_address(16 * n, step, lane));
+    const uint32_t columns[] = {quarters[0], quarters[2], quarters[1], quarters[3]};
+    ptx::mma<kElement>(result.values + 8 * n, left, columns);
+    ptx::mma<kElement>(result.values + 8 * n + 4, left, columns + 2);
   }
 }
 

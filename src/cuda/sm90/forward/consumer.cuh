@@ -93,8 +93,12 @@ class Consumer {
     pass_turn<Turns::kProducts>();
 
     if constexpr (kHasValues && !T::kIsGeneral) count_rounding();
-    cuda::RowTotals previous_job;
-    if constexpr (kStep == Step::kHandover) previous_job = softmax_.totals();
+    cuda::RowValues inverse_sums;  // of the previous job
+    if constexpr (kStep == Step::kHandover) {
+      const cuda::RowTotals totals = softmax_.totals();
+      handed_totals() = totals;
+      inverse_sums = totals.inverse_sum;
+    }
     if constexpr (kOpensJob) softmax_.start(!T::kRedoesTiles || kind == Job::kCareful, tiles_left_ == 0);
     if constexpr (kOpensJob && T::kQInRegisters) load_queries();
     const bool is_masked = kStep == Step::kMasked || ((kOpensJob || T::kIsGeneral) && WarpTeam::any(visit.tests != 0));
@@ -143,7 +147,7 @@ class Consumer {
     if constexpr (T::kIsGeneral) count_rounding();
     if (T::kIsGeneral && options.drops()) probabilities_.clear_all_but(kept);
     if (!kOpensJob && rescale.is_needed) out_.scale_rows(rescale.factor);
-    if constexpr (kStep == Step::kHandover) finish_job(job_ - 1, previous_job);
+    if constexpr (kStep == Step::kHandover) finish_job(job_ - 1, inverse_sums, handed_totals());
     if constexpr (kOpensJob) out_ = {};
     ++tile_;
   }
@@ -156,14 +160,15 @@ class Consumer {
     const plan::CellBits visible =
         pattern_cells(params_.schedule, shared_.jobs[job_].item, visit, query_at(first_row())) &
         plan::band_cells(visit, query_at(warp_ * kWarpRows), ptx::lane_afresh());
-    const auto queries = [&](uint32_t (&matrix)[4], int step) {
-      if constexpr (T::kQInRegisters) {
-        for (int n = 0; n < 4; ++n) matrix[n] = q_.steps[step][n];
-      } else {
-        ptx::load_matrix(matrix, shared_.q.matrix_address(warp_ * kWarpRows, step, ptx::lane_afresh()));
-      }
-    };
-    multiply_transposed_alone<T::kElement>(scores_, queries, shared_.k[slot]);
+    scores_ = {};
+#pragma unroll(T::kQInRegisters ? T::kHeadSize / 16 : 1)
+    for (int step = 0; step < T::kHeadSize / 16; ++step) {
+      uint32_t loaded[4];
+      if constexpr (!T::kQInRegisters)
+        ptx::load_matrix(loaded, shared_.q.matrix_address(warp_ * kWarpRows, step, ptx::lane_afresh()));
+      add_product_transposed_alone<T::kElement>(scores_, T::kQInRegisters ? q_.steps[step] : loaded, shared_.k[slot],
+                                                step);
+    }
     scores_.hide_all_but(visible);
     out_.scale_rows(softmax_.follow(scores_, params_.scale).factor);
     release_operands(tile_ - 1);
@@ -192,7 +197,7 @@ class Consumer {
     if constexpr (T::kIsGeneral)
       totals.add_options(params_.changes.options, shared_.jobs[job].item, own_head(), params_.scale);
     await_values();
-    finish_job(job, totals);
+    finish_job(job, totals.inverse_sum, totals);
   }
 
   // Sets tiles_left_, to 0 if the job has no rows for this warpgroup.
@@ -241,12 +246,12 @@ class Consumer {
 
   // Stores the warp's rows, or asks for a careful second try if any is not finite: values beyond 1e18 can overflow
   // under a low anchor. Each row is stored exactly once.
-  SPANATTN_DEVICE void finish_job(uint32_t count, const cuda::RowTotals& totals) {
+  SPANATTN_DEVICE void finish_job(uint32_t count, cuda::RowValues inverse_sums, const cuda::RowTotals& totals) {
     // The job is read first, since each read of shared memory waits behind the other warpgroup's products.
     const Job& job = shared_.jobs[count];
     const WarpOutput<T> output(params_, job.item, first_row());
     const bool is_owed = WarpTeam::any((job.warps >> cluster_warp() & 1) != 0);
-    out_.scale_rows(totals.inverse_sum);
+    out_.scale_rows(inverse_sums);
     WarpOutput<T>::stage(out_, out_buffer());
     if (T::kRedoesTiles && !output.is_finite(out_) && WarpTeam::any(job.kind == Job::kFirstTry)) {
       if (WarpTeam::rank() == 0) shared_.jobs.report_failure(count, cluster_warp());
@@ -297,6 +302,7 @@ class Consumer {
   SPANATTN_DEVICE int first_row() const { return cluster_warp() * kWarpRows; }
   SPANATTN_DEVICE int query_at(int row) const { return T::kPacksHeads ? params_.schedule.packed.query_at(row) : row; }
   SPANATTN_DEVICE int own_head() const { return params_.schedule.packed.head_at(first_row()); }
+  SPANATTN_DEVICE cuda::RowTotals& handed_totals() const { return shared_.totals[warp_][ptx::lane_afresh() / 4]; }
   SPANATTN_DEVICE auto& out_buffer() const { return shared_.out[T::kOutPanels > 0 ? warp_ : 0]; }
 
   const ForwardParams& params_;

@@ -31,9 +31,11 @@ __global__ void __launch_bounds__(T::kThreads, 1) forward_attention(const __grid
   sync_blocks();
   ptx::await_previous_kernel();
 
-  const int warp = WarpTeam::uniform(static_cast<int>(threadIdx.x / cuda::kWarpSize));
-  if (warp < 4) {
+  // Asked again in each role: a value that both read would be spilled.
+  const auto own_warp = [] { return WarpTeam::uniform(ptx::thread_afresh() / cuda::kWarpSize); };
+  if (own_warp() < 4) {
     ptx::give_up_registers<kProducerRegisters>();
+    const int warp = own_warp();
     if (!ptx::is_elected()) return;
     if (warp == 0 && T::block_rank() == 0) schedule_jobs<T>(params, shared.jobs);
     if (warp == 1) load_queries<T>(params, shared);
@@ -41,12 +43,12 @@ __global__ void __launch_bounds__(T::kThreads, 1) forward_attention(const __grid
     const bool is_paged = T::kBlocks == 1 && params.pages;
     if (warp == 2 && !is_paged) load_keys<T, false>(params, shared);
     if (warp == 3 && !is_paged) load_values<T, false>(params, shared);
-    if (warp == 2 && is_paged) load_keys<T, true>(params, shared);
     if (warp == 3 && is_paged) load_values<T, true>(params, shared);
+    if (warp == 2 && is_paged) load_keys<T, true>(params, shared);
     sync_blocks();
   } else {
     ptx::claim_registers<kConsumerRegisters>();
-    Consumer<T>(params, shared, warp - 4).run();
+    Consumer<T>(params, shared, own_warp() - 4).run();
     sync_blocks();
   }
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/kernel_traits.cuh"
+#include "cuda/common/row_totals.cuh"
 #include "cuda/sm90/forward/params.hpp"
 #include "cuda/sm90/jobs.cuh"
 #include "cuda/sm90/tiles.cuh"
@@ -44,6 +45,8 @@ struct ForwardShared {
   SharedTile<T::kTileKeys, T::kHeadSize> k[T::kKeyStages];
   SharedTile<T::kTileKeys, T::kValueSize> v[T::kValueStages];
   OutTile out[T::kOutPanels > 0 ? T::kConsumerWarps : 1];
+  // Of a job that ends in a handover, for want of registers. The four lanes that share two rows all write the same.
+  alignas(16) cuda::RowTotals totals[T::kChainsJobs ? T::kConsumerWarps : 1][kWarpRows / 2];
 
   plan::TileVisit visits[T::kKeyStages];  // travel with k
   // Each is filled by its loader and the TMA, and emptied by all consumer warps.
