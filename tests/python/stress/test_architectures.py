@@ -105,14 +105,18 @@ def padding(inputs, left=3, right=2):
     return mask
 
 
+def beside_documents(inputs):
+    """An encoder's padding reaches all of a decoder's output, so there the mask is of ones."""
+    return padding(inputs, left=0, right=0 if "decoder_input_ids" in inputs else 2)
+
+
 def padded(model, inputs, left=3):
     mask = padding(inputs, left, 2 if "input_ids" in inputs else next(iter(inputs.values())).shape[1] // 3)
     return forward(model, {**inputs, "attention_mask": mask}, None if "decoder_input_ids" in inputs else mask)
 
 
 def packed(model, inputs, **more):
-    valid = None if "decoder_input_ids" in inputs else more.get("attention_mask")
-    return forward(model, {**inputs, "position_ids": POSITIONS, **more}, valid)
+    return forward(model, {**inputs, "position_ids": POSITIONS, **more}, more.get("attention_mask"))
 
 
 def separated(model, inputs, valid=None):
@@ -146,7 +150,7 @@ def tower(model, inputs, path):
 
 def cases(model, inputs):
     """Each has a name, a function of the model, and functions that give the results that are right besides eager's."""
-    right = padding(inputs, left=0) if "input_ids" in inputs else None
+    right = beside_documents(inputs) if "input_ids" in inputs else None
     yield "plain", partial(forward, inputs=inputs), ()
     if "pixel_values" not in inputs or "input_ids" in inputs:
         # A pooled output may be read from a token of the left padding, whose value means nothing.
@@ -177,7 +181,7 @@ def compiled_cases(model, inputs):
     if "input_ids" not in inputs:
         yield "compiled", compiled(partial(forward, inputs=inputs)), ()
         return
-    right = padding(inputs, left=0)
+    right = beside_documents(inputs)
     run = partial(packed, inputs=inputs, attention_mask=right)
     try:
         run(model)
