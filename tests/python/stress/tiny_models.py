@@ -51,6 +51,10 @@ _REQUIRED = {
     "n_routed_experts": 4,
     "n_shared_experts": 1,
     "num_experts_per_tok": 2,
+    "pad_token_id": 0,
+    "mask_token_id": VOCABULARY - 1,
+    "decoder_start_token_id": 1,
+    "clip_qkv": 8.0,
     "prediction_length": 4,
     "attn_layer_indices": [1],
     "moe_intermediate_size": 32,
@@ -77,6 +81,8 @@ def _shrunk(settings, depth, narrows, key_heads=2):
             small[name] = (kinds[:1] * depth + kinds)[-depth:] if len(kinds) < depth else kinds[:depth]
         elif is_list and narrows and name in ("hidden_sizes", "embed_dims", "conv_dim"):
             small[name] = [min(size, 64) for size in value]
+        elif is_list and name in ("depths", "depth"):
+            small[name] = [min(stage, 2) for stage in value]
         elif type(value) is float and "attn_logit_softcap" in name:
             small[name] = 1.0
         elif type(value) is not int:
@@ -95,6 +101,8 @@ def _shrunk(settings, depth, narrows, key_heads=2):
         small["layer_types"] = [*small["layer_types"][:-1], "full_attention"]
     if narrows and "qk_rope_head_dim" in settings and small.get("head_dim"):
         small["head_dim"] = small["qk_rope_head_dim"]
+    if "kv_n_heads" in settings:
+        small.setdefault("rope_theta", 1e4)
     if narrows and "mamba_d_head" in settings:
         small.update(mamba_d_head="auto", **({"mamba_d_ssm": 64} if "mamba_d_ssm" in settings else {}))
     return small
@@ -179,6 +187,9 @@ def _media(model, accepted):
         yield {"input_features": torch.randn(BATCH, bins, 64)}
         yield {"input_features": torch.randn(BATCH, 64, bins)}
         yield {"input_features": torch.randn(BATCH, 1, 64, bins)}
+    if "input_features_mask" in accepted and "input_ids" not in accepted:
+        for shape in ((bins, 64), (64, bins)):
+            yield {"input_features": torch.randn(BATCH, *shape), "input_features_mask": torch.ones(BATCH, 64).long()}
     if "input_values" in accepted:
         yield {"input_values": torch.randn(BATCH, 4000)}
         yield {"input_values": torch.randn(BATCH, 1, 4000)}
