@@ -15,7 +15,6 @@ from spanattn._native.views import set_view
 from spanattn._pages import NewTokens
 from spanattn._streams import current_stream, to_device
 from spanattn.masks import Values
-from spanattn.masks._placement import must_read_devices
 
 _SIZE = sizeof(abi.Appending)
 _INTEGERS = ("lengths", "cu_seqlens", "page_table", "first_slots", "cu_seqlens_q", "positions")
@@ -104,11 +103,11 @@ def _run(tokens: NewTokens) -> tuple[Tensor, Tensor | None]:
     device = tokens.k_cache.device
     new_lengths, rotated = _new_results(tokens)
     call = abi.Appending(_SIZE, interleaved=tokens.interleaved, queries_share_position=tokens.queries_share_position)
-    must_read, is_known = must_read_devices(device), False
+    is_known = False
     # The integers are checked where the host can read them, and used on the device.
     placed, copies = {}, []
     for name, tensor in tokens.tensors():
-        if name in _INTEGERS and (must_read or tensor.is_cpu):
+        if name in _INTEGERS and tensor.is_cpu:
             is_known, placed[name] = True, to_device(tensor, device)
             copies.append(tensor := tensor.cpu())
         elif name in ("rotary_cos", "rotary_sin") and tensor.is_cpu:

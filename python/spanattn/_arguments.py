@@ -6,6 +6,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
+from spanattn._native.views import need_memory
 from spanattn._options import DEFAULT_OPTIONS, Options, lse_dtype
 from spanattn._streams import to_device
 from spanattn.masks import Mask, Values, _integers
@@ -29,8 +30,15 @@ def read_inputs(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> tuple[Ten
         raise RuntimeError("spanattn.attention has no forward-mode derivative; call it outside jvp and dual_level")
     if torch._C._is_any_autocast_enabled() and not q.is_meta and torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
-        q, k, v = (t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in (q, k, v))
+        q, k, v = _autocast("q", q, dtype), _autocast("k", k, dtype), _autocast("v", v, dtype)
     return q, k, v
+
+
+def _autocast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.dtype in (dtype, torch.float64) or not tensor.is_floating_point():
+        return tensor
+    need_memory(name, tensor)
+    return tensor.to(dtype)
 
 
 def read_options(
@@ -128,7 +136,7 @@ def read_per_head(name: str, values: PerHead | None, q: Tensor) -> Tensor | None
 
 
 def on_device_of(q: Tensor, tensor: Tensor) -> Tensor:
-    return tensor.to(q.device) if torch.compiler.is_compiling() else to_device(tensor, q.device)
+    return to_device(tensor, q.device)
 
 
 def _check_input(name: str, tensor: Tensor) -> None:
@@ -150,6 +158,7 @@ def _constant(name: str, tensor: Tensor | None) -> Tensor | None:
 def _number(name: str, value: float | Tensor) -> float:
     if isinstance(value, Tensor):
         _constant(name, value)
+        need_memory(name, value)
     tensor = _traced_tensor(value)
     if tensor is not None and not _is_compiler_constant(tensor) and _EXPLAINS_GRAPH_BREAKS:
         torch._dynamo.graph_break(

@@ -13,7 +13,6 @@ from spanattn._options import Options
 from spanattn._pages import Pages
 from spanattn._results import Results
 from spanattn.masks import Mask, Values
-from spanattn.masks._terms import encode
 
 
 @overload
@@ -83,7 +82,7 @@ def attend(
     """`attention` on arguments that have been read. `lse_by_head` is a wish; see `_dispatch.forward`."""
     options = seeded(options, q)
     if needs_operator(q, k, v):
-        out, lse, _ = torch.ops.spanattn.attention(q, k, v, *encode(mask._terms if mask is not None else ()), *options)
+        out, lse, _ = torch.ops.spanattn.attention(q, k, v, *_encoded(mask), *options)
     elif _is_recorded(q, k, v, mask, options):
         out, lse = _ops.eager_attention(q, k, v, None if mask is None else mask._placement(q, k), options, lse_by_head)
     else:
@@ -111,7 +110,7 @@ def attend_pages(
     options = seeded(options, q)
 
     if needs_operator(q, k, v):
-        code = encode(mask._terms if mask is not None else ())
+        code = _encoded(mask)
         q, k = (q, k) if update is None else update()
         if pages is None:
             out, lse, _ = torch.ops.spanattn.attention(q, k, v, *code, *options)
@@ -129,9 +128,13 @@ def attend_pages(
     return _dispatch.forward(q, k, v, placement, options, need_lse, pages=pages)[:2]
 
 
+def _encoded(mask: Mask | None) -> tuple[list[int], list[Tensor]]:
+    return ([], []) if mask is None else mask._encoded()
+
+
 def _is_recorded(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, options: Options) -> bool:
     return torch.is_grad_enabled() and is_recorded(
-        q, k, v, options.bias, options.sinks, *(() if mask is None else mask._watched)
+        q, k, v, options.bias, options.sinks, *(() if mask is None else mask._dense_masks())
     )
 
 
@@ -155,7 +158,7 @@ def attention_gradients(
     """
     if accumulate and into is None:
         raise ValueError("accumulate needs the tensors to add to; pass them as `into`")
-    placement = None if mask is None else mask._placement(q, k)
+    placement = None if mask is None else mask._placement(q, k, borrows=True)
     wanted = [False] * len(_dispatch.learnable_tensors(options, () if mask is None else mask._terms))
     saved = _dispatch.Saved(q, k, v, Results(out, lse))
     return _dispatch.backward((dout, dlse), saved, placement, options, wanted, into, accumulate)

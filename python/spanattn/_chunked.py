@@ -1,7 +1,7 @@
 """Attention to keys that come in chunks."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise
 from typing import Any, Literal, overload
 
 import torch
@@ -12,6 +12,7 @@ from spanattn._arguments import read_inputs, read_options, seeded
 from spanattn._attention import attention
 from spanattn._merge import narrowed, tensors_of
 from spanattn._modes import is_recorded, needs_operator, refuse_second_derivative
+from spanattn._native.views import need_memory
 from spanattn._options import Options, lse_dtype
 from spanattn._parts import Partial, new_results, options_of, place_whole, sinks_gradient
 from spanattn._results import Results
@@ -19,8 +20,7 @@ from spanattn._streams import visit_on_device
 from spanattn.masks import Mask
 from spanattn.masks._geometry import Extent, Part
 from spanattn.masks._placement import Placement
-from spanattn.masks._raster import map_of
-from spanattn.masks._terms import DENSE
+from spanattn.masks._terms import DENSE, decode, encode
 
 Chunks = Sequence[Tensor]
 
@@ -49,13 +49,14 @@ def chunked_attention(
 
     settings = read_options(q, **options)
     whole = Extent.of(q, ks[0])._replace(keys=sum(k.shape[-3] for k in ks))
-    placement = place_whole(mask, whole, q, ks[0], vs[0], settings)
+    inputs = (q, *ks, *vs, settings.sinks, settings.bias)
+    for_gradients = is_recorded(*inputs, *(() if mask is None else mask._dense_masks()))
+    placement = place_whole(mask, whole, q, ks[0], vs[0], settings, borrows=not for_gradients)
     settings = seeded(settings, q)
     cuts = pairwise(accumulate((k.shape[-3] for k in ks), initial=0))
     parts = [Part.all_of(whole)._replace(keys=range(*cut)) for cut in cuts]
-    dense_masks = [map_of(term) for term in placement.terms if term.kind == DENSE]
-    tensors = (q, *ks, *vs, settings.sinks, settings.bias, *dense_masks)
-    out, lse = _Chunked.apply(placement, parts, settings, is_recorded(*tensors), *tensors)  # type: ignore[no-untyped-call]
+    tensors = (*inputs, *encode(placement.terms)[1])
+    out, lse = _Chunked.apply(placement, parts, settings, for_gradients, *tensors)  # type: ignore[no-untyped-call]
     return (out, lse) if return_lse else out
 
 
@@ -84,7 +85,7 @@ def _read_chunks(
 
 
 class _Chunked(torch.autograd.Function):
-    """The tensors after q are the ks, the vs, the sinks, the bias and each dense mask."""
+    """The tensors after q are the ks, the vs, the sinks, the bias and those of the mask."""
 
     @staticmethod
     def forward(
@@ -108,7 +109,7 @@ class _Chunked(torch.autograd.Function):
 
         visit_on_device(list(zip(ks, vs, strict=True)), q.device, attend)
         partial.finish(options.sinks)
-        ctx.call = placement, parts, options
+        ctx.call = placement.if_kept(), encode(placement.terms)[0], parts, options
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*results, q, *tensors)
         return out, lse
@@ -116,7 +117,7 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("spanattn.chunked_attention")
-        placement, parts, options = ctx.call
+        kept_placement, code, parts, options = ctx.call
         kept, count = ctx.saved_tensors, len(Results._fields)
         results, (q, *tensors) = Results(*kept[:count]), kept[count:]
         ks, vs, (sinks, *addends) = (
@@ -125,7 +126,14 @@ class _Chunked(torch.autograd.Function):
             tensors[2 * len(parts) :],
         )
         wants_sinks, *wanted = ctx.needs_input_grad[5 + 2 * len(parts) :]
+        terms = decode(code, addends[1:])
+        placement = kept_placement or Placement(terms, parts[0].whole, q.device)
+        is_dense = [term.kind == DENSE for term in terms for tensor in term.tensors if tensor is not None]
+        wanted_by_call = [wanted[0], False, *compress(wanted[1:], is_dense)]
         dout = torch.zeros_like(results.out) if dout is None else dout
+        for name, gradient in (("dout", dout), ("dlse", dlse)):
+            if gradient is not None:
+                need_memory(name, gradient)
         dsinks = sinks_gradient(sinks, results, dout, dlse) if wants_sinks else None
         douts, results = (dout.to(q.dtype), dlse), narrowed(results, q.dtype)
 
@@ -138,9 +146,7 @@ class _Chunked(torch.autograd.Function):
         def differentiate(n: int, k: Tensor, v: Tensor) -> None:
             saved, into = _dispatch.Saved(q, k, v, results), (dq, new_sum(k), new_sum(v))
             narrow, own = placement.narrowed(parts[n]), options_of(parts[n], options)
-            _, dk, dv, *others = _dispatch.backward(
-                douts, saved, narrow, own, [wanted[0], False, *wanted[1:]], into, True
-            )
+            _, dk, dv, *others = _dispatch.backward(douts, saved, narrow, own, wanted_by_call, into, True)
             dks.append(dk.to(q.dtype).to(ks[n].device, non_blocking=True))
             dvs.append(dv.to(q.dtype).to(vs[n].device, non_blocking=True))
             for total, gradient in zip((t for t in daddends if t is not None), others, strict=True):

@@ -14,7 +14,7 @@ from spanattn import _portable_calls
 from spanattn._merge import narrowed
 from spanattn._native import abi
 from spanattn._native.library import check, library
-from spanattn._native.views import dtype_code, new_call, set_view, view_of
+from spanattn._native.views import dtype_code, need_memory, new_call, set_view, view_of
 from spanattn._options import DEFAULT_OPTIONS, Options
 from spanattn._pages import Pages
 from spanattn._results import Results
@@ -26,6 +26,7 @@ from spanattn.masks._terms import DENSE, Term
 
 _PORTABLE = abi.BACKEND_IDS["portable"]
 _DISPATCH_SIZE = sizeof(abi.Dispatch)
+_ALIGNMENT = 256  # of a plan and a workspace
 _WRITTEN_GRADIENTS = ("dq", "dk", "dv")
 _warned: set[bytes] = set()
 
@@ -168,6 +169,7 @@ def prepare_backward(
     Also returns the tensors that the call points into, by their fields' names or their sources' places.
     """
     (dout, dlse), (q, k, v, results) = douts, saved
+    need_memory("dout", dout)  # before it is cast
     options = options._replace(deterministic=options.deterministic or torch.are_deterministic_algorithms_enabled())
     call, gradients = describe(q, k, v, placement, options), abi.Gradients(sizeof(abi.Gradients))
     call.gradients, call.spare_processors, gradients.accumulate = pointer(gradients), spare_processors, accumulate
@@ -207,9 +209,7 @@ def describe(
 ) -> abi.Call:
     call = new_call(q, k, v)
     if placement is not None:
-        call.mask = placement.address
-        if placement.native_part is not None:
-            call.part = placement.native_part
+        placement.attach(call, pages is not None, options.alibi_slopes is not None)
     if pages is not None:
         if pages.table is not None:
             set_view(call, "page_table", pages.table)
@@ -240,18 +240,24 @@ def _run(
         call.threads = torch.get_num_threads()
     else:
         call.stream = current_stream(q.device)
-    if placement is not None and dispatch.plan_bytes:
+    plan_bytes, workspace_bytes = dispatch.plan_bytes, dispatch.workspace_bytes
+    if plan_bytes and placement is not None and placement.plans is not None:
         key = (bool(call.gradients), dispatch.tile_queries, dispatch.tile_keys)
         # Read once: another thread may put its own plan there, which this stream has not waited for.
         if (handoff := placement.plans.get(key)) is None:
             handoff = placement.plans[key] = Handoff([_make_plan(q, call, dispatch)], q.device)
         else:
             handoff.receive()
-        plan = handoff.tensors[0]
-        call.plan, call.plan_bytes = plan.data_ptr(), plan.numel()
-    if dispatch.workspace_bytes:
-        workspace = q.new_empty(dispatch.workspace_bytes, dtype=torch.uint8)
-        call.workspace, call.workspace_bytes = workspace.data_ptr(), dispatch.workspace_bytes
+        call.plan, call.plan_bytes = handoff.tensors[0].data_ptr(), plan_bytes
+        plan_bytes = 0
+    if plan_bytes or workspace_bytes:  # a plan for this call alone shares the workspace's allocation
+        plan_room = -(-plan_bytes // _ALIGNMENT) * _ALIGNMENT
+        memory = q.new_empty(plan_room + workspace_bytes, dtype=torch.uint8)
+        start = memory.data_ptr()
+        call.workspace, call.workspace_bytes = start + plan_room, workspace_bytes
+        if plan_bytes:
+            call.plan, call.plan_bytes = start, plan_bytes
+            check(library.spanattn_plan(call))
     check(function(call))
 
 

@@ -83,7 +83,7 @@ def explain(
     q, k, v = read_inputs(q, k, v, mask)
     settings, terms = read_options(q, **options), () if mask is None else mask._terms
     if page_table is None and first_slots is None:
-        extent, placement = Extent.of(q, k), None if mask is None else mask._placement(q, k)
+        extent, placement = Extent.of(q, k), None if mask is None else mask._placement(q, k, borrows=True)
         _, dispatch = _dispatch.prepare(q, k, v, placement, settings)
         backward_backend, backward_reason = _backward_choice(q, k, v, placement, settings)
     else:

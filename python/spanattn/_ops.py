@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from spanattn import _dispatch
 from spanattn._dispatch import Keeps
@@ -14,7 +13,8 @@ from spanattn._options import Options, lse_dtype
 from spanattn._results import Results
 from spanattn.masks._geometry import Extent
 from spanattn.masks._placement import Placement
-from spanattn.masks._terms import DENSE, decode, encode
+from spanattn.masks._snapshot import snapshot_operator
+from spanattn.masks._terms import DENSE, OWNED, Term, decode, encode, map_tensors
 
 MASK_AND_OPTIONS = (
     "SymInt[] mask_code, Tensor[] mask_tensors, Tensor? bias, Tensor? alibi_slopes, Tensor? sinks, "
@@ -42,7 +42,7 @@ _registry.define(
 def _forward(
     keeps: Keeps, q: Tensor, k: Tensor, v: Tensor, code: list[int], tensors: list[Tensor], *options: Any
 ) -> Results:
-    placement = Placement(decode(code, tensors), Extent.of(q, k), q.device, borrows=True) if code else None
+    placement = Placement(decode(code, tensors), Extent.of(q, k), q.device) if code else None
     return _dispatch.forward(q, k, v, placement, Options(*options), need_lse=True, keeps=keeps)
 
 
@@ -58,10 +58,21 @@ def attention_fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor,
 
 def _attention_under_autograd(keyset: torch.DispatchKeySet, *inputs: Any) -> Any:
     """Chosen at each run, so that inference keeps nothing, however the program was exported."""
-    if is_recorded(*(leaf for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor))):
-        return torch.ops.spanattn.recorded_attention(*inputs)[:3]
+    q, k, v, code, tensors, *options = inputs
+    if is_recorded(q, k, v, *tensors, *(option for option in options if isinstance(option, Tensor))):
+        return torch.ops.spanattn.recorded_attention(q, k, v, code, _snapshots(code, tensors), *options)[:3]
     with torch._C._AutoDispatchBelowAutograd():
         return torch.ops.spanattn.attention.default.redispatch(keyset & torch._C._after_autograd_keyset, *inputs)
+
+
+def _snapshots(code: list[int], tensors: list[Tensor]) -> list[Tensor]:
+    """So that the backward pass finds the mask's tensors as they are now."""
+
+    def own(term: Term) -> Term:
+        is_owned = term.kind == DENSE and term.numbers[0] == OWNED
+        return term if is_owned else map_tensors([term], lambda _, tensor: snapshot_operator(tensor))[0]
+
+    return encode([own(term) for term in decode(code, tensors)])[1]
 
 
 def _recorded_attention(q: Tensor, *rest: Any) -> tuple[Tensor, ...]:
@@ -119,7 +130,7 @@ def _save(ctx: Any, inputs: Sequence[Any], results: Sequence[Tensor | None]) -> 
 
 
 def _gradients(
-    ctx: Any, dout: Tensor | None, dlse: Tensor | None, needs: Sequence[bool], placement: Placement | None = None
+    ctx: Any, dout: Tensor | None, dlse: Tensor | None, needs: Sequence[bool], is_eager: bool = False
 ) -> tuple[list[Tensor | None], list[Tensor | None]]:
     """Those of (q, k, v, bias, sinks), and those of the mask's tensors. `needs` is for bias, sinks and the latter."""
     refuse_second_derivative("spanattn.attention")
@@ -129,7 +140,7 @@ def _gradients(
     is_dense = [term.kind == DENSE for term in terms for tensor in term.tensors if tensor is not None]
     wanted = [need for need, is_listed in zip(needs, (True, True, *is_dense), strict=True) if is_listed]
     dout = torch.zeros_like(out) if dout is None else dout
-    if placement is None:
+    if not is_eager:
         dq, dk, dv, *others = torch.ops.spanattn.attention_backward(
             dout,
             dlse,
@@ -147,6 +158,7 @@ def _gradients(
             weight_excess=excess,
         )
     else:
+        placement = ctx.placement or (Placement(terms, Extent.of(q, k), q.device) if terms else None)
         saved = _dispatch.Saved(q, k, v, Results(out, lse, parts, residual, excess))
         dq, dk, dv, *others = _dispatch.backward((dout, dlse), saved, placement, Options(*options), wanted)
     dbias, dsinks, *dmask = [others.pop(0) if need else None for need in needs]
@@ -188,14 +200,13 @@ class _EagerAttention(torch.autograd.Function):
             q, k, v, placement, options, need_lse=True, keeps=Keeps.ROUNDING_TOO, lse_by_head=lse_by_head
         )
         _save(ctx, (q, k, v, *encode(placement.terms if placement else ()), *options), results[:_RECORDED_RESULTS])
-        ctx.placement = placement
+        ctx.placement = placement and placement.if_kept()
         return results[:2]
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         # Compiled autograd needs the operator.
-        placement = None if torch.compiler.is_compiling() else ctx.placement
-        gradients, dmask = _gradients(ctx, dout, dlse, ctx.needs_input_grad[6:], placement)
+        gradients, dmask = _gradients(ctx, dout, dlse, ctx.needs_input_grad[6:], not torch.compiler.is_compiling())
         return None, None, None, *gradients, *dmask
 
 

@@ -17,7 +17,7 @@ from spanattn._streams import to_device
 from spanattn.masks import Mask, Values
 from spanattn.masks._geometry import Geometry
 from spanattn.masks._native_mask import native_mask
-from spanattn.masks._placement import Placement, as_index, must_read_devices
+from spanattn.masks._placement import Placement, as_index
 from spanattn.masks._terms import LAYOUTS, Term, decode
 
 
@@ -38,7 +38,7 @@ def read_pages(k: Tensor, page_table: Values | None, first_slots: Values | None)
 
 def refuse_gradients(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, options: Options) -> None:
     named = [("q", q), ("k", k), ("v", v), ("bias", options.bias), ("sinks", options.sinks)]
-    for name, tensor in named + [("the mask", watched) for watched in (() if mask is None else mask._watched)]:
+    for name, tensor in named + [("the mask", dense) for dense in (() if mask is None else mask._dense_masks())]:
         if tensor is not None and tensor.requires_grad:
             raise ValueError(
                 f"{name} requires a gradient, but a call with page_table or first_slots is forward only; "
@@ -56,19 +56,18 @@ def place(q: Tensor, k: Tensor, mask: Mask | None, pages: Pages) -> tuple[Placem
 
 def _checked(q: Tensor, k: Tensor, terms: Sequence[Term], placement: Placement | None, pages: Pages) -> Pages:
     device = q.device
-    must_read = must_read_devices(device)
     layouts = [term for term in terms if term.kind in LAYOUTS]
     bounds = [tensor for term in layouts for tensor in term.tensors if tensor is not None]
-    if not (must_read or q.is_cpu) and all(tensor is None or tensor.device == device for tensor in (*pages, *bounds)):
+    if not q.is_cpu and all(tensor is None or tensor.device == device for tensor in (*pages, *bounds)):
         return pages
 
     def known(tensor: Tensor | None) -> Tensor | None:
-        return None if tensor is None else as_index(tensor.cpu() if must_read else tensor)
+        return None if tensor is None else as_index(tensor)
 
     known_pages = Pages(*map(known, pages))
     call = _dispatch.describe(q, k, k, placement, DEFAULT_OPTIONS, known_pages)
     # Layouts can be intersected only on one device.
-    if not q.is_cpu and (must_read or len(layouts) == 1 or all(tensor.is_cpu for tensor in bounds)):
+    if not q.is_cpu and (len(layouts) == 1 or all(tensor.is_cpu for tensor in bounds)):
         geometry = Geometry.of([term._replace(tensors=tuple(map(known, term.tensors))) for term in layouts])
         lengths = native_mask(geometry)
         call.mask = addressof(lengths)
@@ -81,7 +80,7 @@ def _paged_attention(
 ) -> tuple[Tensor, Tensor | None]:
     code, tensors, *options = rest
     pages = read_pages(k, table, first_slots)
-    placement, pages = place(q, k, Mask(decode(code, tensors)) if code else None, pages)
+    placement, pages = place(q, k, Mask(decode(code, tensors), tuple(tensors)) if code else None, pages)
     return _dispatch.forward(q, k, v, placement, Options(*options), need_lse=True, pages=pages)[:2]
 
 

@@ -17,9 +17,11 @@ from spanattn.portable._softmax import head_table
 _NO_MASK = Mask(())
 
 
-def place_whole(mask: Mask | None, whole: Extent, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Placement:
+def place_whole(
+    mask: Mask | None, whole: Extent, q: Tensor, k: Tensor, v: Tensor, options: Options, borrows: bool = False
+) -> Placement:
     """Validates the whole problem, of which q, k and v hold some tokens, and places its mask."""
-    placement = (_NO_MASK if mask is None else mask)._placement_at(whole, q.device)
+    placement = (_NO_MASK if mask is None else mask)._placement_at(whole, q.device, borrows)
     # Broadcast stand-ins: the library reads none of them.
     q, k, v = (
         like.new_empty((), device=q.device).expand(*like.shape[:-3], tokens, *like.shape[-2:])

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-# A captured copy reads its pinned source at every replay, and nothing says when a graph dies.
-_captured_sources: list[Tensor] = []
+from spanattn._native.views import need_memory
+
+# What graphs read at every replay, by id. Nothing says when a graph dies.
+_read_by_graphs: dict[int, Tensor] = {}
 
 
 def current_stream(device: torch.device) -> int:
@@ -26,12 +28,17 @@ def unexpanded(tensor: Tensor) -> Tensor:
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    if not (tensor.is_cpu and device.type == "cuda"):
+    """The tensor itself if it lies there. Compiled code moves it as torch does."""
+    if torch.compiler.is_compiling() or tensor.device == device:
         return tensor.to(device)
+    need_memory("a tensor to be moved", tensor)
     source = tensor if tensor.requires_grad else unexpanded(tensor)
+    if not (tensor.is_cpu and device.type == "cuda"):
+        moved = source.to(device)
+        return tensor if moved is source else moved.expand(tensor.shape)
     pinned = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=True).copy_(source)
     if is_capturing(device):
-        _captured_sources.append(pinned)
+        _read_by_graphs[id(pinned)] = pinned
     return pinned.to(device, non_blocking=True).expand(tensor.shape)
 
 
@@ -42,7 +49,8 @@ class Handoff:
         self.tensors = tensors
         self._device = device
         self._written: tuple[int, torch.cuda.Event] | None = None
-        if device.type == "cuda" and not is_capturing(device):
+        self.is_captured = is_capturing(device)
+        if device.type == "cuda" and not self.is_captured:
             stream = torch.cuda.current_stream(device)
             self._written = (stream.cuda_stream, stream.record_event())
 
@@ -52,6 +60,13 @@ class Handoff:
             stream.wait_event(self._written[1])
             for tensor in self.tensors:
                 tensor.record_stream(stream)
+
+    def receive_in_any_mode(self) -> None:
+        """A graph can wait for nothing outside it, and reads the tensors for as long as it lives."""
+        if not is_capturing(self._device):
+            self.receive()
+        elif not self.is_captured:
+            _read_by_graphs.update((id(tensor), tensor) for tensor in self.tensors)
 
 
 def visit_on_device(groups: Sequence[Sequence[Tensor]], device: torch.device, visit: Callable[..., None]) -> None:
@@ -65,6 +80,7 @@ def visit_on_device(groups: Sequence[Sequence[Tensor]], device: torch.device, vi
     def fetch(source: Tensor) -> Tensor:
         if source.device == device:
             return source
+        need_memory("a chunk", source)
         # The memory belongs to the computing stream, which may only now be done with its last contents.
         copy = torch.empty(source.shape, dtype=source.dtype, device=device)
         copying.wait_stream(computing)

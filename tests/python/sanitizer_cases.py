@@ -10,6 +10,7 @@ import torch
 
 import spanattn
 from spanattn import masks
+from spanattn.masks import _lenient
 
 
 def cases(queries, keys):
@@ -20,8 +21,8 @@ def cases(queries, keys):
     keep = torch.rand(2, -(-queries // 48), -(-keys // 80), device="cuda") < 0.5
     yield None
     yield masks.window(70, 3) & masks.padded(tensor([queries - 2]), tensor([keys + 5]))
-    yield masks.packed(tensor([1, 1, 9, queries]), tensor([0, 2, 2, keys])) & masks.causal()
-    yield masks.packed(tensor([0, 5, queries - 1]), tensor([3, 7, keys])) & (
+    yield _lenient.packed(tensor([1, 1, 9, queries]), tensor([0, 2, 2, keys])) & masks.causal()
+    yield _lenient.packed(tensor([0, 5, queries - 1]), tensor([3, 7, keys])) & (
         masks.spans(*ranges) | masks.blocks(keep, (48, 80))
     )
     yield masks.dense(torch.randn(queries, keys, device="cuda").relu().log())

@@ -35,6 +35,8 @@ def test_the_unchanged_call_is_valid(target):
         ({"q": (2, 3, 3, 8)}, r"^q .*3.*2.*multiple"),
         ({"scale": math.nan}, "^scale .*finite"),
         ({"scale": math.inf}, "^scale .*finite"),
+        ({"scale": 1e39}, "^scale .*finite"),
+        ({"scale": -3e38}, "^scale .*finite"),
         ({"softcap": -1.0}, "^softcap .*-1"),
         ({"dropout_p": 1.0}, "^dropout_p .*1"),
         ({"dropout_p": -0.1}, "^dropout_p .*-0.1"),
@@ -88,8 +90,8 @@ def test_bad_dtypes(target, name, dtype):
     ("make_mask", "message"),
     [
         (lambda: masks.packed([0, 3], [0, 5]), "batch"),
-        (lambda: masks.padded([1, 2, 3]), "^q_lens"),
-        (lambda: masks.padded([1, 4]), r"^q_lens\[1\] is 4.*3"),
+        (lambda: masks.padded(q_lens=[1, 2, 3]), "^q_lens"),
+        (lambda: masks.padded(q_lens=[1, 4]), r"^q_lens\[1\] is 4.*3"),
         (lambda: masks.padded(k_lens=[-1, 4]), r"^k_lens\[0\] is -1"),
         (lambda: masks.spans([[0, 4]], [[0, 5]]), r"^q_ranges\[0\].*3"),
         (lambda: masks.spans([[0, 3]], [[4, 2]]), r"^k_ranges\[0\]"),
@@ -169,12 +171,6 @@ def test_a_forced_backend_that_cannot_run_on_the_device_raises():
     q = torch.zeros(1, 4, 1, 64, dtype=torch.bfloat16)
     with pytest.raises(ValueError, match="sm90 cannot run on cpu"):
         spanattn.attention(q, q, q, backend="sm90")
-
-
-def test_lengths_on_any_device_are_checked_on_request(target, monkeypatch):
-    monkeypatch.setenv("SPANATTN_CHECK", "1")
-    with pytest.raises(ValueError, match=r"^k_lens\[1\] is 9"):
-        attend(target, mask=masks.padded(k_lens=target.tensor([1, 9])))
 
 
 @pytest.mark.gpu

@@ -51,7 +51,7 @@ def test_every_mask_can_be_built_inside(target):
     def layer(q, k, v, lengths, keep):
         tokens = q.shape[1]
         either = masks.window(tokens // 4, 0) | masks.blocks(keep, 64) | masks.spans([[0, 9]], [[3, 50]], [1])
-        mask = masks.padded(k_lens=lengths) & either & masks.neighborhood(tokens, 3)
+        mask = masks.padded(lengths) & either & masks.neighborhood(tokens, 3)
         return target.attention(q, k, v, mask, return_lse=True)
 
     graph = compiled(layer)
@@ -185,7 +185,7 @@ def test_operators_pass_opcheck(target):
     with Recorder() as recorder:
         mask = masks.packed(target.tensor([0, 9, 140])) & masks.causal() & masks.neighborhood(140, 2)
         target.attention(q, k, v, mask, **options).sum().backward()
-    assert len(recorder.calls) == 3
+    assert len(recorder.calls) == 4
     for operator, (args, kwargs) in recorder.calls.items():
         is_backward = operator is torch.ops.spanattn.attention_backward.default  # which has no gradient of its own
         with torch.set_grad_enabled(not is_backward):

@@ -6,6 +6,7 @@ import torch
 import reference
 import spanattn
 from spanattn import masks
+from spanattn.masks import _lenient
 
 pytestmark = pytest.mark.gpu
 
@@ -29,7 +30,7 @@ def test_long_packed_sequences_with_nan_between(gpu, size, value_size):
     cu_q, cu_k = [3, 2300, 2300, 6400], [70, 71, 300, 6100]
     inside = reference.packed(cu_q, cu_k, 6500, 6200)
     q, k, v = gpu.inputs(1, 6500, 6200, 4, 2, size, value_size)
-    check_forward(gpu, q, k, v, masks.packed(gpu.tensor(cu_q), gpu.tensor(cu_k)), inside, inside=inside)
+    check_forward(gpu, q, k, v, _lenient.packed(gpu.tensor(cu_q), gpu.tensor(cu_k)), inside, inside=inside)
 
 
 @HEAD_SIZES
@@ -103,7 +104,7 @@ def test_more_sequences_than_the_planner_has_threads(gpu):
         for rule in (reference.everything, reference.causal)
     )
     check_forward(
-        gpu, *gpu.inputs(1, tokens, tokens), masks.packed(offsets.cuda()) & masks.causal(), visible, inside=inside
+        gpu, *gpu.inputs(1, tokens, tokens), _lenient.packed(offsets.cuda()) & masks.causal(), visible, inside=inside
     )
 
 
@@ -123,7 +124,7 @@ def test_garbage_on_the_device_is_clamped_as_on_portable(gpu, seed):
 @HEAD_SIZES
 def test_float32_output_is_not_rounded(gpu, size, value_size):
     q, k, v = gpu.inputs(2, 300, 1, 3, 3, size, value_size - 2)
-    out = gpu.attention(q, k, v, masks.padded([300, 100]), out_dtype=torch.float32)
+    out = gpu.attention(q, k, v, masks.padded(q_lens=[300, 100]), out_dtype=torch.float32)
     expected = v.float().repeat(1, 300, 1, 1)
     expected[1, 100:] = 0
     torch.testing.assert_close(out, expected, rtol=1e-6, atol=0)

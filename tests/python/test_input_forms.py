@@ -88,7 +88,7 @@ def test_integers_in_any_form(target, form):
 
     def outs(given):
         candidates = (
-            masks.packed(given([0, 130, 200]), given([5, 20, 250], False)),
+            masks.packed(given([0, 130, 200]), given([0, 20, 250], False)),
             masks.padded(given([150]), given([255], False)) & masks.causal(),
             masks.spans(given([[0, 140], [9, 200]]), given([[3, 77], [130, 255]], False), given([1, 2])),
             masks.blocks(given([[0, 2, 1], [1, 0, 0]])),

@@ -44,12 +44,9 @@ def test_explain_counts_tiles(target, make_mask, in_squares, in_tall_tiles, in_n
 
 
 @pytest.mark.gpu
-def test_explain_counts_bad_lengths_on_the_gpu_as_they_are_clamped(gpu):
-    def explanation(offsets, ranges):
-        mask = masks.packed(gpu.tensor(offsets)) & masks.spans(gpu.tensor(ranges), gpu.tensor(ranges))
-        return spanattn.explain(*gpu.inputs(1, 512, 512), mask, backend=gpu.backend)
-
-    assert explanation([-5, 300, 100, 9999], [[-1, 777]]) == explanation([0, 300, 300, 512], [[0, 512]])
+def test_explain_waits_and_so_refuses_bad_values_on_the_gpu(gpu):
+    with pytest.raises(ValueError, match=r"^cu_seqlens_q\[2\] is 100"):
+        spanattn.explain(*gpu.inputs(1, 512, 512), masks.packed(gpu.tensor([0, 300, 100])), backend=gpu.backend)
 
 
 def test_explain_refuses_what_attention_refuses(target):

@@ -3,6 +3,7 @@
 import math
 import operator
 import pickle
+from functools import reduce
 from itertools import accumulate, pairwise
 
 import pytest
@@ -11,7 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import reference
+import spanattn
 from spanattn import masks
+from spanattn.masks import _lenient
 
 pytestmark = pytest.mark.each_cpu_level
 
@@ -23,7 +26,7 @@ BANDS = {
     "open_right": (masks.window(5, None), reference.window(5, None)),
     "offset_left": (masks.window(150, -10), reference.window(150, -10)),
     "offset_right": (masks.window(-10, 150), reference.window(-10, 150)),
-    "nothing": (masks.window(-3, -3), reference.window(-3, -3)),
+    "nothing": (masks.window(None, -3) & masks.window(-3, None), reference.window(-3, -3)),
     "everything": (masks.window(2**70, None), reference.everything),
 }
 RAGGED = [(130, 130), (0, 5), (1, 300), (257, 81), (3, 0), (0, 0), (128, 160), (17, 1), (300, 415)]
@@ -51,7 +54,7 @@ def test_bands(target, band, q_len, k_len):
 def test_packed(target, band, size):
     cu_q, cu_k = offsets([q for q, _ in RAGGED], 3), offsets([k for _, k in RAGGED], 9)
     layout = (cu_q, cu_k, cu_q[-1] + 140, cu_k[-1] + 7)
-    mask = masks.packed(target.tensor(cu_q), target.tensor(cu_k)) & BANDS[band][0]
+    mask = _lenient.packed(target.tensor(cu_q), target.tensor(cu_k)) & BANDS[band][0]
     visible = reference.packed(*layout, BANDS[band][1])
     assert_shows(mask, visible)
     q, k, v = target.inputs(None, *layout[2:], heads=2, key_heads=1, size=size)
@@ -188,11 +191,22 @@ def common_sequences(first, second, q_len, k_len, rule):
     return cells
 
 
-def test_two_packings_leave_their_common_sequences(target):
-    first, second = ([0, 100, 100, 330, 400], [0, 150, 160, 300, 450]), ([20, 200, 380], [0, 250, 420])
-    mask = masks.packed(*map(target.tensor, first)) & masks.causal() & masks.packed(*second)
+@pytest.mark.parametrize("start", [0, 20])
+def test_two_packings_leave_their_common_sequences(target, start):
+    first, second = ([0, 100, 100, 330, 400], [0, 150, 160, 300, 450]), ([start, start, 200, 380], [0, 7, 250, 420])
+    mask = masks.packed(*map(target.tensor, first)) & masks.causal() & (_lenient if start else masks).packed(*second)
     visible, inside = (common_sequences(first, second, 400, 450, r) for r in (reference.causal, reference.everything))
     target.check(*target.inputs(None, 400, 450), mask, visible, inside=inside)
+
+
+def test_twenty_packings_cost_what_their_offsets_do(target):
+    packings = [[0, *sorted(torch.randint(0, 400, (3,)).tolist()), 400] for _ in range(20)]
+    mask = reduce(operator.and_, (masks.packed(target.tensor(cu)) for cu in packings)) & masks.causal()
+    cuts = sorted(cut for cu in packings for cut in cu)
+    q, k, v = target.inputs(None, 400, 400)
+    one = masks.packed(sorted(cuts * 2))
+    assert spanattn.explain(q, k, v, mask).plan_bytes <= 1.1 * spanattn.explain(q, k, v, one).plan_bytes
+    target.check(q, k, v, mask, reference.packed(cuts, cuts, 400, 400, reference.causal))
 
 
 def test_padding_shortens_packed_sequences(target):
@@ -214,7 +228,7 @@ def test_two_paddings_leave_the_shorter(target):
     [
         (masks.causal(), (1, 1)),
         (masks.packed([0, 2, 4]), (1, 1)),
-        (masks.padded([1, 2, 3]), (3, 1)),
+        (masks.padded(q_lens=[1, 2, 3]), (3, 1)),
         (masks.blocks(torch.ones(5, 1, 1, dtype=torch.bool)), (1, 5)),
         (masks.padded(k_lens=[1, 2, 3]) & masks.dense(torch.zeros(5, 1, 1)), (3, 5)),
     ],
@@ -263,8 +277,10 @@ def any_mask(draw, longest, device="cpu"):
             join = operator.and_ if kind == "and" else operator.or_
             return tuple(map(join, expression(depth - 1), expression(depth - 1)))
         if kind == "window":
-            bounds = [draw(st.none() | st.integers(-longest // 8, longest // 2)) for _ in range(2)]
-            return masks.window(*bounds), in_sequences(reference.window(*bounds))
+            bounds = [draw(st.none() | st.integers(0, longest // 2)) for _ in range(2)]
+            shift = draw(st.integers(-longest // 4, longest // 4))
+            shifted = [None if bound is None else bound + by for bound, by in zip(bounds, (-shift, shift), strict=True)]
+            return masks.window(*bounds, shift=shift), in_sequences(reference.window(*shifted))
         if kind == "top_left":
             return masks.causal("top_left"), in_sequences(reference.causal_top_left)
         if kind == "spans":
@@ -279,7 +295,8 @@ def any_mask(draw, longest, device="cpu"):
 
     mask, visible = expression(depth=3)
     for layout in cuts[: {"none": 0, "twice": 2}.get(layout_kind, 1)]:
-        mask &= (masks.padded if layout_kind == "padded" else masks.packed)(*tensors(*layout))
+        packed = _lenient.packed if layout[0][0] or layout[1][0] else masks.packed
+        mask &= (masks.padded if layout_kind == "padded" else packed)(*tensors(*layout))
     inside = in_sequences(reference.everything)
     return mask, visible & inside, inside
 

@@ -48,7 +48,7 @@ def test_both_passes_agree_with_one_thread(target):
     options, make_mask = {"dout": torch.randn_like(q), "deterministic": True}, mixed_mask(target.device, tokens)
     expected = target.run(q, k, v, make_mask(), **options)
     for _ in range(8):
-        mask = make_mask()
+        mask = make_mask().frozen()
         for results in on_every_thread(target.device, lambda _, mask=mask: target.run(q, k, v, mask, **options)):
             assert_identical(results, expected)
 
@@ -72,7 +72,7 @@ def test_a_call_keeps_its_plan_when_another_thread_stores_one(native):
 
     q, k, v = native.inputs(1, 300, 300)
     make_mask = mixed_mask(native.device, 300)
-    mask = make_mask()
+    mask = make_mask().frozen()
     mask._placement(q, k).plans = Overtaken()
     assert torch.equal(native.attention(q, k, v, mask), native.attention(q, k, v, make_mask()))
     assert mask._placement(q, k).plans

@@ -25,6 +25,10 @@ _VIEW_FORMAT = f"P{sizeof(abi.View) - abi.View.dtype.offset}s"
 _pack_view = Struct(_VIEW_FORMAT).pack_into
 # A call begins with its size, its back end and the views of q, k and v.
 _pack_call = Struct("Ii" + 3 * _VIEW_FORMAT).pack_into
+# A freed storage's address is 0, so a view of it has only its offset for an address. No offset is this large.
+SURELY_MEMORY = 1 << 40
+# The caller's own tensors that the library writes to.
+_WRITTEN = ("dq", "dk", "dv", "k_cache", "v_cache")
 _CALL_SIZE = sizeof(abi.Call)
 _OFFSETS: dict[type[Structure], dict[str, int]] = {
     struct: {name: getattr(struct, name).offset for name, kind, *_ in struct._fields_ if kind is abi.View}
@@ -46,6 +50,25 @@ def device_code(device: torch.device) -> tuple[int, int]:
     return abi.CUDA if is_nvidia else abi.OTHER_DEVICE, device.index or 0
 
 
+def has_memory(tensor: Tensor) -> bool:
+    """False once its storage has been resized to 0, as FSDP leaves that of a parameter."""
+    if torch.compiler.is_compiling() or _is_wrapper(tensor):  # it stands for a tensor that is seen later
+        return True
+    return tensor.data_ptr() >= SURELY_MEMORY or tensor.untyped_storage().nbytes() > 0 or tensor.numel() == 0
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or not torch._C._has_storage(tensor)
+
+
+def need_memory(name: str, tensor: Tensor) -> None:
+    if not has_memory(tensor):
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)} but no memory: its storage was resized to 0, "
+            "as FSDP does to a parameter that is not gathered"
+        )
+
+
 def new_call(q: Tensor, k: Tensor, v: Tensor) -> abi.Call:
     """One look-up and one write serve all three views. The caller keeps the tensors alive."""
     q_tail, k_tail, v_tail = _input_tails(
@@ -53,20 +76,31 @@ def new_call(q: Tensor, k: Tensor, v: Tensor) -> abi.Call:
         (k.dtype, k.device, k.shape, k.stride()),
         (v.dtype, v.device, v.shape, v.stride()),
     )
-    call = abi.Call()
-    _pack_call(call, 0, _CALL_SIZE, 0, q.data_ptr(), q_tail, k.data_ptr(), k_tail, v.data_ptr(), v_tail)
+    call, q_at, k_at, v_at = abi.Call(), q.data_ptr(), k.data_ptr(), v.data_ptr()
+    _pack_call(call, 0, _CALL_SIZE, 0, q_at, q_tail, k_at, k_tail, v_at, v_tail)
+    if q_at < SURELY_MEMORY or k_at < SURELY_MEMORY or v_at < SURELY_MEMORY or q.is_neg() or k.is_neg() or v.is_neg():
+        for name, tensor in (("q", q), ("k", k), ("v", v)):
+            set_view(call, name, tensor)
     return call
 
 
 def set_view(struct: Structure, field: str, tensor: Tensor) -> None:
     """The caller keeps `tensor` alive."""
-    dtype = _DTYPES.get(tensor.dtype) or dtype_code(field, tensor.dtype)
+    dtype, address = _DTYPES.get(tensor.dtype) or dtype_code(field, tensor.dtype), tensor.data_ptr()
+    if address < SURELY_MEMORY:
+        need_memory(field, tensor)
+    if tensor.is_neg():  # its memory holds the opposite of its values
+        if field in _WRITTEN:
+            raise ValueError(f"{field} is a negated view, which cannot be written to; pass a tensor of its own")
+        tensor = vars(struct)[f"resolved_{field}"] = tensor.resolve_neg()
+        address = tensor.data_ptr()
     tail = _view_tail(dtype, tensor.device, tensor.shape, tensor.stride())
-    _pack_view(struct, _OFFSETS[type(struct)][field], tensor.data_ptr(), tail)
+    _pack_view(struct, _OFFSETS[type(struct)][field], address, tail)
 
 
 def view_of(tensor: Tensor) -> abi.View:
-    """For a view that is no struct's field. The caller keeps `tensor` alive."""
+    """For a view that is no struct's field. The caller keeps `tensor` alive, and has resolved its negative bit."""
+    need_memory("a tensor", tensor)
     view = abi.View()
     _pack_view(
         view, 0, tensor.data_ptr(), _view_tail(_DTYPES[tensor.dtype], tensor.device, tensor.shape, tensor.stride())

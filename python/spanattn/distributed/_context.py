@@ -13,6 +13,7 @@ from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, it 
 
 from spanattn._arguments import need_tensor, read_inputs, read_options, seeded
 from spanattn._modes import is_recorded
+from spanattn._native.views import need_memory
 from spanattn._options import Options
 from spanattn._parts import place_whole
 from spanattn._streams import to_device
@@ -229,6 +230,7 @@ def _read_replicated(replicated: range, tokens: int) -> range:
 
 def _check_tokens(name: str, tensor: Tensor, dim: int, tokens: int) -> None:
     need_tensor(name, tensor)
+    need_memory(name, tensor)
     if not -tensor.dim() <= dim < tensor.dim() or tensor.shape[dim] != tokens:
         raise ValueError(f"{name} has shape {list(tensor.shape)}; it must have {tokens} tokens along axis {dim}")
 

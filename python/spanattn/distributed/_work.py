@@ -12,8 +12,7 @@ from spanattn._native import abi
 from spanattn._native.library import check, library
 from spanattn.masks import Mask
 from spanattn.masks._geometry import Part
-from spanattn.masks._native_mask import native_part
-from spanattn.masks._placement import Placement
+from spanattn.masks._native_mask import native_mask, native_part
 from spanattn.masks._terms import DENSE
 
 # Cuts are best at multiples of a tile, and next best at multiples of a block of dropout.
@@ -41,8 +40,8 @@ class Work:
         if any(term.kind == DENSE for term in mask._terms):
             raise ValueError("mask holds masks.dense, which grows with the square of the tokens; use spans or blocks")
         self.tokens, self._extent = tokens, mask._extent(tokens, tokens)
-        self._placement = Placement(mask._terms, self._extent, torch.device("cpu"))
-        self.mask = Mask(self._placement.terms)
+        placement = mask._placement_at(self._extent, torch.device("cpu"))
+        self._geometry, self.mask = placement.without_call(), Mask(placement.terms)
         self._cells_by_unit: dict[int, list[float]] = {}  # of the whole mask, which each ring size deals anew
 
     def unit_for(self, shards: int) -> int:
@@ -87,7 +86,7 @@ class Work:
         if queries and keys:
             part = native_part(Part(self._extent, queries, keys, range(self._extent.heads)))
             extent = abi.Extent(self._extent.batch, len(queries), len(keys), self._extent.heads)
-            native = self._placement.native
+            native = native_mask(self._geometry)
             check(library.spanattn_count_cells(native, extent, part, unit, cells, seen_keys))
         return cells[:], bytes(seen_keys)
 

@@ -3,44 +3,79 @@
 import copy
 import operator
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from spanattn.masks import _neighborhood
+from spanattn.masks import _neighborhood, _pytree  # noqa: F401 (importing _pytree registers the mask)
+from spanattn.masks._ambiguity import check_window
 from spanattn.masks._mask import Mask
-from spanattn.masks._terms import BAND, BLOCKS, BOTTOM_RIGHT, DENSE, PACKED, PADDED, SPANS, TOP_LEFT, UNBOUNDED, Term
+from spanattn.masks._terms import (
+    BAND,
+    BLOCKS,
+    BOTH_AXES,
+    BOTTOM_RIGHT,
+    DENSE,
+    PACKED,
+    PADDED,
+    SPANS,
+    STRICT,
+    TOP_LEFT,
+    UNBOUNDED,
+    Term,
+)
 
 __all__ = ["Mask", "blocks", "causal", "dense", "neighborhood", "packed", "padded", "spans", "window"]
 
 Values = Tensor | Sequence[Any]
+Align = Literal["bottom_right", "top_left"]
+
+_CAUSAL = tuple(Mask((Term(BAND, (-UNBOUNDED, 0, align)),)) for align in (BOTTOM_RIGHT, TOP_LEFT))
 
 
 def packed(cu_seqlens_q: Values, cu_seqlens_k: Values | None = None) -> Mask:
-    """Sequences laid end to end in a batch of one: sequence `s` holds tokens `cu_seqlens[s]` to `cu_seqlens[s + 1]`."""
-    q_offsets = _integers("cu_seqlens_q", cu_seqlens_q)
-    k_offsets = q_offsets if cu_seqlens_k is None else _integers("cu_seqlens_k", cu_seqlens_k)
-    return _mask(Term(PACKED, tensors=(q_offsets, k_offsets)), cu_seqlens_q, cu_seqlens_k)
+    """Sequences laid end to end in a batch of one: sequence `s` holds tokens `cu_seqlens[s]` to `cu_seqlens[s + 1]`.
+
+    The offsets start at 0.
+    """
+    return _packed(cu_seqlens_q, cu_seqlens_k, STRICT)
 
 
-def padded(q_lens: Values | None = None, k_lens: Values | None = None) -> Mask:
-    """Batch row `b` uses its first `q_lens[b]` queries and `k_lens[b]` keys. `None` means all of them."""
-    q_lengths = None if q_lens is None else _integers("q_lens", q_lens)
-    k_lengths = None if k_lens is None else _integers("k_lens", k_lens)
-    return _mask(Term(PADDED, tensors=(q_lengths, k_lengths)), q_lens, k_lens)
+def padded(
+    lens: Values | None = None, /, k_lens: Values | EllipsisType | None = ..., *, q_lens: Values | None = None
+) -> Mask:
+    """Batch row `b` uses its first `q_lens[b]` queries and `k_lens[b]` keys. `None` means all of them.
+
+    `padded(lens)` gives both axes the same lengths, and `padded(q_lens, k_lens)` gives each its own.
+    """
+    if lens is not None and q_lens is not None:
+        raise TypeError("q_lens is given twice; write padded(lens), padded(q_lens, k_lens), or name both")
+    if k_lens is not ...:
+        return _padded(q_lens if lens is None else lens, k_lens, STRICT)  # type: ignore[arg-type]
+    if lens is None:
+        return _padded(q_lens, None, STRICT)
+    lengths = _integers("lens", lens)
+    return _mask(Term(PADDED, (BOTH_AXES, 0, 0), (lengths, lengths)), lens)
 
 
-def causal(align: Literal["bottom_right", "top_left"] = "bottom_right") -> Mask:
+def causal(align: Align = "bottom_right") -> Mask:
     """`j <= i + Sk - Sq` inside each sequence; `j <= i` with `align="top_left"`."""
-    if align not in ("bottom_right", "top_left"):
-        raise ValueError(f"align is {align!r}; it must be 'bottom_right' or 'top_left'")
-    return _mask(Term(BAND, (-UNBOUNDED, 0, TOP_LEFT if align == "top_left" else BOTTOM_RIGHT)))
+    return _CAUSAL[_alignment(align)]
 
 
-def window(left: int | None, right: int | None) -> Mask:
-    """`-left <= j - (i + Sk - Sq) <= right` inside each sequence. `None` is unbounded; a negative bound shifts."""
-    return _mask(Term(BAND, (-_reach("left", left), _reach("right", right), BOTTOM_RIGHT)))
+def window(left: int | None, right: int | None, *, align: Align = "bottom_right", shift: int = 0) -> Mask:
+    """`-left <= j - (i + Sk - Sq + shift) <= right` inside each sequence; without `Sk - Sq` for `align="top_left"`.
+
+    `None` is unbounded. A negative bound lies on the other side of the query.
+    """
+    left, right = None if left is None else _integer("left", left), None if right is None else _integer("right", right)
+    check_window(left, right)
+    shift = _integer("shift", shift)
+    lower = -UNBOUNDED if left is None else _bounded(shift - left)
+    upper = UNBOUNDED if right is None else _bounded(shift + right)
+    return Mask((Term(BAND, (lower, upper, _alignment(align))),))
 
 
 def spans(q_ranges: Values, k_ranges: Values, kinds: Values | None = None) -> Mask:
@@ -84,12 +119,27 @@ def neighborhood(
     """LightX2V's video mask over `tokens` queries and keys: the original rule, or today's with `coefficient`."""
     tokens, num_frames = _integer("tokens", tokens), _integer("num_frames", num_frames)
     widths = None if coefficient is None else [float(value) for value in coefficient]
-    keep = torch.ops.spanattn.neighborhood(tokens, num_frames, widths, float(min_width))
-    return _mask(Term(BLOCKS, (_neighborhood.BLOCK, _neighborhood.BLOCK, tokens), (keep,)))
+    return _mask(_neighborhood.term(tokens, num_frames, widths, float(min_width)))
+
+
+def _packed(cu_seqlens_q: Values, cu_seqlens_k: Values | None, reading: int) -> Mask:
+    q_offsets = _integers("cu_seqlens_q", cu_seqlens_q)
+    k_offsets = q_offsets if cu_seqlens_k is None else _integers("cu_seqlens_k", cu_seqlens_k)
+    return _mask(Term(PACKED, (reading, 0, 0), (q_offsets, k_offsets)), cu_seqlens_q, cu_seqlens_k)
+
+
+def _padded(q_lens: Values | None, k_lens: Values | None, reading: int) -> Mask:
+    q_lengths = None if q_lens is None else _integers("q_lens", q_lens)
+    k_lengths = None if k_lens is None else _integers("k_lens", k_lens)
+    return _mask(Term(PADDED, (reading, 0, 0), (q_lengths, k_lengths)), q_lens, k_lens)
 
 
 def _mask(term: Term, *arguments: object) -> Mask:
-    return Mask((term,), tuple([argument for argument in arguments if isinstance(argument, Tensor)]))
+    borrowed: tuple[Tensor, ...] = ()
+    for argument in arguments:
+        if argument is not None and isinstance(argument, Tensor):  # the first test is far quicker
+            borrowed += (argument,)
+    return Mask((term,), borrowed)
 
 
 def _tensor(name: str, values: Values) -> Tensor:
@@ -103,7 +153,7 @@ def _tensor(name: str, values: Values) -> Tensor:
 
 
 def _integers(name: str, values: Values, allow_bool: bool = False) -> Tensor:
-    tensor = _tensor(name, values)
+    tensor = values if type(values) is Tensor else _tensor(name, values)
     dtype = tensor.dtype
     if dtype.is_floating_point or dtype.is_complex or (dtype == torch.bool and not allow_bool):
         if tensor.numel() == 0:  # an empty list has no type of its own
@@ -124,5 +174,11 @@ def _integer(name: str, value: int) -> int:
         raise TypeError(f"{name} is {value!r}; it must be an integer") from None
 
 
-def _reach(name: str, bound: int | None) -> int:
-    return UNBOUNDED if bound is None else max(-UNBOUNDED, min(_integer(name, bound), UNBOUNDED))
+def _alignment(align: Align) -> int:
+    if align not in ("bottom_right", "top_left"):
+        raise ValueError(f"align is {align!r}; it must be 'bottom_right' or 'top_left'")
+    return TOP_LEFT if align == "top_left" else BOTTOM_RIGHT
+
+
+def _bounded(diagonal: int) -> int:
+    return max(-UNBOUNDED, min(diagonal, UNBOUNDED))

@@ -1,13 +1,12 @@
 """A mask as the back ends take it: one way of cutting the batch into sequences, and one expression."""
 
 from collections.abc import Sequence
-from functools import reduce
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from spanattn.masks._terms import DENSE, LAYOUTS, PACKED, PADDED, Term
+from spanattn.masks._intersection import common_offsets, shortest
+from spanattn.masks._terms import DENSE, LAYOUTS, LENIENT, PACKED, PADDED, Term
 
 
 class Extent(NamedTuple):
@@ -18,7 +17,8 @@ class Extent(NamedTuple):
 
     @staticmethod
     def of(q: Tensor, k: Tensor) -> "Extent":
-        return Extent(q.shape[0] if q.dim() == 4 else 1, q.shape[-3], k.shape[-3], q.shape[-2])
+        shape = q.shape
+        return Extent(shape[0] if len(shape) == 4 else 1, shape[-3], k.shape[-3], shape[-2])
 
 
 class Part(NamedTuple):
@@ -44,7 +44,7 @@ class Part(NamedTuple):
 class Geometry(NamedTuple):
     """Offsets come as a pair and never with lengths. Integer tensors are int32 or int64.
 
-    Values on a GPU are not validated. Every back end reads them alike: offsets, lengths and the ends of ranges are
+    Bad values on a GPU are reported later. Every back end reads them alike: offsets, lengths and the ends of ranges are
     clamped to the token axis, an offset below an earlier one is raised to it, and a span's kind is its two lowest bits.
     """
 
@@ -54,45 +54,32 @@ class Geometry(NamedTuple):
     k_lengths: Tensor | None = None
     program: tuple[Term, ...] = ()  # postfix; empty keeps every cell of every sequence
     part: Part | None = None  # with one, dense masks have the call's shapes and all else is the whole problem's
+    starts_at_zero: bool = False  # any other first offset is a bad value
+    is_validated: bool = False  # the host has checked all offsets, lengths and spans
 
     @staticmethod
-    def of(terms: Sequence[Term]) -> "Geometry":
-        """Intersects the terms' layouts, whose tensors lie on one device. A single layout costs no operation."""
+    def of(terms: Sequence[Term], extent: Extent | None = None, is_validated: bool = False) -> "Geometry":
+        """Intersects the terms' layouts, whose tensors lie on one device. A single layout costs no operation.
+
+        Given the extent, bad values that have yet to be found outlast the intersection.
+        """
         program = tuple([term for term in terms if term.kind not in LAYOUTS])
-        if len(terms) == len(program) + 1:  # a decoding step makes one of these for each call
-            for kind, _, bounds in terms:
-                if kind == PACKED:
-                    return Geometry(bounds[0], bounds[1], None, None, program)
-                if kind == PADDED:
-                    return Geometry(None, None, bounds[0], bounds[1], program)
+        tokens = None if extent is None or is_validated else (extent.queries, extent.keys)
         paddings = [term.tensors for term in terms if term.kind == PADDED]
-        q_lengths, k_lengths = (_shortest([padding[side] for padding in paddings]) for side in (0, 1))
+        lengths = [
+            shortest([t for padding in paddings if (t := padding[side]) is not None], tokens[side] if tokens else None)
+            for side in (0, 1)
+        ]
         packings = [[t for t in term.tensors if t is not None] for term in terms if term.kind == PACKED]
         if not packings:
-            return Geometry(None, None, q_lengths, k_lengths, program)
-        q_offsets, k_offsets = reduce(_common_sequences, packings)
-        return Geometry(_shortest([q_offsets, q_lengths]), _shortest([k_offsets, k_lengths]), None, None, program)
+            return Geometry(None, None, lengths[0], lengths[1], program, None, False, is_validated)
+        from_zero = [term.numbers[0] != LENIENT for term in terms if term.kind == PACKED]
+        is_alone = len(packings) == 1 and not paddings
+        q_offsets, k_offsets = packings[0] if is_alone else common_offsets(packings, lengths, from_zero, tokens)
+        return Geometry(q_offsets, k_offsets, None, None, program, None, any(from_zero), is_validated)
 
     def narrowed(self, part: Part) -> "Geometry":
         def narrow(term: Term) -> Term:
             return term._replace(tensors=tuple(part.of_cells(t) for t in term.tensors if t is not None))
 
         return self._replace(program=tuple(narrow(t) if t.kind == DENSE else t for t in self.program), part=part)
-
-
-def _shortest(lengths: Sequence[Tensor | None]) -> Tensor | None:
-    given = [tensor for tensor in lengths if tensor is not None]
-    return reduce(torch.minimum, given) if given else None
-
-
-def _common_sequences(first: list[Tensor], second: list[Tensor]) -> list[Tensor]:
-    """The offsets of the sequences that two packings share: each is one's sequence cut by the other's."""
-    (q_a, k_a), (q_b, k_b) = ([offsets.long().contiguous() for offsets in packing] for packing in (first, second))
-    cuts = torch.cat([q_a, q_b]).clamp(q_a[0].maximum(q_b[0]), q_a[-1].minimum(q_b[-1])).sort().values
-    a, b = (torch.searchsorted(q[1:], cuts[:-1], right=True).clamp(max=len(q) - 1) for q in (q_a, q_b))
-    k_begin = k_a[a].maximum(k_b[b])
-    k_end = k_a[(a + 1).clamp(max=len(k_a) - 1)].minimum(k_b[(b + 1).clamp(max=len(k_b) - 1)])
-    # Only the last of several equal cuts has queries; the others must not take its keys.
-    k_end = torch.where(cuts[1:] > cuts[:-1], k_end.maximum(k_begin), k_begin)
-    # Keys that no query shares fall into the sequences without queries that this puts between the others.
-    return [torch.stack(pair, 1).flatten() for pair in ((cuts[:-1], cuts[1:]), (k_begin, k_end))]

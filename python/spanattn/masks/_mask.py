@@ -1,34 +1,46 @@
 """The mask object: combining, and showing itself."""
 
 from os import PathLike
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from spanattn._streams import Handoff, to_device
 from spanattn.masks import _picture, _raster
 from spanattn.masks._geometry import Extent, Geometry
-from spanattn.masks._placement import Placement, Placements, own_copies, place
-from spanattn.masks._terms import AND, BLOCKS, DENSE, LAYOUTS, OR, PACKED, PADDED, Term
+from spanattn.masks._placement import KeptPlacements, Placement
+from spanattn.masks._snapshot import snapshot
+from spanattn.masks._terms import AND, BLOCKS, DENSE, LAYOUTS, OR, OWNED, PACKED, PADDED, Term, encode, map_tensors
+
+_AND = (Term(AND),)
 
 
 class Mask:
     """Says which keys each query sees. Make one with the functions of `spanattn.masks`, and combine with `&` and `|`.
 
-    Build it once and pass it to every layer: it keeps its plans for as long as its tensors are not written to.
+    It reads the tensors that it was built from at every call. Pass `mask.frozen()` to many layers to plan it once.
     """
 
-    def __init__(self, terms: tuple[Term, ...], watched: tuple[Tensor, ...] = ()) -> None:
+    _kept: KeptPlacements | None = None
+    # The leaves and context that pytree made it from. Its leaves may be anything, and so cannot be told apart again.
+    _flat: tuple[tuple[Any, ...], Any] | None = None
+
+    def __init__(
+        self, terms: tuple[Term, ...], borrowed: tuple[Tensor, ...] = (), sources: tuple[Handoff, ...] = ()
+    ) -> None:
         # Layouts stand anywhere; the other terms form one postfix expression.
         self._terms = terms
-        # The caller's own tensors, whose version counters say whether the placements still hold.
-        self._watched = watched
-        self._placements: Placements | None = None
+        # Those of the terms' tensors that are the caller's, and can change at any time. Nobody writes to the others.
+        self._borrowed = borrowed
+        # Where the others were written on a GPU, for calls on other streams.
+        self._sources = sources
 
     def __and__(self, other: "Mask") -> "Mask":
         if not isinstance(other, Mask):
             return NotImplemented
-        join = (Term(AND),) if self._has_expression() and other._has_expression() else ()
-        return Mask(self._terms + other._terms + join, self._watched + other._watched)
+        join = _AND if self._has_expression() and other._has_expression() else ()
+        return Mask(self._terms + other._terms + join, self._borrowed + other._borrowed, self._sources + other._sources)
 
     def __or__(self, other: "Mask") -> "Mask":
         if not isinstance(other, Mask):
@@ -37,16 +49,33 @@ class Mask:
         for kind, name in ((PACKED, "packed"), (PADDED, "padded"), (DENSE, "dense")):
             if any(term.kind == kind for term in terms):
                 raise ValueError(f"an operand of | holds masks.{name}; apply that outside, as in {name}(...) & (a | b)")
-        return Mask((*terms, Term(OR)), self._watched + other._watched)
+        return Mask((*terms, Term(OR)), self._borrowed + other._borrowed, self._sources + other._sources)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "a mask is neither true nor false, so `and` and `or` cannot combine masks; write a & b for what both show, "
+            "a | b for what either shows, or `mask is not None` to ask whether there is one"
+        )
 
     def __reduce__(self) -> tuple[type["Mask"], tuple[object, ...]]:
         # Copies and pickles leave the plans behind: those belong to one device of one process.
-        return Mask, (self._terms, self._watched)
+        return Mask, (self._terms, self._borrowed)
 
     def frozen(self) -> "Mask":
         """A mask that owns copies of this one's tensors as they are now, and is planned once for all layers."""
-        terms = own_copies(self._terms)
-        return Mask(terms, tuple([t for term in terms for t in term.tensors if t is not None and t.requires_grad]))
+        return self._with(self._own_terms(), ()) if self._borrowed else self
+
+    def to(self, device: torch.device | str | int) -> "Mask":
+        """The mask with its tensors on `device`. As with `Tensor.to`, those that have to move are copied now."""
+        if isinstance(device, (torch.dtype, Tensor)):
+            raise TypeError(f"device is a {type(device).__name__}; a mask's `to` takes only a device")
+        target = torch.device(device)
+        self._receive()
+        terms = map_tensors(self._terms, lambda _, tensor: to_device(tensor, target))
+        stayed = [new for new, old in zip(encode(terms)[1], encode(self._terms)[1], strict=True) if new is old]
+        if len(stayed) == len(encode(terms)[1]):
+            return self
+        return self._with(terms, tuple([tensor for tensor in stayed if self._borrows(tensor)]))
 
     def to_dense(self, q_len: int, k_len: int) -> Tensor:
         """The visible cells as booleans `[B or 1, H or 1, q_len, k_len]`, on the device of the mask's tensors."""
@@ -65,21 +94,70 @@ class Mask:
         _picture.to_png(*self._resolve(q_len, k_len, torch.device("cpu")), path, width, batch, head)
 
     def _placement(self, q: Tensor, k: Tensor, borrows: bool = False) -> Placement:
-        if self._placements is None:
-            self._placements = Placements(self._terms, self._watched)
-        return self._placements.get(q, k, borrows)
+        if self._kept is not None and self._kept.universal is not None:
+            return self._kept.universal
+        return self._placement_at(Extent.of(q, k), q.device, borrows)
 
     def _placement_at(self, extent: Extent, device: torch.device, borrows: bool = False) -> Placement:
-        if self._placements is None:
-            self._placements = Placements(self._terms, self._watched)
-        return self._placements.at(extent, device, borrows)
+        """With `borrows` it serves no backward pass, and so may use the caller's tensors where they lie."""
+        if self._borrowed:
+            if self._sources:
+                self._receive()
+            return Placement(self._terms if borrows else self._own_terms(device), extent, device)
+        if self._kept is None:
+            self._kept = KeptPlacements(self._terms)
+        return self._kept.at(extent, device, self._sources)
+
+    def _encoded(self) -> tuple[list[int], list[Tensor]]:
+        """As the operators take it."""
+        self._receive()
+        return encode(
+            [
+                Term(DENSE, (OWNED, 0, 0), term.tensors)
+                if term.kind == DENSE and not self._borrows(term.tensors[0])
+                else term
+                for term in self._terms
+            ]
+        )
+
+    def _dense_masks(self) -> list[Tensor | None]:
+        """The tensors that can take a gradient."""
+        return [term.tensors[0] for term in self._terms if term.kind == DENSE]
+
+    def _borrows(self, tensor: Tensor | None) -> bool:
+        return any(tensor is borrowed for borrowed in self._borrowed)
+
+    def _own_terms(self, device: torch.device | None = None) -> tuple[Term, ...]:
+        """With copies of the caller's tensors, but for those that moving to `device` will copy anyway."""
+
+        def own(_kind: int, tensor: Tensor) -> Tensor:
+            return snapshot(tensor) if self._borrows(tensor) and (device is None or device == tensor.device) else tensor
+
+        return map_tensors(self._terms, own)
+
+    def _with(self, terms: tuple[Term, ...], borrowed: tuple[Tensor, ...]) -> "Mask":
+        """A mask of terms whose new tensors have just been written."""
+        if torch.compiler.is_compiling():
+            return Mask(terms, borrowed)
+        new = [t for t, old in zip(encode(terms)[1], encode(self._terms)[1], strict=True) if t is not old and t.is_cuda]
+        sources = [Handoff([t for t in new if t.device == gpu], gpu) for gpu in {t.device for t in new}]
+        return Mask(terms, borrowed, (*self._sources, *sources))
+
+    def _receive(self) -> None:
+        if not torch.compiler.is_compiling():
+            for source in self._sources:
+                source.receive_in_any_mode()
 
     def _has_expression(self) -> bool:
-        return any(term.kind not in LAYOUTS for term in self._terms)
+        for term in self._terms:  # noqa: SIM110 (a generator takes three times as long)
+            if term[0] not in LAYOUTS:
+                return True
+        return False
 
     def _resolve(self, q_len: int, k_len: int, device: torch.device) -> tuple[Geometry, Extent]:
+        self._receive()
         extent = self._extent(q_len, k_len)
-        return Geometry.of(place(self._terms, extent, device)), extent
+        return Placement(self._terms, extent, device).without_call(), extent
 
     def _extent(self, q_len: int, k_len: int) -> Extent:
         """The mask without a call: its own tensors say how many batch rows and heads there are."""

@@ -1,21 +1,29 @@
 """The terms that masks are made of, and their form as the tensors and integers that an operator can take."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 # The kinds of term. The first six are those of the C ABI.
 BAND = 0  # numbers (lower, upper, align): keeps lower <= j - i - shift <= upper inside each sequence
-SPANS = 1  # tensors (q_ranges, k_ranges, kinds or None)
+SPANS = 1  # numbers (0, 0, tokens they were made for or 0); tensors (q_ranges, k_ranges, kinds or None)
 BLOCKS = 2  # numbers (block queries, block keys, tokens the map was made for or 0); tensors (keep,)
-DENSE = 3  # tensors (mask,)
+DENSE = 3  # numbers (OWNED or 0, 0, 0); tensors (mask,)
 AND = 4
 OR = 5
-PACKED = 6  # tensors (q offsets, k offsets)
-PADDED = 7  # tensors (q lengths or None, k lengths or None)
+PACKED = 6  # numbers (LENIENT or STRICT, 0, 0); tensors (q offsets, k offsets)
+PADDED = 7  # numbers (LENIENT, STRICT or BOTH_AXES, 0, 0); tensors (q lengths or None, k lengths or None)
 # These cut the batch into sequences; the others form the expression.
 LAYOUTS = (PACKED, PADDED)
+
+# How a layout was written. Pickles and exported programs store these numbers, as they do all others here.
+LENIENT = 0  # offsets may start past 0, and the lengths of one axis are never ambiguous
+STRICT = 1
+BOTH_AXES = 2  # one tensor of lengths, for axes that must be equally long
+
+# Tells an operator that nobody writes to a dense mask, so that the backward pass needs no copy of it.
+OWNED = 1
 
 # A band's shift is a sequence's keys less its queries, or zero.
 BOTTOM_RIGHT = 0
@@ -29,6 +37,25 @@ class Term(NamedTuple):
     kind: int
     numbers: tuple[int, int, int] = (0, 0, 0)
     tensors: tuple[Tensor | None, ...] = ()
+
+
+def map_tensors(terms: Sequence[Term], convert: Callable[[int, Tensor], Tensor]) -> tuple[Term, ...]:
+    """Calls `convert(kind, tensor)`. What was one tensor stays one, by which kernels know self-attention."""
+    done: list[tuple[int, Tensor, Tensor]] = []
+
+    def once(kind: int, tensor: Tensor) -> Tensor:
+        for earlier_kind, earlier, result in done:
+            if earlier is tensor and earlier_kind == kind:
+                return result
+        done.append((kind, tensor, convert(kind, tensor)))
+        return done[-1][2]
+
+    return tuple(
+        [
+            Term(term.kind, term.numbers, tuple([None if t is None else once(term.kind, t) for t in term.tensors]))
+            for term in terms
+        ]
+    )
 
 
 _CODE_WIDTH = 6

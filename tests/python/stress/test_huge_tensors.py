@@ -46,7 +46,7 @@ def test_queries(native, options):
     tokens = tokens_past(16 * 128)
     # One row serves all the queries before the tail, and the tensor also serves as dout.
     long_q = ending_in(q, tokens) if native.device == "cuda" else q[:1].expand(tokens, -1, -1)
-    mask = masks.packed([tokens - TAIL, tokens], [0, 40])
+    mask = masks.packed([0, tokens - TAIL, tokens], [0, 0, 40])
     out, lse, dq, dk, dv = both_passes(native, long_q, k, v, mask, long_q, **options)
     expected = Expected(long_q[-TAIL:], k, v, None, long_q[-TAIL:], **options)
     expected.assert_matches(Results(out[-TAIL:], lse[-TAIL:], dq[-TAIL:], dk, dv), unit_normal=False)

@@ -1,0 +1,54 @@
+"""Masks that can be read in two ways. Each is refused with the spelling of both."""
+
+from collections.abc import Sequence
+
+from spanattn.masks._terms import BAND, BOTH_AXES, BOTTOM_RIGHT, LENIENT, PADDED, UNBOUNDED, Term
+
+
+def check_window(left: int | None, right: int | None) -> None:
+    if left is not None and left == -1:
+        other = "" if right is not None and right < 1 else f", or window(0, {_less_one(right)}, shift=1) for later keys"
+        raise ValueError(
+            "left is -1, which is unbounded in FlashAttention but an offset here; "
+            f"write window(None, {None if right == -1 else right}) for no bound{other}"
+        )
+    if left is not None and right is not None and left + right < 0:
+        raise ValueError(
+            f"window({left}, {right}) can show no key; its bounds count keys before and after the query, as in "
+            f"window({abs(left)}, {abs(right)}), and a side without a bound is None"
+        )
+
+
+def _less_one(bound: int | None) -> int | None:
+    return None if bound is None else bound - 1
+
+
+def check_lengths(terms: Sequence[Term], queries: int, keys: int) -> str | None:
+    """Returns the name of lengths that shorten only one of two equal axes, which `check_alignment` must then see."""
+    has_q = has_k = is_strict = False
+    for kind, numbers, lengths in terms:
+        if kind == PADDED:
+            if numbers[0] == BOTH_AXES and queries != keys:
+                raise ValueError(
+                    f"padded(lens) pads both axes, but there are {queries} queries and {keys} keys; write "
+                    "padded(k_lens=lens) for the keys, padded(q_lens=lens) for the queries, or give both"
+                )
+            has_q, has_k = has_q or lengths[0] is not None, has_k or lengths[1] is not None
+            is_strict = is_strict or numbers[0] != LENIENT
+    if is_strict and has_q != has_k and queries == keys > 1:
+        return "q_lens" if has_q else "k_lens"
+    return None
+
+
+def check_alignment(terms: Sequence[Term], lone_lengths: str, has_alibi: bool = False) -> None:
+    """Bands and ALiBi line up the ends of the axes, and so would be shifted by the padding of one alone."""
+    bands = [term.numbers for term in terms if term.kind == BAND and term.numbers[2] == BOTTOM_RIGHT]
+    if not has_alibi and all(lower <= -UNBOUNDED and upper >= UNBOUNDED for lower, upper, _ in bands):
+        return
+    other = "k_lens" if lone_lengths == "q_lens" else "q_lens"
+    raise ValueError(
+        f"padded has only {lone_lengths}, the token axes are equally long, and "
+        f"{'ALiBi' if has_alibi else 'a causal or window mask'} lines up their ends; write padded(lens) for "
+        f"self-attention, or give {other} too, at the full length, if all of that axis is in use"
+        + ("" if has_alibi else ', or line up their starts with align="top_left"')
+    )
