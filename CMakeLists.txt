@@ -31,6 +31,8 @@ if(SPANATTN_CUDA AND CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA_ARCHITECTURES OFF)  # cmake/Kernels.cmake gives each file its own
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
+  # Or CMake prefers the runtime of any other toolkit in the system's folders, which may need a newer driver.
+  list(PREPEND CMAKE_LIBRARY_PATH ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
   find_package(CUDAToolkit 12.4 REQUIRED)
 else()
   message(WARNING "Building without CUDA: the library will have no GPU back end.")
@@ -43,6 +45,7 @@ add_library(spanattn_objects OBJECT
   src/api/call.cpp
   src/api/dispatch.cpp
   src/api/expression.cpp
+  src/api/faults.cpp
   src/api/mask.cpp
   src/api/merge.cpp
   src/api/options.cpp

@@ -63,12 +63,14 @@ endforeach()
 
 set(small_kernels src/cuda/aligned.cu src/cuda/append.cu src/cuda/backward_rows.cu
   src/cuda/merge.cu src/cuda/planner.cu)
-set_source_files_properties(src/cuda/merge_splits.cu PROPERTIES COMPILE_OPTIONS "${early_code}")
+set_source_files_properties(src/cuda/audit.cu src/cuda/merge_splits.cu PROPERTIES COMPILE_OPTIONS "${early_code}")
 set_source_files_properties(${small_kernels} PROPERTIES COMPILE_OPTIONS "${sm80_code}")
 target_sources(spanattn_objects PRIVATE
   ${small_kernels}
+  src/cuda/audit.cu
   src/cuda/backward_pass.cpp
   src/cuda/decode_launch.cpp
+  src/cuda/fault_records.cpp
   src/cuda/forward_pass.cpp
   src/cuda/launch.cpp
   src/cuda/merge_splits.cu

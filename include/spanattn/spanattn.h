@@ -3,6 +3,9 @@
  * Zero a struct, set its `size` to its sizeof, and fill in what you need: zero is every field's default. Structs that
  * have a `size` may grow at their end. The library allocates no GPU memory, never waits for a GPU, and may be
  * called from any thread.
+ *
+ * A bad length, offset, span, page, slot or position on the host is refused before anything is written. One on a GPU
+ * makes the rows that it affects NaN, and a later call on that GPU returns SPANATTN_EARLIER_FAULT.
  */
 #ifndef SPANATTN_SPANATTN_H
 #define SPANATTN_SPANATTN_H
@@ -22,7 +25,9 @@ typedef enum spanattn_status {
   SPANATTN_BAD_VALUE = 1,
   SPANATTN_BAD_TYPE = 2,
   SPANATTN_UNSUPPORTED = 3, /* the call is valid, but the back end cannot serve it */
-  SPANATTN_FAILED = 4       /* the CUDA runtime or the host's allocator failed */
+  SPANATTN_FAILED = 4,      /* the CUDA runtime or the host's allocator failed */
+  SPANATTN_EARLIER_FAULT =
+      5 /* an earlier call met a bad value on this GPU; this one did nothing, and may be repeated */
 } spanattn_status;
 
 typedef enum spanattn_dtype {
@@ -189,7 +194,8 @@ typedef struct spanattn_call {
   /* With either, k and v are a cache, [pages, page size, key heads, size], and key j of sequence s lies in slot
    * first_slots[s] + j of its row of pages. The mask gives the lengths. Its key axis, and that of bias, is a sequence's
    * capacity, columns x page size; or for packed sequences that of all of them. int32 or int64, on q's device. Forward
-   * only, and not with part. Entries past a sequence's keys may hold anything; a bad page or slot reads another. */
+   * only, and not with part. Entries past a sequence's keys may hold anything, as may those before the first key that a
+   * band over the whole mask shows. */
   spanattn_tensor page_table;  /* [sequences, columns]; without it, sequence s has page s alone */
   spanattn_tensor first_slots; /* [sequences]; needs the mask's k_lens or cu_seqlens_k */
   /* Optional: what the forward pass rounded away, which it writes (or merges) and the backward pass reads. Without the
@@ -201,7 +207,8 @@ typedef struct spanattn_call {
 } spanattn_call;
 
 /* New tokens for a cache. Token t of sequence s becomes its key lengths[s] + t, which lies where spanattn_call says.
- * A token that has no slot, page or rotary position is not written. Integers are int32 or int64. */
+ * On a GPU a token without a slot or page is not written, and one without a rotary position turns into NaN. Integers
+ * are int32 or int64. */
 typedef struct spanattn_appending {
   uint32_t size;
   spanattn_tensor k_cache; /* [pages, page size, key heads, head size] */
@@ -212,14 +219,13 @@ typedef struct spanattn_appending {
   spanattn_tensor v;           /* [(batch), tokens, key heads, value size] */
   spanattn_tensor cu_seqlens;  /* optional, for a batch of one: [sequences + 1]; otherwise each row is a sequence */
   spanattn_tensor lengths;     /* [sequences]: the keys that each has so far */
-  spanattn_tensor new_lengths; /* optional: [sequences], written with those that it then has; not `lengths` itself */
+  spanattn_tensor new_lengths; /* optional: [sequences], written with lengths plus new tokens; not `lengths` itself */
   /* Optional rotary embedding: [positions, pairs] each, of one floating dtype. It turns the first 2 x pairs elements of
    * each head of token t by row positions[s] + t. */
   spanattn_tensor rotary_cos;
   spanattn_tensor rotary_sin;
   spanattn_tensor positions; /* optional: [sequences]; by default `lengths` */
-  /* Optional, with the rotary embedding: queries to turn likewise. One outside every sequence, or without a rotary
-   * position, is copied. */
+  /* Optional, with the rotary embedding: queries to turn likewise. One outside every sequence is copied. */
   spanattn_tensor q;              /* [(batch), queries, heads, head size] */
   spanattn_tensor rotated_q;      /* q's shape and dtype; may be q itself */
   spanattn_tensor cu_seqlens_q;   /* optional: as cu_seqlens, for q */
@@ -252,7 +258,7 @@ typedef struct spanattn_dispatch {
   int32_t tile_keys;
   size_t plan_bytes; /* 0: the mask needs no plan */
   size_t workspace_bytes;
-  int32_t is_fallback; /* the device has a fast back end, but it cannot serve this call */
+  int32_t is_fallback; /* the device should have a fast back end, but none can serve this call */
   char reason[252];    /* why this back end */
 } spanattn_dispatch;
 
@@ -300,6 +306,10 @@ SPANATTN_API spanattn_status spanattn_merge(const spanattn_merging* merging);
 
 /* Writes the tokens into the caches, and every element of rotated_q and new_lengths, on appending->stream. */
 SPANATTN_API spanattn_status spanattn_append(const spanattn_appending* appending);
+
+/* SPANATTN_EARLIER_FAULT, once, if a call on this device has met a bad value by now. It does not wait, so synchronize
+ * with the streams in question first. spanattn_forward, _backward, _merge and _append begin with the same test. */
+SPANATTN_API spanattn_status spanattn_check_device(spanattn_device device);
 
 /* These two validate the values of lengths, pages, slots and positions, as far as their tensors lie on the host, which
  * here they may whatever the device of the others. */

@@ -103,6 +103,13 @@ inline spanattn_call call(const spanattn_tensor& q, const spanattn_tensor& k, co
   return result;
 }
 
+// For accurate gradients of 16-bit inputs. The forward pass writes both tensors, and the backward pass reads them.
+inline void keep_rounding(spanattn_call& call, const spanattn_tensor& out_residual,
+                          const spanattn_tensor& weight_excess) {
+  call.out_residual = out_residual;
+  call.weight_excess = weight_excess;
+}
+
 inline spanattn_dispatch prepare(const spanattn_call& call) {
   spanattn_dispatch dispatch{};
   dispatch.size = sizeof(dispatch);
@@ -115,11 +122,15 @@ inline void forward(const spanattn_call& call) { check(spanattn_forward(&call));
 inline void backward(const spanattn_call& call) { check(spanattn_backward(&call)); }
 inline void check_pages(const spanattn_call& call) { check(spanattn_check_pages(&call)); }
 
+// Throws the first bad value that a call on the device has met by now. Synchronize with its streams first.
+inline void check_device(spanattn_device device) { check(spanattn_check_device(device)); }
+
 inline void merge(std::span<const spanattn_tensor> outs, std::span<const spanattn_tensor> lses,
-                  const spanattn_tensor& out, const spanattn_tensor& lse, void* stream = nullptr) {
+                  const spanattn_tensor& out, const spanattn_tensor& lse, void* stream = nullptr,
+                  const spanattn_tensor& out_residual = {}) {
   if (outs.size() != lses.size()) throw Error(SPANATTN_BAD_VALUE, "outs and lses must be equally many");
   const spanattn_merging merging{
-      sizeof(merging), static_cast<int32_t>(outs.size()), outs.data(), lses.data(), out, lse, stream, 0};
+      sizeof(merging), static_cast<int32_t>(outs.size()), outs.data(), lses.data(), out, lse, stream, 0, out_residual};
   check(spanattn_merge(&merging));
 }
 

@@ -4,6 +4,7 @@ from spanattn import distributed, masks
 from spanattn._append import append
 from spanattn._attention import attention
 from spanattn._chunked import chunked_attention
+from spanattn._faults import check
 from spanattn._introspection import Backend, Explanation, backends, explain
 from spanattn._merge import merge
 from spanattn._native.library import library as _library
@@ -15,6 +16,7 @@ __all__ = [
     "append",
     "attention",
     "backends",
+    "check",
     "chunked_attention",
     "distributed",
     "explain",

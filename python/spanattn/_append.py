@@ -6,7 +6,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from spanattn import portable
+from spanattn import _faults, portable
 from spanattn._arguments import need_tensor, need_tensors, read_each, read_offsets, read_table
 from spanattn._modes import needs_operator
 from spanattn._native import abi
@@ -15,9 +15,11 @@ from spanattn._native.views import set_view
 from spanattn._pages import NewTokens
 from spanattn._streams import current_stream, to_device
 from spanattn.masks import Values
+from spanattn.portable._append import findings_of
 
 _SIZE = sizeof(abi.Appending)
-_INTEGERS = ("lengths", "cu_seqlens", "page_table", "first_slots", "cu_seqlens_q", "positions")
+_TABLES = ("rotary_cos", "rotary_sin")
+_MOVED = ("lengths", "cu_seqlens", "page_table", "first_slots", "cu_seqlens_q", "positions", *_TABLES)
 
 
 @overload
@@ -103,31 +105,33 @@ def _run(tokens: NewTokens) -> tuple[Tensor, Tensor | None]:
     device = tokens.k_cache.device
     new_lengths, rotated = _new_results(tokens)
     call = abi.Appending(_SIZE, interleaved=tokens.interleaved, queries_share_position=tokens.queries_share_position)
-    is_known = False
-    # The integers are checked where the host can read them, and used on the device.
-    placed, copies = {}, []
+    # What lies on the host is checked there, and used on the device.
+    placed = {}
     for name, tensor in tokens.tensors():
-        if name in _INTEGERS and tensor.is_cpu:
-            is_known, placed[name] = True, to_device(tensor, device)
-            copies.append(tensor := tensor.cpu())
-        elif name in ("rotary_cos", "rotary_sin") and tensor.is_cpu:
-            tensor = placed[name] = to_device(tensor, device)
+        if tensor.is_cpu and name in _MOVED and device.type != "cpu":
+            placed[name] = to_device(tensor, device)
+            tensor = placed[name] if name in _TABLES else tensor
         set_view(call, name, tensor)
     set_view(call, "new_lengths", new_lengths)
     if rotated is not None:
         set_view(call, "rotated_q", rotated)
-    if is_known:
+    if placed or device.type == "cpu":
         check(library.spanattn_check_append(call))
     for name, tensor in placed.items():
         set_view(call, name, tensor)
 
     if tokens.k_cache.is_cuda:
         call.stream = current_stream(device)
+        if _faults.portable_records:
+            _faults.raise_earlier(device)
     else:
         call.threads = torch.get_num_threads()
     if (status := library.spanattn_append(call)) == abi.UNSUPPORTED:
+        tokens = tokens._replace(**placed)  # type: ignore[arg-type]
         with torch.no_grad():
-            portable.append(tokens._replace(**placed), new_lengths, rotated)  # type: ignore[arg-type]
+            if device.type != "cpu":
+                _faults.report(findings_of(tokens))
+            portable.append(tokens, new_lengths, rotated)
     else:
         check(status)
         torch.autograd.graph.increment_version(tokens[:2])

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spanattn import _portable_calls
+from spanattn import _faults, _portable_calls
 from spanattn._merge import narrowed
 from spanattn._native import abi
 from spanattn._native.library import check, library
@@ -240,6 +240,8 @@ def _run(
         call.threads = torch.get_num_threads()
     else:
         call.stream = current_stream(q.device)
+        if _faults.portable_records:  # the library reads only its own record
+            _faults.raise_earlier(q.device)
     plan_bytes, workspace_bytes = dispatch.plan_bytes, dispatch.workspace_bytes
     if plan_bytes and placement is not None and placement.plans is not None:
         key = (bool(call.gradients), dispatch.tile_queries, dispatch.tile_keys)

@@ -67,9 +67,9 @@ def _checked(q: Tensor, k: Tensor, terms: Sequence[Term], placement: Placement |
     known_pages = Pages(*map(known, pages))
     call = _dispatch.describe(q, k, k, placement, DEFAULT_OPTIONS, known_pages)
     # Layouts can be intersected only on one device.
-    if not q.is_cpu and (len(layouts) == 1 or all(tensor.is_cpu for tensor in bounds)):
+    if placement is not None and not q.is_cpu and (len(layouts) == 1 or all(tensor.is_cpu for tensor in bounds)):
         geometry = Geometry.of([term._replace(tensors=tuple(map(known, term.tensors))) for term in layouts])
-        lengths = native_mask(geometry)
+        lengths = native_mask(geometry._replace(program=placement.geometry.program))
         call.mask = addressof(lengths)
     check(library.spanattn_check_pages(call))
     return Pages(*(None if tensor is None else to_device(tensor, device) for tensor in pages))

@@ -5,25 +5,28 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from spanattn import portable
+from spanattn import _faults, portable
 from spanattn._options import Options
 from spanattn._pages import Pages
 from spanattn._results import Results
 from spanattn.masks._geometry import Geometry
 from spanattn.masks._placement import Placement
+from spanattn.portable._audit import Audit
 
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, placement: Placement | None, options: Options, need_lse: bool, pages: Pages | None
 ) -> tuple[Tensor, Tensor | None]:
+    has_batch, geometry = q.dim() == 4, _geometry(placement)
     with torch.no_grad(), torch._C._DisableAutocast():
-        if q.dim() == 4:
-            return portable.forward(q, k, v, _geometry(placement), options, need_lse=need_lse, pages=pages)
-        if pages is None:
-            k, v = k[None], v[None]
-        out, lse = portable.forward(q[None], k, v, _geometry(placement), options, need_lse=need_lse, pages=pages)
+        if not has_batch:
+            q, k, v = (q[None], k[None], v[None]) if pages is None else (q[None], k, v)
+        audit = _audit(q, k, geometry, pages)
+        out, lse = portable.forward(q, k, v, geometry, options, need_lse=need_lse, pages=pages)
+        if audit is not None:
+            audit.spoil([out, lse])
         # Detached, so that autograd does not take the results for views.
-        return out[0].detach(), None if lse is None else lse[0].detach()
+        return (out, lse) if has_batch else (out[0].detach(), None if lse is None else lse[0].detach())
 
 
 def forward_into(
@@ -32,8 +35,11 @@ def forward_into(
     if q.dim() == 3:
         q, k, v, results = q[None], k[None], v[None], results.map(_as_batch)
     with torch.no_grad(), torch._C._DisableAutocast():
+        audit = _audit(q, k, _geometry(placement))
         run = portable.merge_forward if merges else portable.forward_into
         run(q, k, v, _geometry(placement), options, results)
+        if audit is not None:
+            audit.spoil([results.out, results.lse])
 
 
 def backward(
@@ -50,6 +56,8 @@ def backward(
     dout, q, k, v = (t if has_batch else t[None] for t in (douts[0], *inputs))
     dlse = douts[1] if has_batch or douts[1] is None else douts[1][None]
     with torch.no_grad(), torch._C._DisableAutocast():
+        if (audit := _audit(q, k, _geometry(placement))) is not None:
+            audit.spoil([dout := dout.clone()])  # from there NaN reaches all that those queries have a part in
         dq, dk, dv, dbias, dsinks, ddense = portable.backward(
             dout,
             dlse,
@@ -64,7 +72,19 @@ def backward(
             merged=None if results.lse_parts is not None else results if has_batch else results.map(_as_batch),
             keep_wide=keep_wide,
         )
+        if audit is not None:
+            audit.spoil([dq], [dk, dv])
     return [*(t if has_batch else t[0] for t in (dq, dk, dv)), *(t for t in (dbias, dsinks, *ddense) if t is not None)]
+
+
+def _audit(q: Tensor, k: Tensor, geometry: Geometry, pages: Pages | None = None) -> Audit | None:
+    """Raises an earlier call's fault, and reports this one's. None if no value can be bad."""
+    _faults.raise_earlier(q.device)
+    if q.is_cpu or (geometry.is_validated and pages is None):
+        return None
+    audit = Audit(q, k, geometry, pages)
+    _faults.report(audit.findings)
+    return audit if audit.findings else None
 
 
 def _as_batch(tensor: Tensor) -> Tensor:
@@ -72,4 +92,4 @@ def _as_batch(tensor: Tensor) -> Tensor:
 
 
 def _geometry(placement: Placement | None) -> Geometry:
-    return Geometry() if placement is None else placement.geometry
+    return Geometry(is_validated=True) if placement is None else placement.geometry

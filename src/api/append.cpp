@@ -3,6 +3,7 @@
 #include <array>
 
 #include "api/dispatch.hpp"
+#include "api/faults.hpp"
 #include "api/mask.hpp"
 #include "api/pages.hpp"
 #include "cpu/append.hpp"
@@ -49,18 +50,16 @@ class CheckedAppend {
   }
 
   void check_values() const {
-    pages_.check_first_slots();
-    check_vector({"lengths", call_.lengths}, pages_.pages().capacity, "a sequence's capacity, ", false);
-    check_vector({"cu_seqlens", call_.cu_seqlens}, tokens_in(call_.k), "the number of new tokens, ", true);
-    if (is_given(call_.q)) {
-      check_vector({"cu_seqlens_q", call_.cu_seqlens_q}, tokens_in(call_.q), "the number of queries, ", true);
-    }
-    const plan::Integers lengths = integers_of(call_.lengths);
-    for (int s = 0; s < sequences_; ++s) {
-      const int64_t keys = known_count(call_.k, call_.cu_seqlens, s);
-      if (is_readable(call_.lengths)) pages_.check_keys(s, lengths[s], lengths[s] + keys);
-      const int64_t queries = is_given(call_.q) ? known_count(call_.q, call_.cu_seqlens_q, s) : 0;
-      check_positions(s, std::max(keys, call_.queries_share_position != 0 ? std::min<int64_t>(queries, 1) : queries));
+    const Appending known = known_on_host();
+    for (int n = 0; n <= known.sequences; ++n) refuse(known.offset_fault(n));
+    for (int s = 0; s < known.sequences; ++s) {
+      refuse(known.sequence_fault(s));
+      if (!known.lengths) continue;
+      const auto length = static_cast<int>(known.lengths[s]);
+      const plan::Interval columns =
+          columns_of(known.pages, s, {length, length + known.tokens_of(known.transfers[0], s).size()});
+      for (int column = columns.begin; column < columns.end; ++column)
+        refuse(page_fault(Fault::Name::kKCache, known.pages, s, column));
     }
   }
 
@@ -74,7 +73,8 @@ class CheckedAppend {
                           .sin = cell_tensor(call_.rotary_sin),
                           .positions = clamp_to(call_.rotary_cos.shape[0], 0, INT32_MAX),
                           .is_interleaved = call_.interleaved != 0,
-                          .first_positions = integers_of(positions().tensor)};
+                          .first_positions = integers_of(positions().tensor),
+                          .name = is_given(call_.positions) ? Fault::Name::kPositions : Fault::Name::kLengths};
     }
     const auto rows = [](const spanattn_tensor& tensor) { return token_tensor(tensor, tensor.rank == 4); };
     const plan::Integers offsets = integers_of(call_.cu_seqlens);
@@ -104,10 +104,15 @@ class CheckedAppend {
     return count;
   }
 
-  // 0 if the host cannot know.
-  static int64_t known_count(const spanattn_tensor& tokens, const spanattn_tensor& offsets, int sequence) {
-    if (!is_given(offsets)) return tokens_in(tokens);
-    return is_readable(offsets) ? integers_of(offsets)[sequence + 1] - integers_of(offsets)[sequence] : 0;
+  // Without the values that the host cannot read, and without the tokens that such offsets cut.
+  [[nodiscard]] Appending known_on_host() const {
+    Appending known = appending();
+    known.pages = pages_.known_on_host();
+    if (is_unreadable(call_.lengths)) known.lengths = {};
+    if (is_unreadable(positions().tensor)) known.rotary.first_positions = {};
+    if (is_unreadable(call_.cu_seqlens)) known.transfers[0] = {};
+    if (is_unreadable(call_.cu_seqlens_q)) known.transfers[2] = {};
+    return known;
   }
 
   [[nodiscard]] spanattn_device device() const { return call_.k_cache.device; }
@@ -187,16 +192,6 @@ class CheckedAppend {
     }
   }
 
-  void check_positions(int sequence, int64_t count) const {
-    const Argument first = positions();
-    if (!has_rotary() || count == 0 || !is_readable(first.tensor)) return;
-    const int64_t position = integers_of(first.tensor)[sequence];
-    if (position < 0 || position > call_.rotary_cos.shape[0] - count) {
-      bad_value(first.name, "[", sequence, "] is ", position, " and ", count,
-                " tokens turn from there, but rotary_cos has ", call_.rotary_cos.shape[0], " positions");
-    }
-  }
-
   spanattn_appending call_;
   int64_t sequences_;
   CheckedPages pages_;
@@ -213,15 +208,19 @@ void append(const spanattn_appending* call) {
   const CheckedAppend checked(call);
   checked.need_integers_on_device();
   const spanattn_appending& given = checked.given();
+  const spanattn_device device = given.k_cache.device;
+  report_earlier_fault(device);
+  if (device.type == SPANATTN_HOST) checked.check_values();
   if (const std::string why = why_unsupported(given.k_cache); !why.empty()) {
     throw Failure(SPANATTN_UNSUPPORTED, "spanattn_append cannot serve this call: " + why);
   }
-  const spanattn_device device = given.k_cache.device;
   if (device.type == SPANATTN_HOST) cpu::append_on_host(checked.appending(), clamp_to(given.threads, 0, INT32_MAX));
 #ifdef SPANATTN_WITH_CUDA
   if (device.type == SPANATTN_CUDA) cuda::append_on_device(checked.appending(), device.index, given.stream);
 #endif
 }
+
+Appending appending_of(const spanattn_appending* call) { return CheckedAppend(call).appending(); }
 
 void check_appended_values(const spanattn_appending* call) { CheckedAppend(call).check_values(); }
 

@@ -8,12 +8,14 @@
 
 #include "api/append.hpp"
 #include "api/dispatch.hpp"
+#include "api/faults.hpp"
 #include "api/mask.hpp"
 #include "api/merge.hpp"
 #include "api/pages.hpp"
 #include "api/plan_limits.hpp"
 #include "api/views.hpp"
 #include "cpu/levels.hpp"
+#include "cuda/audit.hpp"
 #include "plan/balance.hpp"
 #include "plan/host_planner.hpp"
 #include "plan/neighborhood.hpp"
@@ -70,7 +72,14 @@ void run(const spanattn_call* call, bool is_backward) {
   if (given.dropout_p > 0 && !is_given(given.dropout_seed)) bad_value("dropout_seed is absent; dropout_p needs one");
   check_buffer("workspace", given.workspace, given.workspace_bytes, native.requirements.workspace_bytes,
                problem.device);
+  report_earlier_fault(problem.device);
+  const std::vector<Audit> audits = audits_of(native.checked);
+  if (problem.device.type == SPANATTN_HOST) refuse_faults(audits);
   native.backend->pass_for(problem).run(problem, native.plan, given.workspace);
+#ifdef SPANATTN_WITH_CUDA
+  if (problem.device.type != SPANATTN_CUDA) return;
+  for (const Audit& audit : audits) cuda::audit_on_device(audit, results_of(problem), problem);
+#endif
 }
 
 void prepare(const spanattn_call* call, spanattn_dispatch* dispatch) {
@@ -99,7 +108,7 @@ spanattn_tile_counts count_tiles(const spanattn_mask* mask, spanattn_extent exte
     bad_value("the tile is ", tile.queries, " x ", tile.keys, "; each side must be from 1 to ", kMaxTile);
   }
   const CheckedMask checked(mask, extent);
-  checked.need_device({SPANATTN_HOST, 0});
+  checked.need_device(kHostDevice);
   const plan::Geometry geometry = checked.geometry();
   checked_plan(geometry, tile, nullptr);
   const plan::TileCounts visited = plan::count_tiles(geometry, tile);
@@ -112,7 +121,7 @@ spanattn_tile_counts count_tiles(const spanattn_mask* mask, spanattn_extent exte
 void count_cells(const CheckedMask& mask, int unit, double* query_cells, uint8_t* seen_keys) {
   if (unit < 1) bad_value("unit is ", unit, "; it must be at least 1");
   if (query_cells == nullptr || seen_keys == nullptr) bad_value("query_cells or seen_keys is null");
-  mask.need_device({SPANATTN_HOST, 0});
+  mask.need_device(kHostDevice);
   const auto units = [&](int64_t tokens) { return ceil_div<size_t>(tokens, unit); };
   plan::count_cells(mask.geometry(), unit, {query_cells, units(mask.extent().queries)},
                     {seen_keys, units(mask.extent().keys)});
@@ -196,11 +205,18 @@ spanattn_status spanattn_backward(const spanattn_call* call) {
 }
 
 spanattn_status spanattn_merge(const spanattn_merging* merging) {
-  return api::guarded([&] { api::merge(merging); });
+  return api::guarded([&] {
+    api::report_earlier_fault(api::read_struct("merging", merging).out.device);
+    api::merge(merging);
+  });
 }
 
 spanattn_status spanattn_append(const spanattn_appending* appending) {
   return api::guarded([&] { api::append(appending); });
+}
+
+spanattn_status spanattn_check_device(spanattn_device device) {
+  return api::guarded([&] { api::report_earlier_fault(device); });
 }
 
 spanattn_status spanattn_check_append(const spanattn_appending* appending) {

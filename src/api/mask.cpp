@@ -3,6 +3,7 @@
 #include <array>
 
 #include "api/expression.hpp"
+#include "api/faults.hpp"
 #include "api/views.hpp"
 
 namespace spanattn::api {
@@ -40,17 +41,6 @@ void check_blocks(const spanattn_term& term, spanattn_extent extent) {
       bad_value("keep has shape ", keep.shape(), "; with block_size (", term.block_queries, ", ", term.block_keys,
                 ") it must be [(batch), (heads), query blocks, key blocks] = ", shape_text(needed),
                 ", where batch and heads may be 1");
-    }
-  }
-}
-
-void check_ranges(Argument argument, int64_t tokens) {
-  if (!is_readable(argument.tensor)) return;
-  const plan::Integers begin = integers_of(argument.tensor, 0);
-  const plan::Integers end = integers_of(argument.tensor, 1);
-  for (int64_t n = 0; n < argument.tensor.shape[0]; ++n) {
-    if (begin[n] < 0 || end[n] < begin[n] || end[n] > tokens) {
-      bad_value(argument.name, "[", n, "] is [", begin[n], ", ", end[n], "); it needs 0 <= begin <= end <= ", tokens);
     }
   }
 }
@@ -94,18 +84,8 @@ plan::Integers integers_of(const spanattn_tensor& tensor, int column) {
   return {static_cast<const char*>(tensor.data) + offset, tensor.strides[0], is_wide};
 }
 
-void check_vector(Argument argument, int64_t highest, const char* what, bool is_rising) {
-  if (!is_readable(argument.tensor)) return;
-  const plan::Integers values = integers_of(argument.tensor);
-  for (int64_t n = 0; n < argument.tensor.shape[0]; ++n) {
-    if (values[n] < 0 || values[n] > highest) {
-      bad_value(argument.name, "[", n, "] is ", values[n], "; it must lie between 0 and ", what, highest);
-    }
-    if (is_rising && n > 0 && values[n] < values[n - 1]) {
-      bad_value(argument.name, "[", n, "] is ", values[n], " after ", values[n - 1],
-                "; cumulative lengths must not decrease");
-    }
-  }
+plan::Integers integers_on(spanattn_device reader, const spanattn_tensor& tensor, int column) {
+  return tensor.device.type == reader.type ? integers_of(tensor, column) : plan::Integers{};
 }
 
 int64_t count_packed(Argument offsets) {
@@ -224,22 +204,37 @@ void CheckedMask::need_device(spanattn_device device) const {
   for_each_tensor([&](Argument argument) { argument.need_device(device); });
 }
 
-void CheckedMask::check_values() const {
-  for (const Argument& offsets : {Argument{"cu_seqlens_q", mask_.cu_seqlens_q}, {"cu_seqlens_k", mask_.cu_seqlens_k}}) {
-    if (mask_.starts_at_zero == 0 || !is_readable(offsets.tensor) || integers_of(offsets.tensor)[0] == 0) continue;
-    bad_value(offsets.name, "[0] is ", integers_of(offsets.tensor)[0],
-              "; offsets must start at 0: prepend the 0, or slice the tensors to leave out their first tokens");
-  }
-  check_vector({"cu_seqlens_q", mask_.cu_seqlens_q}, part_.total_queries, "the number of queries, ", true);
-  check_vector({"cu_seqlens_k", mask_.cu_seqlens_k}, part_.total_keys, "the number of keys, ", true);
-  check_vector({"q_lens", mask_.q_lens}, part_.total_queries, "the number of queries, ", false);
-  check_vector({"k_lens", mask_.k_lens}, part_.total_keys, "the number of keys, ", false);
+void CheckedMask::check_values() const { refuse_faults(audits(kHostDevice)); }
+
+std::vector<Audit> CheckedMask::audits(spanattn_device reader, const Pages& pages, const plan::Band& band) const {
+  using enum Fault::Name;
+  const auto queries = static_cast<int>(part_.total_queries);
+  const auto keys = static_cast<int>(part_.total_keys);
+  const auto rows = static_cast<int>(extent_.batch);
+  const bool is_packed = is_given(mask_.cu_seqlens_q);
+  const SequenceAudit layout{
+      .q = {is_packed ? kCuSeqlensQ : kQLens, queries,
+            integers_on(reader, is_packed ? mask_.cu_seqlens_q : mask_.q_lens)},
+      .k = {is_packed ? kCuSeqlensK : kKLens, keys, integers_on(reader, is_packed ? mask_.cu_seqlens_k : mask_.k_lens)},
+      .sequences = static_cast<int>(sequences()),
+      .is_packed = is_packed,
+      .starts_at_zero = mask_.starts_at_zero != 0,
+      .pages = pages,
+      .band = band};
+  std::vector<Audit> audits;
+  if (layout.q.values || layout.k.values || pages) audits.push_back({.sequences = layout, .rows = rows});
   for (const spanattn_term& term : terms_) {
     if (term.kind != SPANATTN_SPANS) continue;
-    check_ranges({"q_ranges", term.q_ranges}, part_.total_queries);
-    check_ranges({"k_ranges", term.k_ranges}, part_.total_keys);
-    check_vector({"kinds", term.kinds}, SPANATTN_SPAN_CAUSAL | SPANATTN_SPAN_INVERSE_CAUSAL, "", false);
+    const SpanAudit spans{
+        .count = static_cast<int>(term.q_ranges.shape[0]),
+        .q = {kQRanges, queries, integers_on(reader, term.q_ranges, 0), integers_on(reader, term.q_ranges, 1)},
+        .k = {kKRanges, keys, integers_on(reader, term.k_ranges, 0), integers_on(reader, term.k_ranges, 1)},
+        .kinds = {kKinds, SPANATTN_SPAN_CAUSAL | SPANATTN_SPAN_INVERSE_CAUSAL, integers_on(reader, term.kinds)}};
+    if (!spans.q.begins && !spans.k.begins && !spans.kinds.values) continue;
+    if (audits.empty() || audits.back().span_list_count == Audit::kMostSpanLists) audits.push_back({.rows = rows});
+    audits.back().span_lists[audits.back().span_list_count++] = spans;
   }
+  return audits;
 }
 
 bool CheckedMask::is_part() const {

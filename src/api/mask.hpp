@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "api/views.hpp"
+#include "core/audit.hpp"
 #include "plan/geometry.hpp"
 
 namespace spanattn::api {
@@ -19,6 +20,10 @@ class CheckedMask {
   void need_device(spanattn_device device) const;
   // Reads the tensors that lie on the host.
   void check_values() const;
+  // Of the tensors that lie on `reader`, and of a cache's pages. Empty if there is nothing to read.
+  [[nodiscard]] std::vector<Audit> audits(spanattn_device reader, const Pages& pages = {},
+                                          const plan::Band& band = {}) const;
+  [[nodiscard]] bool is_validated() const { return mask_.is_validated != 0; }
 
   [[nodiscard]] int64_t sequences() const;
   [[nodiscard]] spanattn_extent extent() const { return extent_; }
@@ -44,8 +49,8 @@ class CheckedMask {
 // One column of a vector or matrix of int32 or int64. Null if the tensor is absent.
 plan::Integers integers_of(const spanattn_tensor& tensor, int column = 0);
 
-// Checks a vector's values if it lies on the host. `is_rising`: each must also reach the one before it.
-void check_vector(Argument argument, int64_t highest, const char* what, bool is_rising);
+// Null also if the tensor lies on another kind of device than `reader`.
+plan::Integers integers_on(spanattn_device reader, const spanattn_tensor& tensor, int column = 0);
 
 // The sequences of a vector of cumulative lengths, whose shape and dtype it checks.
 int64_t count_packed(Argument offsets);

@@ -1,5 +1,6 @@
 #include "api/pages.hpp"
 
+#include "api/faults.hpp"
 #include "api/mask.hpp"
 
 namespace spanattn::api {
@@ -25,7 +26,7 @@ void need_pages(Argument cache) {
 
 CheckedPages::CheckedPages(Argument cache, const spanattn_tensor& table, const spanattn_tensor& first_slots,
                            int64_t sequences)
-    : cache_name_(cache.name), table_(table), first_slots_(first_slots) {
+    : table_(table), first_slots_(first_slots) {
   const int64_t count = cache.tensor.shape[0];
   const int64_t size = cache.tensor.shape[1];
   int64_t columns = 1;
@@ -62,26 +63,11 @@ void CheckedPages::need_device(spanattn_device device) const {
   if (is_given(first_slots_)) Argument{"first_slots", first_slots_}.need_device(device);
 }
 
-void CheckedPages::check_first_slots() const {
-  check_vector({"first_slots", first_slots_}, pages_.capacity, "a sequence's capacity, ", false);
-}
-
-void CheckedPages::check_keys(int sequence, int64_t begin, int64_t end) const {
-  if (begin >= end) return;
-  const bool knows_slots = !is_given(first_slots_) || is_readable(first_slots_);
-  const int64_t first = knows_slots ? pages_.first_slot(sequence) : 0;
-  if (end > pages_.capacity - first) {
-    bad_value("sequence ", sequence, " needs ", end, " slots", first > 0 ? join(" from first_slots[] = ", first) : "",
-              ", but its capacity in ", cache_name_, " is ", pages_.capacity);
-  }
-  if (!knows_slots || !is_readable(table_)) return;
-  const int last = pages_.size.divide(static_cast<int>(first + end - 1));
-  for (int column = pages_.size.divide(static_cast<int>(first + begin)); column <= last; ++column) {
-    if (const int64_t page = pages_.entry(sequence, column); page < 0 || page >= pages_.count) {
-      bad_value("page_table[", sequence, ", ", column, "] is ", page, " and is in use; ", cache_name_,
-                " has pages 0 to ", pages_.count - 1);
-    }
-  }
+Pages CheckedPages::known_on_host() const {
+  Pages known = pages_;
+  if (is_unreadable(first_slots_)) known.first_slots = {};
+  if (is_unreadable(first_slots_) || is_unreadable(table_)) known.table = {};
+  return known;
 }
 
 CheckedPages pages_of(const spanattn_call& call) {
@@ -112,16 +98,14 @@ void check_page_values(const spanattn_call* call) {
   const CheckedPages pages = pages_of(given);
   const CheckedMask checked(given.mask, extent_of(given, pages.pages()));
   checked.check_values();
-  pages.check_first_slots();
+  Pages known = pages.known_on_host();
+  for (int s = 0; s < checked.sequences(); ++s) refuse(first_slot_fault(known, s));
 
+  // The lengths say which slots and pages are in use.
   const spanattn_mask mask = mask_of(given);
-  const bool is_packed = is_given(mask.cu_seqlens_k);
-  const spanattn_tensor& bounds = is_packed ? mask.cu_seqlens_k : mask.k_lens;
-  if (is_given(bounds) && !is_readable(bounds)) return;
-  const plan::Integers values = integers_of(bounds);
-  for (int s = 0; s < checked.sequences(); ++s) {
-    pages.check_keys(s, 0, is_packed ? values[s + 1] - values[s] : values ? values[s] : pages.pages().capacity);
-  }
+  if (is_unreadable(mask.cu_seqlens_k) || is_unreadable(mask.k_lens)) return;
+  if (is_unreadable(mask.cu_seqlens_q) || is_unreadable(mask.q_lens)) known.table = {};
+  refuse_faults(checked.audits(kHostDevice, known, checked.geometry().band));
 }
 
 }  // namespace spanattn::api

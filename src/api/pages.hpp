@@ -14,15 +14,11 @@ class CheckedPages {
 
   void need_device(spanattn_device device) const;
 
-  // These read the tensors that lie on the host, and pass over what they cannot know.
-  void check_first_slots() const;
-  // The sequence's keys from `begin` to `end` must have slots, in pages of the cache.
-  void check_keys(int sequence, int64_t begin, int64_t end) const;
-
+  // Without what the host cannot read. The table goes with the first slots, which say what part of it is in use.
+  [[nodiscard]] Pages known_on_host() const;
   [[nodiscard]] const Pages& pages() const { return pages_; }
 
  private:
-  const char* cache_name_;
   spanattn_tensor table_;
   spanattn_tensor first_slots_;
   Pages pages_;

@@ -46,10 +46,13 @@ Struct read_struct(const char* name, const Struct* given) {
   return copy;
 }
 
+inline constexpr spanattn_device kHostDevice{SPANATTN_HOST, 0};
+
 inline bool is_given(const spanattn_tensor& tensor) { return tensor.dtype != SPANATTN_ABSENT; }
 inline bool is_readable(const spanattn_tensor& tensor) {
   return is_given(tensor) && tensor.device.type == SPANATTN_HOST;
 }
+inline bool is_unreadable(const spanattn_tensor& tensor) { return is_given(tensor) && !is_readable(tensor); }
 
 const char* dtype_name(int dtype);
 std::string device_name(spanattn_device device);

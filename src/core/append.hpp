@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/fault.hpp"
 #include "core/problem.hpp"
 #include "plan/numbers.hpp"
 
@@ -13,7 +14,15 @@ struct Rotary {
   CellTensor cos, sin;
   int positions = 0;
   bool is_interleaved = false;
-  plan::Integers first_positions;  // of each sequence's new tokens; null without the embedding
+  plan::Integers first_positions;            // of each sequence's new tokens; null without the embedding
+  Fault::Name name = Fault::Name::kLengths;  // of first_positions
+
+  [[nodiscard]] SPANATTN_HD Fault fault(int sequence, int tokens) const {
+    if (!first_positions || tokens == 0) return {};
+    const int64_t first = first_positions[sequence];
+    if (first >= 0 && first <= positions - tokens) return {};
+    return {Fault::Rule::kNoPosition, name, sequence, positions, first, tokens};
+  }
 };
 
 // One of k, v and q, and where it goes.
@@ -31,7 +40,8 @@ struct Appending {
   Rotary rotary;
   int sequences = 0;
   plan::Integers lengths;
-  plan::Integers new_lengths;  // written
+  plan::Integers new_lengths;     // written
+  FaultRecord* record = nullptr;  // null where the values have been validated
 
   [[nodiscard]] SPANATTN_HD int64_t rows() const {
     return transfers[0].from.vectors() + transfers[1].from.vectors() + transfers[2].from.vectors();
@@ -45,10 +55,45 @@ struct Appending {
     return {begin, greater(begin, all.at(transfer.offsets[sequence + 1]))};
   }
 
-  SPANATTN_HD void write_new_length(int sequence) const {
-    const int room = pages.capacity - pages.first_slot(sequence);
-    const int64_t before = clamp_to(lengths[sequence], 0, room);
-    const int length = clamp_to(before + tokens_of(transfers[0], sequence).size(), 0, room);
+  // Of the keys' offsets and the queries', for n up to `sequences`.
+  [[nodiscard]] SPANATTN_HD Fault offset_fault(int n) const {
+    const Counts keys{Fault::Name::kCuSeqlens, transfers[0].from.tokens, transfers[0].offsets};
+    const Counts queries{Fault::Name::kCuSeqlensQ, transfers[2].from.tokens, transfers[2].offsets};
+    return keys.offset_fault(n, keys.before(n)) | queries.offset_fault(n, queries.before(n));
+  }
+
+  // All but a bad page, which the token that needs it finds.
+  [[nodiscard]] SPANATTN_HD Fault sequence_fault(int sequence) const {
+    const Counts so_far{Fault::Name::kLengths, pages.capacity, lengths};
+    if (const Fault fault = first_slot_fault(pages, sequence) | so_far.fault_at(sequence)) return fault;
+    const int keys = tokens_of(transfers[0], sequence).size();
+    const int queries = tokens_of(transfers[2], sequence).size();
+    const Fault room = lengths ? room_fault(Fault::Name::kKCache, pages, sequence, lengths[sequence] + keys) : Fault{};
+    return room | rotary.fault(sequence, greater(keys, transfers[2].shares_position ? lesser(queries, 1) : queries));
+  }
+
+  // Each of `threads` looks at its share of the offsets. True if it recorded a fault.
+  [[nodiscard]] SPANATTN_HD bool audit_offsets(int thread, int threads) const {
+    if (record == nullptr || !(transfers[0].offsets || transfers[2].offsets)) return false;
+    for (int n = thread; n <= sequences; n += threads) {
+      if (const Fault fault = offset_fault(n)) {
+        record->keep_first(fault);
+        return true;
+      }
+    }
+    return false;
+  }
+
+  // The new length counts the tokens that found no place, so that attention to them is at fault too. Under bad offsets
+  // a token may have gone to any sequence, and none has a length.
+  SPANATTN_HD void finish(int sequence, bool has_bad_offsets) const {
+    if (record != nullptr && !has_bad_offsets) {
+      if (const Fault fault = sequence_fault(sequence)) record->keep_first(fault);
+    }
+    if (!new_lengths) return;
+    const int before = has_bad_offsets ? -1 : clamp_to(lengths[sequence], INT32_MIN, INT32_MAX);
+    const int length =
+        before < 0 ? before : clamp_to(int64_t{before} + tokens_of(transfers[0], sequence).size(), 0, INT32_MAX);
     void* data = const_cast<void*>(new_lengths.data);
     if (new_lengths.is_wide) {
       static_cast<int64_t*>(data)[sequence * new_lengths.stride] = length;
@@ -76,9 +121,11 @@ class AppendedRow {
     const plan::Interval tokens =
         sequence < appending.sequences ? appending.tokens_of(*transfer, sequence) : plan::Interval{};
     const int index = token - tokens.begin;
-    const bool is_valid =
-        index >= 0 && token < tokens.end && find_position(sequence, transfer->shares_position ? 0 : index);
-    if (is_valid) pairs_ = transfer->pairs;
+    const bool is_valid = index >= 0 && token < tokens.end;
+    if (is_valid) {
+      pairs_ = transfer->pairs;
+      find_position(sequence, transfer->shares_position ? 0 : index);
+    }
     if (!transfer->is_cached) {
       to_ = transfer->to.offset(batch, token, head);
       size_ = from.size;
@@ -146,7 +193,7 @@ class AppendedRow {
       Pack<float, kWidth> pack;
       SPANATTN_UNROLL
       for (int n = 0; n < kWidth; ++n)
-        pack.values[n] = static_cast<float>(values[table.offset(0, 0, position_, pair + n)]);
+        pack.values[n] = position_ < 0 ? NAN : static_cast<float>(values[table.offset(0, 0, position_, pair + n)]);
       return pack;
     });
   }
@@ -165,13 +212,10 @@ class AppendedRow {
     return low;
   }
 
-  // False if the tables lack it.
-  SPANATTN_HD bool find_position(int sequence, int index) {
-    if (!rotary_.first_positions) return true;
+  SPANATTN_HD void find_position(int sequence, int index) {
+    if (!rotary_.first_positions) return;
     const int64_t first = rotary_.first_positions[sequence];
-    if (first < 0 || first >= rotary_.positions - index) return false;
-    position_ = static_cast<int>(first) + index;
-    return true;
+    if (first >= 0 && first < rotary_.positions - index) position_ = static_cast<int>(first) + index;
   }
 
   // Nothing is clamped: that would overwrite another token.
@@ -182,9 +226,12 @@ class AppendedRow {
     if (first < 0 || length < 0 || first > pages.capacity || length >= pages.capacity - first - index) return;
     const auto slot = static_cast<int>(first + length) + index;
     const int column = pages.size.divide(slot);
-    const int64_t page = pages.entry(sequence, column);
-    if (page < 0 || page >= pages.count) return;
-    to_ = transfer_->to.offset(static_cast<int>(page), slot - column * pages.size.value(), head);
+    if (const Fault fault = page_fault(Fault::Name::kKCache, pages, sequence, column)) {
+      if (appending.record != nullptr && head == 0) appending.record->keep_first(fault);
+      return;
+    }
+    const auto page = static_cast<int>(pages.entry(sequence, column));
+    to_ = transfer_->to.offset(page, slot - column * pages.size.value(), head);
     size_ = transfer_->from.size;
   }
 
@@ -194,7 +241,7 @@ class AppendedRow {
   int64_t to_ = 0;
   int size_ = 0;
   int pairs_ = 0;
-  int position_ = 0;
+  int position_ = -1;  // a token whose position the tables lack turns into NaN
 };
 
 inline constexpr int kAppendedWidth = 8;  // 16 bytes of a 16-bit dtype

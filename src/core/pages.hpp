@@ -25,6 +25,12 @@ class Divisor {
   uint32_t factor_ = 1U << 31;
 };
 
+// How many of a tile's keys, from `first_key` on, lie before the first that the band shows to the region's queries.
+// Their pages may have been freed and hold NaN, which a weight of zero would not cancel, so they must not be loaded.
+SPANATTN_HD int keys_before_band(const plan::Region& region, int first_key) {
+  return clamp_to(int64_t{region.queries.begin} + region.lower - first_key, 0, plan::kMaxTokens);
+}
+
 // k and v are [pages, page size, heads, size]. A sequence's slots count through the pages of its row of the table.
 struct Pages {
   struct Place {

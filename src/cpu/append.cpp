@@ -24,8 +24,8 @@ void append_on_host(const Appending& appending, int threads) {
       while (const std::optional ticket = tickets.take()) run(appending, static_cast<int64_t>(*ticket) * kRowsPerJob);
     });
   });
-  if (!appending.new_lengths) return;
-  for (int sequence = 0; sequence < appending.sequences; ++sequence) appending.write_new_length(sequence);
+  const bool has_bad_offsets = appending.audit_offsets(0, 1);
+  for (int sequence = 0; sequence < appending.sequences; ++sequence) appending.finish(sequence, has_bad_offsets);
 }
 
 }  // namespace spanattn::cpu

@@ -2,12 +2,14 @@
 
 #include <bit>
 
+#include "cuda/fault_records.hpp"
 #include "cuda/runtime.hpp"
 
 namespace spanattn::cuda {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kMostFinishers = 32;  // blocks, each of which reads all the offsets
 
 // threadIdx.x counts a row's pieces, and the rest of the grid counts rows.
 template <class Number, int kWidth>
@@ -20,16 +22,21 @@ __global__ void __launch_bounds__(kThreads) append_rows(const __grid_constant__ 
       row.write<Number, kWidth>(static_cast<int>(piece));
     }
   }
-  if (!appending.new_lengths || threadIdx.x != 0) return;
-  for (int64_t sequence = first; sequence < appending.sequences; sequence += step) {
-    appending.write_new_length(static_cast<int>(sequence));
-  }
+
+  const int finishers = clamp_to(ceil_div(appending.sequences, kThreads), 1, lesser<int>(gridDim.x, kMostFinishers));
+  if (blockIdx.x >= finishers) return;
+  const auto thread = static_cast<int>(threadIdx.y * blockDim.x + threadIdx.x);
+  const bool has_bad_offsets = __syncthreads_or(appending.audit_offsets(thread, kThreads) ? 1 : 0) != 0;
+  for (int64_t sequence = blockIdx.x * kThreads + thread; sequence < appending.sequences;
+       sequence += finishers * kThreads)
+    appending.finish(static_cast<int>(sequence), has_bad_offsets);
 }
 
 }  // namespace
 
-void append_on_device(const Appending& appending, int device, void* stream) {
+void append_on_device(Appending appending, int device, void* stream) {
   const DeviceScope scope(device);
+  appending.record = fault_record(device);
   const bool is_wide = is_aligned(appending);
   const int pieces = appending.transfers[0].from.size / (is_wide ? kAppendedWidth : 1);
   const unsigned lanes = std::bit_floor<unsigned>(clamp_to(pieces, 1, 32));

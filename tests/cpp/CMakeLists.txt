@@ -5,7 +5,8 @@ FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googlet
                      FIND_PACKAGE_ARGS NAMES GTest)
 FetchContent_MakeAvailable(googletest)
 
-add_executable(spanattn_tests api_test.cpp cpu_test.cpp dropout_test.cpp planner_test.cpp splits_test.cpp)
+add_executable(spanattn_tests api_test.cpp audit_test.cpp cpu_test.cpp dropout_test.cpp planner_test.cpp
+  splits_test.cpp unusable_test.cpp)
 target_link_libraries(spanattn_tests PRIVATE spanattn_objects GTest::gtest_main GTest::gmock)
 gtest_discover_tests(spanattn_tests)
 

@@ -8,6 +8,9 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "api/append.hpp"
+#include "api/faults.hpp"
+#include "cpu/append.hpp"
 #include "host_call.hpp"
 
 namespace spanattn::testing {
@@ -39,6 +42,8 @@ class FuzzedMask {
       operands += adds_leaf ? 1 : -1;
     }
     if (rarely()) terms_.push_back({.size = sizeof(spanattn_term), .kind = static_cast<int32_t>(pick_(-1, 7))});
+    // Usually unchecked, so that bad values are clamped as they are on a GPU.
+    mask_.is_validated = pick_(0, 3) < 3 ? 1 : 0;
     mask_.terms = terms_.data();
     mask_.term_count = static_cast<int32_t>(terms_.size());
   }
@@ -124,7 +129,7 @@ void put_in_pages(HostCall& host, FuzzedMask& mask, spanattn_extent extent, cons
   for (spanattn_tensor* cache : {&host.call.k, &host.call.v}) {
     *cache = host.input(cache->dtype, {pages, size, cache->shape[2], cache->shape[3]})->view();
   }
-  if (has_table) host.call.page_table = mask.positions({sequences, slots / size}, pages);
+  if (has_table) host.call.page_table = mask.positions({sequences, slots / size}, pages - (pages > 0 ? 1 : 0));
   if (!has_table || pick(0, 2) == 2) host.call.first_slots = mask.positions({sequences}, slots);
 }
 
@@ -197,7 +202,29 @@ void fuzz_append(const Pick& pick) {
   }
   require(spanattn_check_append(&call) != SPANATTN_FAILED, "an append can be checked");
   const spanattn_status status = spanattn_append(&call);
-  if (!check_pass(status, results)) check_pass(status, caches);
+  if (check_pass(status, results)) return;
+  check_pass(status, caches);
+  // A GPU goes on where the host refuses a value.
+  FaultRecord record;
+  try {
+    Appending appending = api::appending_of(&call);
+    appending.record = &record;
+    cpu::append_on_host(appending, 1);
+  } catch (const Failure&) {
+    return;
+  }
+  require(static_cast<bool>(record.fault), "a GPU records what the host refuses");
+}
+
+// What a GPU does after the forward pass.
+void audit(const spanattn_call& call) try {
+  const api::CheckedCall checked = api::check_call(&call);
+  for (const Audit& audit : api::audits_of(checked)) {
+    FaultRecord record;
+    audit.report(record, api::results_of(checked.problem), 0, 1);
+    require(audit.is_suspect(0, 1) == static_cast<bool>(record.fault), "the quick test finds every fault, and no more");
+  }
+} catch (const Failure&) {  // NOLINT(bugprone-empty-catch): no pass follows a refusal
 }
 
 void fuzz(const Pick& pick) {
@@ -224,6 +251,7 @@ void fuzz(const Pick& pick) {
     return host.take_results();
   };
   require(run_on(1) == run_on(3), "results are the same on any number of threads");
+  audit(host.call);
 
   spanattn_tile_counts counts{};
   require(spanattn_check_pages(&host.call) != SPANATTN_FAILED, "pages can be checked");

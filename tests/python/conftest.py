@@ -11,10 +11,12 @@ pytest.register_assert_rewrite("checks")
 # `make test-emulated` tests another build of the library than the package's own.
 if build := os.environ.get("SPANATTN_TEST_BUILD"):
     with mock.patch("importlib.resources.files", return_value=Path(build).resolve()):
-        import spanattn  # noqa: F401
+        import spanattn
 
+import spanattn  # noqa: E402
 from checks import Target  # noqa: E402
-from spanattn._native.library import cpu_level  # noqa: E402
+from spanattn._native import abi  # noqa: E402
+from spanattn._native.library import cpu_level, library  # noqa: E402
 
 HAS_GPU = torch.cuda.is_available()
 CAPABILITY = torch.cuda.get_device_capability() if HAS_GPU and torch.version.hip is None else (0, 0)
@@ -92,6 +94,25 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _leaves_no_fault():
+    """A bad value on the GPU fails the test that did not expect it, and not the next."""
+    yield
+    spanattn.check()
+
+
+@pytest.fixture
+def unaudited(monkeypatch):
+    """Native calls take their masks for valid, so that what the kernels make of bad values is not overwritten."""
+    for name in ("spanattn_forward", "spanattn_backward"):
+
+        def run(call, function=getattr(library, name)):  # noqa: B008
+            abi.Mask.from_address(call.mask).is_validated = 1
+            return function(call)
+
+        monkeypatch.setattr(library, name, run)
 
 
 @pytest.fixture(autouse=True)

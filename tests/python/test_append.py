@@ -8,6 +8,7 @@ import spanattn
 from checks import Expected, Results
 from paged_cache import Cache, assert_same_bits, cumulative, rotary_tables, rotated
 from spanattn import masks
+from spanattn._pages import NewTokens
 
 # float64 takes the PyTorch operations that serve other devices.
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
@@ -103,25 +104,31 @@ def test_sizes_of_zero(portable, dtype, batch, tokens, heads, slots):
 
 @each_dtype
 @pytest.mark.parametrize("fitting", [2, 0])
-def test_unchecked_tokens_without_a_place_are_skipped(portable, dtype, fitting, monkeypatch):
-    monkeypatch.setattr(spanattn._append.library, "spanattn_check_append", lambda call: 0)
+def test_unchecked_tokens_without_a_place_are_skipped(portable, dtype, fitting):
     memory, k = portable.randn(2, 6, 4, 2, 8, dtype=dtype), portable.randn(9, 3, 2, 8, dtype=dtype)
     far = 2**63 - 1
     # The first has room for some of its tokens. Then come bad lengths, pages, first slots and positions.
     arguments = {
-        "lengths": [8 - fitting, far, -1, 0, 0, 0, 0, 0, 0],
-        "page_table": [[0, 2], [0, 1], [0, 1], [4, 0], [-1, 0], [0, 1], [0, 1], [0, 1], [0, 1]],
+        "lengths": [8 - fitting, far, -1, 0, 0, 0, 0, 0, 4],
+        "page_table": [[0, 2], [0, 1], [0, 1], [4, 0], [-1, 0], [0, 1], [0, 1], [1, 9], [9, 3]],
         "first_slots": [0, far, 1, 0, 0, -1, 8, 0, 0],
         "positions": [0, 0, 0, 0, 0, 0, 0, far, -3],
     }
-    expected = memory.clone()
+    expected, turned = memory.clone(), k.clone()
+    turned[7:] = torch.nan
     expected[:, 3, 4 - fitting :] = k[0, :fitting]
-    tables = {"rotary_cos": k.new_ones(3, 4), "rotary_sin": k.new_zeros(3, 4)}
+    expected[0, [2, 4], :3], expected[1, [2, 4], :3] = turned[7:], k[7:]
     arguments = {name: portable.tensor(values) for name, values in arguments.items()}
-    lengths, q = spanattn.append(*memory[:, 1:5], k, k, q=k, **arguments, **tables)
-    assert torch.equal(memory, expected)
-    assert torch.equal(q, k)
-    assert lengths.tolist() == [8, 0, 3, 3, 3, 3, 0, 3, 3]
+    arguments.update(q=k, rotary_cos=k.new_ones(3, 4), rotary_sin=k.new_zeros(3, 4))
+    if portable.device == "cpu":  # where a call would be refused
+        lengths, q = torch.empty_like(arguments["lengths"]), torch.empty_like(k)
+        spanattn.portable.append(NewTokens(*memory[:, 1:5], k, k, **arguments), lengths, q)
+    else:
+        lengths, q = spanattn.append(*memory[:, 1:5], k, k, **arguments)
+        with pytest.raises(ValueError, match="an earlier call"):
+            spanattn.check()
+    torch.testing.assert_close((memory, q), (expected, turned), rtol=0, atol=0, equal_nan=True)
+    assert lengths.tolist() == [11 - fitting, 2**31 - 1, -1, 3, 3, 3, 3, 3, 7]
 
 
 TABLES = {"rotary_cos": (8, 4), "rotary_sin": (8, 4)}
@@ -163,14 +170,6 @@ def test_bad_input_writes_nothing(portable, changes, message):
     with pytest.raises((ValueError, TypeError), match=message):
         spanattn.append(**arguments)
     assert torch.equal(arguments["k_cache"], before)
-
-
-def test_the_check_reads_the_device(portable, monkeypatch):
-    monkeypatch.setenv("SPANATTN_CHECK", "1")
-    k, k_cache, v_cache = portable.inputs(2, 1, 4)
-    assert spanattn.append(k_cache, v_cache, k, k, portable.tensor([3, 0])).tolist() == [4, 1]
-    with pytest.raises(ValueError, match="sequence 0 needs 5 slots"):
-        spanattn.append(k_cache, v_cache, k, k, portable.tensor([4, 0]))
 
 
 def test_autograd_learns_of_the_write(portable):

@@ -64,7 +64,7 @@ def test_a_graph_of_both_passes_replays_on_new_inputs_and_lengths(gpu):
         return differentiate(lambda *qkv: gpu.attention(*qkv, mask, return_lse=True, deterministic=True), q, k, v, dout)
 
     graph, results = captured(step)
-    for new_offsets in ([0, 1, 3000], [200, 2500, 2500]):
+    for new_offsets in ([0, 1, 3000], [0, 2500, 2500]):
         offsets.copy_(gpu.tensor(new_offsets))
         for tensor in (q, k, v, dout):
             tensor.normal_()

@@ -30,6 +30,7 @@ def garbage(device, dtype, *shape):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("unaudited")
 @pytest.mark.timeout(60, method="thread")  # no signal interrupts a wait for the device
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
 @pytest.mark.parametrize("layout", ["packed", "padded", "none"])

@@ -279,23 +279,46 @@ def test_bad_input(target, changes, message):
         bad_call(target, **changes)
 
 
-def test_the_check_reads_the_device(target, monkeypatch):
-    monkeypatch.setenv("SPANATTN_CHECK", "1")
-    mask = masks.padded(k_lens=target.tensor([20, 3]))
-    bad_call(target, mask, page_table=target.tensor([[0, 1], [2, 9]]))
-    with pytest.raises(ValueError, match=r"page_table\[1, 0\] is 9"):
-        bad_call(target, mask, page_table=target.tensor([[0, 1], [9, 2]]))
-
-
+@pytest.mark.gpu
 @pytest.mark.parametrize("queries", [1, 70])
-def test_unchecked_pages_and_slots_stay_inside_the_cache(target, queries, monkeypatch):
-    monkeypatch.setattr(spanattn._paged.library, "spanattn_check_pages", lambda call: 0)
-    q, memory = target.randn(3, queries, 4, 32), target.randn(40, 16, 2, 32).fill_(math.nan)
-    cache = memory[18:22].fill_(1)
-    table, first = target.tensor([[-1, 4, 2**40], [5, -(2**40), 0], [1, 2, 3]]), target.tensor([-9, 40, 2**40])
-    mask = masks.padded(k_lens=target.tensor([48, 48, 30]))
-    out = target.attention(q, cache, cache, mask, page_table=table, first_slots=first)
-    torch.testing.assert_close(out, torch.ones_like(out))
+def test_wild_pages_and_slots_do_no_other_harm(gpu, queries):
+    q, cache = gpu.randn(4, queries, 4, 32), gpu.randn(4, 16, 2, 32).fill_(1)
+    table = gpu.tensor([[-1, 4, 2**30], [5, -(2**40), 0], [1, 2, 3], [1, 2, 3]])
+    mask = masks.padded(k_lens=gpu.tensor([48, 48, 30, 30]))
+    out = gpu.attention(q, cache, cache, mask, page_table=table, first_slots=gpu.tensor([0, -9, 2**40, 0]))
+    with pytest.raises(ValueError, match=r"page_table\[0, 0\] is -1"):
+        spanattn.check()
+    assert out[:3].isnan().all()
+    torch.testing.assert_close(out[3], torch.ones_like(out[3]))
+
+
+@pytest.mark.parametrize("queries", [1, 5, 150])
+@pytest.mark.parametrize("page_size", [3, 16])
+@pytest.mark.parametrize("form", ["padded", "packed", "bias", "host table"])
+def test_pages_that_a_window_hides_may_be_freed(target, queries, page_size, form):
+    cache = Cache(target, [700, 433, 160], page_size, first=[5, 0, 30])
+    hidden = torch.tensor([max(length - queries - 70, 0) for length in cache.lengths])
+    slots = (hidden + torch.tensor(cache.first)).to(target.device)
+    is_freed = torch.arange(cache.table.shape[1], device=target.device) < slots[:, None] // page_size
+    for memory in (cache.k, cache.v):
+        memory[cache.table[is_freed]] = math.nan
+    # Half of them still name their page, which holds NaN.
+    cache.table.masked_fill_(is_freed & (torch.rand_like(is_freed, dtype=torch.float32) < 0.5), -1)
+    if form == "host table":
+        cache.table = cache.table.cpu()
+    if form == "packed":
+        check_packed(cache, [queries] * 3, 4, "window")
+    else:
+        options = {"bias": target.randn(queries, cache.capacity)} if form == "bias" else {}
+        check_batch(cache, queries, 4, "window", **options)
+
+
+def test_a_window_hides_pages_without_lengths_too(target):
+    q, (k, v) = target.randn(1, 40, 4, 32), target.randn(2, 20, 16, 2, 32)
+    expected = Expected(q, k.flatten(0, 1)[None], v.flatten(0, 1)[None], reference.window(70, 0)(40, 320))
+    k[:13] = v[:13] = math.nan
+    table = target.tensor([[-1] * 11 + list(range(11, 20))])
+    expected.assert_matches(target.run(q, k, v, masks.window(70, 0), page_table=table))
 
 
 def test_gradients_are_refused(target):

@@ -27,7 +27,7 @@ library.spanattn_deal.argtypes = (POINTER(c_double), c_int32, c_int32, POINTER(c
 library.spanattn_neighborhood.argtypes = (c_int64, c_int64, POINTER(c_double), c_int64, c_double, c_void_p)
 library.spanattn_neighborhood_spans.argtypes = library.spanattn_neighborhood.argtypes
 
-_EXCEPTIONS = {1: ValueError, 2: TypeError, 3: ValueError, 4: RuntimeError}
+_EXCEPTIONS = {1: ValueError, 2: TypeError, 3: ValueError, 4: RuntimeError, 5: ValueError}
 
 
 def last_error() -> str:

@@ -7,9 +7,11 @@ from torch import Tensor
 
 from spanattn._options import lse_dtype
 from spanattn._pages import NewTokens, Pages
+from spanattn.portable._findings import Finding, of_offsets, of_pages, of_slots, outside
 
 # Past any slot or position, and safe to add to.
 _FAR = 1 << 40
+_INT32 = torch.iinfo(torch.int32)
 
 
 class _Tokens(NamedTuple):
@@ -29,20 +31,23 @@ def append(new: NewTokens, new_lengths: Tensor, rotated_q: Tensor | None) -> Non
         queries = _locate(new.q, new.cu_seqlens_q)
         if new.queries_share_position:
             queries = queries._replace(index=torch.zeros_like(queries.index))
-        rotated_q.copy_(_rotate(new, new.q, queries)[0].view(new.q.shape))
+        rotated_q.copy_(_rotate(new, new.q, queries).view(new.q.shape))
 
     capacity, tokens = Pages(new.page_table, None).capacity(new.k_cache), new.k.shape[-3]
     lengths = _bounded(new.lengths)
     first = torch.zeros_like(lengths) if new.first_slots is None else _bounded(new.first_slots)
-    counts = tokens if new.cu_seqlens is None else new.cu_seqlens.clamp(0, tokens).diff().clamp(min=0)
-    new_lengths.copy_((lengths.clamp(min=0) + counts).minimum(capacity - first.clamp(0, capacity)))
+    # As the library gives them: attention to a token that found no place is then at fault too.
+    grown = torch.where(lengths < 0, lengths, lengths + _counts(new, new.k, new.cu_seqlens))
+    for finding in _of_offsets(new):
+        grown.masked_fill_(finding.is_bad.any(), -1)
+    new_lengths.copy_(grown.clamp(_INT32.min, _INT32.max))
     if not (capacity and tokens):
         return
 
     keys = _locate(new.k, new.cu_seqlens)
-    k, is_valid = _rotate(new, new.k, keys)
+    k = _rotate(new, new.k, keys)
     slot = (first + lengths)[keys.sequence] + keys.index
-    is_valid = is_valid & ((first >= 0) & (lengths >= 0))[keys.sequence] & (slot < capacity)
+    is_valid = keys.is_valid & ((first >= 0) & (lengths >= 0))[keys.sequence] & (slot < capacity)
     (count, size), slot = new.k_cache.shape[:2], slot.clamp(0, capacity - 1)
     page = keys.sequence if new.page_table is None else new.page_table[keys.sequence, slot // size]
     is_valid &= (page >= 0) & (page < count)
@@ -51,6 +56,37 @@ def append(new: NewTokens, new_lengths: Tensor, rotated_q: Tensor | None) -> Non
     place = (page[source].clamp(0, count - 1), slot[source] % size)
     for cache, values in ((new.k_cache, k), (new.v_cache, new.v.flatten(0, -3))):
         cache[place] = torch.where(is_valid.any(), values[source], cache[place])
+
+
+def findings_of(new: NewTokens) -> list[Finding]:
+    capacity = Pages(new.page_table, None).capacity(new.k_cache)
+    lengths, counts = _bounded(new.lengths), _counts(new, new.k, new.cu_seqlens)
+    of_room, first = of_slots("k_cache", new.first_slots, lengths + counts, capacity)
+    findings = [*_of_offsets(new), outside("lengths", new.lengths, capacity), *of_room]
+    if new.page_table is not None and capacity:
+        findings.append(of_pages("k_cache", new.k_cache, new.page_table, first + lengths, first + lengths + counts))
+    if new.rotary_cos is not None:
+        if new.q is not None:
+            queries = _counts(new, new.q, new.cu_seqlens_q)
+            counts = counts.maximum(queries.clamp(max=1) if new.queries_share_position else queries)
+        name, positions = ("lengths", new.lengths) if new.positions is None else ("positions", new.positions)
+        is_bad = (counts > 0) & ((positions < 0) | (positions > len(new.rotary_cos) - counts))
+        findings.append(Finding("no position", name, is_bad, len(new.rotary_cos), positions, counts))
+    return findings
+
+
+def _of_offsets(new: NewTokens) -> list[Finding]:
+    findings = [] if new.cu_seqlens is None else of_offsets("cu_seqlens", new.cu_seqlens, new.k.shape[-3])
+    if new.q is not None and new.cu_seqlens_q is not None:
+        findings += of_offsets("cu_seqlens_q", new.cu_seqlens_q, new.q.shape[-3])
+    return findings
+
+
+def _counts(new: NewTokens, tensor: Tensor, offsets: Tensor | None) -> Tensor:
+    """Each sequence's tokens."""
+    if offsets is None:
+        return torch.full_like(new.lengths, tensor.shape[-3], dtype=torch.int64)
+    return offsets.long().clamp(0, tensor.shape[-3]).diff().clamp(min=0)
 
 
 def _bounded(integers: Tensor) -> Tensor:
@@ -68,22 +104,21 @@ def _locate(tensor: Tensor, offsets: Tensor | None) -> _Tokens:
     return _Tokens(sequence, index, (index >= 0) & (token < offsets[sequence + 1]))
 
 
-def _rotate(new: NewTokens, tensor: Tensor, tokens: _Tokens) -> tuple[Tensor, Tensor]:
-    """As `[batch x tokens, heads, size]`, and which tokens have a position. The others stay as they are."""
+def _rotate(new: NewTokens, tensor: Tensor, tokens: _Tokens) -> Tensor:
+    """As `[batch x tokens, heads, size]`. A token whose position the tables lack turns into NaN."""
     tensor = tensor.flatten(0, -3)
     if new.rotary_cos is None or new.rotary_sin is None:
-        return tensor, tokens.is_valid
+        return tensor
     rows, pairs = new.rotary_cos.shape
     first = _bounded(new.lengths if new.positions is None else new.positions)[tokens.sequence]
-    is_valid = tokens.is_valid & (first >= 0) & (first + tokens.index < rows)
-    if not rows:
-        return tensor, is_valid
-    position, dtype = (first + tokens.index).clamp(0, rows - 1), lse_dtype(tensor.dtype)
-    cos, sin = (table[position, None].to(dtype) for table in (new.rotary_cos, new.rotary_sin))
+    has_position = ((first >= 0) & (first + tokens.index < rows))[:, None, None]
+    position, dtype = (first + tokens.index).clamp(0, max(rows - 1, 0)), lse_dtype(tensor.dtype)
+    tables = (new.rotary_cos, new.rotary_sin) if rows else [tensor.new_zeros(1, pairs)] * 2
+    cos, sin = (torch.where(has_position, table[position, None].to(dtype), torch.nan) for table in tables)
     turned = tensor.to(dtype, copy=True)
     ends = (
         (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if new.interleaved else (slice(pairs), slice(pairs, 2 * pairs))
     )
     x, y = (turned[..., end] for end in ends)
     turned[..., ends[0]], turned[..., ends[1]] = x * cos - y * sin, x * sin + y * cos
-    return torch.where(is_valid[:, None, None], turned.to(tensor.dtype), tensor), is_valid
+    return torch.where(tokens.is_valid[:, None, None], turned.to(tensor.dtype), tensor)

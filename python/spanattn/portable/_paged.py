@@ -26,4 +26,7 @@ class PagedKeys:
     def load_keys(self, cache: Tensor) -> Tensor:
         heads = self._tile.key_heads
         gathered = cache[:, :, heads.start : heads.stop][self._page, self._token]
+        # A page that a window hides may have been freed. With a layout, sums keep NaN in hidden cells out anyway.
+        if (hidden := self._tile.hidden) is not None and not self._tile.raster.has_layout:
+            gathered.masked_fill_(hidden.flatten(1, 2).all(1)[..., None, None], 0)
         return gathered.transpose(1, 2).to(self._tile.dtype).contiguous()

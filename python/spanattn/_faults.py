@@ -1,0 +1,90 @@
+"""Bad values on a GPU, which the host learns of later.
+
+The library keeps a record of what its kernels find. This module keeps those of `portable`, which also serves GPUs that
+the library cannot.
+"""
+
+import threading
+from collections.abc import Sequence
+
+import torch
+
+from spanattn._native import abi
+from spanattn._native.library import check as check_status
+from spanattn._native.library import library
+from spanattn._native.views import device_code
+from spanattn._streams import current_stream
+from spanattn.portable._findings import FAULT_SIZE, Finding, describe, first_fault
+
+
+class _Record:
+    """A stream's first fault since the host last took one. Each side writes only its own pinned tensor."""
+
+    def __init__(self) -> None:
+        with torch.inference_mode(False):
+            # A fault, and then how many there have been.
+            self._found = torch.zeros(FAULT_SIZE + 1, dtype=torch.int64, device="cpu", pin_memory=True)
+            self._taken = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True)
+
+    def keep_first(self, fault: torch.Tensor) -> None:
+        found, taken = (tensor.to(fault.device, non_blocking=True) for tensor in (self._found, self._taken))
+        is_new = (fault[:1] != 0) & (found[-1:] == taken)
+        self._found.copy_(torch.where(is_new, torch.cat([fault, taken + 1]), found), non_blocking=True)
+
+    def take(self) -> str | None:
+        *fault, count = self._found.tolist()
+        if count == self._taken.item():
+            return None
+        self._taken.fill_(count)
+        return describe(fault)
+
+
+# By device and stream. A captured graph may write to one for as long as the process lives.
+portable_records: dict[tuple[torch.device, int], _Record] = {}
+_lock = threading.Lock()
+
+
+def check(device: torch.device | str | int | None = None) -> None:
+    """Waits for the GPU, and raises `ValueError` if a call has met a bad length, offset, span, page or position there.
+
+    A fault is raised once: here, or by the first call on its device that starts after the faulty one has run.
+
+    Args:
+        device: The one to wait for. By default, every GPU that this process uses.
+    """
+    if device is None:
+        count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
+        indices = list(filter(torch._C._cuda_hasPrimaryContext, range(count))) if count else []
+    elif (device := torch.device(device)).type == "cuda":
+        indices = [torch.cuda.current_device() if device.index is None else device.index]
+    else:
+        indices = []
+    for index in indices:
+        torch.cuda.synchronize(index)
+        raise_earlier(torch.device("cuda", index))
+
+
+def raise_earlier(device: torch.device) -> None:
+    """Raises the first fault that has been recorded by now, and forgets the device's others."""
+    if device.type != "cuda":
+        return
+    with _lock:
+        messages = [record.take() for (own, _), record in portable_records.items() if own == device]
+    check_status(library.spanattn_check_device(abi.Device(*device_code(device))))
+    for message in filter(None, messages):
+        raise ValueError(f"an earlier call on {device} was at fault, and what that affects is NaN: {message}")
+
+
+def report(findings: Sequence[Finding]) -> None:
+    """Records the first fault among them, or raises it on a device that has no CUDA streams to do that with."""
+    if (fault := first_fault(findings)) is None:
+        return
+    if not fault.is_cuda:
+        if message := describe(fault.tolist()):
+            raise ValueError(message)
+        return
+    key = (fault.device, current_stream(fault.device))
+    with _lock:
+        if key not in portable_records:
+            portable_records[key] = _Record()
+        portable_records[key].keep_first(fault)
