@@ -103,3 +103,24 @@ APPENDS = {
     "page -1": ({"page_table": [[0, -1], [2, -1]]}, r"page_table\[1, 1\] is -1"),
     "position": ({"positions": [3, 40]}, r"positions\[1\] is 40"),
 }
+
+WITH_GRADIENTS = ["offset past the end", "falling offset", "negative length", "long span"]
+
+
+def assert_spoiled(result, clean, rows):
+    assert result[rows].isnan().all()
+    assert not clean.isnan().any()
+    # A bad length moves the cuts between blocks, and with them the order of the others' sums.
+    torch.testing.assert_close(result[~rows], clean[~rows], rtol=0, atol=2e-3)
+
+
+def assert_gradients_spoiled(gradients, clean, name):
+    case, device = CASES[name], clean[0].device
+    assert_spoiled(gradients[0], clean[0], case.spoiled_rows(device))
+    for gradient, expected in zip(gradients[1:], clean[1:], strict=True):
+        if name == "long span":  # NaN may reach the other keys of its sequence too
+            assert gradient[0, 100:].isnan().all()
+            continue
+        keys = torch.zeros(case.keys, dtype=torch.bool, device=device)
+        keys[case.spoiled] = True
+        assert_spoiled(gradient, expected, keys)

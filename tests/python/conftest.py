@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("checks")
+pytest.register_assert_rewrite("bad_values", "checks")
 
 # `make test-emulated` tests another build of the library than the package's own.
 if build := os.environ.get("SPANATTN_TEST_BUILD"):

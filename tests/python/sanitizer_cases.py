@@ -35,6 +35,15 @@ def option_sets(queries, keys):
     yield {"bias": bias, "sinks": sinks, "softcap": 3.0, "alibi_slopes": [0.1, 0.2], "dropout_p": 0.2}
 
 
+def met_a_bad_value():
+    """Some cases have them, to show that they stay inside memory."""
+    try:
+        spanattn.check()
+    except ValueError:
+        return True
+    return False
+
+
 def run_paged(q, k, v):
     """With pages and slots out of range, and lengths past the capacity."""
     calls = 0
@@ -46,7 +55,8 @@ def run_paged(q, k, v):
         first_slots = torch.tensor([5, -3], device="cuda")
         mask = masks.packed(*offsets) & masks.causal()
         out = spanattn.attention(q, *pages, mask, page_table=table, first_slots=first_slots, backend=sys.argv[1])
-        assert out.isfinite().all()
+        assert met_a_bad_value()
+        assert out[1:].isnan().all()
         calls += 1
     return calls
 
@@ -70,8 +80,10 @@ def main():
         )
         for mask, options in itertools.product(cases(queries, keys), option_sets(queries, keys)):
             out, _ = spanattn.attention(q, k, v, mask, return_lse=True, backend=sys.argv[1], **options)
-            assert out.isfinite().all()
+            is_bad = met_a_bad_value()
+            assert is_bad or out.isfinite().all()
             out.backward(torch.randn_like(out))
+            assert met_a_bad_value() == is_bad
             calls += 1
         calls += run_paged(*(tensor.detach() for tensor in (q, k, v)))
     print(calls, "calls")

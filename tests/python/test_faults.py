@@ -7,16 +7,17 @@ import pytest
 import torch
 
 import spanattn
-from bad_values import APPENDS, CASES, GOOD_APPEND
+from bad_values import APPENDS, CASES, GOOD_APPEND, WITH_GRADIENTS, assert_gradients_spoiled, assert_spoiled
 from checks import Target
-from spanattn import masks
+from spanattn import _portable_calls, masks
+from spanattn._native.library import library
 from spanattn._pages import NewTokens, Pages
 from spanattn.masks._geometry import Extent, Geometry, Part
 from spanattn.portable._append import findings_of
 from spanattn.portable._audit import Audit
 from spanattn.portable._findings import describe, first_fault
 
-HOST = Target("cpu", "cpu")
+HOST = Target("cpu", "portable")
 
 
 def audit_of(q, k, mask, page_table=None, first_slots=None):
@@ -39,13 +40,27 @@ def refusal_of(function, *arguments, **keywords):
 @pytest.mark.parametrize("case", CASES.values(), ids=list(CASES))
 def test_portable_finds_what_the_host_refuses(case):
     q, k, v = case.inputs(HOST)
-    for value, rows in ((case.good, False), (case.bad, case.spoiled_rows("cpu"))):
+    for value in (case.good, case.bad):
         arguments = case.arguments(torch.tensor, value)
-        audit = audit_of(q, k, **arguments)
-        assert message_of(audit.findings) == refusal_of(spanattn.attention, q, k, v, **arguments)
-        audit.spoil([out := torch.zeros(q.shape[:2])])
-        assert (out.isnan() == rows).all()
-    assert re.search(case.message, message_of(audit.findings))
+        message = message_of(audit_of(q, k, **arguments).findings)
+        assert message == refusal_of(spanattn.attention, q, k, v, **arguments)
+    assert re.search(case.message, message)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_portable_spoils_the_affected_rows_alone(name, monkeypatch):
+    # As on a GPU, the host refuses nothing and the call is audited.
+    for function in ("spanattn_check_mask", "spanattn_check_pages"):
+        monkeypatch.setattr(library, function, lambda *_: 0)
+    monkeypatch.setattr(_portable_calls, "_audit", Audit)
+    case = CASES[name]
+    inputs = case.inputs(HOST)
+    dout = torch.randn_like(inputs[0]) if name in WITH_GRADIENTS else None
+    clean, results = (HOST.run(*inputs, dout=dout, **case.arguments(torch.tensor, v)) for v in (case.good, case.bad))
+    for result, expected in zip(results[:2], clean[:2], strict=True):
+        assert_spoiled(result, expected, case.spoiled_rows("cpu"))
+    if dout is not None:
+        assert_gradients_spoiled(results[2:], clean[2:], name)
 
 
 def test_portable_and_the_library_agree_on_the_pages_in_use():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import spanattn
-from bad_values import APPENDS, CASES, GOOD_APPEND
+from bad_values import APPENDS, CASES, GOOD_APPEND, WITH_GRADIENTS, assert_gradients_spoiled, assert_spoiled
 from checks import Target
 from paged_cache import rotary_tables
 from spanattn import masks
@@ -28,13 +28,6 @@ def earlier(message):
     return pytest.raises(ValueError, match=f"^an earlier call on cuda:0 was at fault.*: {message}")
 
 
-def assert_spoiled(result, clean, rows):
-    assert result[rows].isnan().all()
-    assert not clean.isnan().any()
-    # A bad length moves the cuts between blocks, and with them the order of the others' sums.
-    torch.testing.assert_close(result[~rows], clean[~rows], rtol=0, atol=2e-3)
-
-
 @each_case
 def test_a_bad_value_spoils_its_rows_and_is_raised_once(cuda, case):
     inputs = case.inputs(cuda)
@@ -48,7 +41,7 @@ def test_a_bad_value_spoils_its_rows_and_is_raised_once(cuda, case):
         assert_spoiled(result, expected, case.spoiled_rows("cuda"))
 
 
-@pytest.mark.parametrize("name", ["offset past the end", "falling offset", "negative length", "long span"])
+@pytest.mark.parametrize("name", WITH_GRADIENTS)
 def test_the_backward_pass_does_the_same(cuda, name):
     case = CASES[name]
     inputs = [tensor.detach().requires_grad_() for tensor in case.inputs(cuda)]
@@ -57,17 +50,10 @@ def test_the_backward_pass_does_the_same(cuda, name):
     out = cuda.attention(*inputs, **case.arguments(cuda.tensor, case.bad))
     with earlier(case.message):
         spanattn.check()
-    dq, dk, dv = torch.autograd.grad(out, inputs, dout)
+    gradients = torch.autograd.grad(out, inputs, dout)
     with earlier(case.message):
         spanattn.check()
-    assert_spoiled(dq, clean[0], case.spoiled_rows("cuda"))
-    keys = torch.zeros(case.keys, dtype=torch.bool, device="cuda")
-    keys[(0, slice(100, None)) if name == "long span" else case.spoiled] = True
-    for gradient, expected in ((dk, clean[1]), (dv, clean[2])):
-        if name == "long span":  # NaN may reach the other keys of its sequence
-            assert gradient[keys].isnan().all()
-        else:
-            assert_spoiled(gradient, expected, keys)
+    assert_gradients_spoiled(gradients, clean, name)
 
 
 @pytest.mark.parametrize("following", ["native", "portable", "append"])
