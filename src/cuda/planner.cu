@@ -62,7 +62,8 @@ __global__ void tally_columns(const __grid_constant__ Plan plan) {
 __global__ void count_spans(const __grid_constant__ Plan plan, int parts) {
   const int64_t id = grid_thread() / parts;
   if (id < plan.span_count)
-    plan::count_span(plan, static_cast<int>(id), {static_cast<int>(threadIdx.x % parts), parts});
+    plan::count_span(plan, plan::BinGrid::of(plan), static_cast<int>(id),
+                     {static_cast<int>(threadIdx.x % parts), parts});
 }
 
 __global__ void scan_bins(const __grid_constant__ Plan plan) {
@@ -72,7 +73,8 @@ __global__ void scan_bins(const __grid_constant__ Plan plan) {
 
 __global__ void bin_spans(const __grid_constant__ Plan plan, int parts) {
   const int64_t id = grid_thread() / parts;
-  if (id < plan.span_count) plan::bin_span(plan, static_cast<int>(id), {static_cast<int>(threadIdx.x % parts), parts});
+  if (id < plan.span_count)
+    plan::bin_span(plan, plan::BinGrid::of(plan), static_cast<int>(id), {static_cast<int>(threadIdx.x % parts), parts});
 }
 
 // A warp a square. Its lanes lie along the axis that is the closer in memory, and each reads a line across them.

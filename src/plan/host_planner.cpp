@@ -40,10 +40,11 @@ void list_spans(const Geometry& geometry, const Plan& plan) {
   }
   if (plan.bin_count == 0) return;
   for (int id = 0; id < plan.span_count; ++id) tally_columns(plan, id, team);
+  const BinGrid grid = BinGrid::of(plan);
   std::fill_n(plan.bin_ends, plan.bin_count, 0);
-  for (int id = 0; id < plan.span_count; ++id) count_span(plan, id, {});
+  for (int id = 0; id < plan.span_count; ++id) count_span(plan, grid, id, {});
   scan_bins(plan, team);
-  for (int id = 0; id < plan.span_count; ++id) bin_span(plan, id, {});
+  for (int id = 0; id < plan.span_count; ++id) bin_span(plan, grid, id, {});
 }
 
 }  // namespace

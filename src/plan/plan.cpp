@@ -69,10 +69,9 @@ StripCounts count_strips(const Geometry& geometry, const Plan& plan) {
 }
 
 // Blocks fit the finest bins. Taller and wider spans get coarser ones, however many there are.
-uint32_t count_listed_ids(int64_t spans, int64_t query_tiles, int64_t words) {
+uint32_t count_listed_ids(int64_t spans, int64_t query_tiles) {
   const int64_t usual = 4 * spans + 64 * query_tiles + (int64_t{1} << 18);
-  const int64_t finest_bins = std::clamp<int64_t>(query_tiles * words, 1, usual / spans);
-  return static_cast<uint32_t>(std::min({2 * spans * (finest_bins + 1), usual, (int64_t{UINT32_MAX} - spans) / 2}));
+  return static_cast<uint32_t>(std::min({spans * (query_tiles + 4), usual, (int64_t{UINT32_MAX} - spans) / 2}));
 }
 
 DenseBits take_bits(const Geometry& geometry, const CellTensor& mask, Arena& arena) {
@@ -99,10 +98,9 @@ Plan::Plan(const Geometry& geometry, TileShape tile, void* memory) : batch(geome
     unsorted_sequences = arena.take<Sequence>(segment_count);
   }
 
-  const int words = ceil_div(batch.keys, word_keys());
   for (const SpanSource& source : geometry.span_sources) span_count += source.count;
   if (span_count > kShortList) {
-    list_capacity = count_listed_ids(span_count, query_tiles, words);
+    list_capacity = count_listed_ids(span_count, query_tiles);
     bin_count = std::max({query_tiles, static_cast<int>(list_capacity / (2 * kShortList)), 1});
     span_tally = arena.take<SpanTally>(1);
     bin_ends = arena.take<uint64_t>(bin_count);
@@ -125,8 +123,8 @@ Plan::Plan(const Geometry& geometry, TileShape tile, void* memory) : batch(geome
     strips_per_row = static_cast<int>(counts.own);
     first_spare = pattern_heads * pattern_rows * strips_per_row;
     if (counts.own < counts.most) {
-      spare_count =
-          batch.is_packed ? int64_t{words} + segment_count : int64_t{words} * (shares_batch_rows ? 1 : batch.rows);
+      const int64_t words = ceil_div(batch.keys, word_keys());
+      spare_count = batch.is_packed ? words + segment_count : words * (shares_batch_rows ? 1 : batch.rows);
     }
     rows = arena.take<Row>(pattern_heads * pattern_rows);
     row_order = arena.take<int>(pattern_heads * pattern_rows);

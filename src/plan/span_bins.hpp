@@ -126,8 +126,7 @@ struct Share {
 };
 
 template <class Visit>
-SPANATTN_HD void for_each_bin(const Plan& plan, int id, Share share, const Visit& visit) {
-  const BinGrid grid = BinGrid::of(plan);
+SPANATTN_HD void for_each_bin(const Plan& plan, BinGrid grid, int id, Share share, const Visit& visit) {
   const Region region = plan.spans[id].region;
   const Interval rows = grid.rows_touched(plan, region);
   for (int64_t row = int64_t{rows.begin} + share.part; row < rows.end; row += share.parts) {
@@ -141,8 +140,8 @@ SPANATTN_HD void for_each_bin(const Plan& plan, int id, Share share, const Visit
 }
 
 // bin_ends starts as zeros, and afterwards holds the bins' sizes.
-SPANATTN_HD void count_span(const Plan& plan, int id, Share share) {
-  for_each_bin(plan, id, share, [&](uint64_t& size) { fetch_add(size, 1); });
+SPANATTN_HD void count_span(const Plan& plan, BinGrid grid, int id, Share share) {
+  for_each_bin(plan, grid, id, share, [&](uint64_t& size) { fetch_add(size, 1); });
 }
 
 // Sizes -> starts. One team does all.
@@ -159,8 +158,8 @@ SPANATTN_HD void scan_bins(const Plan& plan, Team& team) {
 }
 
 // Starts -> ends. The order inside a bin varies from run to run; no result depends on it.
-SPANATTN_HD void bin_span(const Plan& plan, int id, Share share) {
-  for_each_bin(plan, id, share, [&](uint64_t& end) { plan.span_ids[plan.span_count + fetch_add(end, 1)] = id; });
+SPANATTN_HD void bin_span(const Plan& plan, BinGrid grid, int id, Share share) {
+  for_each_bin(plan, grid, id, share, [&](uint64_t& end) { plan.span_ids[plan.span_count + fetch_add(end, 1)] = id; });
 }
 
 }  // namespace spanattn::plan

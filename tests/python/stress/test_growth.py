@@ -23,6 +23,12 @@ def geometry(name, tokens, reach, device):
     ranges = torch.stack([bounds[:-1], bounds[1:]], 1)
     group = torch.arange(tokens // 128, device=device) // (reach // 128)
     keep = group[:, None] == group
+    even_keys = torch.arange(tokens, device=device) % 2 == 0
+    columns = torch.arange(0, tokens, 128, device=device)
+    stripes = (
+        torch.tensor([0, tokens], device=device).repeat(len(columns), 1),
+        torch.stack([columns, columns + 64], 1),
+    )
     return {
         "none": (lambda: None, tokens**2),
         "causal": (masks.causal, tokens * (tokens + 1) // 2),
@@ -30,6 +36,8 @@ def geometry(name, tokens, reach, device):
         "packed": (lambda: masks.packed(bounds) & masks.causal(), tokens * (reach + 1) // 2),
         "spans": (lambda: masks.spans(ranges, ranges.flip(0)), tokens * reach),
         "blocks": (lambda: masks.blocks(keep), tokens * reach),
+        "key_row": (lambda: masks.packed(bounds) & masks.dense(even_keys), tokens * reach // 2),
+        "tall_spans": (lambda: masks.packed(bounds) & masks.spans(*stripes), tokens * reach // 2),
     }[name]
 
 
@@ -66,7 +74,7 @@ def assert_grows_in_proportion(target, name):
     assert long[1] <= MEMORY_ALLOWANCE * usual[1]
 
 
-@pytest.mark.parametrize("name", ["none", "causal", "window", "packed", "spans", "blocks"])
+@pytest.mark.parametrize("name", ["none", "causal", "window", "packed", "spans", "blocks", "key_row", "tall_spans"])
 def test_kernels(native, name):
     assert_grows_in_proportion(native, name)
 
