@@ -122,7 +122,8 @@ const Pages::Place* TileReader::find(Interval columns, Places& places) const {
   const plan::Sequence& sequence = item_.sequence;
   const uint32_t first =
       static_cast<uint32_t>(pages_.first_slot(sequence.index)) + (columns.begin - sequence.whole_keys.begin);
-  for (int n = 0; n < columns.size(); ++n) places[n] = pages_.place(sequence.index, first + n);
+  const int hidden = keys_before_band(item_.region, columns.begin);  // these repeat the first that is not
+  for (int n = 0; n < columns.size(); ++n) places[n] = pages_.place(sequence.index, first + greater(n, hidden));
   return places.data();
 }
 

@@ -108,6 +108,7 @@ def test_more_sequences_than_the_planner_has_threads(gpu):
     )
 
 
+@pytest.mark.usefixtures("unaudited")
 @pytest.mark.parametrize("seed", range(6))
 def test_garbage_on_the_device_is_clamped_as_on_portable(gpu, seed):
     torch.manual_seed(seed)

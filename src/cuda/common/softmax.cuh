@@ -21,7 +21,7 @@ struct Rescale {
   RowValues factor{1, 1};
 };
 
-template <Element kElement>
+template <Element kElement, bool kIsAlwaysCareful = true>
 class RowSoftmax {
  public:
   // A careful softmax follows every tile, and keeps its anchors near the maxima, which leaves float32's range to the
@@ -136,16 +136,18 @@ class RowSoftmax {
   static constexpr float kLowestZeroAnchor = kIsWide ? -16 : -1;
   static constexpr float kHighestZeroAnchor = kIsWide ? 40 : 9;
 
+  SPANATTN_DEVICE bool is_careful() const { return kIsAlwaysCareful || is_careful_; }
+
   SPANATTN_DEVICE bool outruns(float score, int row, Scale scale) const {
     const float lead = fmaf(score - peak_[row], scale.base2, -anchor_[row]);
     const bool has_none = anchor_[row] == kNoAnchor;  // and so a lead of minus infinity
-    return (lead > (is_careful_ ? kCarefulLead : kLargestLead)) | (has_none & (score != -INFINITY));
+    return (lead > (is_careful() ? kCarefulLead : kLargestLead)) | (has_none & (score != -INFINITY));
   }
 
   SPANATTN_DEVICE void refer_to(float score, int row, Scale scale) {
     const float scaled = score * scale.base2;
     const bool is_huge = !(fabsf(scaled) < kLargestAnchor);
-    const bool is_near_zero = prefers_zero_ && kLowestZeroAnchor < scaled && scaled < kHighestZeroAnchor;
+    const bool is_near_zero = !kIsAlwaysCareful && prefers_zero_ && kLowestZeroAnchor < scaled && scaled < kHighestZeroAnchor;
     anchor_[row] = is_huge || is_near_zero ? 0 : scaled;
     peak_[row] = is_huge ? score : 0;
   }
@@ -164,6 +166,7 @@ class RowSoftmax {
 
   SPANATTN_DEVICE void review() {
     has_peaks_ = WarpTeam::any(peak_[0] != 0 || peak_[1] != 0);
+    if constexpr (kIsAlwaysCareful) return;
     must_follow_ = WarpTeam::any(anchor_[0] == kNoAnchor || anchor_[1] == kNoAnchor) || has_peaks_ || is_careful_;
     is_at_zero_ = !WarpTeam::any(anchor_[0] != 0 || anchor_[1] != 0) && !must_follow_;
   }

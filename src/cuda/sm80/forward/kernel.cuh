@@ -160,7 +160,7 @@ class ForwardWarp {
       return start_load<T::kThreads>(to, job().rows_of(tile, tensor, head_offset), thread());
     const PagedRows from{params_.pages, job().item().sequence.index, shared_.key_head,
                          shared_.zero_slot + tile.first_key - tile.empty_columns};
-    const Interval rows{tile.empty_columns, T::kTileKeys};
+    const Interval rows{tile.empty_columns + keys_before_band(job().item().region, tile.first_key), T::kTileKeys};
     start_load<T::kThreads>(to, tensor, from, from.look_up<T::kThreads>(rows, thread()), rows, thread());
   }
 

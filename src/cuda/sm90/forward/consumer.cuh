@@ -99,7 +99,7 @@ class Consumer {
       handed_totals() = totals;
       inverse_sums = totals.inverse_sum;
     }
-    if constexpr (kOpensJob) softmax_.start(!T::kRedoesTiles || kind == Job::kCareful, tiles_left_ == 0);
+    if constexpr (kOpensJob) softmax_.start(kind == Job::kCareful, tiles_left_ == 0);
     if constexpr (kOpensJob && T::kQInRegisters) load_queries();
     const bool is_masked = kStep == Step::kMasked || ((kOpensJob || T::kIsGeneral) && WarpTeam::any(visit.tests != 0));
     if (is_masked) visible = visible & plan::band_cells(visit, query_at(warp_ * kWarpRows), WarpTeam::rank());
@@ -322,7 +322,7 @@ class Consumer {
   Accumulator<T::kTileKeys> scores_;
   Operand<T::kTileKeys> probabilities_;
   Accumulator<T::kValueSize> out_;
-  cuda::RowSoftmax<T::kElement> softmax_;
+  cuda::RowSoftmax<T::kElement, !T::kRedoesTiles> softmax_;
 };
 
 }  // namespace spanattn::sm90

@@ -68,8 +68,9 @@ template <class T, bool kIsPaged, class Tile, class AwaitRoom>
 SPANATTN_DEVICE void load_tile(Tile& tile, const CUtensorMap& map, const PageMaps& page_maps, const Pages& pages,
                                const plan::WorkItem& item, TilePosition from, const AwaitRoom& await_room) {
   if constexpr (kIsPaged) {
-    PagedTile paged(pages, item.sequence, from.origin);
-    paged.load(tile, page_maps, from.head, -from.row, await_room());
+    const int hidden = keys_before_band(item.region, from.origin);
+    PagedTile paged(pages, item.sequence, from.origin + hidden);
+    paged.load(tile, page_maps, from.head, hidden - from.row, await_room());
   } else {
     tile.template load<T::kBlocks>(map, from, T::block_rank(), await_room());
   }
