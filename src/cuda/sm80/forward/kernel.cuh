@@ -65,6 +65,8 @@ class ForwardWarp {
 
  private:
   using Scores = Accumulator<T::kTileKeys>;
+  // Dropout must come after the count, and float16's largest tiles would otherwise spill.
+  static constexpr bool kCountsEarly = T::kIsGeneral || (T::kElement == Element::kFloat16 && T::kFragments > 1);
   using Tile = typename ForwardJob<T>::Tile;
 
   SPANATTN_DEVICE void attend() {
@@ -137,15 +139,13 @@ class ForwardWarp {
       softmax(m).add(softmax(m).exponentiate(scores[m], params_.scale));
       scores[m].template round_into<T::kElement>(probabilities[m]);
     });
-    if constexpr (T::kIsGeneral) {
-      count_rounding();
-      if (params_.changes.options.dropout.threshold != 0) {
-        unrolled<T::kFragments>(
-            [&](int m) { probabilities[m].clear_all_but(options(n, m).template kept</*kByKeys=*/false>()); });
-      }
+    if constexpr (kCountsEarly) count_rounding();
+    if (T::kIsGeneral && params_.changes.options.dropout.threshold != 0) {
+      unrolled<T::kFragments>(
+          [&](int m) { probabilities[m].clear_all_but(options(n, m).template kept</*kByKeys=*/false>()); });
     }
     multiply<T::kElement, T::kTileKeys>(out_, left_of(probabilities), part(shared_.v).right());
-    if constexpr (!T::kIsGeneral) count_rounding();
+    if constexpr (!kCountsEarly) count_rounding();
   }
 
   SPANATTN_DEVICE void pass_to_values(int n) {
