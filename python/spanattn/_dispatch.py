@@ -247,7 +247,9 @@ def _run(
         key = (bool(call.gradients), dispatch.tile_queries, dispatch.tile_keys)
         # Read once: another thread may put its own plan there, which this stream has not waited for.
         if (handoff := placement.plans.get(key)) is None:
-            handoff = placement.plans[key] = Handoff([_make_plan(q, call, dispatch)], q.device)
+            handoff = Handoff([_make_plan(q, call, dispatch)], q.device)
+            if not handoff.is_captured:  # a graph writes it only when it is replayed
+                placement.plans[key] = handoff
         else:
             handoff.receive()
         call.plan, call.plan_bytes = handoff.tensors[0].data_ptr(), plan_bytes

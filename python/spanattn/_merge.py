@@ -12,6 +12,7 @@ from spanattn._arguments import need_tensor
 from spanattn._native import abi
 from spanattn._native.library import check, library
 from spanattn._native.views import dtype_code, view_of
+from spanattn._negation import implement
 from spanattn._options import lse_dtype
 from spanattn._results import Results
 from spanattn._streams import current_stream
@@ -103,6 +104,6 @@ def _backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[list[Tensor], list[
 
 _registry = torch.library.Library("spanattn", "FRAGMENT")
 _registry.define("merge(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)")
-_registry.impl("merge", _merge, "CompositeExplicitAutograd")
+implement(_registry, "merge", _merge)
 torch.library.register_fake("spanattn::merge", _new_results, lib=_registry)
 torch.library.register_autograd("spanattn::merge", _backward, setup_context=_save, lib=_registry)

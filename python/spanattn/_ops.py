@@ -9,6 +9,7 @@ from torch import Tensor
 from spanattn import _dispatch
 from spanattn._dispatch import Keeps
 from spanattn._modes import is_recorded, refuse_second_derivative
+from spanattn._negation import implement
 from spanattn._options import Options, lse_dtype
 from spanattn._results import Results
 from spanattn.masks._geometry import Extent
@@ -176,10 +177,10 @@ def _operator_backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: N
     return dq, dk, dv, None if ctx.code else [], dmask, dbias, None, dsinks, *[None] * len(other_needs)
 
 
-_registry.impl("attention", _attention, "CompositeExplicitAutograd")
+implement(_registry, "attention", _attention)
 _registry.impl("attention", _attention_under_autograd, "Autograd", with_keyset=True)
-_registry.impl("recorded_attention", _recorded_attention, "CompositeExplicitAutograd")
-_registry.impl("attention_backward", _attention_backward, "CompositeExplicitAutograd")
+implement(_registry, "recorded_attention", _recorded_attention)
+implement(_registry, "attention_backward", _attention_backward)
 torch.library.register_fake("spanattn::attention", attention_fake, lib=_registry)
 torch.library.register_fake("spanattn::recorded_attention", _recorded_attention_fake, lib=_registry)
 torch.library.register_fake("spanattn::attention_backward", _attention_backward_fake, lib=_registry)

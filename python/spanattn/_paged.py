@@ -10,6 +10,7 @@ from torch import Tensor
 from spanattn import _dispatch
 from spanattn._arguments import read_integers, read_table
 from spanattn._native.library import check, library
+from spanattn._negation import implement
 from spanattn._ops import MASK_AND_OPTIONS, attention_fake
 from spanattn._options import DEFAULT_OPTIONS, Options
 from spanattn._pages import Pages
@@ -93,5 +94,5 @@ _registry.define(
     "paged_attention(Tensor q, Tensor k, Tensor v, Tensor? page_table, Tensor? first_slots, "
     f"{MASK_AND_OPTIONS}) -> (Tensor, Tensor)"
 )
-_registry.impl("paged_attention", _paged_attention, "CompositeExplicitAutograd")
+implement(_registry, "paged_attention", _paged_attention)
 torch.library.register_fake("spanattn::paged_attention", _paged_attention_fake, lib=_registry)

@@ -1,5 +1,6 @@
 """A mask that can be read in two ways raises, and each spelling that the message offers gives that reading."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -142,3 +143,14 @@ def test_a_shifted_window(target):
 def test_offsets_on_the_host_must_start_at_zero(target, mask):
     with pytest.raises(ValueError, match=r"^cu_seqlens_.\[0\] is 100.*prepend.*slice"):
         target.attention(*target.inputs(None, 400, 400), mask)
+
+
+def test_a_bound_that_only_the_running_graph_knows(cpu):
+    def layer(q, left):
+        return cpu.attention(q, q, q, masks.window(left, 5))
+
+    graph, q = torch.compile(layer, fullgraph=True, backend="aot_eager"), cpu.randn(1, 20, 2, 8)
+    assert torch.equal(graph(q, np.int32(3)), layer(q, 3))
+    for left in (-1, -6):
+        with pytest.raises(RuntimeError, match=r"assert|left is -1|no key"):
+            graph(q, np.int32(left))

@@ -8,6 +8,7 @@ import reference
 from checks import RELATIVE_L2, Expected, assert_identical
 from spanattn import _dispatch, masks
 from spanattn._options import Options
+from spanattn.masks import _lenient
 
 pytestmark = pytest.mark.each_cpu_level
 
@@ -28,7 +29,7 @@ def test_the_reference_generator_gives_philoxs_known_answer():
 def test_cells_follow_the_specified_counters(target, seed, is_packed):
     cu_q, cu_k = [3, 22, 22, 60], [5, 26, 30, 70]
     q, k, v = revealing_inputs(target, 1 if is_packed else 2, 60, 70, heads=2)
-    placement = masks.packed(cu_q, cu_k)._placement(q, k) if is_packed else None
+    placement = _lenient.packed(cu_q, cu_k)._placement(q, k) if is_packed else None
     options = Options(dropout_seed=target.tensor([seed]), dropout_p=0.3, backend=target.backend)
     out = _dispatch.forward(q, k, v, placement, options, need_lse=False).out
     for s in (0, 2) if is_packed else (0, 1):

@@ -78,7 +78,10 @@ def new_call(q: Tensor, k: Tensor, v: Tensor) -> abi.Call:
     )
     call, q_at, k_at, v_at = abi.Call(), q.data_ptr(), k.data_ptr(), v.data_ptr()
     _pack_call(call, 0, _CALL_SIZE, 0, q_at, q_tail, k_at, k_tail, v_at, v_tail)
-    if q_at < SURELY_MEMORY or k_at < SURELY_MEMORY or v_at < SURELY_MEMORY or q.is_neg() or k.is_neg() or v.is_neg():
+    if q_at < SURELY_MEMORY or k_at < SURELY_MEMORY or v_at < SURELY_MEMORY:
+        for name, tensor in (("q", q), ("k", k), ("v", v)):
+            need_memory(name, tensor)
+    if q.is_neg() or k.is_neg() or v.is_neg():
         for name, tensor in (("q", q), ("k", k), ("v", v)):
             set_view(call, name, tensor)
     return call

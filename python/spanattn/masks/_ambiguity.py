@@ -2,17 +2,24 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from spanattn.masks._terms import BAND, BOTH_AXES, BOTTOM_RIGHT, LENIENT, PADDED, UNBOUNDED, Term
 
 
 def check_window(left: int | None, right: int | None) -> None:
-    if left is not None and left == -1:
+    if left is None:
+        return
+    if torch.compiler.is_compiling():  # the bounds may be known only once the graph runs
+        torch._check(left != -1, lambda: "left is -1; write None for no bound, or use shift=1 for later keys")
+        torch._check(right is None or left + right >= 0, lambda: "the window can show no key; no bound is None")
+    elif left == -1:
         other = "" if right is not None and right < 1 else f", or window(0, {_less_one(right)}, shift=1) for later keys"
         raise ValueError(
             "left is -1, which is unbounded in FlashAttention but an offset here; "
             f"write window(None, {None if right == -1 else right}) for no bound{other}"
         )
-    if left is not None and right is not None and left + right < 0:
+    elif right is not None and left + right < 0:
         raise ValueError(
             f"window({left}, {right}) can show no key; its bounds count keys before and after the query, as in "
             f"window({abs(left)}, {abs(right)}), and a side without a bound is None"

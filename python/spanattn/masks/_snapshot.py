@@ -39,5 +39,6 @@ def _backward(_: Any, gradient: Tensor) -> Tensor:
 _registry = torch.library.Library("spanattn", "FRAGMENT")
 _registry.define("snapshot(Tensor tensor) -> Tensor")
 _registry.impl("snapshot", _checked_copy, "CompositeExplicitAutograd")
+_registry.impl("snapshot", torch.library.fallthrough_kernel, "Negative")  # the copy resolves a negated view
 torch.library.register_fake("spanattn::snapshot", _copy, lib=_registry)
 torch.library.register_autograd("spanattn::snapshot", _backward, lib=_registry)

@@ -63,3 +63,19 @@ def test_the_compilers_cuda_graphs_follow_the_lengths(gpu):
     for middle in (30, 100, 250, 7, 299):
         torch.compiler.cudagraph_mark_step_begin()
         assert_same_passes(gpu, graph, [0, middle, 300])
+
+
+def test_negated_views_and_a_mask_that_changes_before_backward(native):
+    def layer(q, k, v, cu, keep):
+        return native.attention(q, k, v.transpose(0, 1), masks.packed(cu) & masks.dense(keep.expand(40, 40)))
+
+    q, k, v = native.inputs(None, 40, 40)
+    k, v = torch._neg_view(k), torch._neg_view(v.transpose(0, 1).contiguous())
+    leaves, cu, keep = [t.requires_grad_() for t in (q, k, v)], native.tensor([0, 9, 40]), native.randn(40) > -1
+    dout = torch._neg_view(torch.randn_like(q))
+    out = layer(*leaves, cu, keep)
+    expected = [out, *torch.autograd.grad(out, leaves, dout)]
+    out = torch.compile(layer, fullgraph=True)(*leaves, cu, keep)
+    cu.data[1] = 30
+    keep.fill_(True)
+    torch.testing.assert_close([out, *torch.autograd.grad(out, leaves, dout)], expected)
