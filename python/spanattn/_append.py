@@ -115,7 +115,7 @@ def _run(tokens: NewTokens) -> tuple[Tensor, Tensor | None]:
     set_view(call, "new_lengths", new_lengths)
     if rotated is not None:
         set_view(call, "rotated_q", rotated)
-    if placed or device.type == "cpu":
+    if placed:
         check(library.spanattn_check_append(call))
     for name, tensor in placed.items():
         set_view(call, name, tensor)

@@ -9,11 +9,14 @@ from collections.abc import Sequence
 
 import torch
 
+from spanattn._modes import needs_operator
 from spanattn._native import abi
 from spanattn._native.library import check as check_status
 from spanattn._native.library import library
 from spanattn._native.views import device_code
 from spanattn._streams import current_stream
+from spanattn.masks._geometry import Extent, Geometry
+from spanattn.portable._audit import Audit
 from spanattn.portable._findings import FAULT_SIZE, Finding, describe, first_fault
 
 
@@ -73,6 +76,13 @@ def raise_earlier(device: torch.device) -> None:
     check_status(library.spanattn_check_device(abi.Device(*device_code(device))))
     for message in filter(None, messages):
         raise ValueError(f"an earlier call on {device} was at fault, and what that affects is NaN: {message}")
+
+
+def report_mask(geometry: Geometry, extent: Extent, device: torch.device) -> None:
+    """For a mask that is evaluated without a call."""
+    q, k = (torch.empty(extent.batch, tokens, extent.heads, 0, device=device) for tokens in extent[1:3])
+    if not needs_operator(q, k, k):
+        report(Audit(q, k, geometry).findings)
 
 
 def report(findings: Sequence[Finding]) -> None:

@@ -106,6 +106,7 @@ def _leaves_no_fault():
 @pytest.fixture
 def unaudited(monkeypatch):
     """Native calls take their masks for valid, so that what the kernels make of bad values is not overwritten."""
+    monkeypatch.setattr(spanattn._faults, "report", lambda findings: None)  # for `to_dense`
     for name in ("spanattn_forward", "spanattn_backward"):
 
         def run(call, function=getattr(library, name)):  # noqa: B008

@@ -124,6 +124,12 @@ def test_merged_parts_are_spoiled(cuda):
     assert_spoiled(out, clean, case.spoiled_rows("cuda"))
 
 
+def test_a_mask_made_dense_reports_too():
+    masks.packed(torch.tensor([0, 3, 9], device="cuda")).to_dense(8, 8)
+    with earlier(r"cu_seqlens_q\[2\] is 9"):
+        spanattn.check()
+
+
 def test_one_bad_page_of_a_large_table_is_found():
     q, cache = torch.ones(300, 1, 1, 64, device="cuda").half(), torch.ones(4, 1, 1, 64, device="cuda").half()
     table = torch.zeros(300, 2000, dtype=torch.int32, device="cuda")

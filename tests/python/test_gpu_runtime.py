@@ -104,7 +104,7 @@ def test_dropout_in_a_graph_is_fresh_at_each_replay_and_the_same_in_backward(gpu
 def test_another_stream_waits_for_the_plan(gpu):
     q, k, v = gpu.inputs(1, TOKENS, TOKENS)
     make_mask = mixed_mask("cuda", TOKENS)
-    expected, mask, other = gpu.attention(q, k, v, make_mask()).clone(), make_mask(), torch.cuda.Stream()
+    expected, mask, other = gpu.attention(q, k, v, make_mask()).clone(), make_mask().frozen(), torch.cuda.Stream()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     torch.cuda._sleep(400_000_000)

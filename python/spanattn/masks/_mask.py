@@ -81,7 +81,12 @@ class Mask:
         """The visible cells as booleans `[B or 1, H or 1, q_len, k_len]`, on the device of the mask's tensors."""
         devices = [t.device for term in self._terms for t in term.tensors if t is not None and not t.is_cpu]
         device = devices[0] if devices else torch.device("cpu")
-        return _raster.to_dense(*self._resolve(q_len, k_len, device), device)
+        geometry, extent = self._resolve(q_len, k_len, device)
+        if not geometry.is_validated:
+            from spanattn._faults import report_mask  # which itself imports the masks
+
+            report_mask(geometry, extent, device)
+        return _raster.to_dense(geometry, extent, device)
 
     def to_text(self, q_len: int, k_len: int, *, width: int = 64, batch: int = 0, head: int = 0) -> str:
         """One batch row and head drawn in at most `width` characters a line, queries downwards."""
