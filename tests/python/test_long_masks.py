@@ -101,13 +101,14 @@ def test_attention_under_a_neighborhood_of_spans(target, monkeypatch):
         target.attention(*target.inputs(None, 1600, 1600), masks.neighborhood(1500, 6))
 
 
-def test_compiled_code_builds_a_neighborhood_of_spans(monkeypatch):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_code_builds_a_neighborhood_of_spans(monkeypatch, dynamic):
     monkeypatch.setattr(_neighborhood, "_BYTES_OF_A_RUN", 0)
 
     def attend(q):
         return spanattn.attention(q, q, q, masks.neighborhood(len(q), 6))
 
-    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=True)
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=dynamic)
     for q in (torch.randn(tokens, 1, 8) for tokens in (900, 1500)):
         assert torch.equal(compiled(q), attend(q))
 

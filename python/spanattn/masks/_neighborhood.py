@@ -22,7 +22,7 @@ _registry.define(f"neighborhood_spans{_ARGUMENTS}")
 
 def term(tokens: int, frames: int, coefficient: list[float] | None, min_width: float) -> Term:
     """A map of blocks, or a span for each run of them where that takes less memory."""
-    blocks = _count_blocks(tokens)
+    blocks = (max(tokens, 1) + BLOCK - 1) // BLOCK  # Dynamo traces max, but not sym_max of plain integers
     if blocks <= _BYTES_OF_A_RUN * most_runs(frames) and blocks * blocks <= _MOST_MAP_BYTES:
         keep = torch.ops.spanattn.neighborhood(tokens, frames, coefficient, min_width)
         return Term(BLOCKS, (BLOCK, BLOCK, tokens), (keep,))
