@@ -50,8 +50,8 @@ class NearSpans {
     const int first = bin_rows.begin * grid_.columns + grid_.column_of(plan_, keys.begin);
     const int last = (bin_rows.end - 1) * grid_.columns + grid_.column_of(plan_, keys.end - 1);
     const uint64_t begin = first == 0 ? 0 : plan_.bin_ends[first - 1];
-    const uint64_t count = plan_.bin_ends[last] - begin;
-    if (bin_rows.size() > 1 && count > static_cast<uint64_t>(plan_.span_count)) return {0, plan_.span_count};
+    const auto count = static_cast<int64_t>(plan_.bin_ends[last] - begin);
+    if (bin_rows.size() > 1 && count > plan_.span_count) return {0, plan_.span_count};
     return {static_cast<uint32_t>(plan_.span_count + begin), static_cast<int>(count)};
   }
 

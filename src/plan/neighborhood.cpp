@@ -90,7 +90,7 @@ class CurrentRule {
 
 // Calls `visit(row, its runs)`, which are sorted and apart.
 template <class Rule, class Visit>
-void for_each_row(Video video, Rule rule, const Visit& visit) {
+void for_each_row(Video video, Rule& rule, const Visit& visit) {
   const auto blocks = static_cast<int>(video.blocks());
   Runs runs;
   Runs joined;
@@ -99,7 +99,7 @@ void for_each_row(Video video, Rule rule, const Visit& visit) {
     joined.clear();
     rule.add_runs(row, runs);
     std::erase_if(runs, [&](Interval run) { return !run.overlaps({0, blocks}); });
-    std::ranges::stable_sort(runs, {}, &Interval::begin);
+    std::ranges::sort(runs, {}, &Interval::begin);
     for (const Interval run : runs) {
       if (joined.empty() || joined.back().end < run.begin) joined.emplace_back();
       joined.back() = joined.back() | run.clipped(blocks);
@@ -111,7 +111,7 @@ void for_each_row(Video video, Rule rule, const Visit& visit) {
 template <class Rule>
 void write(Video video, Rule rule, uint8_t* keep) {
   std::fill_n(keep, video.blocks() * video.blocks(), 0);
-  for_each_row(video, std::move(rule), [&](int row, const Runs& runs) {
+  for_each_row(video, rule, [&](int row, const Runs& runs) {
     for (const Interval run : runs) std::fill_n(keep + row * video.blocks() + run.begin, run.size(), 1);
   });
 }
@@ -121,13 +121,13 @@ void write(Video video, Rule rule, int32_t* ranges) {
   constexpr int kNumbers = 4;  // of a span
   const KeyTiles blocks{{0, static_cast<int>(video.tokens)}, Video::kBlock};
   std::fill_n(ranges, video.blocks() * video.most_runs() * kNumbers, 0);
-  for_each_row(video, std::move(rule), [&](int row, const Runs& runs) {
+  for_each_row(video, rule, [&](int row, const Runs& runs) {
     if (std::ssize(runs) > video.most_runs()) throw std::logic_error("a row of the neighborhood has too many runs");
-    int32_t* next = ranges + row * video.most_runs() * kNumbers;
+    int64_t next = row * video.most_runs() * kNumbers;
     for (const Interval run : runs) {
       const Interval queries = blocks.keys_of(row);
       const Interval keys = blocks.keys_of(run);
-      for (const int number : {queries.begin, queries.end, keys.begin, keys.end}) *next++ = number;
+      for (const int number : {queries.begin, queries.end, keys.begin, keys.end}) ranges[next++] = number;
     }
   });
 }

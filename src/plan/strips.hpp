@@ -32,7 +32,8 @@ class RowPlanner {
         leaves_(plan, sequence, rows_, tiles_, near_, head, team) {}
 
   // Strips that are shared have a word each, so that every row can take just those in its band.
-  SPANATTN_HD Row write_strips(const Pattern& pattern, int64_t first_strip, int room, bool are_shared) const {
+  [[nodiscard]] SPANATTN_HD Row write_strips(const Pattern& pattern, int64_t first_strip, int room,
+                                             bool are_shared) const {
     Strip* strips = plan_.strips + first_strip;
     const Interval words = words_of(tiles_);
     const SpanList spans = near_.around(grid_.keys);

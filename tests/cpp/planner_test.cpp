@@ -312,8 +312,10 @@ TEST(Planner, OrdersMoreSequencesAndRowsThanOneWindow) {
 struct CountingTeam : SoloTeam {
   int64_t work = 0;
 
+  // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): the planner is a template over its team
   int size() { return ++work, 1; }
   uint32_t or_all(uint32_t bits) { return ++work, bits; }
+  // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 };
 
 struct Cost {
@@ -360,7 +362,7 @@ class GrowingMask {
   // Hides random stretches of 16 keys, and all from `end` on.
   void key_row(int kind, int64_t end = INT64_MAX) {
     std::vector<uint8_t>& row = maps_.emplace_back(tokens_);
-    std::mt19937 random(1);
+    std::mt19937 random(tokens_);
     for (int64_t key = 0; key < std::min(tokens_, end); key += 16) std::fill_n(&row[key], 16, random() % 2);
     spanattn_term term = terms::blocks(tensor(row.data(), SPANATTN_BOOL, {tokens_, tokens_}), 1, 1);
     term.map.strides[0] = 0;
