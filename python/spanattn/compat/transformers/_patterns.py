@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from spanattn import masks
 from spanattn.compat._masks import band
 from spanattn.compat.transformers._cached_keys import MOST_QUERIES, CachedKeys, cached_keys
 from spanattn.compat.transformers._layer_mask import LayerMask
@@ -84,7 +85,7 @@ def create_mask(
     shift = q_offset - kv_offset - (kv_length - q_length)
     if pattern is None:
         sight = Sight(valid=valid, is_first=is_first)
-        return cell_by_cell(sight._replace(band=band(None, shift), chunk=local_size or 0) if is_chunked else sight)
+        return cell_by_cell(sight._replace(band=masks.window(None, 0, shift=shift), chunk=local_size or 0) if is_chunked else sight)
 
     left, right, ids = pattern
     cached = None
@@ -94,7 +95,7 @@ def create_mask(
             return cell_by_cell(Sight(valid=valid), _as_cached_keys(pattern, slots, kv_length + shift))
         valid = None if valid is None or valid.all() else valid
         cached = None if valid is None else _as_cached_keys(pattern, valid, kv_length + shift)
-    reach = band(None if left is None else left - shift, None if right is None else right + shift)
+    reach = None if left is None and right is None else masks.window(left, right, shift=shift)
     starts = None if ids is None else pad(ids.diff() != 0, (1, 0), value=True)
     is_last = shift == 0 and (right == 0 or q_length == kv_length)
     return layer_mask(Sight(reach, valid, starts, is_first=is_first, is_last=is_last), draw, cached)
