@@ -56,8 +56,9 @@ def check(device: torch.device | str | int | None = None) -> None:
         device: The one to wait for. By default, every GPU that this process uses.
     """
     if device is None:
-        count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
-        indices = list(filter(torch._C._cuda_hasPrimaryContext, range(count))) if count else []
+        # Waiting for any other would make a context on it.
+        devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        indices = [n for n in devices if torch._C._cuda_hasPrimaryContext(n)]  # type: ignore[attr-defined]
     elif (device := torch.device(device)).type == "cuda":
         indices = [torch.cuda.current_device() if device.index is None else device.index]
     else:

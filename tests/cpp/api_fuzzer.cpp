@@ -10,6 +10,7 @@
 
 #include "api/append.hpp"
 #include "api/faults.hpp"
+#include "core/error.hpp"
 #include "cpu/append.hpp"
 #include "host_call.hpp"
 
@@ -213,7 +214,7 @@ void fuzz_append(const Pick& pick) {
   } catch (const Failure&) {
     return;
   }
-  require(static_cast<bool>(record.fault), "a GPU records what the host refuses");
+  require(record.fault || cache[2] == 0, "a GPU records what the host refuses, if a token has a head");
 }
 
 // What a GPU does after the forward pass.

@@ -137,7 +137,8 @@ TEST_F(Audited, AMaskThatIsValidatedNeedsNoAudit) {
 
 TEST_F(Audited, ASpanOfAnyListSpoilsItsQueries) {
   const auto expect_span_fault = [&](Values q, Values k, int64_t kind, const char* rows, const char* text) {
-    std::vector expression{terms::spans(integers(std::move(q), {1, 2}), integers(std::move(k), {1, 2}), integers({kind}))};
+    std::vector expression{
+        terms::spans(integers(std::move(q), {1, 2}), integers(std::move(k), {1, 2}), integers({kind}))};
     for (int n = 0; n < Audit::kMostSpanLists; ++n) {
       expression.insert(expression.begin(), terms::spans(integers({0, 8}, {1, 2}), integers({0, 1}, {1, 2})));
       expression.push_back(terms::either());
