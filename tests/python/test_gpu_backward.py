@@ -12,6 +12,7 @@ import spanattn
 from checks import Expected, assert_identical, assert_l2_close
 from random_call import RandomCall
 from spanattn import _dispatch, masks
+from spanattn.masks import _lenient
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:spanattn falls back")]
 
@@ -70,7 +71,7 @@ def test_deterministic_dq_repeats_bit_for_bit(gpu, size, value_size, repeats, ki
         "causal": masks.causal(),
         "window": masks.window(700, 90),
         "blocks": masks.blocks(torch.rand(8, 32, 40, device="cuda") < 0.2),
-        "packed": masks.packed([0, 900, 900, 1000, 4090], [7, 2000, 2050, 2050, 5000]),
+        "packed": _lenient.packed([0, 900, 900, 1000, 4090], [7, 2000, 2050, 2050, 5000]),
     }.get(kind)
     options = {"dout": gpu.randn(1, 4096, 8, value_size), "softcap": 9.0 * (kind == "softcap")}
     first = gpu.run(q, k, v, mask, deterministic=True, **options)

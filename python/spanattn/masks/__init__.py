@@ -53,7 +53,7 @@ def padded(
     if lens is not None and q_lens is not None:
         raise TypeError("q_lens is given twice; write padded(lens), padded(q_lens, k_lens), or name both")
     if k_lens is not ...:
-        return _padded(q_lens if lens is None else lens, k_lens, STRICT)  # type: ignore[arg-type]
+        return _padded(q_lens if lens is None else lens, k_lens, STRICT)
     if lens is None:
         return _padded(q_lens, None, STRICT)
     lengths = _integers("lens", lens)

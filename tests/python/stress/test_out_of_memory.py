@@ -48,7 +48,7 @@ def count_survived_shortages(target):
 
     expected = both_passes(make_mask())
     for shortages in count():
-        mask = make_mask()
+        mask = make_mask().frozen()
         try:
             with with_only(target.device, (shortages + 1) * q.nbytes // 4):
                 results = both_passes(mask)
