@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads) append_rows(const __grid_constant__ 
     }
   }
 
-  const int finishers = clamp_to(ceil_div(appending.sequences, kThreads), 1, lesser<int>(gridDim.x, kMostFinishers));
+  const int finishers = clamp_to(ceil_div(appending.sequences, kThreads), 1, clamp_to(gridDim.x, 1, kMostFinishers));
   if (blockIdx.x >= finishers) return;
   const auto thread = static_cast<int>(threadIdx.y * blockDim.x + threadIdx.x);
   const bool has_bad_offsets = __syncthreads_or(appending.audit_offsets(thread, kThreads) ? 1 : 0) != 0;
