@@ -7,7 +7,7 @@ import torch
 
 ROOT = Path(__file__).parents[2]
 KEPT = ROOT / "build" / "gpt2-activations.pt"  # so that the model is downloaded once
-LAYERS = (0, 4, 7, 11)
+LAYERS = (0, 2, 4, 11)
 TOKENS = 1024
 
 
