@@ -362,7 +362,7 @@ class GrowingMask {
   // Hides random stretches of 16 keys, and all from `end` on.
   void key_row(int kind, int64_t end = INT64_MAX) {
     std::vector<uint8_t>& row = maps_.emplace_back(tokens_);
-    std::mt19937 random(tokens_);
+    std::mt19937 random(kind);  // the same keys at every length
     for (int64_t key = 0; key < std::min(tokens_, end); key += 16) std::fill_n(&row[key], 16, random() % 2);
     spanattn_term term = terms::blocks(tensor(row.data(), SPANATTN_BOOL, {tokens_, tokens_}), 1, 1);
     term.map.strides[0] = 0;
