@@ -121,9 +121,10 @@ def test_offsets_with_a_cache_and_with_chunks(name, is_static):
     assert_close(got[0], apart(eager, ids[0]))
 
 
-def test_offsets_separate_an_encoders_documents():
+@pytest.mark.parametrize("wrap", [lambda model: model, compiled], ids=["uncompiled", "compiled"])
+def test_offsets_separate_an_encoders_documents(wrap):
     (eager, ours), ids = twins("modernbert"), tokens()
-    assert_close(ours(ids, cu_seq_lens_q=OFFSETS, cu_seq_lens_k=OFFSETS)[0][0], apart(eager, ids[0]))
+    assert_close(wrap(ours)(ids, cu_seq_lens_q=OFFSETS, cu_seq_lens_k=OFFSETS)[0][0], apart(eager, ids[0]))
 
 
 def test_a_mask_that_is_kept_for_another_pass_follows_its_offsets():
@@ -165,6 +166,16 @@ def test_a_decoder_that_shares_its_image_towers_config_takes_offsets():
 def test_no_dropout_in_evaluation_whatever_the_layer_passes():
     layer, qkv = twins("llama")[1].layers[0].self_attn, torch.randn(3, 1, 2, 12, 8)
     assert_close(attention_forward(layer, *qkv, None, dropout=0.5)[0], attention_forward(layer, *qkv, None)[0])
+
+
+@pytest.mark.parametrize("offsets", [[0, 5, 11], [5, 12]])
+def test_offsets_may_leave_out_only_padding(offsets):
+    (eager, ours), ids, offsets = twins("llama"), tokens(), torch.tensor(offsets)
+    with pytest.raises(RuntimeError, match="LlamaAttention got cu_seq_lens_q that do not span its tokens"):
+        ours(ids, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+    valid = (torch.arange(12) >= offsets[0]) & (torch.arange(12) < offsets[-1])
+    got = ours(ids, valid[None], cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)[0]
+    assert_close(got[0, valid], apart(eager, ids[0, valid], offsets.diff().tolist()))
 
 
 def test_offsets_that_may_be_either_sequences_raise():

@@ -16,8 +16,8 @@ import pytest
 import tiny_models
 import torch
 import transformers
-from torch.overrides import TorchFunctionMode
 from tiny_models import BATCH, TOKENS
+from torch.overrides import TorchFunctionMode
 
 import spanattn.compat.transformers as integration
 
@@ -129,6 +129,13 @@ def separated(model, inputs, valid=None):
 
     for way in (partial(packed, model, inputs, use_cache=False), lambda: torch.cat([alone(0), alone(1)], 1)):
         yield lambda way=way: way() if valid is None else way()[valid.bool()]
+
+    def encoded_apart():
+        encoded = [model.get_encoder()(input_ids=part)[0] for part in inputs["input_ids"].split(LENGTHS, 1)]
+        outputs = transformers.modeling_outputs.BaseModelOutput(torch.cat(encoded, 1))
+        return packed(model, inputs, encoder_outputs=outputs, **({} if valid is None else {"attention_mask": valid}))
+
+    yield encoded_apart
     yield partial(alone, 0)  # an output pooled from the first token
 
 

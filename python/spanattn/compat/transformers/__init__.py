@@ -75,7 +75,8 @@ def attention_forward(
             if cu_seq_lens_q is not None:
                 raise _unclear(layer, "in a model that attends from one sequence to another")
             position_ids = None
-    call = Call(batch, queries, keys, position_bias is not None, position_ids, cu_seq_lens_q, cu_seq_lens_k)
+    documents = (position_ids, cu_seq_lens_q, cu_seq_lens_k)
+    call = Call(batch, queries, keys, position_bias is not None, *documents, layer if is_in_model else None)
     if isinstance(attention_mask, LayerMask) and attention_mask.shape != (batch, 1, queries, keys):
         attention_mask = attention_mask.tensor()  # to be broadcast or cropped
 

@@ -24,6 +24,16 @@ def joins_two_texts(module: nn.Module) -> bool:
     return bool(is_cross or getattr(module.config, "is_encoder_decoder", False))
 
 
+def require_cover(layer: str, offsets: Tensor, tokens: int, valid: Tensor | None) -> None:
+    """Offsets that leave tokens out were counted before the model added some. On a GPU this fails without a wait."""
+    token = torch.arange(tokens, device=offsets.device)
+    is_left_out = (token < offsets[0]) | (token >= offsets[-1])
+    if valid is not None:
+        is_left_out = is_left_out & valid.flatten().to(offsets.device)
+    message = f"{layer} got cu_seq_lens_q that do not span its tokens; count padding and any that the model adds"
+    torch._assert_async(~is_left_out.any() & (offsets[-1] <= tokens), message)
+
+
 def restarts(positions: Tensor, valid: Tensor | None) -> Tensor:
     """The tokens at a row's lowest position, in rows that return to it from a higher one.
 

@@ -48,7 +48,7 @@ class LayerMask(StandIn):
 
     @staticmethod
     def _still_serves(module: nn.Module, call: Call, kept_call: Call, first_layer: nn.Module) -> bool:
-        if not all(a is b or (isinstance(a, int) and a == b) for a, b in zip(call, kept_call, strict=True)):
+        if not all(a is b or (isinstance(a, (int, str)) and a == b) for a, b in zip(call, kept_call, strict=True)):
             return False
         # A layer that comes again, unless to recompute for a backward pass, may bring new values in the same tensors.
         is_next_pass = module is first_layer and torch._C._current_graph_task_id() == -1

@@ -85,7 +85,9 @@ def create_mask(
     shift = q_offset - kv_offset - (kv_length - q_length)
     if pattern is None:
         sight = Sight(valid=valid, is_first=is_first)
-        return cell_by_cell(sight._replace(band=masks.window(None, 0, shift=shift), chunk=local_size or 0) if is_chunked else sight)
+        return cell_by_cell(
+            sight._replace(band=masks.window(None, 0, shift=shift), chunk=local_size or 0) if is_chunked else sight
+        )
 
     left, right, ids = pattern
     cached = None

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from spanattn import masks
 from spanattn._streams import is_capturing
 from spanattn.compat._masks import both, flash_band
-from spanattn.compat.transformers._documents import chunk_starts, offsets_of, restarts
+from spanattn.compat.transformers._documents import chunk_starts, offsets_of, require_cover, restarts
 from spanattn.masks import Mask, _lenient
 
 
@@ -35,6 +35,7 @@ class Call(NamedTuple):
     position_ids: Tensor | None
     q_offsets: Tensor | None
     k_offsets: Tensor | None
+    layer: str | None  # its class, if it belongs to a model; other callers' offsets have FlashAttention's meaning
 
 
 class Layout(NamedTuple):
@@ -116,10 +117,14 @@ def _at_offsets(sight: Sight, call: Call, offsets: Tensor) -> Layout:
         raise UnclearOffsets(
             f"with an attention_mask for a batch of {call.batch}, whose padding they may or may not count"
         )
-    if _can_flatten(sight, call) and sight.is_last:
-        return _flattened(sight, call, _lenient.packed(offsets, call.k_offsets))
-    if sight.is_first is not True:
+    is_geometry = _can_flatten(sight, call) and sight.is_last
+    if not is_geometry and sight.is_first is not True:
         raise UnclearOffsets(f"where {call.queries} queries meet {call.keys} keys that are not just their own")
+    if call.layer is not None:
+        valid = None if sight.valid is None or sight.is_first is not True else sight.valid[:, : call.queries]
+        require_cover(call.layer, offsets, call.batch * call.queries, valid)
+    if is_geometry:
+        return _flattened(sight, call, _lenient.packed(offsets, call.k_offsets))
     token = torch.arange(call.batch * call.queries, device=offsets.device)
     documents = torch.searchsorted(offsets, token, right=True).view(call.batch, call.queries)
     return _at_starts(sight, call, pad(documents.diff() != 0, (1, 0), value=True), None)
