@@ -69,7 +69,8 @@ def spoil_attention(monkeypatch, spoil):
 
 
 def dense_cells(problem):
-    shape, mask = problem.shape, problem.pattern.mask() or masks.window(None, None)
+    shape, mask = problem.shape, problem.pattern.mask()
+    mask = masks.window(None, None) if mask is None else mask
     return mask.to_dense(shape.queries, shape.keys).expand(shape.batch, shape.heads, -1, -1)
 
 
@@ -131,7 +132,9 @@ def test_mask_draws_text_and_png(cli, tmp_path):
         (["mask", "causal + causal"], "combined with & and |"),
         (["mask", "print('ran')"], "is not a mask"),
         (["mask", "window(print('ran'), 0)"], "is not a number"),
-        (["mask", "window(3)"], "window(left, right): missing"),
+        (["mask", "window(3)"], "window(left, right, align, shift): missing"),
+        (["mask", "window(-1, 0)"], "None"),
+        (["mask", "packed([100, 400])"], "0"),
         (["mask", "packed([0, 4]) | causal"], "holds masks.packed"),
         (["bench", "wan-1080p"], "matches 'wan-1080p'"),
         (["bench", "--skip", "*"], "no row to run"),
