@@ -133,9 +133,9 @@ def _encoded(mask: Mask | None) -> tuple[list[int], list[Tensor]]:
 
 
 def _is_recorded(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, options: Options) -> bool:
-    return torch.is_grad_enabled() and is_recorded(
-        q, k, v, options.bias, options.sinks, *(() if mask is None else mask._dense_masks())
-    )
+    if not torch.is_grad_enabled():
+        return False
+    return is_recorded(q, k, v, options.bias, options.sinks) or (mask is not None and mask._is_learnt())
 
 
 def attention_gradients(

@@ -129,6 +129,12 @@ class Mask:
         """The tensors that can take a gradient."""
         return [term.tensors[0] for term in self._terms if term.kind == DENSE]
 
+    def _is_learnt(self) -> bool:
+        for term in self._terms:
+            if term[0] == DENSE and (tensor := term[2][0]) is not None and tensor.requires_grad:
+                return True
+        return False
+
     def _borrows(self, tensor: Tensor | None) -> bool:
         return any(tensor is borrowed for borrowed in self._borrowed)
 
