@@ -35,6 +35,7 @@ __global__ void copy_vectors(TokenTensor from, TokenTensor to, float sign) {
 }
 
 bool is_aligned(const TokenTensor& tensor) {
+  if (tensor.dtype == SPANATTN_ABSENT) return true;
   const auto steps_evenly = [&](int size, int64_t stride) {
     constexpr int64_t kLargestStrideBytes = int64_t{1} << 40;  // TMA's
     const int64_t bytes = stride * element_bytes(tensor);
