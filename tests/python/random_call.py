@@ -28,7 +28,6 @@ def kept_cells(seed, p, sequence, heads, q_len, k_len):
 
 class RandomCall:
     def __init__(self, target, rng, is_large=False):
-        """Most large calls take delta from `out`, and the others from their scores; see src/core/exact_deltas.hpp."""
         self.target, self.rng = target, rng
         self.queries, self.keys, self.heads = rng.randint(1, 500), rng.randint(1, 500), rng.choice([2, 4, 6])
         if is_large:
