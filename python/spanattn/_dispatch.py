@@ -92,6 +92,8 @@ def forward(
         if keeps == Keeps.ROUNDING_TOO:
             results = results.with_room_for_rounding(q.dtype)
         _set_results(call, results, first=2)
+        if results.out_residual is not None:  # it may need room in the workspace
+            dispatch = _choose(call)
     _run(library.spanattn_forward, q, call, dispatch, placement)
     return results
 
