@@ -82,7 +82,7 @@ class BackwardConsumer {
 
   SPANATTN_DEVICE void await_tile() {
     shared_.query_channel.await(tile_);
-    flags_ = shared_.notes[shared_.query_channel.slot(tile_)].flags;
+    flags_ = shared_.notes[shared_.query_channel.slot(tile_)].visit.flags;
   }
 
   // Under a causal mask the second warpgroup's keys come after all of a job's first queries.
@@ -157,7 +157,7 @@ class BackwardConsumer {
     if constexpr (kOwesDq && !kDqWaits) issue_dq(dq);
     next_is_loaded_ = shared_.query_channel.is_filled(tile_ + 1);
     issue_product<T::kElement>(dv_, T::kSplitsRoles ? slopes : probabilities, dv_source(slot), dv_columns());
-    if (next_is_loaded_) flags_ = shared_.notes[shared_.query_channel.slot(tile_ + 1)].flags;
+    if (next_is_loaded_) flags_ = shared_.notes[shared_.query_channel.slot(tile_ + 1)].visit.flags;
     stage_slopes(slopes);
     issue_product<T::kElement>(dk_, slopes, dk_source(slot), dk_columns());
     if constexpr (kOwesDq && !kDqWaits) await_dq<2>(dq);

@@ -96,8 +96,8 @@ class BackwardLoader {
   SPANATTN_DEVICE uint32_t take_slot(const cuda::RowStatistics* statistics, const plan::TileVisit& visit) {
     const uint32_t slot = shared_.query_channel.slot(tiles_);
     shared_.query_channel.await_room(tiles_++);
-    shared_.notes[slot].visit = visit;
-    shared_.notes[slot].statistics = statistics;
+    static_cast<plan::TileVisit&>(shared_.notes[slot].visit) = visit;
+    shared_.notes[slot].visit.statistics = statistics;
     shared_.slot_taken[slot].arrive_if(true);
     return slot;
   }
@@ -115,13 +115,13 @@ SPANATTN_DEVICE void stream_statistics(BackwardShared<T>& shared) {
     const uint32_t slot = shared.query_channel.slot(count);
     shared.slot_taken[slot].wait(shared.query_channel.parity(count));
     auto& notes = shared.notes[slot];
-    if (notes.statistics == nullptr) return;
+    if (notes.visit.statistics == nullptr) return;
     bool has_peaks = false;
     uint32_t keyless = 0;
 #pragma unroll
     for (int first = 0; first < T::kTileQueries; first += cuda::kWarpSize) {
       const int column = first + WarpTeam::rank();
-      const cuda::RowStatistics row = notes.statistics[greater(column - notes.visit.columns.begin, 0)];
+      const cuda::RowStatistics row = notes.visit.statistics[greater(column - notes.visit.columns.begin, 0)];
       notes.offset[column] = row.offset;
       notes.delta[column] = row.delta;
       notes.peak[column] = row.peak;
@@ -130,7 +130,7 @@ SPANATTN_DEVICE void stream_statistics(BackwardShared<T>& shared) {
     }
     const uint32_t flags =
         (notes.visit.tests != 0 ? notes.kIsMasked : 0) | (WarpTeam::any(has_peaks) ? notes.kHasPeaks : 0);
-    if (WarpTeam::rank() == 0) notes.flags = flags;
+    if (WarpTeam::rank() == 0) notes.visit.flags = flags;
 
     // A query that saw no key may hold anything, and 0 x NaN would carry that into dK and dV.
     shared.slot_loaded[slot].wait(shared.query_channel.parity(count));

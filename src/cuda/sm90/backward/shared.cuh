@@ -44,6 +44,14 @@ struct BackwardTraits : cuda::KernelTraits<kDtype, kConfig> {
   SPANATTN_DEVICE static int empty_rows(const plan::WorkItem& item) { return kBlockKeys - item.region.queries.size(); }
 };
 
+// Its own members lie in the base's padding: kBackward128 has no byte to spare. nvcc 12.4 cannot do that with
+// [[no_unique_address]].
+struct QueryTileVisit : plan::TileVisit {
+  uint32_t flags;
+  const cuda::RowStatistics* statistics;  // of the tile's first query; null after the last tile
+};
+static_assert(sizeof(QueryTileVisit) == sizeof(plan::TileVisit));
+
 // What comes with a tile of queries; see cuda::RowStatistics.
 template <int kQueries>
 struct QueryTileNotes {
@@ -52,9 +60,7 @@ struct QueryTileNotes {
   static constexpr uint32_t kHasPeaks = 2;
 
   cuda::QueryNumbers<kQueries> offset, delta, peak;
-  [[no_unique_address]] plan::TileVisit visit;  // the rest lies in its padding: kBackward128 has no byte to spare
-  uint32_t flags;
-  const cuda::RowStatistics* statistics;  // of the tile's first query; null after the last tile
+  QueryTileVisit visit;
 };
 
 // A warp's 16 rows of a slab of dQ on their way out. At other times the warp has other uses for the first slab.
