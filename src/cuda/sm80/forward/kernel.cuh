@@ -83,7 +83,7 @@ class ForwardWarp {
       const Tile tile = job().tile(n);
       load(shared_.v, tile, params_.v, shared_.v_offset);
       job().look_ahead(n);
-      if (!T::kIsGeneral && tile.tests == 0) {
+      if (!T::kIsGeneral && tile.tests == 0 && first_query(0) < job().item().region.queries.size()) {
         step</*kIsPlain=*/true>(n, tile);
       } else {
         step</*kIsPlain=*/false>(n, tile);
@@ -101,7 +101,7 @@ class ForwardWarp {
     });
   }
 
-  // A plain step needs no mask.
+  // A plain step needs no mask, and the warp has rows in it.
   template <bool kIsPlain>
   SPANATTN_DEVICE void step(int n, Tile tile) {
     plan::CellBits visible[T::kFragments];
