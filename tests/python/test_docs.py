@@ -1,4 +1,4 @@
-"""The examples and links of the README and of every page under docs/, on the CPU."""
+"""The examples and links of the manual, the changelog and the READMEs beside the code, on the CPU."""
 
 import os
 import re
@@ -16,7 +16,12 @@ import spanattn
 from spanattn.cli import main
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+README = ROOT / "README.md"
+MANUAL = sorted((ROOT / "docs").rglob("*.md"))
+BESIDE_CODE = sorted(page for folder in ("src", "python") for page in (ROOT / folder).rglob("README.md"))
+PAGES = [README, *MANUAL, *BESIDE_CODE]
+# Its examples may be of earlier versions, so only its links are followed.
+CHANGELOG = ROOT / "CHANGELOG.md"
 BLOCK = re.compile(r"^(?P<indent> *)```(?P<language>\w*)\n(?P<text>.*?)^(?P=indent)```$", re.MULTILINE | re.DOTALL)
 # What a Python block prints, if a block of text comes straight after it.
 PRINTED = re.compile(r"```python\n(?:(?!```).)*```\n\n```text\n(.*?)```", re.DOTALL)
@@ -26,9 +31,18 @@ def blocks_of(markdown, language):
     return [block for block in BLOCK.finditer(markdown) if block["language"] == language]
 
 
+def on_pages(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
+
+
 def on_pages_with(language):
-    pages = [page for page in PAGES if blocks_of(page.read_text(), language)]
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+    return on_pages([page for page in PAGES if blocks_of(page.read_text(), language)])
+
+
+def links_of(page):
+    """Each link inside the repository, as its file and the anchor in that."""
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text()))
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in links]
 
 
 def program_of(markdown):
@@ -54,7 +68,7 @@ def output_of(*command, folder):
     return result.stdout
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@on_pages(PAGES)
 def test_every_block_is_of_a_kind_that_is_tested(page):
     languages = [block["language"] for block in BLOCK.finditer(page.read_text())]
     assert 2 * len(languages) == page.read_text().count("```"), "a block's fences are malformed"
@@ -100,18 +114,23 @@ def test_commands(page, tmp_path, monkeypatch):
             assert not word.startswith(("examples/", "tests/")) or (ROOT / word).exists(), word
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@on_pages([*PAGES, CHANGELOG])
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
-        target = page.parent / path if path else page
-        assert target.exists(), path
+    for target, anchor in links_of(page):
+        assert target.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", BLOCK.sub("", target.read_text()), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], path
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings], target
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in PAGES[0].read_text()] == []
+    assert [page.name for page in MANUAL if f"({page.relative_to(ROOT)})" not in README.read_text()] == []
+
+
+def test_the_architecture_page_leads_to_every_readme_beside_the_code():
+    linked = {target for target, _ in links_of(ROOT / "docs" / "architecture.md")}
+    assert BESIDE_CODE
+    assert [page for page in BESIDE_CODE if page not in linked] == []
 
 
 def test_blocks_keep_their_line_numbers():
