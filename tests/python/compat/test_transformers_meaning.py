@@ -163,6 +163,18 @@ def test_a_decoder_that_shares_its_image_towers_config_takes_offsets():
     assert_close(ours(ids, cu_seq_lens_q=OFFSETS, cu_seq_lens_k=OFFSETS)[0][0], apart(eager, ids[0]))
 
 
+def test_a_model_may_build_a_window_of_no_keys():
+    experts = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
+    (eager, ours), ids = twins("qwen2_moe", **GROUPED, **experts, shared_expert_intermediate_size=8), tokens()
+    assert ours.config.sliding_window == 0
+    assert_close(ours(ids)[0], eager(ids)[0])
+
+
+def test_an_encoder_without_padding_gets_no_mask_as_with_eager():
+    for model in twins("splinter"):
+        assert masking_utils.create_bidirectional_mask(model.config, torch.zeros(1, 12, 1), torch.ones(1, 12)) is None
+
+
 def test_no_dropout_in_evaluation_whatever_the_layer_passes():
     layer, qkv = twins("llama")[1].layers[0].self_attn, torch.randn(3, 1, 2, 12, 8)
     assert_close(attention_forward(layer, *qkv, None, dropout=0.5)[0], attention_forward(layer, *qkv, None)[0])

@@ -119,6 +119,16 @@ def packed(model, inputs, **more):
     return forward(model, {**inputs, "position_ids": POSITIONS, **more}, more.get("attention_mask"))
 
 
+class BlockDiagonal(TorchFunctionMode):
+    """Hides the other document from every softmax of the text over itself."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ == "softmax" and args[0].shape[-2:] == (TOKENS, TOKENS):
+            is_first = torch.arange(TOKENS) < LENGTHS[0]
+            args = (args[0].masked_fill(is_first[:, None] != is_first, -torch.inf), *args[1:])
+        return function(*args, **(kwargs or {}))
+
+
 def separated(model, inputs, valid=None):
     """Ways to make eager attention keep the documents apart, which it only does without a mask or a cache."""
 
@@ -135,8 +145,11 @@ def separated(model, inputs, valid=None):
         outputs = transformers.modeling_outputs.BaseModelOutput(torch.cat(encoded, 1))
         return packed(model, inputs, encoder_outputs=outputs, **({} if valid is None else {"attention_mask": valid}))
 
-    yield encoded_apart
-    yield partial(alone, 0)  # an output pooled from the first token
+    def hidden_from_softmax():  # for models that pool their tokens, or mix them outside attention
+        with BlockDiagonal():
+            return packed(model, inputs, **({} if valid is None else {"attention_mask": valid}))
+
+    yield from (encoded_apart, hidden_from_softmax)
 
 
 def generated(model, inputs, cache):

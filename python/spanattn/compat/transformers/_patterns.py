@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from spanattn import masks
-from spanattn.compat._masks import band
 from spanattn.compat.transformers._cached_keys import MOST_QUERIES, CachedKeys, cached_keys
 from spanattn.compat.transformers._layer_mask import LayerMask
 from spanattn.compat.transformers._sight import Sight, can_read
+from spanattn.masks import Mask
 
 
 class _Pattern(NamedTuple):
@@ -48,7 +48,8 @@ def create_mask(
     if isinstance(attention_mask, LayerMask):
         return attention_mask
     pattern, may_skip = _recognize(mask_function), allow_is_causal_skip or allow_is_bidirectional_skip
-    if attention_mask is None and allow_is_bidirectional_skip and pattern is not None and _shows_all(pattern):
+    may_be_none = allow_is_bidirectional_skip and pattern is not None and all(field is None for field in pattern)
+    if may_be_none and attention_mask is None:
         return None
     if isinstance(q_offset, Tensor) and can_read(q_offset.device):
         q_offset = int(q_offset)
@@ -59,6 +60,13 @@ def create_mask(
         valid = attention_mask[:batch_size, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
         valid = pad(valid, (0, kv_length - valid.shape[1]))  # a static cache is longer than its mask
     sizes, device = (batch_size, q_length, kv_length), torch.device(device)
+    is_step = 0 < q_length <= MOST_QUERIES and kv_length > q_length and can_read(device)
+    # Otherwise the first layer looks, in the same wait as for the positions.
+    has_looked = valid is not None and may_skip and (is_step or (may_be_none and can_read(device)))
+    if has_looked and valid is not None and valid.all():
+        if may_be_none:
+            return None
+        valid = None
     draw = partial(
         sdpa_mask,
         *sizes,
@@ -89,27 +97,28 @@ def create_mask(
             sight._replace(band=masks.window(None, 0, shift=shift), chunk=local_size or 0) if is_chunked else sight
         )
 
-    left, right, ids = pattern
     cached = None
-    if 0 < q_length <= MOST_QUERIES and kv_length > q_length and not is_first and can_read(device):
-        if not may_skip:  # a static cache's step, which a compiled model must find the same each time
-            slots = torch.ones(batch_size, kv_length, dtype=torch.bool, device=device) if valid is None else valid
-            return cell_by_cell(Sight(valid=valid), _as_cached_keys(pattern, slots, kv_length + shift))
-        valid = None if valid is None or valid.all() else valid
-        cached = None if valid is None else _as_cached_keys(pattern, valid, kv_length + shift)
-    reach = None if left is None and right is None else masks.window(left, right, shift=shift)
-    starts = None if ids is None else pad(ids.diff() != 0, (1, 0), value=True)
-    is_last = shift == 0 and (right == 0 or q_length == kv_length)
-    return layer_mask(Sight(reach, valid, starts, is_first=is_first, is_last=is_last), draw, cached)
+    if is_step and not is_first and not may_skip:  # a static cache's, which a compiled model must find alike each time
+        slots = torch.ones(batch_size, kv_length, dtype=torch.bool, device=device) if valid is None else valid
+        return cell_by_cell(Sight(valid=valid), _as_cached_keys(pattern, slots, kv_length + shift))
+    if is_step and not is_first and valid is not None:
+        cached = _as_cached_keys(pattern, valid, kv_length + shift)
+    starts = None if pattern.sequence_ids is None else pad(pattern.sequence_ids.diff() != 0, (1, 0), value=True)
+    is_last = shift == 0 and (pattern.right == 0 or q_length == kv_length)
+    sight = Sight(_reach(pattern, shift), valid, starts, is_first=is_first, is_last=is_last, has_pads=has_looked)
+    return layer_mask(sight, draw, cached)
 
 
-def _shows_all(pattern: _Pattern) -> bool:
-    return all(field is None for field in pattern)
+def _reach(pattern: _Pattern, shift: int) -> Mask | None:
+    left, right, _ = pattern
+    if left is not None and left < 0:  # Qwen2-MoE builds a window of no keys, which `window` alone refuses
+        return masks.window(0, None, shift=shift - left) & masks.window(None, right, shift=shift)
+    return None if left is None and right is None else masks.window(left, right, shift=shift)
 
 
 def _as_cached_keys(pattern: _Pattern, valid: Tensor, end: int) -> CachedKeys | None:
     """The last query is key `end - 1`."""
-    reach = band(pattern.left, pattern.right)
+    reach = _reach(pattern, 0)
     sees_no_further = end == valid.shape[1] or (pattern.right == 0 and 0 < end < valid.shape[1])
     if pattern.sequence_ids is not None or not (reach is None or sees_no_further):
         return None

@@ -23,6 +23,7 @@ class Sight(NamedTuple):
     chunk: int = 0  # if `dense` is the band and the padding, cut into chunks of this many tokens
     is_first: bool | Tensor = False  # the first query is also the first key: no cached token precedes it
     is_last: bool = False  # the last query is also the last key: no unused slot follows it
+    has_pads: bool = False  # `valid`, if there is one, is known not to be all true
 
 
 class Call(NamedTuple):
@@ -70,8 +71,8 @@ def layout_of(sight: Sight, call: Call, looks_for_padding: bool = False) -> Layo
     questions = {}
     if starts is not None and can_read(starts.device):
         questions["restarts"] = starts[:, 1:].sum()
-    is_padding_used = sight.dense is None or call.q_offsets is not None
-    if looks_for_padding and is_padding_used and sight.valid is not None and can_read(sight.valid.device):
+    may_drop_padding = looks_for_padding and not sight.has_pads and (sight.dense is None or call.q_offsets is not None)
+    if may_drop_padding and sight.valid is not None and can_read(sight.valid.device):
         questions["pads"] = (~sight.valid).sum()
     counts = dict(zip(questions, torch.stack(list(questions.values())).tolist(), strict=True)) if questions else {}
 
