@@ -70,6 +70,8 @@ add_library(spanattn SHARED)
 add_library(spanattn::spanattn ALIAS spanattn)
 target_link_libraries(spanattn PRIVATE spanattn_objects)
 target_include_directories(spanattn INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+# Not the project's version: this one changes only if a program built against an earlier header can no longer run.
+set_target_properties(spanattn PROPERTIES SOVERSION 0)
 # Keeps the static CUDA runtime from meeting torch's.
 target_link_options(spanattn PRIVATE LINKER:--exclude-libs,ALL)
 
@@ -81,7 +83,13 @@ install(TARGETS spanattn EXPORT package LIBRARY COMPONENT library INCLUDES DESTI
 install(EXPORT package NAMESPACE spanattn:: FILE spanattnConfig.cmake DESTINATION ${package_folder} COMPONENT library)
 install(FILES ${PROJECT_BINARY_DIR}/spanattnConfigVersion.cmake DESTINATION ${package_folder} COMPONENT library)
 install(DIRECTORY include/ TYPE INCLUDE COMPONENT library)
-install(TARGETS spanattn LIBRARY DESTINATION spanattn COMPONENT python EXCLUDE_FROM_ALL)
+
+# A wheel cannot hold links, so there the file itself has the plain name. install(FILES) would leave it its build RPATH.
+install(TARGETS spanattn LIBRARY DESTINATION spanattn COMPONENT python EXCLUDE_FROM_ALL NAMELINK_SKIP)
+install(CODE [[
+  set(folder "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/spanattn")
+  file(RENAME "${folder}/$<TARGET_FILE_NAME:spanattn>" "${folder}/$<TARGET_LINKER_FILE_NAME:spanattn>")
+]] COMPONENT python EXCLUDE_FROM_ALL)
 
 if(SPANATTN_TESTS)
   enable_testing()

@@ -82,14 +82,10 @@ void run(const spanattn_call* call, bool is_backward) {
 #endif
 }
 
-void prepare(const spanattn_call* call, spanattn_dispatch* dispatch) {
-  if (dispatch == nullptr || dispatch->size < sizeof(spanattn_dispatch)) {
-    bad_value("dispatch must point to a struct whose size is set");
-  }
+spanattn_dispatch prepare(const spanattn_call* call) {
   const CheckedCall checked = check_call(call);
   const Choice choice = choose_backend(checked);
-  spanattn_dispatch result{
-      .size = dispatch->size, .backend = choice.backend->id, .is_fallback = choice.is_fallback ? 1 : 0};
+  spanattn_dispatch result{.backend = choice.backend->id, .is_fallback = choice.is_fallback ? 1 : 0};
   choice.reason.copy(result.reason, sizeof(result.reason) - 1);
   if (choice.backend->plan != nullptr) {
     const Requirements requirements = choice.backend->pass_for(checked.problem).requirements(checked.problem);
@@ -99,7 +95,7 @@ void prepare(const spanattn_call* call, spanattn_dispatch* dispatch) {
       result.plan_bytes = checked_plan(checked.problem.geometry, requirements.tile, nullptr).bytes;
     result.workspace_bytes = requirements.workspace_bytes;
   }
-  *dispatch = result;
+  return result;
 }
 
 spanattn_tile_counts count_tiles(const spanattn_mask* mask, spanattn_extent extent, plan::TileShape tile) {
@@ -186,7 +182,7 @@ spanattn_status spanattn_cpu_level(const char** name) {
 }
 
 spanattn_status spanattn_prepare(const spanattn_call* call, spanattn_dispatch* dispatch) {
-  return api::guarded([&] { api::prepare(call, dispatch); });
+  return api::guarded([&] { api::write_struct("dispatch", api::prepare(call), dispatch); });
 }
 
 spanattn_status spanattn_plan(const spanattn_call* call) {

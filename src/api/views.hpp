@@ -1,50 +1,19 @@
-// Reading the caller's structs, and the checks and words that all their tensors share.
+// The checks and words that all of the caller's tensors share.
 #pragma once
 
 #include <spanattn/spanattn.h>
 
 #include <algorithm>
-#include <cstddef>
-#include <cstring>
 #include <initializer_list>
 #include <span>
 #include <string>
 
+#include "api/structs.hpp"
 #include "core/error.hpp"
 #include "core/problem.hpp"
 #include "plan/numbers.hpp"
 
 namespace spanattn::api {
-
-// A struct's size in the first header that had it.
-template <class Struct>
-inline constexpr size_t kFirstSize = sizeof(Struct);
-template <>
-inline constexpr size_t kFirstSize<spanattn_call> = offsetof(spanattn_call, dropout_seed);
-template <>
-inline constexpr size_t kFirstSize<spanattn_mask> = offsetof(spanattn_mask, starts_at_zero);
-template <>
-inline constexpr size_t kFirstSize<spanattn_gradients> = offsetof(spanattn_gradients, dbias);
-template <>
-inline constexpr size_t kFirstSize<spanattn_merging> = offsetof(spanattn_merging, out_residual);
-
-// Copies a struct that may come from another version's header. Fields that it lacks are zero. Those that this library
-// lacks must be zero: none is ignored.
-template <class Struct>
-Struct read_struct(const char* name, const Struct* given) {
-  if (given == nullptr) bad_value(name, " is null");
-  if (given->size < kFirstSize<Struct>) {
-    bad_value(name, ".size is ", given->size, "; set it to the struct's size, ", sizeof(Struct));
-  }
-  const std::span bytes(reinterpret_cast<const char*>(given), given->size);
-  const size_t known = std::min(bytes.size(), sizeof(Struct));
-  if (!std::ranges::all_of(bytes.subspan(known), [](char byte) { return byte == 0; })) {
-    bad_value(name, " sets fields that this version of spanattn does not have");
-  }
-  Struct copy{};
-  std::memcpy(&copy, given, known);
-  return copy;
-}
 
 inline constexpr spanattn_device kHostDevice{SPANATTN_HOST, 0};
 

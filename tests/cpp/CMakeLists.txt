@@ -6,7 +6,7 @@ FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googlet
 FetchContent_MakeAvailable(googletest)
 
 add_executable(spanattn_tests api_test.cpp audit_test.cpp cpu_test.cpp dropout_test.cpp planner_test.cpp
-  splits_test.cpp unusable_test.cpp)
+  splits_test.cpp structs_test.cpp unusable_test.cpp)
 target_link_libraries(spanattn_tests PRIVATE spanattn_objects GTest::gtest_main GTest::gmock)
 gtest_discover_tests(spanattn_tests)
 
@@ -17,6 +17,16 @@ if(SPANATTN_SANITIZE)
   add_test(NAME Fuzzer.SeededRun COMMAND spanattn_fuzzer -seed=1 -runs=3000 -max_len=600 -len_control=0 -print_funcs=0)
   return()
 endif()
+
+enable_language(C)
+add_executable(released_program released/program.c)
+target_compile_options(released_program PRIVATE -Wall -Wextra)
+target_link_libraries(released_program PRIVATE spanattn m)
+add_test(NAME Released.ProgramGetsTheSameResults COMMAND released_program ${CMAKE_CURRENT_SOURCE_DIR}/released/results.txt)
+# Higher levels round bfloat16 at more steps.
+set_tests_properties(Released.ProgramGetsTheSameResults PROPERTIES ENVIRONMENT SPANATTN_CPU_LEVEL=baseline)
+add_test(NAME Released.LibraryKeepsItsNames COMMAND
+  ${CMAKE_CURRENT_SOURCE_DIR}/check-names.sh ${CMAKE_COMMAND} ${CMAKE_READELF} ${PROJECT_BINARY_DIR})
 
 add_test(NAME Example.InstallsTheLibrary COMMAND
   ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR} --component library --prefix ${CMAKE_CURRENT_BINARY_DIR}/installed)

@@ -163,12 +163,13 @@ TEST_F(Call, OfTheBackwardPassNeedsTheForwardResultsAndWholeGradients) {
   expect_refusal(SPANATTN_BAD_VALUE, "dk has shape [2, 7, 4, 8]");
 }
 
-TEST_F(Call, MayComeFromTheFirstHeader) {
-  valid.size = offsetof(spanattn_call, dropout_seed);
-  valid.threads = -1;  // lies past its end
+TEST_F(Call, MayComeFromTheReleasedHeader) {
+  valid.size = offsetof(spanattn_call, out_residual);
+  valid.out = floats({2, 5, 4, 3});
+  valid.out_residual = valid.out;  // lies past its end
   EXPECT_NO_THROW(prepare(valid));
   valid.size = sizeof(valid);
-  expect_refusal(SPANATTN_BAD_VALUE, "threads is -1");
+  expect_refusal(SPANATTN_BAD_VALUE, "out_residual is given");
 }
 
 TEST_F(Call, NeedsItsSize) {
@@ -186,6 +187,36 @@ TEST_F(Call, FromALaterHeaderWorksUnlessItUsesNewFields) {
   EXPECT_NO_THROW(prepare(later.call));
   later.later_option = 1;
   EXPECT_THAT([&] { prepare(later.call); }, fails_with(SPANATTN_BAD_VALUE, "does not have"));
+}
+
+TEST_F(Call, FillsADispatchFromALaterHeaderAndRefusesOneWithoutItsSize) {
+  struct {
+    spanattn_dispatch dispatch;
+    int64_t later_result;
+  } later{};
+  EXPECT_THAT([&] { check(spanattn_prepare(&valid, &later.dispatch)); },
+              fails_with(SPANATTN_BAD_VALUE, "dispatch.size is 0"));
+  EXPECT_THAT([&] { check(spanattn_prepare(&valid, nullptr)); }, fails_with(SPANATTN_BAD_VALUE, "dispatch is null"));
+  later.dispatch.size = sizeof(later);
+  check(spanattn_prepare(&valid, &later.dispatch));
+  EXPECT_EQ(later.dispatch.size, sizeof(later));
+  EXPECT_EQ(later.dispatch.backend, SPANATTN_CPU);
+  EXPECT_EQ(later.later_result, 0);
+}
+
+TEST(Mask, HasItsTermsAsFarApartAsTheirSizeSays) {
+  struct Later {
+    spanattn_term term;
+    int64_t later_option = 0;
+  };
+  std::array expression{Later{terms::causal()}, Later{terms::band(0, 0)}, Later{terms::both()}};
+  for (Later& later : expression) later.term.size = sizeof(later);
+  spanattn_mask diagonal = mask();
+  diagonal.terms = &expression[0].term;
+  diagonal.term_count = expression.size();
+  EXPECT_EQ(count_tiles(diagonal, {1, 1024, 1024, 1}).skipped, 8 * 7);
+  expression[2].later_option = 1;
+  EXPECT_THAT([&] { count_tiles(diagonal, {1, 8, 8, 1}); }, fails_with(SPANATTN_BAD_VALUE, "does not have"));
 }
 
 TEST(Mask, MustBePostfix) {

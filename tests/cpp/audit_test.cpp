@@ -131,7 +131,7 @@ TEST_F(Audited, AMaskThatIsValidatedNeedsNoAudit) {
   EXPECT_EQ(api::audits_of(api::check_call(&problem)).size(), 1);
   layout.is_validated = 1;
   EXPECT_TRUE(api::audits_of(api::check_call(&problem)).empty());
-  layout.size = offsetof(spanattn_mask, starts_at_zero);  // the first header's, which ends before the flag
+  layout.size = offsetof(spanattn_mask, starts_at_zero);  // the released header's, which ends before the flag
   EXPECT_EQ(api::audits_of(api::check_call(&problem)).size(), 1);
 }
 
