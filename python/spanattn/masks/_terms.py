@@ -1,4 +1,9 @@
-"""The terms that masks are made of, and their form as the tensors and integers that an operator can take."""
+"""The terms that masks are made of, and their form as the tensors and integers that an operator can take.
+
+This is a stored format. Exported programs hold the integers of `encode`. Pickles hold `Term`s and `Mask`s, by the paths
+of their modules and the order of their arguments. No number here may change its value or its meaning. Something new
+takes a new kind, or a number that has always been 0, with 0 keeping the old meaning.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -17,7 +22,7 @@ PADDED = 7  # numbers (LENIENT, STRICT or BOTH_AXES, 0, 0); tensors (q lengths o
 # These cut the batch into sequences; the others form the expression.
 LAYOUTS = (PACKED, PADDED)
 
-# How a layout was written. Pickles and exported programs store these numbers, as they do all others here.
+# How a layout was written.
 LENIENT = 0  # offsets may start past 0, and the lengths of one axis are never ambiguous
 STRICT = 1
 BOTH_AXES = 2  # one tensor of lengths, for axes that must be equally long
@@ -62,6 +67,7 @@ _CODE_WIDTH = 6
 
 
 def encode(terms: Sequence[Term]) -> tuple[list[int], list[Tensor]]:
+    """Each term is its kind, how many tensors it can have, a bit for each that it has, and its three numbers."""
     code: list[int] = []
     tensors: list[Tensor] = []
     for term in terms:
