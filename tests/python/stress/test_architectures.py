@@ -190,11 +190,28 @@ def cases(model, inputs):
                     yield f"tower: {path}", partial(tower, inputs=media, path=path), ()
 
 
+class EagerFails(Exception):
+    """The compiler cannot run the model with eager attention either."""
+
+
+def freshly_compiled(model):
+    torch.compiler.reset()
+    return torch.compile(model, backend="eager")
+
+
 def compiled_cases(model, inputs):
     def compiled(run):
         def case(each):
-            torch.compiler.reset()
-            return run(each if each is model else torch.compile(each, backend="eager"))
+            if each is model:
+                return run(model)
+            try:
+                return run(freshly_compiled(each))
+            except Exception:
+                try:
+                    run(freshly_compiled(model))
+                except Exception as error:
+                    raise EagerFails(one_line(error)) from error
+                raise
 
         return case
 
@@ -241,6 +258,8 @@ def outcome(eager, ours, run, others):
             got = run(ours)
     except TooSlow:
         return "too slow", ""
+    except EagerFails as error:
+        return "eager fails", str(error)
     except Exception as error:
         names_a_layer = any(str(error).startswith(f"{type(module).__name__} ") for module in ours.modules())
         return "refused" if names_a_layer else "crashes", one_line(error)
