@@ -1,13 +1,13 @@
 """Exact attention for any mask, at the speed of dense attention."""
 
 from spanattn import distributed, masks
-from spanattn._append import append
-from spanattn._attention import attention
-from spanattn._chunked import chunked_attention
-from spanattn._faults import check
-from spanattn._introspection import Backend, Explanation, backends, explain
-from spanattn._merge import merge
-from spanattn._native.library import library as _library
+from spanattn._api.append import append
+from spanattn._api.attention import attention
+from spanattn._api.chunked import chunked_attention
+from spanattn._api.introspection import Backend, Explanation, backends, explain
+from spanattn._api.merge import merge
+from spanattn._runtime.faults import check
+from spanattn._runtime.library import library as _library
 
 __all__ = [
     "Backend",

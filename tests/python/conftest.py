@@ -15,8 +15,8 @@ if build := os.environ.get("SPANATTN_TEST_BUILD"):
 
 import spanattn  # noqa: E402
 from checks import Target  # noqa: E402
-from spanattn._native import abi  # noqa: E402
-from spanattn._native.library import cpu_level, library  # noqa: E402
+from spanattn._runtime import abi  # noqa: E402
+from spanattn._runtime.library import cpu_level, library  # noqa: E402
 
 HAS_GPU = torch.cuda.is_available()
 CAPABILITY = torch.cuda.get_device_capability() if HAS_GPU and torch.version.hip is None else (0, 0)
@@ -106,7 +106,7 @@ def _leaves_no_fault():
 @pytest.fixture
 def unaudited(monkeypatch):
     """Native calls take their masks for valid, so that what the kernels make of bad values is not overwritten."""
-    monkeypatch.setattr(spanattn._faults, "report", lambda findings: None)  # for `to_dense`
+    monkeypatch.setattr(spanattn._runtime.faults, "report", lambda findings: None)  # for `to_dense`
     for name in ("spanattn_forward", "spanattn_backward"):
 
         def run(call, function=getattr(library, name)):  # noqa: B008

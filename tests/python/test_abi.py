@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import spanattn
-from spanattn._native import abi, views
+from spanattn._runtime import abi, views
 from spanattn.masks import _neighborhood, _terms
 
 STRUCTS = {

@@ -11,8 +11,9 @@ from torch.profiler import ProfilerActivity, profile
 import reference
 from checks import Expected, Results
 from parallel_cases import CASES, cases, inputs
-from spanattn import _dispatch, masks
-from spanattn._dispatch import Saved
+from spanattn import masks
+from spanattn._runtime import passes
+from spanattn._runtime.passes import Saved
 from spanattn.distributed._layout import Layout
 from spanattn.distributed._rehearsal import Rehearsal
 from spanattn.distributed._schedule import Schedule
@@ -104,7 +105,7 @@ def test_a_step_s_keys_travel_during_the_step_before_and_have_processors_left_to
         events.append("post")
         return lambda: events.append("wait")
 
-    monkeypatch.setattr(_dispatch, "forward_into", lambda *arguments: events.append(arguments[6]))
+    monkeypatch.setattr(passes, "forward_into", lambda *arguments: events.append(arguments[6]))
     rehearsal = Rehearsal(Layout(Work(500, None), 5, 5), 4, *inputs(1, 500)[:3], spare_processors=6)
     replace(rehearsal.ring, traffic=Traffic(rehearsal.schedule, post)).forward(*rehearsal.inputs)
     assert events == ["post", 6, "wait", "post", 6, "wait", 0]

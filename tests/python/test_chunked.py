@@ -6,7 +6,8 @@ import torch
 import reference
 import spanattn
 from checks import Expected, assert_identical, assert_l2_close, assert_repeats, differentiate, dirty_allocator
-from spanattn import _dispatch, masks
+from spanattn import masks
+from spanattn._runtime import passes
 from test_parts import HEADS, KEYS, MASKS, QUERIES
 
 SIZES = [1, 149, 0, 128, KEYS - 278]
@@ -85,8 +86,8 @@ def test_one_call_a_chunk_and_one_plan_for_all_layers(native, monkeypatch):
     q, k, v = native.inputs(None, 64, 400)
     call, made = chunked(100, masks.packed([0, 30, 64], [0, 150, 400])), []
     for name in ("_run", "_make_plan"):
-        function = getattr(_dispatch, name)
-        monkeypatch.setattr(_dispatch, name, lambda *args, name=name, f=function: (made.append(name), f(*args))[1])
+        function = getattr(passes, name)
+        monkeypatch.setattr(passes, name, lambda *args, name=name, f=function: (made.append(name), f(*args))[1])
     assert_identical(call(q, k, v), call(q, k, v))
     assert (made.count("_run"), made.count("_make_plan")) == (8, 4)
 

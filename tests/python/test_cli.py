@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 import spanattn
 from spanattn import masks
-from spanattn._native.library import library
+from spanattn._runtime.library import library
 from spanattn.cli import bench, demo, main
 from spanattn.cli.bench import timing
 from spanattn.cli.bench.patterns import Shape

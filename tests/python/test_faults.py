@@ -9,9 +9,10 @@ import torch
 import spanattn
 from bad_values import APPENDS, CASES, GOOD_APPEND, WITH_GRADIENTS, assert_gradients_spoiled, assert_spoiled
 from checks import Target
-from spanattn import _portable_calls, masks
-from spanattn._native.library import library
-from spanattn._pages import NewTokens, Pages
+from spanattn import masks
+from spanattn._runtime import portable_calls
+from spanattn._runtime.keys import NewTokens, Pages
+from spanattn._runtime.library import library
 from spanattn.masks._geometry import Extent, Geometry, Part
 from spanattn.portable._append import findings_of
 from spanattn.portable._audit import Audit
@@ -52,7 +53,7 @@ def test_portable_spoils_the_affected_rows_alone(name, monkeypatch):
     # As on a GPU, the host refuses nothing and the call is audited.
     for function in ("spanattn_check_mask", "spanattn_check_pages"):
         monkeypatch.setattr(library, function, lambda *_: 0)
-    monkeypatch.setattr(_portable_calls, "_audit", Audit)
+    monkeypatch.setattr(portable_calls, "_audit", Audit)
     case = CASES[name]
     inputs = case.inputs(HOST)
     dout = torch.randn_like(inputs[0]) if name in WITH_GRADIENTS else None

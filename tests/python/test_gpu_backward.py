@@ -11,7 +11,8 @@ import reference
 import spanattn
 from checks import Expected, assert_identical, assert_l2_close
 from random_call import RandomCall
-from spanattn import _dispatch, masks
+from spanattn import masks
+from spanattn._runtime import passes
 from spanattn.masks import _lenient
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:spanattn falls back")]
@@ -143,6 +144,6 @@ def test_an_ordered_sum_over_a_broadcast_bias_falls_back(gpu):
     q, k, v = gpu.inputs(2, 40, 50)
     bias = gpu.randn(50).requires_grad_()
     out = gpu.attention(q, k, v, bias=bias, deterministic=True)
-    with mock.patch.object(_dispatch, "_warned", set()), pytest.warns(match="gradient of a broadcast bias"):
+    with mock.patch.object(passes, "_warned", set()), pytest.warns(match="gradient of a broadcast bias"):
         first, second = (torch.autograd.grad(out, bias, q, retain_graph=True) for _ in range(2))
     assert_identical(second, first)

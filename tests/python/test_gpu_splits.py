@@ -10,8 +10,8 @@ import reference
 import spanattn
 from checks import Expected, assert_identical, assert_l2_close, assert_lse_close
 from spanattn import masks
-from spanattn._attention import attention_gradients
-from spanattn._options import DEFAULT_OPTIONS
+from spanattn._api.attention import attention_gradients
+from spanattn._runtime.options import DEFAULT_OPTIONS
 from spanattn.masks import _lenient
 
 pytestmark = pytest.mark.gpu

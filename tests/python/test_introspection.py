@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import spanattn
-from spanattn import _dispatch, masks
+from spanattn import masks
+from spanattn._runtime import passes
 
 
 def test_backends_lists_the_one_under_test_as_usable(target):
@@ -76,7 +77,7 @@ def test_falling_back_warns_once_with_the_reason(native):
     explanation = spanattn.explain(q, q, q)
     assert explanation.backend == "portable"
     assert f"{spanattn.explain(*[q[..., :8]] * 3).backend} does not support head size 304" in explanation.reason
-    with mock.patch.object(_dispatch, "_warned", set()), warnings.catch_warnings(record=True) as caught:
+    with mock.patch.object(passes, "_warned", set()), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for backend in ("portable", None, None):
             spanattn.attention(q, q, q, backend=backend)

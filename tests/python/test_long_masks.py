@@ -5,7 +5,8 @@ import torch
 
 import spanattn
 from checks import assert_l2_close
-from spanattn import _dispatch, masks
+from spanattn import masks
+from spanattn._runtime import passes
 from spanattn.masks import _neighborhood
 from spanattn.masks._terms import SPANS
 
@@ -14,7 +15,7 @@ BLOCK = 128
 
 def plan_bytes(target, tokens, mask):
     q = target.randn(1, 1, 32).expand(tokens, 1, 32)
-    return _dispatch.plan_only(q, q, q, mask).nbytes
+    return passes.plan_only(q, q, q, mask).nbytes
 
 
 def assert_same_results(target, queries, keys, mask, plain_mask):

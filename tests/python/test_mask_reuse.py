@@ -14,7 +14,7 @@ import reference
 import spanattn
 from checks import assert_identical, assert_repeats
 from spanattn import masks
-from spanattn._native.library import library
+from spanattn._runtime.library import library
 
 # How each mask is made from one tensor, and two values of that tensor.
 KINDS = {

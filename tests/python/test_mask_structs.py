@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from spanattn import masks
-from spanattn._native import abi
-from spanattn._native.library import check, library
+from spanattn._runtime import abi
+from spanattn._runtime.library import check, library
 from spanattn.masks import _lenient, _native_mask
 from spanattn.masks._geometry import Extent, Geometry
 from spanattn.masks._native_mask import native_as_it_lies, native_mask

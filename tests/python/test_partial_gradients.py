@@ -6,8 +6,8 @@ import torch
 import reference
 from checks import Expected, Results
 from spanattn import masks
-from spanattn._attention import attention_gradients
-from spanattn._options import Options
+from spanattn._api.attention import attention_gradients
+from spanattn._runtime.options import Options
 
 
 @pytest.mark.parametrize(("size", "value_size"), [(20, 6), (128, 128), (192, 128), (256, 256)])

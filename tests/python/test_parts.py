@@ -8,8 +8,10 @@ import torch
 
 import reference
 from checks import Expected, Results, assert_identical
-from spanattn import _dispatch, _results, masks
-from spanattn._options import Options
+from spanattn import masks
+from spanattn._runtime import passes
+from spanattn._runtime.options import Options
+from spanattn._runtime.results import Results as Written
 from spanattn.masks import _lenient
 from spanattn.masks._geometry import Extent, Part
 from spanattn.masks._placement import Placement
@@ -59,14 +61,14 @@ def in_parts(q, k, v, dout, mask, options, cuts):
         columns = (..., slice(*keys), slice(head // 2, head // 2 + 1), slice(None))
         slopes = None if options.alibi_slopes is None else options.alibi_slopes[head : head + 2]
         own, inputs = options._replace(alibi_slopes=slopes), (q[rows], k[columns], v[columns])
-        own_results = _results.Results(out[rows], lse[rows[:-1]])
+        own_results = Written(out[rows], lse[rows[:-1]])
         if is_backward:
-            saved = _dispatch.Saved(*inputs, own_results)
+            saved = passes.Saved(*inputs, own_results)
             wanted = [False] * (3 if mask is MASKS["dense"][1] else 2)
             into = (dq[rows], dk[columns], dv[columns])
-            _dispatch.backward((dout[rows], None), saved, narrow, own, wanted, into, True, spare_processors=3)
+            passes.backward((dout[rows], None), saved, narrow, own, wanted, into, True, spare_processors=3)
         else:
-            _dispatch.merge_forward(*inputs, narrow, own, own_results, spare_processors=3)
+            passes.merge_forward(*inputs, narrow, own, own_results, spare_processors=3)
     assert out[lse == -math.inf].isnan().all(), "a row that saw no key was written"
     return Results(out.masked_fill((lse == -math.inf)[..., None], 0), lse, dq, dk, dv)
 
@@ -90,10 +92,10 @@ def test_alibi_and_dropout_are_those_of_the_whole(target, name, cuts):
     dout, slopes = torch.randn_like(q), target.tensor([0.02, 0.01, 0.005, 0.03], torch.float32)
     options = Options(alibi_slopes=slopes, dropout_p=0.3, dropout_seed=target.tensor([77]), backend="portable")
     wide, placement = [t.double() for t in (q, k, v)], None if mask is None else mask._placement(q, k)
-    saved = _dispatch.Saved(*wide, _dispatch.forward(*wide, placement, options, need_lse=True))
+    saved = passes.Saved(*wide, passes.forward(*wide, placement, options, need_lse=True))
     expected = (
         *saved.results[:2],
-        *_dispatch.backward((dout.double(), None), saved, placement, options, [False, False]),
+        *passes.backward((dout.double(), None), saved, placement, options, [False, False]),
     )
     results = in_parts(q, k, v, dout, mask, options._replace(backend=target.backend), CUTS[cuts])
     tolerance = 1e-5 if q.dtype == torch.float32 else 5e-3
@@ -104,9 +106,7 @@ def test_rows_that_see_no_key_keep_their_bits(target):
     q, k, v = target.inputs(None, 200, 50)
     out, lse = target.randn(200, 2, 32, dtype=torch.float32), target.randn(200, 2, dtype=torch.float32)
     before = out.clone(), lse.clone()
-    _dispatch.merge_forward(
-        q, k, v, masks.causal()._placement(q, k), Options(backend=target.backend), _results.Results(out, lse)
-    )
+    passes.merge_forward(q, k, v, masks.causal()._placement(q, k), Options(backend=target.backend), Written(out, lse))
     assert_identical((out[:150], lse[:150]), [tensor[:150] for tensor in before])
     assert (lse[150:] > before[1][150:]).all()
 
@@ -116,7 +116,7 @@ def test_huge_scores_merge_to_a_mean_of_the_values(target):
     q, k = torch.full_like(q, 2048), torch.full_like(k, 2048)
     out, lse = torch.empty_like(q, dtype=torch.float32), torch.full_like(q[..., 0], -math.inf, dtype=torch.float32)
     for _ in range(2):
-        _dispatch.merge_forward(q, k, v, None, Options(backend=target.backend), _results.Results(out, lse))
+        passes.merge_forward(q, k, v, None, Options(backend=target.backend), Written(out, lse))
     torch.testing.assert_close(out, v.float().expand_as(out), rtol=2e-3, atol=0)
 
 
@@ -124,13 +124,13 @@ def test_merging_refuses_what_it_cannot_do():
     q = torch.randn(4, 2, 8, dtype=torch.bfloat16)
     out, lse = torch.zeros(4, 2, 8), torch.zeros(4, 2)
     with pytest.raises(TypeError, match="the out to merge into is bfloat16; it must be float32"):
-        _dispatch.merge_forward(q, q, q, None, Options(), _results.Results(out.bfloat16(), lse))
+        passes.merge_forward(q, q, q, None, Options(), Written(out.bfloat16(), lse))
     with pytest.raises(ValueError, match="apply them once"):
-        _dispatch.merge_forward(q, q, q, None, Options(sinks=torch.zeros(2)), _results.Results(out, lse))
+        passes.merge_forward(q, q, q, None, Options(sinks=torch.zeros(2)), Written(out, lse))
     with pytest.raises(ValueError, match="spare_processors is -1"):
-        _dispatch.merge_forward(q, q, q, None, Options(), _results.Results(out, lse), spare_processors=-1)
+        passes.merge_forward(q, q, q, None, Options(), Written(out, lse), spare_processors=-1)
     whole = Extent(1, 6, 4, 2)
     outside = Placement((), whole, q.device).narrowed(Part(whole, range(3, 7), range(4), range(2)))
     with pytest.raises(ValueError, match=r"part\.first_query is 3 and the call has 4 of the whole problem's 6"):
-        _dispatch.merge_forward(q, q, q, outside, Options(), _results.Results(out, lse))
+        passes.merge_forward(q, q, q, outside, Options(), Written(out, lse))
     assert not out.any()

@@ -11,7 +11,7 @@ import torch
 from checks import assert_identical
 from mixed_mask import mixed_mask
 from spanattn import masks
-from spanattn._streams import Handoff
+from spanattn._runtime.streams import Handoff
 
 THREADS = 4
 

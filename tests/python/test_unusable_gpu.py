@@ -11,9 +11,8 @@ import torch
 
 import reference
 import spanattn
-from spanattn import _dispatch
-from spanattn._native import abi, views
-from spanattn._native.library import library
+from spanattn._runtime import abi, passes, views
+from spanattn._runtime.library import library
 
 NOT_BUILT = "built without CUDA; put nvcc 12.4 or later on PATH"
 
@@ -27,7 +26,7 @@ def absent_gpu(monkeypatch):
         views._view_tail.cache_clear()
 
     monkeypatch.setattr(views, "device_code", lambda _: (abi.CUDA, 99))
-    monkeypatch.setattr(_dispatch, "_warned", set())
+    monkeypatch.setattr(passes, "_warned", set())
     forget_devices()
     yield
     forget_devices()

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from spanattn._append import write
-from spanattn._arguments import need_tensors, on_device_of, read_each, read_inputs, read_offsets
-from spanattn._attention import attend_pages
-from spanattn._options import Options
-from spanattn._pages import NewTokens, Pages
+from spanattn._api.append import write
+from spanattn._api.arguments import need_tensors, on_device_of, read_each, read_inputs, read_offsets
+from spanattn._api.attention import attend_pages
+from spanattn._runtime.keys import NewTokens, Pages
+from spanattn._runtime.options import Options
 from spanattn.compat._masks import Slots, both, chunks, flagged
 from spanattn.masks import Mask, Values, _lenient
 

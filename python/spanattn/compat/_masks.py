@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from spanattn import masks
-from spanattn._arguments import on_device_of
+from spanattn._api.arguments import on_device_of
 from spanattn.masks import Mask, Values, _integer, _integers, _lenient
 
 Result = TypeVar("Result")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from spanattn import attention
-from spanattn._arguments import read_options, read_table
+from spanattn._api.arguments import read_options, read_table
 from spanattn.compat._kvcache import Cache, Step, attend_cache
 from spanattn.compat._masks import NO_WINDOW, Slots, both, chunks, flash_band, flash_packing, gapped
 from spanattn.masks import Mask, Values

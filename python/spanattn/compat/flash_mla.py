@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from spanattn._arguments import read_inputs, read_options
-from spanattn._attention import attend
+from spanattn._api.arguments import read_inputs, read_options
+from spanattn._api.attention import attend
 from spanattn.compat._masks import NO_WINDOW, flash_packing
 from spanattn.masks import Values
 

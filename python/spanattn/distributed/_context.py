@@ -11,12 +11,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, it does not import the compiler
 
-from spanattn._arguments import need_tensor, read_inputs, read_options, seeded
-from spanattn._modes import is_recorded
-from spanattn._native.views import need_memory
-from spanattn._options import Options
-from spanattn._parts import place_whole
-from spanattn._streams import to_device
+from spanattn._api.arguments import need_tensor, read_inputs, read_options, seeded
+from spanattn._ops.modes import is_recorded
+from spanattn._runtime.options import Options
+from spanattn._runtime.parts import place_whole
+from spanattn._runtime.streams import to_device
+from spanattn._runtime.views import need_memory
 from spanattn.distributed._agreement import agreement
 from spanattn.distributed._functions import Attend, Gather, Holding, SumOverRanks, select, spread
 from spanattn.distributed._layout import Layout, cheapest, heads_of, ring_sizes, stretches_of

@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from spanattn._dispatch import Saved
-from spanattn._modes import is_recorded, refuse_second_derivative
-from spanattn._options import lse_dtype
-from spanattn._parts import sinks_gradient
-from spanattn._results import Results
+from spanattn._ops.modes import is_recorded, refuse_second_derivative
+from spanattn._runtime.options import lse_dtype
+from spanattn._runtime.parts import sinks_gradient
+from spanattn._runtime.passes import Saved
+from spanattn._runtime.results import Results
 from spanattn.distributed._layout import Heads
 from spanattn.distributed._ranges import count, place_in, union, without
 from spanattn.distributed._ring import Ring

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from spanattn._dispatch import Saved
-from spanattn._options import DEFAULT_OPTIONS
-from spanattn._parts import place_whole
-from spanattn._results import Results
+from spanattn._runtime.options import DEFAULT_OPTIONS
+from spanattn._runtime.parts import place_whole
+from spanattn._runtime.passes import Saved
+from spanattn._runtime.results import Results
 from spanattn.distributed._context import SPARE_PROCESSORS
 from spanattn.distributed._functions import select
 from spanattn.distributed._layout import Layout, heads_of

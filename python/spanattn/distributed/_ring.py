@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spanattn import _dispatch
-from spanattn._merge import narrowed
-from spanattn._options import Options, lse_dtype
-from spanattn._parts import Partial, new_results, options_of
-from spanattn._results import Results
+from spanattn._api.merge import narrowed
+from spanattn._runtime import passes
+from spanattn._runtime.options import Options, lse_dtype
+from spanattn._runtime.parts import Partial, new_results, options_of
+from spanattn._runtime.results import Results
 from spanattn.distributed._layout import Heads, regular_heads
 from spanattn.distributed._ranges import overlap, place_in
 from spanattn.distributed._schedule import Schedule, Step
@@ -61,7 +61,7 @@ class Ring:
                 results = partial.results.map(launch._replace(rows=place_in([rows], queries)).of_query)
             own_k, own_v = launch.of_keys(keys)
             narrow, options = self.placement.narrowed(launch.part), options_of(launch.part, self.options, is_final)
-            _dispatch.forward_into(launch.of_query(q), own_k, own_v, narrow, options, results, spare, not is_final)
+            passes.forward_into(launch.of_query(q), own_k, own_v, narrow, options, results, spare, not is_final)
 
         for n, keys in self._keys_of_steps(k, v):
             for launch in self._launches(n):
@@ -71,9 +71,7 @@ class Ring:
             partial.finish(sinks)
         return final
 
-    def backward(
-        self, dout: Tensor, dlse: Tensor | None, saved: _dispatch.Saved, keep_wide: bool = False
-    ) -> list[Tensor]:
+    def backward(self, dout: Tensor, dlse: Tensor | None, saved: passes.Saved, keep_wide: bool = False) -> list[Tensor]:
         """dq, dk and dv. They have the dtype of `lse` if they are sums, or with `keep_wide`."""
         q, k, v, results = saved
         dout, results, wide = dout.to(q.dtype), narrowed(results, q.dtype), lse_dtype(q.dtype)
@@ -89,9 +87,9 @@ class Ring:
         def run(launch: _Launch, keys: Pair, gradients: Pair, spare: int, accumulate: bool) -> None:
             own_dq, own_q, own_dout = map(launch.of_query, (dq, q, dout))
             own_k, own_v, *dkeys = launch.of_keys([*keys, *gradients])
-            _dispatch.backward(
+            passes.backward(
                 (own_dout, None if dlse is None else launch.of_query(dlse)),
-                _dispatch.Saved(own_q, own_k, own_v, results.map(launch.of_query)),
+                passes.Saved(own_q, own_k, own_v, results.map(launch.of_query)),
                 self.placement.narrowed(launch.part),
                 options_of(launch.part, self.options),
                 wanted=(False, False),

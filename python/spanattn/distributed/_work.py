@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from spanattn._native import abi
-from spanattn._native.library import check, library
+from spanattn._runtime import abi
+from spanattn._runtime.library import check, library
 from spanattn.masks import Mask
 from spanattn.masks._geometry import Part
 from spanattn.masks._native_mask import native_mask, native_part

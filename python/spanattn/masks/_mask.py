@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from spanattn._streams import Handoff, to_device
+from spanattn._runtime.streams import Handoff, to_device
 from spanattn.masks import _picture, _raster
 from spanattn.masks._geometry import Extent, Geometry
 from spanattn.masks._placement import KeptPlacements, Placement
@@ -83,7 +83,7 @@ class Mask:
         device = devices[0] if devices else torch.device("cpu")
         geometry, extent = self._resolve(q_len, k_len, device)
         if not geometry.is_validated:
-            from spanattn._faults import report_mask  # which itself imports the masks
+            from spanattn._runtime.faults import report_mask  # which itself imports the masks
 
             report_mask(geometry, extent, device)
         return _raster.to_dense(geometry, extent, device)

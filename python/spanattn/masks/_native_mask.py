@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from spanattn._native import abi
-from spanattn._native.views import SURELY_MEMORY, has_memory, set_view
+from spanattn._runtime import abi
+from spanattn._runtime.views import SURELY_MEMORY, has_memory, set_view
 from spanattn.masks._geometry import Geometry, Part
 from spanattn.masks._terms import BAND, BLOCKS, DENSE, LAYOUTS, PACKED, PADDED, SPANS, Term
 

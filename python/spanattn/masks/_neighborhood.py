@@ -6,7 +6,7 @@ from ctypes import Array, c_double
 import torch
 from torch import Tensor
 
-from spanattn._native.library import check, library
+from spanattn._runtime.library import check, library
 from spanattn.masks._terms import BLOCKS, SPANS, Term
 
 BLOCK = 128

@@ -8,10 +8,10 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from spanattn._native import abi
-from spanattn._native.library import check, library
-from spanattn._native.views import need_memory
-from spanattn._streams import Handoff, is_capturing, to_device, unexpanded
+from spanattn._runtime import abi
+from spanattn._runtime.library import check, library
+from spanattn._runtime.streams import Handoff, is_capturing, to_device, unexpanded
+from spanattn._runtime.views import need_memory
 from spanattn.masks._ambiguity import check_alignment, check_lengths
 from spanattn.masks._geometry import Extent, Geometry, Part
 from spanattn.masks._native_mask import INDEX_DTYPES, native_as_it_lies, native_mask, native_part

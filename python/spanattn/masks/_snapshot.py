@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanattn._native.views import need_memory
-from spanattn._streams import unexpanded
+from spanattn._runtime.streams import unexpanded
+from spanattn._runtime.views import need_memory
 
 
 def snapshot(tensor: Tensor) -> Tensor:

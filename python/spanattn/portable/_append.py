@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spanattn._options import lse_dtype
-from spanattn._pages import NewTokens, Pages
+from spanattn._runtime.keys import NewTokens, Pages
+from spanattn._runtime.options import lse_dtype
 from spanattn.portable._findings import Finding, of_offsets, of_pages, of_slots, outside
 
 # Past any slot or position, and safe to add to.

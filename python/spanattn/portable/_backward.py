@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spanattn._options import Options
-from spanattn._results import Results
+from spanattn._runtime.options import Options
+from spanattn._runtime.results import Results
 from spanattn.masks._geometry import Geometry
 from spanattn.masks._raster import crop, four_axes
 from spanattn.masks._terms import DENSE

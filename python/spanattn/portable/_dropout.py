@@ -8,7 +8,7 @@ eight cells that a GPU thread holds of a 16 x 16 block.
 import torch
 from torch import Tensor
 
-from spanattn._options import Options
+from spanattn._runtime.options import Options
 from spanattn.portable._tile import Tile
 
 _ROUNDS = 7

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from spanattn._options import Options, lse_dtype
-from spanattn._pages import Pages
-from spanattn._results import Results
+from spanattn._runtime.keys import Pages
+from spanattn._runtime.options import Options, lse_dtype
+from spanattn._runtime.results import Results
 from spanattn.masks._geometry import Geometry
 from spanattn.portable._dropout import drop, dropped_cells
 from spanattn.portable._fused import fused_forward

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_efficient_attention
 
-from spanattn._options import Options
+from spanattn._runtime.options import Options
 from spanattn.masks._geometry import Geometry
 from spanattn.masks._terms import BAND, UNBOUNDED
 from spanattn.portable._softmax import scale_of

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spanattn._results import Results
+from spanattn._runtime.results import Results
 
 # The bit of a float32 that is a 256th of the last place.
 _RESIDUAL_BIT = {torch.bfloat16: 8, torch.float16: 5}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spanattn._options import Options
+from spanattn._runtime.options import Options
 from spanattn.masks._raster import crop, four_axes
 from spanattn.portable._isolation import zero_hidden
 from spanattn.portable._residuals import Lse

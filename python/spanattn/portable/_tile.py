@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from spanattn._results import Results
+from spanattn._runtime.results import Results
 from spanattn.masks._raster import Raster, Strip, crop
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spanattn._options import Options
+from spanattn._runtime.options import Options
 from spanattn.masks._geometry import Extent, Geometry
 from spanattn.masks._raster import Raster, Strip
 from spanattn.portable._reach import key_runs

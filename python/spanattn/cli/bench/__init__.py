@@ -18,7 +18,7 @@ import torch
 from rich.table import Table
 
 import spanattn
-from spanattn._native.abi import BACKEND_IDS
+from spanattn._runtime.abi import BACKEND_IDS
 from spanattn.cli.bench import inputs, many, plot, record, report
 from spanattn.cli.bench.peers import PEERS, Peer
 from spanattn.cli.bench.planning import PlanningWorkload, planning_workloads

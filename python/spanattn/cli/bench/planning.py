@@ -9,7 +9,7 @@ from torch import Tensor
 
 import spanattn
 from spanattn import masks
-from spanattn._dispatch import plan_only
+from spanattn._runtime.passes import plan_only
 from spanattn.cli.bench.patterns import BLOCK, Blocks, Shape
 from spanattn.cli.bench.reference import Reference
 from spanattn.cli.bench.results import Outcome, Planning

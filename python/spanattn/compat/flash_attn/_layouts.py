@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from spanattn._arguments import PerHead, on_device_of, read_integers, read_per_head, read_table
-from spanattn._pages import Pages
+from spanattn._api.arguments import PerHead, on_device_of, read_integers, read_per_head, read_table
+from spanattn._runtime.keys import Pages
 from spanattn.compat._kvcache import need_one_each, past_padding
 from spanattn.compat._masks import SEQUENCES_A_SLOT, Slots, flagged, gapped
 from spanattn.masks import Mask, Values, _lenient

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from spanattn._arguments import PerHead, read_inputs, read_options, seeded
-from spanattn._attention import attend_pages, attention_gradients
-from spanattn._options import Options, lse_dtype
-from spanattn._pages import Pages
+from spanattn._api.arguments import PerHead, read_inputs, read_options, seeded
+from spanattn._api.attention import attend_pages, attention_gradients
+from spanattn._runtime.keys import Pages
+from spanattn._runtime.options import Options, lse_dtype
 from spanattn.compat._masks import both, flash_band, flash_packing
 from spanattn.compat.flash_attn._layouts import flash_lse, native_lse, paged_keys, varlen_keys
 from spanattn.masks import Mask, Values

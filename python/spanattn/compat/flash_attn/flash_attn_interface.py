@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from spanattn import attention
-from spanattn._arguments import PerHead, read_options, read_table
-from spanattn._modes import is_recorded
+from spanattn._api.arguments import PerHead, read_options, read_table
+from spanattn._ops.modes import is_recorded
 from spanattn.compat._kvcache import Cache, Step, attend_cache
 from spanattn.compat._masks import NO_WINDOW, both, flash_band
 from spanattn.compat.flash_attn._layouts import flash_lse, gathered_keys, paged_keys, unpack

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spanattn import attention, merge
-from spanattn._arguments import PerHead
-from spanattn._options import lse_dtype
+from spanattn._api.arguments import PerHead
+from spanattn._runtime.options import lse_dtype
 from spanattn.compat._masks import NO_WINDOW, flash_band
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from spanattn import attention
-from spanattn._modes import is_recorded
+from spanattn._ops.modes import is_recorded
 from spanattn.compat.sdpa import refuse_shards
 from spanattn.compat.transformers._documents import joins_two_texts, reads_text
 from spanattn.compat.transformers._layer_mask import LayerMask

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from spanattn import masks
-from spanattn._streams import is_capturing
+from spanattn._runtime.streams import is_capturing
 from spanattn.compat._masks import both, flash_band
 from spanattn.compat.transformers._documents import chunk_starts, offsets_of, require_cover, restarts
 from spanattn.masks import Mask, _lenient

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from spanattn import _faults, portable
-from spanattn._options import Options
-from spanattn._pages import Pages
-from spanattn._results import Results
+from spanattn import portable
+from spanattn._runtime import faults
+from spanattn._runtime.keys import Pages
+from spanattn._runtime.options import Options
+from spanattn._runtime.results import Results
 from spanattn.masks._geometry import Geometry
 from spanattn.masks._placement import Placement
 from spanattn.portable._audit import Audit
@@ -79,11 +80,11 @@ def backward(
 
 def _audit(q: Tensor, k: Tensor, geometry: Geometry, pages: Pages | None = None) -> Audit | None:
     """Raises an earlier call's fault, and reports this one's. None if no value can be bad."""
-    _faults.raise_earlier(q.device)
+    faults.raise_earlier(q.device)
     if q.is_cpu or (geometry.is_validated and pages is None):
         return None
     audit = Audit(q, k, geometry, pages)
-    _faults.report(audit.findings)
+    faults.report(audit.findings)
     return audit if audit.findings else None
 
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanattn import _dispatch, _paged
-from spanattn._arguments import read_inputs, read_options
-from spanattn._native import abi
-from spanattn._native.library import check, last_error, library
-from spanattn._native.views import device_code
-from spanattn._options import Options, lse_dtype
-from spanattn._results import Results
+from spanattn._api.arguments import read_inputs, read_options
+from spanattn._ops import paged
+from spanattn._runtime import abi, passes
+from spanattn._runtime.library import check, last_error, library
+from spanattn._runtime.options import Options, lse_dtype
+from spanattn._runtime.results import Results
+from spanattn._runtime.views import device_code
 from spanattn.masks import Mask, Values
 from spanattn.masks._geometry import Extent, Geometry
 from spanattn.masks._native_mask import native_mask
@@ -84,12 +84,12 @@ def explain(
     settings, terms = read_options(q, **options), () if mask is None else mask._terms
     if page_table is None and first_slots is None:
         extent, placement = Extent.of(q, k), None if mask is None else mask._placement(q, k, borrows=True)
-        _, dispatch = _dispatch.prepare(q, k, v, placement, settings)
+        _, dispatch = passes.prepare(q, k, v, placement, settings)
         backward_backend, backward_reason = _backward_choice(q, k, v, placement, settings)
     else:
-        placement, pages = _paged.place(q, k, mask, _paged.read_pages(k, page_table, first_slots))
+        placement, pages = paged.place(q, k, mask, paged.read_pages(k, page_table, first_slots))
         extent = pages.extent(q, k, terms)
-        _, dispatch = _dispatch.prepare(q, k, v, placement, settings, pages)
+        _, dispatch = passes.prepare(q, k, v, placement, settings, pages)
         backward_backend, backward_reason = "none", "paged calls are forward only"
     tile = (dispatch.tile_queries, dispatch.tile_keys) if dispatch.tile_queries else _NOMINAL_TILE
 
@@ -116,6 +116,6 @@ def _backward_choice(q: Tensor, k: Tensor, v: Tensor, placement: Placement | Non
         q.new_empty((), dtype=dtype).expand(*q.shape[:-1], *tail)
         for dtype, tail in ((q.dtype, v.shape[-1:]), (lse_dtype(q.dtype), ()), (torch.float32, (2,)))
     )
-    saved = _dispatch.Saved(q, k, v, Results(out, lse, parts))
-    _, dispatch, _ = _dispatch.prepare_backward((out, None), saved, placement, options)
+    saved = passes.Saved(q, k, v, Results(out, lse, parts))
+    _, dispatch, _ = passes.prepare_backward((out, None), saved, placement, options)
     return _BACKEND_NAMES[dispatch.backend], dispatch.reason.decode()

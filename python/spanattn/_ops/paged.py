@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanattn import _dispatch
-from spanattn._arguments import read_integers, read_table
-from spanattn._native.library import check, library
-from spanattn._negation import implement
-from spanattn._ops import MASK_AND_OPTIONS, attention_fake
-from spanattn._options import DEFAULT_OPTIONS, Options
-from spanattn._pages import Pages
-from spanattn._streams import to_device
+from spanattn._api.arguments import read_integers, read_table
+from spanattn._ops.attention import MASK_AND_OPTIONS, attention_fake
+from spanattn._ops.negation import implement
+from spanattn._runtime import passes
+from spanattn._runtime.keys import Pages
+from spanattn._runtime.library import check, library
+from spanattn._runtime.options import DEFAULT_OPTIONS, Options
+from spanattn._runtime.streams import to_device
 from spanattn.masks import Mask, Values
 from spanattn.masks._geometry import Geometry
 from spanattn.masks._native_mask import native_mask
@@ -66,7 +66,7 @@ def _checked(q: Tensor, k: Tensor, terms: Sequence[Term], placement: Placement |
         return None if tensor is None else as_index(tensor)
 
     known_pages = Pages(*map(known, pages))
-    call = _dispatch.describe(q, k, k, placement, DEFAULT_OPTIONS, known_pages)
+    call = passes.describe(q, k, k, placement, DEFAULT_OPTIONS, known_pages)
     # Layouts can be intersected only on one device.
     if placement is not None and not q.is_cpu and (len(layouts) == 1 or all(tensor.is_cpu for tensor in bounds)):
         geometry = Geometry.of([term._replace(tensors=tuple(map(known, term.tensors))) for term in layouts])
@@ -82,7 +82,7 @@ def _paged_attention(
     code, tensors, *options = rest
     pages = read_pages(k, table, first_slots)
     placement, pages = place(q, k, Mask(decode(code, tensors), tuple(tensors)) if code else None, pages)
-    return _dispatch.forward(q, k, v, placement, Options(*options), need_lse=True, pages=pages)[:2]
+    return passes.forward(q, k, v, placement, Options(*options), need_lse=True, pages=pages)[:2]
 
 
 def _paged_attention_fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ from struct import Struct
 import torch
 from torch import Tensor
 
-from spanattn._native import abi
+from spanattn._runtime import abi
 
 _DTYPES = {
     torch.bfloat16: 1,

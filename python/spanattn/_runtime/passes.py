@@ -10,15 +10,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spanattn import _faults, _portable_calls
-from spanattn._merge import narrowed
-from spanattn._native import abi
-from spanattn._native.library import check, library
-from spanattn._native.views import dtype_code, need_memory, new_call, set_view, view_of
-from spanattn._options import DEFAULT_OPTIONS, Options
-from spanattn._pages import Pages
-from spanattn._results import Results
-from spanattn._streams import Handoff, current_stream
+from spanattn._api.merge import narrowed
+from spanattn._runtime import abi, faults, portable_calls
+from spanattn._runtime.keys import Pages
+from spanattn._runtime.library import check, library
+from spanattn._runtime.options import DEFAULT_OPTIONS, Options
+from spanattn._runtime.results import Results
+from spanattn._runtime.streams import Handoff, current_stream
+from spanattn._runtime.views import dtype_code, need_memory, new_call, set_view, view_of
 from spanattn.masks import Mask
 from spanattn.masks._geometry import Extent
 from spanattn.masks._placement import Placement
@@ -69,7 +68,7 @@ def forward(
     dispatch = _choose(call)
     parts = q.new_empty((*q.shape[:-1], 2), dtype=torch.float32) if keeps else None
     if _goes_to_portable(dispatch):
-        out, lse = _portable_calls.forward(q, k, v, placement, options, need_lse, pages)
+        out, lse = portable_calls.forward(q, k, v, placement, options, need_lse, pages)
         # Its backward pass finds each row's sums again, and so reads none of what is kept.
         return Results(out, lse, None if parts is None else parts.zero_())
 
@@ -114,7 +113,7 @@ def forward_into(
     call.merges, call.spare_processors = merges, spare_processors
     dispatch = _choose(call)
     if _goes_to_portable(dispatch):
-        _portable_calls.forward_into(q, k, v, placement, options, results, merges)
+        portable_calls.forward_into(q, k, v, placement, options, results, merges)
     else:
         _run(library.spanattn_forward, q, call, dispatch, placement)
 
@@ -140,7 +139,7 @@ def backward(
     )
     if _goes_to_portable(dispatch):
         del views
-        gradients = _portable_calls.backward(
+        gradients = portable_calls.backward(
             douts, saved[:3], saved.results, placement, options, wanted, keep_wide=into is not None
         )
         for n, target in enumerate(into or ()):
@@ -242,8 +241,8 @@ def _run(
         call.threads = torch.get_num_threads()
     else:
         call.stream = current_stream(q.device)
-        if _faults.portable_records:  # the library reads only its own record
-            _faults.raise_earlier(q.device)
+        if faults.portable_records:  # the library reads only its own record
+            faults.raise_earlier(q.device)
     plan_bytes, workspace_bytes = dispatch.plan_bytes, dispatch.workspace_bytes
     if plan_bytes and placement is not None and placement.plans is not None:
         key = (bool(call.gradients), dispatch.tile_queries, dispatch.tile_keys)

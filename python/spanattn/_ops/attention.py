@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanattn import _dispatch
-from spanattn._dispatch import Keeps
-from spanattn._modes import is_recorded, refuse_second_derivative
-from spanattn._negation import implement
-from spanattn._options import Options, lse_dtype
-from spanattn._results import Results
+from spanattn._ops.modes import is_recorded, refuse_second_derivative
+from spanattn._ops.negation import implement
+from spanattn._runtime import passes
+from spanattn._runtime.options import Options, lse_dtype
+from spanattn._runtime.passes import Keeps
+from spanattn._runtime.results import Results
 from spanattn.masks._geometry import Extent
 from spanattn.masks._placement import Placement
 from spanattn.masks._snapshot import snapshot_operator
@@ -44,7 +44,7 @@ def _forward(
     keeps: Keeps, q: Tensor, k: Tensor, v: Tensor, code: list[int], tensors: list[Tensor], *options: Any
 ) -> Results:
     placement = Placement(decode(code, tensors), Extent.of(q, k), q.device) if code else None
-    return _dispatch.forward(q, k, v, placement, Options(*options), need_lse=True, keeps=keeps)
+    return passes.forward(q, k, v, placement, Options(*options), need_lse=True, keeps=keeps)
 
 
 def _attention(*inputs: Any) -> tuple[Tensor | None, ...]:
@@ -106,8 +106,8 @@ def _attention_backward(
 ) -> list[Tensor]:
     q, k, v, code, tensors, *options = inputs
     placement = Placement(decode(code, tensors), Extent.of(q, k), q.device)
-    saved = _dispatch.Saved(q, k, v, Results(out, lse, parts, **rounding))
-    gradients = _dispatch.backward((dout, dlse), saved, placement, Options(*options), wanted)
+    saved = passes.Saved(q, k, v, Results(out, lse, parts, **rounding))
+    gradients = passes.backward((dout, dlse), saved, placement, Options(*options), wanted)
     # A dense mask may lie on the host.
     return [grad.to(tensor.device) for grad, tensor in zip(gradients, _differentiated(wanted, inputs), strict=True)]
 
@@ -119,7 +119,7 @@ def _attention_backward_fake(*arguments: Any, **_rounding: Tensor | None) -> lis
 
 def _differentiated(wanted: Sequence[bool], inputs: Sequence[Any]) -> list[Tensor]:
     q, k, v, code, tensors, *rest = inputs
-    optional = _dispatch.learnable_tensors(Options(*rest), decode(code, tensors))
+    optional = passes.learnable_tensors(Options(*rest), decode(code, tensors))
     return [q, k, v, *(t for t, is_wanted in zip(optional, wanted, strict=True) if is_wanted and t is not None)]
 
 
@@ -160,8 +160,8 @@ def _gradients(
         )
     else:
         placement = ctx.placement or (Placement(terms, Extent.of(q, k), q.device) if terms else None)
-        saved = _dispatch.Saved(q, k, v, Results(out, lse, parts, residual, excess))
-        dq, dk, dv, *others = _dispatch.backward((dout, dlse), saved, placement, Options(*options), wanted)
+        saved = passes.Saved(q, k, v, Results(out, lse, parts, residual, excess))
+        dq, dk, dv, *others = passes.backward((dout, dlse), saved, placement, Options(*options), wanted)
     dbias, dsinks, *dmask = [others.pop(0) if need else None for need in needs]
     return [dq, dk, dv, dbias, dsinks], dmask
 
@@ -197,7 +197,7 @@ class _EagerAttention(torch.autograd.Function):
         ctx: Any, placement: Placement | None, options: Options, lse_by_head: bool, *inputs: Any
     ) -> tuple[Tensor | None, ...]:
         q, k, v = inputs[:3]
-        results = _dispatch.forward(
+        results = passes.forward(
             q, k, v, placement, options, need_lse=True, keeps=Keeps.ROUNDING_TOO, lse_by_head=lse_by_head
         )
         _save(ctx, (q, k, v, *encode(placement.terms if placement else ()), *options), results[:_RECORDED_RESULTS])

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from spanattn import _dispatch
-from spanattn._merge import merge_into
-from spanattn._options import Options, lse_dtype
-from spanattn._results import Results
+from spanattn._api.merge import merge_into
+from spanattn._runtime import passes
+from spanattn._runtime.options import Options, lse_dtype
+from spanattn._runtime.results import Results
 from spanattn.masks import Mask
 from spanattn.masks._geometry import Extent, Part
 from spanattn.masks._placement import Placement
@@ -27,7 +27,7 @@ def place_whole(
         like.new_empty((), device=q.device).expand(*like.shape[:-3], tokens, *like.shape[-2:])
         for like, tokens in ((q, whole.queries), (k, whole.keys), (v, whole.keys))
     )
-    _dispatch.prepare(q, k, v, placement, options)
+    passes.prepare(q, k, v, placement, options)
     return placement
 
 

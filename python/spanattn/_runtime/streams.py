@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from spanattn._native.views import need_memory
+from spanattn._runtime.views import need_memory
 
 # What graphs read at every replay, by id. Nothing says when a graph dies.
 _read_by_graphs: dict[int, Tensor] = {}

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 import torch
 
-from spanattn._modes import needs_operator
-from spanattn._native import abi
-from spanattn._native.library import check as check_status
-from spanattn._native.library import library
-from spanattn._native.views import device_code
-from spanattn._streams import current_stream
+from spanattn._ops.modes import needs_operator
+from spanattn._runtime import abi
+from spanattn._runtime.library import check as check_status
+from spanattn._runtime.library import library
+from spanattn._runtime.streams import current_stream
+from spanattn._runtime.views import device_code
 from spanattn.masks._geometry import Extent, Geometry
 from spanattn.portable._audit import Audit
 from spanattn.portable._findings import FAULT_SIZE, Finding, describe, first_fault

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from spanattn import portable
-from spanattn._arguments import need_tensor
-from spanattn._native import abi
-from spanattn._native.library import check, library
-from spanattn._native.views import dtype_code, view_of
-from spanattn._negation import implement
-from spanattn._options import lse_dtype
-from spanattn._results import Results
-from spanattn._streams import current_stream
+from spanattn._api.arguments import need_tensor
+from spanattn._ops.negation import implement
+from spanattn._runtime import abi
+from spanattn._runtime.library import check, library
+from spanattn._runtime.options import lse_dtype
+from spanattn._runtime.results import Results
+from spanattn._runtime.streams import current_stream
+from spanattn._runtime.views import dtype_code, view_of
 from spanattn.portable._residuals import residual_of
 
 

@@ -4,7 +4,7 @@ import ctypes
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_void_p
 from importlib.resources import files
 
-from spanattn._native import abi
+from spanattn._runtime import abi
 
 library = ctypes.CDLL(str(files("spanattn") / "libspanattn.so"))
 

@@ -6,14 +6,14 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from spanattn import _faults, portable
-from spanattn._arguments import need_tensor, need_tensors, read_each, read_offsets, read_table
-from spanattn._modes import needs_operator
-from spanattn._native import abi
-from spanattn._native.library import check, library
-from spanattn._native.views import set_view
-from spanattn._pages import NewTokens
-from spanattn._streams import current_stream, to_device
+from spanattn import portable
+from spanattn._api.arguments import need_tensor, need_tensors, read_each, read_offsets, read_table
+from spanattn._ops.modes import needs_operator
+from spanattn._runtime import abi, faults
+from spanattn._runtime.keys import NewTokens
+from spanattn._runtime.library import check, library
+from spanattn._runtime.streams import current_stream, to_device
+from spanattn._runtime.views import set_view
 from spanattn.masks import Values
 from spanattn.portable._append import findings_of
 
@@ -122,15 +122,15 @@ def _run(tokens: NewTokens) -> tuple[Tensor, Tensor | None]:
 
     if tokens.k_cache.is_cuda:
         call.stream = current_stream(device)
-        if _faults.portable_records:
-            _faults.raise_earlier(device)
+        if faults.portable_records:
+            faults.raise_earlier(device)
     else:
         call.threads = torch.get_num_threads()
     if (status := library.spanattn_append(call)) == abi.UNSUPPORTED:
         tokens = tokens._replace(**placed)  # type: ignore[arg-type]
         with torch.no_grad():
             if device.type != "cpu":
-                _faults.report(findings_of(tokens))
+                faults.report(findings_of(tokens))
             portable.append(tokens, new_lengths, rotated)
     else:
         check(status)

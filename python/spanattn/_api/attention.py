@@ -6,12 +6,14 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from spanattn import _dispatch, _ops, _paged
-from spanattn._arguments import PerHead, read_inputs, read_options, seeded
-from spanattn._modes import is_recorded, needs_operator
-from spanattn._options import Options
-from spanattn._pages import Pages
-from spanattn._results import Results
+from spanattn._api.arguments import PerHead, read_inputs, read_options, seeded
+from spanattn._ops import paged
+from spanattn._ops.attention import eager_attention
+from spanattn._ops.modes import is_recorded, needs_operator
+from spanattn._runtime import passes
+from spanattn._runtime.keys import Pages
+from spanattn._runtime.options import Options
+from spanattn._runtime.results import Results
 from spanattn.masks import Mask, Values
 
 
@@ -72,22 +74,22 @@ def attention(  # type: ignore[misc]
     if page_table is None and first_slots is None:
         out, lse = attend(q, k, v, mask, options, return_lse)
     else:
-        out, lse = attend_pages(q, k, v, mask, options, return_lse, _paged.read_pages(k, page_table, first_slots))
+        out, lse = attend_pages(q, k, v, mask, options, return_lse, paged.read_pages(k, page_table, first_slots))
     return (out, lse) if return_lse else out
 
 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, options: Options, need_lse: bool, lse_by_head: bool = False
 ) -> tuple[Tensor, Any]:
-    """`attention` on arguments that have been read. `lse_by_head` is a wish; see `_dispatch.forward`."""
+    """`attention` on arguments that have been read. `lse_by_head` is a wish; see `passes.forward`."""
     options = seeded(options, q)
     if needs_operator(q, k, v):
         out, lse, _ = torch.ops.spanattn.attention(q, k, v, *_encoded(mask), *options)
     elif _is_recorded(q, k, v, mask, options):
-        out, lse = _ops.eager_attention(q, k, v, None if mask is None else mask._placement(q, k), options, lse_by_head)
+        out, lse = eager_attention(q, k, v, None if mask is None else mask._placement(q, k), options, lse_by_head)
     else:
         placement = None if mask is None else mask._placement(q, k, borrows=True)
-        out, lse = _dispatch.forward(q, k, v, placement, options, need_lse, lse_by_head=lse_by_head)[:2]
+        out, lse = passes.forward(q, k, v, placement, options, need_lse, lse_by_head=lse_by_head)[:2]
     return out, lse
 
 
@@ -106,7 +108,7 @@ def attend_pages(
     `update` may write to the cache, and gives the q and k to use. An eager call that is refused does not reach it.
     """
     if _is_recorded(q, k, v, mask, options):
-        _paged.refuse_gradients(q, k, v, mask, options)
+        paged.refuse_gradients(q, k, v, mask, options)
     options = seeded(options, q)
 
     if needs_operator(q, k, v):
@@ -121,11 +123,11 @@ def attend_pages(
     if pages is None:
         placement = None if mask is None else mask._placement(q, k, borrows=True)
     else:
-        placement, pages = _paged.place(q, k, mask, pages)
+        placement, pages = paged.place(q, k, mask, pages)
     if update is not None:
-        _dispatch.prepare(q, k, v, placement, options, pages)
+        passes.prepare(q, k, v, placement, options, pages)
         q, k = update()
-    return _dispatch.forward(q, k, v, placement, options, need_lse, pages=pages)[:2]
+    return passes.forward(q, k, v, placement, options, need_lse, pages=pages)[:2]
 
 
 def _encoded(mask: Mask | None) -> tuple[list[int], list[Tensor]]:
@@ -159,6 +161,6 @@ def attention_gradients(
     if accumulate and into is None:
         raise ValueError("accumulate needs the tensors to add to; pass them as `into`")
     placement = None if mask is None else mask._placement(q, k, borrows=True)
-    wanted = [False] * len(_dispatch.learnable_tensors(options, () if mask is None else mask._terms))
-    saved = _dispatch.Saved(q, k, v, Results(out, lse))
-    return _dispatch.backward((dout, dlse), saved, placement, options, wanted, into, accumulate)
+    wanted = [False] * len(passes.learnable_tensors(options, () if mask is None else mask._terms))
+    saved = passes.Saved(q, k, v, Results(out, lse))
+    return passes.backward((dout, dlse), saved, placement, options, wanted, into, accumulate)

@@ -7,16 +7,16 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from spanattn import _dispatch
-from spanattn._arguments import read_inputs, read_options, seeded
-from spanattn._attention import attention
-from spanattn._merge import narrowed, tensors_of
-from spanattn._modes import is_recorded, needs_operator, refuse_second_derivative
-from spanattn._native.views import need_memory
-from spanattn._options import Options, lse_dtype
-from spanattn._parts import Partial, new_results, options_of, place_whole, sinks_gradient
-from spanattn._results import Results
-from spanattn._streams import visit_on_device
+from spanattn._api.arguments import read_inputs, read_options, seeded
+from spanattn._api.attention import attention
+from spanattn._api.merge import narrowed, tensors_of
+from spanattn._ops.modes import is_recorded, needs_operator, refuse_second_derivative
+from spanattn._runtime import passes
+from spanattn._runtime.options import Options, lse_dtype
+from spanattn._runtime.parts import Partial, new_results, options_of, place_whole, sinks_gradient
+from spanattn._runtime.results import Results
+from spanattn._runtime.streams import visit_on_device
+from spanattn._runtime.views import need_memory
 from spanattn.masks import Mask
 from spanattn.masks._geometry import Extent, Part
 from spanattn.masks._placement import Placement
@@ -105,7 +105,7 @@ class _Chunked(torch.autograd.Function):
 
         def attend(n: int, k: Tensor, v: Tensor) -> None:
             narrow, own = placement.narrowed(parts[n]), options_of(parts[n], options)
-            _dispatch.merge_forward(q, k, v, narrow, own, partial.results)
+            passes.merge_forward(q, k, v, narrow, own, partial.results)
 
         visit_on_device(list(zip(ks, vs, strict=True)), q.device, attend)
         partial.finish(options.sinks)
@@ -144,9 +144,9 @@ class _Chunked(torch.autograd.Function):
         daddends = [new_sum(addend) if is_wanted else None for addend, is_wanted in zip(addends, wanted, strict=True)]
 
         def differentiate(n: int, k: Tensor, v: Tensor) -> None:
-            saved, into = _dispatch.Saved(q, k, v, results), (dq, new_sum(k), new_sum(v))
+            saved, into = passes.Saved(q, k, v, results), (dq, new_sum(k), new_sum(v))
             narrow, own = placement.narrowed(parts[n]), options_of(parts[n], options)
-            _, dk, dv, *others = _dispatch.backward(douts, saved, narrow, own, wanted_by_call, into, True)
+            _, dk, dv, *others = passes.backward(douts, saved, narrow, own, wanted_by_call, into, True)
             dks.append(dk.to(q.dtype).to(ks[n].device, non_blocking=True))
             dvs.append(dv.to(q.dtype).to(vs[n].device, non_blocking=True))
             for total, gradient in zip((t for t in daddends if t is not None), others, strict=True):

@@ -6,9 +6,9 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from spanattn._native.views import need_memory
-from spanattn._options import DEFAULT_OPTIONS, Options, lse_dtype
-from spanattn._streams import to_device
+from spanattn._runtime.options import DEFAULT_OPTIONS, Options, lse_dtype
+from spanattn._runtime.streams import to_device
+from spanattn._runtime.views import need_memory
 from spanattn.masks import Mask, Values, _integers
 from spanattn.masks._placement import as_index
 

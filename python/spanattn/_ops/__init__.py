@@ -1,0 +1,1 @@
+"""The operators and autograd formulas, through which torch sees a call."""
