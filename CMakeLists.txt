@@ -43,19 +43,27 @@ add_library(spanattn_objects OBJECT
   src/api/append.cpp
   src/api/c_api.cpp
   src/api/call.cpp
-  src/api/dispatch.cpp
   src/api/expression.cpp
   src/api/faults.cpp
   src/api/mask.cpp
   src/api/merge.cpp
   src/api/options.cpp
   src/api/pages.cpp
+  src/api/passes.cpp
   src/api/views.cpp
   src/plan/balance.cpp
   src/plan/geometry.cpp
   src/plan/host_planner.cpp
   src/plan/neighborhood.cpp
-  src/plan/plan.cpp)
+  src/plan/plan.cpp
+  src/route/backends.cpp
+  src/route/decode_sharing.cpp
+  src/route/needs.cpp
+  src/route/purpose.cpp
+  src/route/route.cpp
+  src/route/table.cpp
+  src/route/work_sharing.cpp
+  src/route/workspace.cpp)
 target_include_directories(spanattn_objects PUBLIC include src)
 target_compile_definitions(spanattn_objects PRIVATE SPANATTN_VERSION="${PROJECT_VERSION}")
 # A fused multiply-add would move the neighbourhood mask's float32 comparisons.

@@ -1,14 +1,4 @@
-# The CUDA sources, and the table of kernels.
-
-# Named as in src/cuda/*/*/config.hpp.
-set(sm90_forward kHead64 kHead64Sparse kHead128 kHead128Sparse kHead128Paired kHead192 kHead256
-  kHead64General kHead128General kHead192General kHead256General)
-set(sm90_backward kBackward64 kBackward128 kBackward192 kBackward256
-  kBackward64General kBackward128General kBackward192General kBackward256General)
-set(sm80_forward kForward64Large kForward128Large kForward64 kForward128 kForward192 kForward256
-  kForward64General kForward128General kForward192General kForward256General)
-set(sm80_backward kBackward64Large kBackward128Large kBackward256Large ${sm90_backward})
-set(sm80_decode kDecode64 kDecode128 kDecode192 kDecode256)
+# The CUDA sources.
 
 # All but sm90's kernels are translated once, and assembled for each family. The driver compiles the PTX for any other.
 set(sm90_code --generate-code=arch=compute_90a,code=sm_90a)
@@ -22,64 +12,84 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
   list(APPEND early_code --generate-code=arch=compute_90,code=sm_120)
 endif()
 
+# The attention kernels are the table's rows.
+set(table ${PROJECT_SOURCE_DIR}/src/route/table.cpp)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${table})
+set(row_pattern "GPU_KERNEL\\(([a-z0-9_]+), ([a-z0-9]+)::([A-Za-z0-9]+)\\)")
+file(READ ${table} rows)
+string(REGEX MATCHALL "${row_pattern}" rows "${rows}")
+
 # Kernels of one kind share a file, since reading the headers is a third of a lone kernel's compile time. Larger files
 # would leave cores idle, and the driver compiles all of a file's PTX at once.
 set(generated ${PROJECT_BINARY_DIR}/generated)
-foreach(backend sm90 sm80)
-  foreach(pass forward backward decode)
-    set(table "")
-    set(files "")
-    foreach(config IN LISTS ${backend}_${pass})
-      string(REGEX MATCH "General|Large" kind ${config})
-      set(code ${${backend}_code})
-      if(kind STREQUAL Large)
-        set(code ${sm80_large_code})
-      elseif(pass STREQUAL decode)
-        set(code ${early_code})
-      endif()
-      foreach(dtype SPANATTN_BFLOAT16 SPANATTN_FLOAT16)
-        if("${backend}_${config}_${dtype}" MATCHES "${SPANATTN_KERNEL_FILTER}")
-          set(file ${backend}_${pass}${kind}_${dtype}.cu)
-          list(APPEND files ${file})
-          set_source_files_properties(${generated}/${file} PROPERTIES COMPILE_OPTIONS "${code}")
-          string(APPEND instances_${file} "template cuda::KernelImage ${pass}_kernel<${dtype}, ${config}>();\n")
-          string(APPEND table "${pass}_kernel<${dtype}, ${config}>(),\n")
-        endif()
-      endforeach()
-    endforeach()
-    list(REMOVE_DUPLICATES files)
-    foreach(file IN LISTS files)
-      set(instances "${instances_${file}}")
-      file(CONFIGURE OUTPUT ${generated}/${file} CONTENT [[
-#include "cuda/@backend@/@pass@/kernel.cuh"
-namespace spanattn::@backend@ {
-@instances@}
-]])
-      target_sources(spanattn_objects PRIVATE ${generated}/${file})
-    endforeach()
-    file(CONFIGURE OUTPUT ${generated}/${backend}_${pass}_kernels.inc CONTENT "${table}")
+foreach(row IN LISTS rows)
+  string(REGEX MATCH "${row_pattern}" row ${row})
+  set(folder ${CMAKE_MATCH_1})
+  set(backend ${CMAKE_MATCH_2})
+  set(config ${CMAKE_MATCH_3})
+  string(REGEX MATCH "General|Large" kind ${config})
+  set(code ${${backend}_code})
+  if(kind STREQUAL "Large")
+    set(code ${sm80_large_code})
+  elseif(folder STREQUAL "decode")
+    set(code ${early_code})
+  endif()
+  foreach(dtype SPANATTN_BFLOAT16 SPANATTN_FLOAT16)
+    set(name ${backend}_${config}_${dtype})
+    if(name MATCHES "${SPANATTN_KERNEL_FILTER}")
+      set(file ${folder}${kind}_${dtype}.cu)
+      list(APPEND files ${file})
+      set(folder_of_${file} ${folder})
+      set_source_files_properties(${generated}/${file} PROPERTIES COMPILE_OPTIONS "${code}")
+      string(APPEND definitions_in_${file}
+        "KernelImage ${name}() { return ${backend}::compiled<${dtype}, ${backend}::${config}>(); }\n")
+      string(APPEND declarations "KernelImage ${name}();\n")
+      string(APPEND entries "{{\"${backend}::${config}\", ${dtype}}, ${name}()},\n")
+    endif()
   endforeach()
 endforeach()
+list(REMOVE_DUPLICATES files)
+foreach(file IN LISTS files)
+  set(folder ${folder_of_${file}})
+  set(definitions "${definitions_in_${file}}")
+  file(CONFIGURE OUTPUT ${generated}/${file} CONTENT [[
+#include "cuda/kernels/@folder@/kernel.cuh"
+namespace spanattn::cuda {
+@definitions@}
+]])
+  target_sources(spanattn_objects PRIVATE ${generated}/${file})
+endforeach()
+file(CONFIGURE OUTPUT ${generated}/kernel_images.cpp CONTENT [[
+#include "cuda/kernels/image.hpp"
+namespace spanattn::cuda {
+@declarations@const KernelImages& kernel_images() {
+static const KernelImages images{
+@entries@};
+return images;
+}
+}
+]])
 
-set(small_kernels src/cuda/aligned.cu src/cuda/append.cu src/cuda/backward_rows.cu
-  src/cuda/merge.cu src/cuda/planner.cu)
-set_source_files_properties(src/cuda/audit.cu src/cuda/merge_splits.cu PROPERTIES COMPILE_OPTIONS "${early_code}")
+set(small_kernels append.cu backward_rows.cu copy.cu merge.cu planner.cu)
+set(early_kernels audit.cu merge_splits.cu)
+list(TRANSFORM small_kernels PREPEND src/cuda/support/)
+list(TRANSFORM early_kernels PREPEND src/cuda/support/)
 set_source_files_properties(${small_kernels} PROPERTIES COMPILE_OPTIONS "${sm80_code}")
+set_source_files_properties(${early_kernels} PROPERTIES COMPILE_OPTIONS "${early_code}")
 target_sources(spanattn_objects PRIVATE
   ${small_kernels}
-  src/cuda/audit.cu
-  src/cuda/backward_pass.cpp
-  src/cuda/decode_launch.cpp
-  src/cuda/fault_records.cpp
-  src/cuda/forward_pass.cpp
-  src/cuda/launch.cpp
-  src/cuda/merge_splits.cu
-  src/cuda/runtime.cpp
-  src/cuda/sm80/backend.cpp
-  src/cuda/sm90/backend.cpp
-  src/cuda/sm90/tensor_map.cpp
-  src/cuda/work_sharing.cpp)
-target_include_directories(spanattn_objects PRIVATE ${generated})
+  ${early_kernels}
+  ${generated}/kernel_images.cpp
+  src/cuda/host/backward_pass.cpp
+  src/cuda/host/device.cpp
+  src/cuda/host/fault_records.cpp
+  src/cuda/host/forward_pass.cpp
+  src/cuda/host/grid.cpp
+  src/cuda/host/launch.cpp
+  src/cuda/host/runtime.cpp
+  src/cuda/host/tensor_map.cpp
+  src/cuda/kernels/sm90_backward/launch.cpp
+  src/cuda/kernels/sm90_forward/launch.cpp)
 target_compile_definitions(spanattn_objects PRIVATE SPANATTN_WITH_CUDA)
 target_compile_options(spanattn_objects PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-v;-Xfatbin=-compress-all>")
 target_link_libraries(spanattn_objects PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})

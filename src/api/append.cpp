@@ -7,7 +7,7 @@
 #include "api/mask.hpp"
 #include "api/pages.hpp"
 #include "cpu/append.hpp"
-#include "cuda/append.hpp"
+#include "cuda/support/append.hpp"
 
 namespace spanattn::api {
 namespace {
@@ -165,7 +165,7 @@ class CheckedAppend {
       return;
     }
     const Argument cos{"rotary_cos", call_.rotary_cos};
-    cos.need_rank(2, 2, "[positions, pairs]");
+    cos.need_axes(2, 2, "[positions, pairs]");
     cos.need_floating();
     if (cos.from_end(1) > call_.k_cache.shape[3] / 2) {
       bad_value("rotary_cos has shape ", cos.shape(), "; heads of size ", call_.k_cache.shape[3], " have only ",

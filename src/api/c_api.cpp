@@ -7,18 +7,17 @@
 #include <string>
 
 #include "api/append.hpp"
-#include "api/dispatch.hpp"
 #include "api/faults.hpp"
 #include "api/mask.hpp"
 #include "api/merge.hpp"
 #include "api/pages.hpp"
-#include "api/plan_limits.hpp"
+#include "api/passes.hpp"
 #include "api/views.hpp"
 #include "cpu/levels.hpp"
-#include "cuda/audit.hpp"
 #include "plan/balance.hpp"
 #include "plan/host_planner.hpp"
 #include "plan/neighborhood.hpp"
+#include "route/plan_limits.hpp"
 
 namespace spanattn::api {
 namespace {
@@ -42,62 +41,6 @@ spanattn_status guarded(const Work& work) {
   }
 }
 
-// A call with its native back end, and its plan laid out in the caller's memory.
-struct NativeCall {
-  explicit NativeCall(const spanattn_call* call) : checked(check_call(call)) {
-    const Choice choice = choose_backend(checked);
-    if (choice.backend->plan == nullptr) {
-      throw Failure(SPANATTN_UNSUPPORTED,
-                    join("this call needs the portable back end, which only the Python package has: ", choice.reason));
-    }
-    backend = choice.backend;
-    requirements = backend->pass_for(checked.problem).requirements(checked.problem);
-    if (requirements.takes_plan) plan = checked_plan(checked.problem.geometry, requirements.tile, checked.given.plan);
-    check_buffer("plan", checked.given.plan, checked.given.plan_bytes, plan.bytes, checked.problem.device);
-  }
-
-  CheckedCall checked;
-  const Backend* backend = nullptr;
-  Requirements requirements;
-  plan::Plan plan;
-};
-
-void run(const spanattn_call* call, bool is_backward) {
-  const NativeCall native(call);
-  const spanattn_call& given = native.checked.given;
-  const Problem& problem = native.checked.problem;
-  if (problem.is_backward != is_backward)
-    bad_value("call.gradients must be given to spanattn_backward, and to it alone");
-  if (given.out.rank <= 0) bad_value("out is absent; it must have q's shape with v's head size");
-  if (given.dropout_p > 0 && !is_given(given.dropout_seed)) bad_value("dropout_seed is absent; dropout_p needs one");
-  check_buffer("workspace", given.workspace, given.workspace_bytes, native.requirements.workspace_bytes,
-               problem.device);
-  report_earlier_fault(problem.device);
-  const std::vector<Audit> audits = audits_of(native.checked);
-  if (problem.device.type == SPANATTN_HOST) refuse_faults(audits);
-  native.backend->pass_for(problem).run(problem, native.plan, given.workspace);
-#ifdef SPANATTN_WITH_CUDA
-  if (problem.device.type != SPANATTN_CUDA) return;
-  for (const Audit& audit : audits) cuda::audit_on_device(audit, results_of(problem), problem);
-#endif
-}
-
-spanattn_dispatch prepare(const spanattn_call* call) {
-  const CheckedCall checked = check_call(call);
-  const Choice choice = choose_backend(checked);
-  spanattn_dispatch result{.backend = choice.backend->id, .is_fallback = choice.is_fallback ? 1 : 0};
-  choice.reason.copy(result.reason, sizeof(result.reason) - 1);
-  if (choice.backend->plan != nullptr) {
-    const Requirements requirements = choice.backend->pass_for(checked.problem).requirements(checked.problem);
-    result.tile_queries = requirements.tile.queries;
-    result.tile_keys = requirements.tile.keys;
-    if (requirements.takes_plan)
-      result.plan_bytes = checked_plan(checked.problem.geometry, requirements.tile, nullptr).bytes;
-    result.workspace_bytes = requirements.workspace_bytes;
-  }
-  return result;
-}
-
 spanattn_tile_counts count_tiles(const spanattn_mask* mask, spanattn_extent extent, plan::TileShape tile) {
   constexpr int kMaxTile = 1 << 16;
   if (std::min(tile.queries, tile.keys) < 1 || std::max(tile.queries, tile.keys) > kMaxTile) {
@@ -106,7 +49,7 @@ spanattn_tile_counts count_tiles(const spanattn_mask* mask, spanattn_extent exte
   const CheckedMask checked(mask, extent);
   checked.need_device(kHostDevice);
   const plan::Geometry geometry = checked.geometry();
-  checked_plan(geometry, tile, nullptr);
+  route::checked_plan(geometry, tile, nullptr);
   const plan::TileCounts visited = plan::count_tiles(geometry, tile);
   const int64_t grid = extent.batch * extent.heads * ceil_div<int64_t>(extent.queries, tile.queries) *
                        ceil_div<int64_t>(extent.keys, tile.keys);
@@ -168,10 +111,7 @@ const char* spanattn_version() { return SPANATTN_VERSION; }
 const char* spanattn_last_error() { return api::last_error().c_str(); }
 
 spanattn_status spanattn_check_backend(int32_t backend, spanattn_device device) {
-  return api::guarded([&] {
-    const std::string why = api::backend_by_id(backend).why_unusable(device);
-    if (!why.empty()) throw spanattn::Failure(SPANATTN_UNSUPPORTED, why);
-  });
+  return api::guarded([&] { api::check_backend(backend, device); });
 }
 
 spanattn_status spanattn_cpu_level(const char** name) {
@@ -186,10 +126,7 @@ spanattn_status spanattn_prepare(const spanattn_call* call, spanattn_dispatch* d
 }
 
 spanattn_status spanattn_plan(const spanattn_call* call) {
-  return api::guarded([&] {
-    const api::NativeCall native(call);
-    if (native.plan.bytes > 0) native.backend->plan(native.checked.problem, native.plan);
-  });
+  return api::guarded([&] { api::make_plan(call); });
 }
 
 spanattn_status spanattn_forward(const spanattn_call* call) {
@@ -257,7 +194,7 @@ spanattn_status spanattn_neighborhood_spans(int64_t tokens, int64_t frames, cons
                                             int64_t coefficient_count, double min_width, int32_t* ranges) {
   return api::guarded([&] {
     api::check_neighborhood({tokens, frames}, coefficient, coefficient_count, min_width);
-    api::check_runs({tokens, frames});
+    spanattn::route::check_runs({tokens, frames});
     if (ranges != nullptr) api::neighborhood({tokens, frames}, coefficient, coefficient_count, min_width, ranges);
   });
 }

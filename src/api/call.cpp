@@ -7,6 +7,7 @@
 #include "api/pages.hpp"
 #include "api/views.hpp"
 #include "plan/arena.hpp"
+#include "plan/plan.hpp"
 
 namespace spanattn::api {
 namespace {
@@ -92,7 +93,7 @@ void check_results(const spanattn_call& call, Problem& problem) {
                                    "lse's shape and a last size of 2", call.q, access);
 }
 
-Feature check_merging(const spanattn_call& call, Problem& problem) {
+void check_merging(const spanattn_call& call, Problem& problem) {
   if (problem.is_backward) bad_value("merges is set in a call of the backward pass; that has gradients.accumulate");
   if (is_given(call.lse_parts)) bad_value("merges is set, and lse_parts is given; a merged lse has no parts");
   if (is_given(call.sinks)) bad_value("merges is set, and sinks are given; apply them once, to the merged result");
@@ -101,7 +102,6 @@ Feature check_merging(const spanattn_call& call, Problem& problem) {
   if (is_given(call.out)) Argument{"the out to merge into", call.out}.need_dtype({wide});
   problem.out.dtype = wide;
   problem.merges = true;
-  return kMerging;
 }
 
 void check_gradients(const spanattn_call& call, const spanattn_gradients& gradients, Problem& problem) {
@@ -127,6 +127,7 @@ CheckedCall check_call(const spanattn_call* call) {
   CheckedCall checked{.given = read_struct("call", call)};
   const spanattn_call& given = checked.given;
   Problem& problem = checked.problem;
+  problem.backend = given.backend;
   problem.device = given.q.device;
   problem.stream = given.stream;
   problem.is_backward = given.gradients != nullptr;
@@ -148,18 +149,13 @@ CheckedCall check_call(const spanattn_call* call) {
   mask.need_device(problem.device);
   problem.geometry = problem.is_backward ? mask.geometry().transposed() : mask.geometry();
 
-  checked.features = check_options(given, mask, problem);
-  if (problem.pages) checked.features |= kPages;
-  // Tickets are ints. A tile has at least 64 queries, but for the last of each of a sequence's two segments.
-  const int64_t tiles =
-      extent.batch * (problem.is_backward ? extent.keys : extent.queries) / 64 + 2 * mask.sequences() + 2;
-  if (tiles * extent.heads > INT32_MAX / 2) checked.features |= kHugeOutput;
-  if (given.merges != 0) checked.features |= check_merging(given, problem);
+  check_options(given, mask, problem);
+  if (given.merges != 0) check_merging(given, problem);
   if (given.out.rank > 0 || problem.is_backward) check_results(given, problem);
   if (problem.is_backward) {
     const spanattn_gradients gradients = read_struct("gradients", given.gradients);
     check_gradients(given, gradients, problem);
-    checked.features |= check_option_gradients(given, gradients, mask, problem);
+    check_option_gradients(given, gradients, mask, problem);
   }
   return checked;
 }

@@ -3,14 +3,13 @@
 
 #include <spanattn/spanattn.h>
 
-#include "core/backend.hpp"
+#include "core/problem.hpp"
 
 namespace spanattn::api {
 
 struct CheckedCall {
   spanattn_call given;
   Problem problem;  // if the call has no `out` yet, a contiguous one without data stands in
-  unsigned features = 0;
 };
 
 CheckedCall check_call(const spanattn_call* call);

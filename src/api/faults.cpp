@@ -2,7 +2,7 @@
 
 #include "api/mask.hpp"
 #include "api/views.hpp"
-#include "cuda/fault_records.hpp"
+#include "cuda/host/fault_records.hpp"
 
 namespace spanattn::api {
 namespace {

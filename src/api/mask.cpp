@@ -13,7 +13,7 @@ namespace {
 constexpr int64_t kMaxSequences = (int64_t{1} << 30) - 2;
 
 void check_spans(const spanattn_term& term) {
-  Argument{"q_ranges", term.q_ranges}.need_rank(2, 2, "[spans, 2]");
+  Argument{"q_ranges", term.q_ranges}.need_axes(2, 2, "[spans, 2]");
   const int64_t count = term.q_ranges.shape[0];
   Argument{"q_ranges", term.q_ranges}.need_integers({count, 2}, "[spans, 2]");
   Argument{"k_ranges", term.k_ranges}.need_integers({count, 2}, "[spans of q_ranges, 2]");
@@ -33,7 +33,7 @@ void check_blocks(const spanattn_term& term, spanattn_extent extent) {
   }
   const Argument keep{"keep", term.map};
   keep.need_dtype({SPANATTN_BOOL});
-  keep.need_rank(2, 4, "[(batch), (heads), query blocks, key blocks]");
+  keep.need_axes(2, 4, "[(batch), (heads), query blocks, key blocks]");
   const std::array needed{extent.batch, extent.heads, ceil_div(extent.queries, term.block_queries),
                           ceil_div(extent.keys, term.block_keys)};
   for (int axis = 1; axis <= term.map.rank; ++axis) {
@@ -89,7 +89,7 @@ plan::Integers integers_on(spanattn_device reader, const spanattn_tensor& tensor
 }
 
 int64_t count_packed(Argument offsets) {
-  offsets.need_rank(1, 1, "[sequences + 1]");
+  offsets.need_axes(1, 1, "[sequences + 1]");
   const int64_t count = offsets.tensor.shape[0] - 1;
   if (count < 0) bad_value(offsets.name, " is empty; it must be [sequences + 1]");
   offsets.need_dtype({SPANATTN_INT32, SPANATTN_INT64});

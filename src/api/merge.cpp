@@ -3,7 +3,7 @@
 #include "api/dispatch.hpp"
 #include "api/views.hpp"
 #include "cpu/merge.hpp"
-#include "cuda/merge.hpp"
+#include "cuda/support/merge.hpp"
 
 namespace spanattn::api {
 namespace {

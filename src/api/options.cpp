@@ -4,17 +4,14 @@
 #include <numbers>
 
 #include "api/views.hpp"
-#include "core/backend.hpp"
 
 namespace spanattn::api {
 namespace {
 
-unsigned when(bool is_used, Feature feature) { return is_used ? unsigned{feature} : 0U; }
-
 // [heads], or a matrix of such rows.
 HeadTable check_per_head(Argument argument, const Problem& problem, const char* layout) {
   argument.need_floating();
-  argument.need_rank(1, 2, layout);
+  argument.need_axes(1, 2, layout);
   argument.need_device(problem.device);
   argument.need_data();
   const int64_t rows = argument.tensor.rank == 2 ? argument.tensor.shape[0] : 1;
@@ -61,7 +58,7 @@ int64_t check_float32_gradient(Argument gradient, const spanattn_tensor& tensor,
 
 }  // namespace
 
-unsigned check_options(const spanattn_call& call, const CheckedMask& mask, Problem& problem) {
+void check_options(const spanattn_call& call, const CheckedMask& mask, Problem& problem) {
   ScoreOptions& options = problem.options;
   if (call.has_scale != 0 && !std::isfinite(call.scale)) bad_value("scale is ", call.scale, "; it must be finite");
   // Kernels multiply it by log2(e), in float32 unless the inputs are wider.
@@ -80,6 +77,7 @@ unsigned check_options(const spanattn_call& call, const CheckedMask& mask, Probl
   if (call.threads < 0) bad_value("threads is ", call.threads, "; it must not be negative");
   problem.threads = clamp_to(call.threads, 0, INT32_MAX);
   problem.is_deterministic = call.deterministic != 0;
+  problem.is_part = mask.is_part();
 
   if (is_given(call.bias)) {
     const Argument bias{"bias", call.bias};
@@ -102,24 +100,17 @@ unsigned check_options(const spanattn_call& call, const CheckedMask& mask, Probl
     }
   }
   if (is_given(call.sinks)) options.sinks = check_per_head({"sinks", call.sinks}, problem, "[heads] or [n, heads]");
-
-  return when(is_given(call.bias), kBias) | when(call.softcap > 0, kSoftcap) |
-         when(is_given(call.alibi_slopes), kAlibi) | when(is_given(call.sinks), kSinks) |
-         when(call.dropout_p > 0, kDropout) | when(problem.is_deterministic, kDeterministic) |
-         when(!dense_masks.empty(), kDenseMask) | when(!problem.geometry.is_exact, kLongExpression) |
-         when(problem.q.heads < problem.k.heads, kNoQueryHeads) | when(mask.is_part(), kPart);
 }
 
-unsigned check_option_gradients(const spanattn_call& call, const spanattn_gradients& gradients, const CheckedMask& mask,
-                                Problem& problem) {
+void check_option_gradients(const spanattn_call& call, const spanattn_gradients& gradients, const CheckedMask& mask,
+                            Problem& problem) {
   const spanattn_extent extent = mask.extent();
-  bool sums_cells = false;
   int addend = 0;
   const auto take = [&](Argument gradient, const spanattn_tensor& tensor) {
     if (is_given(gradient.tensor)) {
       const int64_t size = check_float32_gradient(gradient, tensor, problem.device);
-      sums_cells =
-          sums_cells || size / std::max<int64_t>(extent.heads, 1) < extent.batch * extent.queries * extent.keys;
+      if (size / std::max<int64_t>(extent.heads, 1) < extent.batch * extent.queries * extent.keys)
+        problem.sums_addend_gradient = true;
       if (addend < problem.options.addend_count) {
         problem.options.addends[addend].gradient = cell_tensor(gradient.tensor);
         problem.options.addends[addend].gradient_size = size;
@@ -140,7 +131,6 @@ unsigned check_option_gradients(const spanattn_call& call, const spanattn_gradie
     check_float32_gradient({"dsinks", gradients.dsinks}, call.sinks, problem.device);
     problem.dsinks = static_cast<float*>(gradients.dsinks.data);
   }
-  return when(sums_cells && problem.is_deterministic, kOrderedBiasGradient);
 }
 
 }  // namespace spanattn::api

@@ -6,9 +6,9 @@
 
 namespace spanattn::api {
 
-// Each fills in its part of the problem, whose q, k and geometry are set, and returns the features that it asks for.
-unsigned check_options(const spanattn_call& call, const CheckedMask& mask, Problem& problem);
-unsigned check_option_gradients(const spanattn_call& call, const spanattn_gradients& gradients, const CheckedMask& mask,
-                                Problem& problem);
+// Each fills in its part of the problem, whose q, k and geometry are set.
+void check_options(const spanattn_call& call, const CheckedMask& mask, Problem& problem);
+void check_option_gradients(const spanattn_call& call, const spanattn_gradients& gradients, const CheckedMask& mask,
+                            Problem& problem);
 
 }  // namespace spanattn::api

@@ -20,7 +20,7 @@ int64_t count_sequences(const spanattn_call& call) {
 }  // namespace
 
 void need_pages(Argument cache) {
-  cache.need_rank(4, 4, "[pages, page size, heads, head size]");
+  cache.need_axes(4, 4, "[pages, page size, heads, head size]");
   cache.need_tokens();
 }
 
@@ -32,7 +32,7 @@ CheckedPages::CheckedPages(Argument cache, const spanattn_tensor& table, const s
   int64_t columns = 1;
   if (is_given(table)) {
     const Argument argument{"page_table", table};
-    argument.need_rank(2, 2, "[sequences, columns]");
+    argument.need_axes(2, 2, "[sequences, columns]");
     columns = table.shape[1];
     argument.need_integers({sequences, columns}, "[sequences, columns]");
     argument.need_data();

@@ -4,26 +4,6 @@
 
 namespace spanattn::api {
 
-const char* dtype_name(int dtype) {
-  switch (dtype) {
-    case SPANATTN_ABSENT: return "absent";
-    case SPANATTN_BFLOAT16: return "bfloat16";
-    case SPANATTN_FLOAT16: return "float16";
-    case SPANATTN_FLOAT32: return "float32";
-    case SPANATTN_FLOAT64: return "float64";
-    case SPANATTN_INT32: return "int32";
-    case SPANATTN_INT64: return "int64";
-    case SPANATTN_BOOL: return "bool";
-    case SPANATTN_INT8: return "int8";
-    default: return "of an unsupported dtype";
-  }
-}
-
-std::string device_name(spanattn_device device) {
-  if (device.type == SPANATTN_HOST) return "cpu";
-  return join(device.type == SPANATTN_CUDA ? "cuda:" : "non-CUDA device ", device.index);
-}
-
 std::string shape_text(std::span<const int64_t> shape) {
   std::string text;
   for (const int64_t size : shape) text += join(text.empty() ? "" : ", ", size);
@@ -53,7 +33,7 @@ TokenTensor token_tensor(const spanattn_tensor& tensor, bool has_batch) {
           shape[3],    strides[0],   strides[1], strides[2], strides[3]};
 }
 
-void Argument::need_rank(int lowest, int highest, const char* layout) const {
+void Argument::need_axes(int lowest, int highest, const char* layout) const {
   if (!is_given(tensor)) bad_value(name, " is absent; it must be ", layout);
   if (tensor.rank < lowest || tensor.rank > highest) {
     bad_value(name, " has ", tensor.rank, " dimensions; it must be ", layout);
@@ -72,7 +52,7 @@ void Argument::need_dtype(std::initializer_list<int> dtypes) const {
 
 void Argument::need_shape(std::span<const int64_t> needed, const char* layout) const {
   const auto rank = static_cast<int>(needed.size());
-  need_rank(rank, rank, layout);
+  need_axes(rank, rank, layout);
   if (!std::ranges::equal(shape_of(tensor), needed)) {
     bad_value(name, " has shape ", shape(), "; it must be ", layout, " = ", shape_text(needed));
   }
@@ -84,7 +64,7 @@ void Argument::need_integers(std::initializer_list<int64_t> needed, const char* 
 }
 
 void Argument::need_broadcast_to_scores(spanattn_extent extent) const {
-  need_rank(0, 4, "broadcastable to [batch, heads, queries, keys]");
+  need_axes(0, 4, "broadcastable to [batch, heads, queries, keys]");
   const std::array scores{extent.batch, extent.heads, extent.queries, extent.keys};
   for (int axis = 1; axis <= tensor.rank; ++axis) {
     if (from_end(axis) != 1 && from_end(axis) != scores[4 - axis]) {
@@ -107,7 +87,7 @@ void Argument::need_data() const {
 }
 
 void Argument::need_tokens() const {
-  need_rank(3, 4, "[batch, tokens, heads, head size] or [tokens, heads, head size]");
+  need_axes(3, 4, "[batch, tokens, heads, head size] or [tokens, heads, head size]");
   need_floating();
   if (std::ranges::max(shape_of(tensor)) > INT32_MAX ||
       (tensor.rank == 4 && tensor.shape[0] * tensor.shape[1] > plan::kMaxTokens)) {

@@ -9,6 +9,8 @@
 #include <string>
 
 #include "api/structs.hpp"
+#include "core/device.hpp"
+#include "core/dtypes.hpp"
 #include "core/error.hpp"
 #include "core/problem.hpp"
 #include "plan/numbers.hpp"
@@ -23,8 +25,6 @@ inline bool is_readable(const spanattn_tensor& tensor) {
 }
 inline bool is_unreadable(const spanattn_tensor& tensor) { return is_given(tensor) && !is_readable(tensor); }
 
-const char* dtype_name(int dtype);
-std::string device_name(spanattn_device device);
 std::string shape_text(std::span<const int64_t> shape);
 std::span<const int64_t> shape_of(const spanattn_tensor& tensor);
 // Its axes are the last of [batch, heads, queries, keys].
@@ -38,7 +38,7 @@ struct Argument {
   const spanattn_tensor& tensor;
 
   // Also refuses negative sizes. Call it before reading the shape.
-  void need_rank(int lowest, int highest, const char* layout) const;
+  void need_axes(int lowest, int highest, const char* layout) const;
   void need_dtype(std::initializer_list<int> dtypes) const;
   void need_floating() const { need_dtype({SPANATTN_BFLOAT16, SPANATTN_FLOAT16, SPANATTN_FLOAT32, SPANATTN_FLOAT64}); }
   void need_shape(std::span<const int64_t> shape, const char* layout) const;

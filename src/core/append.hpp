@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/dtypes.hpp"
 #include "core/fault.hpp"
 #include "core/problem.hpp"
 #include "plan/numbers.hpp"
@@ -264,7 +265,8 @@ void with_appended_type(const Appending& appending, const Visit& visit) {
   const int dtype = appending.transfers[0].from.dtype;
   if (dtype == SPANATTN_BFLOAT16) return visit(Bfloat16{});
   if (dtype == SPANATTN_FLOAT16) return visit(Float16{});
-  return visit(float{});
+  if (dtype == SPANATTN_FLOAT32) return visit(float{});
+  refuse_dtype(dtype);
 }
 
 }  // namespace spanattn

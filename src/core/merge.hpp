@@ -5,6 +5,7 @@
 #include <cmath>
 #include <span>
 
+#include "core/dtypes.hpp"
 #include "core/problem.hpp"
 #include "core/residuals.hpp"
 
@@ -134,7 +135,8 @@ void with_merged_types(const Merging& merging, const Visit& visit) {
   const auto with_type = [](int dtype, const auto& then) {
     if (dtype == SPANATTN_BFLOAT16) return then(Bfloat16{});
     if (dtype == SPANATTN_FLOAT16) return then(Float16{});
-    return then(float{});
+    if (dtype == SPANATTN_FLOAT32) return then(float{});
+    refuse_dtype(dtype);
   };
   with_type(merging.dtype, [&](auto from) { with_type(merging.out.dtype, [&](auto to) { visit(from, to); }); });
 }

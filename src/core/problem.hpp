@@ -61,10 +61,13 @@ struct Scale {
 // A tensor that the call lacks has null data. Those shaped like lse have vectors of size 1. A backward problem without
 // lse_parts may have results that are merged over more keys than it has.
 struct Problem {
+  int backend = SPANATTN_AUTO;  // the one that the caller asks for
   bool is_backward = false;
+  bool is_part = false;  // of a larger problem
   bool is_deterministic = false;
-  bool accumulates = false;  // adds to every gradient, and all are float32
-  bool merges = false;       // into a float32 out and lse, as spanattn_call::merges says
+  bool accumulates = false;           // adds to every gradient, and all are float32
+  bool merges = false;                // into a float32 out and lse, as spanattn_call::merges says
+  bool sums_addend_gradient = false;  // over an axis that the addend is shared over
   TokenTensor q, k, v, out, lse, lse_parts;
   TokenTensor out_residual, weight_excess, lse_residual;
   Pages pages;  // where there are any, k and v hold them, and only the geometry counts keys and batch rows

@@ -9,8 +9,8 @@
 #include <utility>
 #include <vector>
 
-#include "cpu/backend.hpp"
 #include "cpu/levels.hpp"
+#include "cpu/passes.hpp"
 #include "cpu/threads.hpp"
 #include "cpu/tiles.hpp"
 #include "cpu/turns.hpp"
@@ -141,10 +141,10 @@ void differentiate_sinks(const Problem& problem, const QueryStatistics* statisti
 
 }  // namespace
 
-Requirements backward_requirements(const Problem& problem) {
+size_t backward_workspace_bytes(const Problem& problem) {
   Arena arena(nullptr);
   lay_out(problem, arena);
-  return {kTileShape, arena.used()};
+  return arena.used();
 }
 
 void backward(const Problem& problem, const plan::Plan& plan, void* workspace) {

@@ -3,8 +3,8 @@
 #include <memory>
 #include <vector>
 
-#include "cpu/backend.hpp"
 #include "cpu/levels.hpp"
+#include "cpu/passes.hpp"
 #include "cpu/threads.hpp"
 #include "cpu/tiles.hpp"
 
@@ -75,9 +75,7 @@ Interval tiles_of(const Job& job, Interval tiles) {
 
 }  // namespace
 
-Requirements forward_requirements(const Problem& /*problem*/) { return {.tile = kTileShape}; }
-
-void forward(const Problem& problem, const plan::Plan& plan, void* /*workspace*/) {
+void forward(const Problem& problem, const plan::Plan& plan) {
   const Kernels& kernels = current_level().kernels_for(problem.q.dtype);
   const std::vector segments = segments_of(plan);
   const Jobs jobs = list_jobs(problem, plan, segments);

@@ -106,9 +106,9 @@ class PatternCells {
     CellBits bits;
     const uint32_t count = list.count;
     for (uint32_t first = 0; first < count; first += warp.size()) {
-      const uint32_t id = plan.span_ids[list.first + lesser<uint32_t>(first + warp.rank(), count - 1)];
+      const uint32_t id = plan.span_ids[list.first + lesser<uint32_t>(first + warp.member(), count - 1)];
       const Span& span = plan.spans[id];
-      const bool touches = first + warp.rank() < count && span.leaf == leaf &&
+      const bool touches = first + warp.member() < count && span.leaf == leaf &&
                            span.region.queries.overlaps(warp_rows_) && span.region.keys.overlaps(keys_);
       for (uint32_t votes = warp.ballot(touches); votes != 0; votes &= votes - 1) {
         bits = bits | of(plan.spans[warp.broadcast(id, lowest_bit(votes))].region);

@@ -80,7 +80,7 @@ class LeafCoverage {
     int next_key = near_.first_key_not_listed(keys);
     Coverage mine;
     near_.for_each_list(keys, [&](SpanList list, Interval /*rows*/) {
-      for (int64_t n = team_.rank(); n < list.count; n += team_.size()) {
+      for (int64_t n = team_.member(); n < list.count; n += team_.size()) {
         const Span span = plan_.spans[plan_.span_ids[list.first + n]];
         if (span.leaf != leaf || span.region.keys.end <= keys.begin || !span.region.queries.overlaps(rows_)) continue;
         if (span.region.keys.begin < keys.end) {
@@ -102,7 +102,7 @@ class LeafCoverage {
   [[nodiscard]] SPANATTN_HD Coverage of_map(const Map& map, int word) const {
     const Interval tiles = tiles_ & Interval{0, grid_.count()}.slice(word * kTilesPerWord, kTilesPerWord);
     Coverage mine;
-    for (int n = team_.rank(); n < tiles.size(); n += team_.size()) {
+    for (int n = team_.member(); n < tiles.size(); n += team_.size()) {
       const Coverage tile = of(map, grid_.keys_of(tiles.begin + n), 1U << (tiles.begin + n) % kTilesPerWord);
       mine.touched |= tile.touched;
       mine.full |= tile.full;

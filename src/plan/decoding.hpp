@@ -53,13 +53,13 @@ struct Decoding {
     const int count = count_sequences(plan.batch);
     const auto cost_of = [&](int index) { return index < count ? cost(sequence_of(plan, index)) : 0; };
     uint64_t total = 0;
-    for (int first = 0; first < count; first += team.size()) team.exclusive_sum(cost_of(first + team.rank()), total);
+    for (int first = 0; first < count; first += team.size()) team.exclusive_sum(cost_of(first + team.member()), total);
     const auto quota = greater(ceil_div(static_cast<int>(total), shares), start_cost() + 1);
     const int own = share * quota;
 
     uint64_t passed = 0;
     for (int first = 0; first < count && static_cast<int>(passed) < own + quota; first += team.size()) {
-      const int size = cost_of(first + team.rank());
+      const int size = cost_of(first + team.member());
       const int start = static_cast<int>(team.exclusive_sum(size, passed)) + start_cost();
       const bool is_own = Interval{start, start + size - start_cost()}.overlaps({own, own + quota});
       for (uint32_t votes = team.ballot(is_own); votes != 0; votes &= votes - 1) {
@@ -111,8 +111,8 @@ struct Decoding {
   // A share has at most one piece that goes on from the share before, and one that the next goes on from.
   SPANATTN_HD void number_by_share(DecodingPiece& piece, int first_share, int share, int last_share) const {
     piece.split.count = last_share - first_share + 1;
-    piece.split.first_slot = shares + first_share;
-    piece.split.second_slot = first_share + 1;
+    piece.split.first_result = shares + first_share;
+    piece.split.second_result = first_share + 1;
     piece.index = share - first_share;
     piece.record = share;
   }

@@ -101,9 +101,9 @@ SPANATTN_HD uint64_t fetch_add(uint64_t& counter, uint64_t amount) {
 }
 
 // The planner's functions are written for a team of threads that all make the same calls. On the device that is a warp
-// or a block (cuda/common/teams.cuh); on the host it is this.
+// or a block (cuda/tile/teams.cuh); on the host it is this.
 struct SoloTeam {
-  static int rank() { return 0; }
+  static int member() { return 0; }
   static int size() { return 1; }
   static void sync() {}
   static uint32_t ballot(bool vote) { return vote ? 1 : 0; }

@@ -36,7 +36,7 @@ class NearSpans {
   template <class Team>
   SPANATTN_HD bool copy_touching(Interval keys, SpanList& result, Team& team) const {
     const int count = select(keys, nullptr, team);
-    const uint64_t taken = team.broadcast(team.rank() == 0 ? fetch_add(plan_.span_tally->listed, count) : 0, 0);
+    const uint64_t taken = team.broadcast(team.member() == 0 ? fetch_add(plan_.span_tally->listed, count) : 0, 0);
     if (taken + count > plan_.list_capacity) return false;
     result = {static_cast<uint32_t>(plan_.span_count + uint64_t{plan_.list_capacity} + taken), count};
     select(keys, plan_.span_ids + result.first, team);
@@ -64,11 +64,11 @@ class NearSpans {
                !region.touched_keys({rows_.begin, rows.begin}).overlaps(keys);
       };
       for (int64_t first = 0; first < list.count; first += team.size()) {
-        const int64_t n = first + team.rank();
+        const int64_t n = first + team.member();
         const uint32_t id = n < list.count ? plan_.span_ids[list.first + n] : 0;
         const bool takes = n < list.count && is_new(plan_.spans[id].region);
         const uint32_t votes = team.ballot(takes);
-        if (takes && into != nullptr) into[count + count_bits(votes & low_bits(team.rank()))] = id;
+        if (takes && into != nullptr) into[count + count_bits(votes & low_bits(team.member()))] = id;
         count += count_bits(votes);
       }
     });

@@ -7,14 +7,14 @@ namespace spanattn::plan {
 
 // Where `index` stands when `window` is sorted by falling cost; of equal costs the later comes first.
 template <class CostOf>
-SPANATTN_HD int rank_by_cost(int index, Interval window, const CostOf& cost_of) {
+SPANATTN_HD int ordinal_by_cost(int index, Interval window, const CostOf& cost_of) {
   const int cost = cost_of(index);
-  int rank = 0;
+  int ordinal = 0;
   for (int other = window.begin; other < window.end; ++other) {
     const int other_cost = cost_of(other);
-    rank += other_cost > cost || (other_cost == cost && other > index) ? 1 : 0;
+    ordinal += other_cost > cost || (other_cost == cost && other > index) ? 1 : 0;
   }
-  return rank;
+  return ordinal;
 }
 
 SPANATTN_HD Interval sort_window(int index, int count) {
@@ -30,7 +30,7 @@ SPANATTN_HD void read_packed(const Plan& plan, Team& team) {
   int q_highest = batch.whole_queries.begin;
   int k_highest = batch.whole_keys.begin;
   for (int64_t first = 0; first <= last; first += team.size()) {
-    const int64_t s = first + team.rank();
+    const int64_t s = first + team.member();
     const int q = team.inclusive_max(batch.whole_queries.at(s <= last ? batch.q_bounds[s] : 0), q_highest);
     const int k = team.inclusive_max(batch.whole_keys.at(s <= last ? batch.k_bounds[s] : 0), k_highest);
     if (s > last) continue;
@@ -68,7 +68,7 @@ SPANATTN_HD Sequence clipped(Sequence sequence, const Batch& batch) {
 template <class Team>
 SPANATTN_HD void read_padded(const Plan& plan, Team& team) {
   const Batch& batch = plan.batch;
-  for (int b = team.rank(); b < batch.rows; b += team.size()) {
+  for (int b = team.member(); b < batch.rows; b += team.size()) {
     const Sequence sequence = padded_sequence(batch, b);
     plan.unsorted_sequences[b] = sequence;
     plan.unsorted_sequences[batch.rows + b] = {.batch = b,
@@ -87,19 +87,19 @@ SPANATTN_HD void make_segments(const Plan& plan, Team& team) {
   team.sync();
 
   Sequence* unsorted = plan.unsorted_sequences;
-  for (int s = team.rank(); s < plan.segment_count; s += team.size()) unsorted[s] = clipped(unsorted[s], plan.batch);
+  for (int s = team.member(); s < plan.segment_count; s += team.size()) unsorted[s] = clipped(unsorted[s], plan.batch);
   team.sync();
 
-  for (int s = team.rank(); s < plan.segment_count; s += team.size()) {
+  for (int s = team.member(); s < plan.segment_count; s += team.size()) {
     const Interval window = sort_window(s, plan.segment_count);
-    const int rank = rank_by_cost(s, window, [&](int other) { return unsorted[other].keys.size(); });
-    plan.segments[window.begin + rank].sequence = unsorted[s];
+    const int ordinal = ordinal_by_cost(s, window, [&](int other) { return unsorted[other].keys.size(); });
+    plan.segments[window.begin + ordinal].sequence = unsorted[s];
   }
   team.sync();
 
   uint64_t rows = 0;
   for (int first = 0; first <= plan.segment_count; first += team.size()) {
-    const int s = first + team.rank();
+    const int s = first + team.member();
     const int queries = s < plan.segment_count ? plan.segments[s].sequence.queries.size() : 0;
     const int tiles = queries > plan.decoded_queries ? ceil_div(queries, plan.tile.queries) : 0;
     const uint64_t first_row = team.exclusive_sum(tiles, rows);

@@ -85,7 +85,7 @@ SPANATTN_HD void add_to_tallies(uint64_t* tallies, Team& team, const MoreAt& mor
     uint64_t sum = 0;
     team.exclusive_sum(more_at(shift), sum);
     if (sum == 0) return;
-    if (team.rank() == 0) fetch_add(tallies[shift], sum);
+    if (team.member() == 0) fetch_add(tallies[shift], sum);
   }
 }
 
@@ -151,7 +151,7 @@ SPANATTN_HD void scan_bins(const Plan& plan, Team& team) {
   const int count = grid.rows * grid.columns;
   uint64_t total = 0;
   for (int first = 0; first < count; first += team.size()) {
-    const int bin = first + team.rank();
+    const int bin = first + team.member();
     const uint64_t start = team.exclusive_sum(bin < count ? plan.bin_ends[bin] : 0, total);
     if (bin < count) plan.bin_ends[bin] = start;
   }

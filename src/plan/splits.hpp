@@ -5,25 +5,27 @@
 
 namespace spanattn::plan {
 
-// Some queries whose keys were cut, and the slots of the workspace that hold their pieces' results.
+// Some queries whose keys were cut, and where among the PieceResults their pieces lie.
 struct Split {
   int batch = 0;
   Interval queries;
   Interval heads;
-  int count = 0;  // of the pieces; a lone one needs no slot, and writes the final result
-  int first_slot = 0;
-  int second_slot = 0;  // the rest follow it
+  int count = 0;  // of the pieces; a lone one writes the final result itself
+  int first_result = 0;
+  int second_result = 0;  // the rest follow it
 
-  [[nodiscard]] SPANATTN_HD int slot(int piece) const { return piece == 0 ? first_slot : second_slot + piece - 1; }
+  [[nodiscard]] SPANATTN_HD int result(int piece) const {
+    return piece == 0 ? first_result : second_result + piece - 1;
+  }
 };
 
-// Where the last wave of tickets would leave half the clusters idle, each of them becomes several. A piece's slot is
+// Where the last wave of tickets would leave half the clusters idle, each of them becomes several. A piece's result has
 // its ticket's place in that wave.
 struct LastWave {
   static constexpr int kLeastPieceTiles = 4;
 
   int clusters = 1;
-  int slots = 0;  // at most as many
+  int results = 0;  // at most as many
   int most_pieces = 1;
 
   struct Cut {
@@ -34,7 +36,7 @@ struct LastWave {
 
   [[nodiscard]] SPANATTN_HD Cut cut(int tickets) const {
     const int left = most_pieces > 1 ? tickets % clusters : 0;
-    const int pieces = left == 0 ? 1 : greater(lesser(slots / left, most_pieces), 1);
+    const int pieces = left == 0 ? 1 : greater(lesser(results / left, most_pieces), 1);
     return {tickets - left, pieces, tickets + left * (pieces - 1)};
   }
 
@@ -52,9 +54,9 @@ struct LastWave {
 
   // From that ticket's item to this one's. Pieces that a short item has no use for get no queries.
   SPANATTN_HD static void narrow(WorkItem& item, Cut cut, int ticket) {
-    const int slot = ticket - cut.whole_tickets;
-    if (slot < 0) return;
-    const int piece = slot % cut.pieces;
+    const int result = ticket - cut.whole_tickets;
+    if (result < 0) return;
+    const int piece = result % cut.pieces;
     const int count = count_pieces(item, cut);
     if (piece >= count) {
       item.region.queries.end = item.region.queries.begin;
@@ -65,7 +67,7 @@ struct LastWave {
       const int longer = item.tiles.size() % count;
       item.tiles = item.tiles.slice(piece * share + lesser(piece, longer), share + (piece < longer ? 1 : 0));
       item.tile_count = count_tiles(item);
-      item.slot = slot;
+      item.result = result;
     }
   }
 

@@ -59,7 +59,7 @@ class RowPlanner {
         ++row.strip_count;
         last = {{word, end}, cover.touched, partial, spans};
       }
-      if (team_.rank() == 0) strips[row.strip_count - 1] = last;
+      if (team_.member() == 0) strips[row.strip_count - 1] = last;
       row.tile_count += count_bits(cover.touched) * (end - word);
     }
     if (needs_lists) narrow_lists(strips, row.strip_count);
@@ -72,13 +72,13 @@ class RowPlanner {
     bool has_room = true;
     for (int s = 0; s < count; ++s) {
       // Only the thread that wrote the strips can be sure to see them.
-      const Interval own = team_.rank() == 0 && strips[s].partial != 0 ? strips[s].words : Interval{};
+      const Interval own = team_.member() == 0 && strips[s].partial != 0 ? strips[s].words : Interval{};
       const Interval words{team_.broadcast(own.begin, 0), team_.broadcast(own.end, 0)};
       if (words.empty()) continue;
       const Interval keys = keys_of_words(grid_, words);
       SpanList list = near_.around(keys);
       if (has_room && list.count > Plan::kShortList) has_room = near_.copy_touching(keys, list, team_);
-      if (team_.rank() == 0) strips[s].spans = list;
+      if (team_.member() == 0) strips[s].spans = list;
     }
   }
 
@@ -105,7 +105,7 @@ SPANATTN_HD void plan_row(const Plan& plan, const Band& band, const Pattern& pat
   with_pattern_row(plan, index, [&](const Segment& segment, int head, int query_tile) {
     const Row row = RowPlanner<Team>(plan, band, segment.sequence, {query_tile, query_tile + 1}, head, team)
                         .write_strips(pattern, index * plan.strips_per_row, plan.strips_per_row, false);
-    if (team.rank() == 0) plan.rows[index] = row;
+    if (team.member() == 0) plan.rows[index] = row;
   });
 }
 
@@ -143,12 +143,13 @@ SPANATTN_HD void plan_group(const Plan& plan, const Band& band, const Pattern& p
     Row* rows = plan.rows + index;
     const int count = group.query_tiles.size();
     bool must_share = plan.strips_per_row == 0;
-    for (int n = team.rank(); n < count && !must_share; n += team.size()) must_share = rows[n].strip_count == kPending;
+    for (int n = team.member(); n < count && !must_share; n += team.size())
+      must_share = rows[n].strip_count == kPending;
     if (team.ballot(must_share) == 0) return;
     Row shared = RowPlanner<Team>(plan, band, segment.sequence, group.query_tiles, head, team)
                      .write_strips(pattern, group.first_strip, kMaxTokens, true);
     shared.tile_count = kPending;
-    for (int n = team.rank(); n < count; n += team.size()) rows[n] = shared;
+    for (int n = team.member(); n < count; n += team.size()) rows[n] = shared;
   });
 }
 
@@ -166,12 +167,12 @@ SPANATTN_HD void take_strips(const Plan& plan, const Band& band, int64_t index, 
     };
     const Interval own{first_from(words_of(tiles).begin), first_from(words_of(tiles).end)};
     int mine = 0;
-    for (int s = own.begin + team.rank(); s < own.end; s += team.size()) {
+    for (int s = own.begin + team.member(); s < own.end; s += team.size()) {
       mine += count_bits(strips[s].visit & bits_in_word(tiles, strips[s].words.begin));
     }
     uint64_t count = 0;
     team.exclusive_sum(mine, count);
-    if (team.rank() == 0) plan.rows[index] = {shared.first_strip + own.begin, own.size(), static_cast<int>(count)};
+    if (team.member() == 0) plan.rows[index] = {shared.first_strip + own.begin, own.size(), static_cast<int>(count)};
   });
 }
 
@@ -181,8 +182,9 @@ SPANATTN_HD void order_row(const Plan& plan, int64_t index) {
     const int64_t first = index - query_tile;
     const int tiles = ceil_div(segment.sequence.queries.size(), plan.tile.queries);
     const Interval window = sort_window(query_tile, tiles);
-    const int rank = rank_by_cost(query_tile, window, [&](int other) { return plan.rows[first + other].tile_count; });
-    plan.row_order[first + tiles - window.end + rank] = query_tile;
+    const int ordinal =
+        ordinal_by_cost(query_tile, window, [&](int other) { return plan.rows[first + other].tile_count; });
+    plan.row_order[first + tiles - window.end + ordinal] = query_tile;
   });
 }
 

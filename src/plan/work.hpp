@@ -10,13 +10,13 @@ namespace spanattn::plan {
 struct WorkItem {
   Sequence sequence;
   int head = 0;
-  int rank = 0;    // how many of this sequence and head's items have earlier tickets
-  int row = 0;     // the rank, counted on from the rows of the segments before
-  Region region;   // the tile's queries, the sequence's keys, and the band
-  Interval tiles;  // the key tiles that the band touches
+  int ordinal = 0;  // how many of this sequence and head's items have earlier tickets
+  int row = 0;      // the ordinal, counted on from the rows of the segments before
+  Region region;    // the tile's queries, the sequence's keys, and the band
+  Interval tiles;   // the key tiles that the band touches
   int tile_count = 0;
   int strip_count = 0;
-  int slot = -1;                  // for its result, if it is only a piece of a row; see LastWave
+  int result = -1;                // its place among the PieceResults, if it is only a piece of a row; see LastWave
   const Strip* strips = nullptr;  // null without a pattern
 };
 
@@ -57,15 +57,16 @@ struct WorkOrder {
     const int shorter_tiles = in_group / width;
 
     const int first_head = (heads - 1 - heads_after - in_group % width) * heads_per_ticket;
-    const int rank = query_tiles - 1 - shorter_tiles;
-    WorkItem item{.sequence = sequence, .head = first_head + member, .rank = rank, .row = segment.first_row + rank};
+    const int ordinal = query_tiles - 1 - shorter_tiles;
+    WorkItem item{
+        .sequence = sequence, .head = first_head + member, .ordinal = ordinal, .row = segment.first_row + ordinal};
     item.region = band.within(sequence);
     const int64_t first_row = plan.row_index(segment, item.head);
     int query_tile = shorter_tiles;
     if (!keeps_order && plan.pattern_heads > 0) {
-      query_tile = plan.row_order[plan.row_index(segment, first_head) + rank];
+      query_tile = plan.row_order[plan.row_index(segment, first_head) + ordinal];
     } else if (!keeps_order && item.region.upper >= sequence.keys.end - 1 - sequence.queries.begin) {
-      query_tile = rank;  // open to the right: no later tile is longer
+      query_tile = ordinal;  // open to the right: no later tile is longer
     }
     item.region.queries = sequence.queries.slice(query_tile * plan.tile.queries, plan.tile.queries);
     item.tiles = KeyTiles{sequence.keys, plan.tile.keys}.touching(item.region.touched_keys(item.region.queries));
@@ -82,9 +83,9 @@ struct WorkOrder {
   // 1 if the item's heads take turns at rising tiles, -1 at falling ones, otherwise 0. A sequence's first item does
   // not, so that each of its jobs starts at the queries that see the fewest keys.
   [[nodiscard]] SPANATTN_HD int sweep_of(const WorkItem& item, TileShape tile) const {
-    if (sweeping_tickets == 0 || item.rank == 0) return 0;
+    if (sweeping_tickets == 0 || item.ordinal == 0) return 0;
     const int width = lesser(ceil_div(least_last_tickets, ceil_div(item.sequence.queries.size(), tile.queries)), heads);
-    return item.rank * width / sweeping_tickets % 2 == 0 ? -1 : 1;
+    return item.ordinal * width / sweeping_tickets % 2 == 0 ? -1 : 1;
   }
 };
 

@@ -43,7 +43,7 @@ TEST(LastWave, PiecesVisitEachTileOnceAndAreAllMerged) {
     const HostPlan host_plan(geometry, {128, 8});
     const Plan& plan = host_plan.get();
     const plan::WorkOrder order{.band = geometry.band, .heads = geometry.heads};
-    const LastWave wave{.clusters = 2 + seed % 41, .slots = 2 + seed % 41 * (1 + seed % 2) / 2, .most_pieces = 7};
+    const LastWave wave{.clusters = 2 + seed % 41, .results = 2 + seed % 41 * (1 + seed % 2) / 2, .most_pieces = 7};
     const LastWave::Cut cut = wave.cut(order.count_tickets(plan));
 
     std::map<Row, std::multiset<int>> whole, pieced;
@@ -52,13 +52,13 @@ TEST(LastWave, PiecesVisitEachTileOnceAndAreAllMerged) {
     for (int ticket = 0; ticket < cut.tickets; ++ticket) {
       const WorkItem item = LastWave::item(order, plan, cut, ticket);
       add_tiles(item, 8, pieced);
-      ASSERT_LT(item.slot, wave.slots);
-      if (item.slot >= 0) written[row_of(item)].push_back(item.slot);
+      ASSERT_LT(item.result, wave.results);
+      if (item.result >= 0) written[row_of(item)].push_back(item.result);
     }
-    for (int n = 0; n < wave.slots / 2; ++n) {
+    for (int n = 0; n < wave.results / 2; ++n) {
       const plan::Split split = LastWave::split(order, plan, cut, n);
       for (int piece = 0; split.count > 1 && piece < split.count; ++piece)
-        read[{split.batch, split.heads.begin, split.queries.begin}].push_back(split.slot(piece));
+        read[{split.batch, split.heads.begin, split.queries.begin}].push_back(split.result(piece));
     }
     ASSERT_EQ(pieced, whole);
     ASSERT_EQ(read, written);
@@ -76,7 +76,7 @@ std::vector<DecodingPiece> pieces_of(const Decoding& decoding, const Plan& plan)
 }
 
 TEST(Decoding, EachQueryIsServedOnceWithEachOfItsKeysOnce) {
-  size_t all_slots = 0;
+  size_t all_results = 0;
   for (int seed = 0; seed < 1200; ++seed) {
     SCOPED_TRACE(seed);
     const RandomMask mask(
@@ -94,15 +94,15 @@ TEST(Decoding, EachQueryIsServedOnceWithEachOfItsKeysOnce) {
 
     std::map<std::pair<int, int>, int> owners;
     std::map<std::pair<int, int>, std::multiset<int>> keys;
-    std::set<int> slots, records;
+    std::set<int> results, records;
     int next_index = 0;
     for (const DecodingPiece& piece : pieces_of(decoding, plan)) {
       ASSERT_EQ(piece.index, next_index);
       next_index = (piece.index + 1) % piece.split.count;
       if (piece.split.count > 1) {
-        ASSERT_TRUE(slots.insert(piece.split.slot(piece.index)).second);
+        ASSERT_TRUE(results.insert(piece.split.result(piece.index)).second);
         ASSERT_TRUE(piece.index > 0 || records.insert(piece.record).second);
-        ASSERT_TRUE(decoding.has_fixed_cuts || *slots.rbegin() < 2 * decoding.shares);
+        ASSERT_TRUE(decoding.has_fixed_cuts || *results.rbegin() < 2 * decoding.shares);
         ASSERT_TRUE(!decoding.has_fixed_cuts || piece.index == 0 ||
                     (piece.keys.begin - piece.sequence.keys.begin) % 4 == 0);
       }
@@ -113,7 +113,7 @@ TEST(Decoding, EachQueryIsServedOnceWithEachOfItsKeysOnce) {
       }
     }
     ASSERT_EQ(next_index, 0);
-    all_slots += slots.size();
+    all_results += results.size();
     for (int b = 0; b < geometry.batch.rows; ++b) {
       for (int i = 0; i < geometry.batch.queries; ++i) {
         for (int j = 0; owners.contains({b, i}) && j < geometry.batch.keys; ++j)
@@ -130,7 +130,7 @@ TEST(Decoding, EachQueryIsServedOnceWithEachOfItsKeysOnce) {
     }
     ASSERT_EQ(std::ranges::count(owners | std::views::values, 1), geometry.batch.rows * geometry.batch.queries);
   }
-  EXPECT_GT(all_slots, 1000U);
+  EXPECT_GT(all_results, 1000U);
 }
 
 TEST(Decoding, SharesOfVeryUnequalSequencesAreEqual) {

@@ -132,7 +132,7 @@ class Backward final : public BackwardKernel {
                    lookahead_);
     for (int v = 0; v < vectors; ++v) {
       const Cells cells(problem, rows_, panel, v, Ints{} + head, tile, reach);
-      cells.make_scores(weights_, slopes_);
+      cells.make_scores(weights_, derivatives_);
       if (problem.options.dropout.threshold > 0) cells.draw_dropout(factors_);
       visit(cells, v);
     }
@@ -238,7 +238,7 @@ class Backward final : public BackwardKernel {
         const Floats dscore = weight == 0 ? Floats{} : weight * (dweight_of(n, v, drops) - query.delta);
         if (!kIsPlain && n < reach.size()) add_to_addends(cells, n, dscore);
         weights[member] = drops ? weight * factors_.at[n][v] : weight;
-        dscores[member] = caps ? (weight == 0 ? Floats{} : dscore * slopes_.at[n][v]) : dscore;
+        dscores[member] = caps ? (weight == 0 ? Floats{} : dscore * derivatives_.at[n][v]) : dscore;
         set_dscore_line(reach.begin + n, panel, v, dscores[member]);
       }
       weights_.set_pair(even, v, weights[0], weights[1]);
@@ -281,7 +281,7 @@ class Backward final : public BackwardKernel {
   // A panel's cells.
   CellPanel weights_;
   CellPanel dscores_;
-  CellPanel slopes_;
+  CellPanel derivatives_;
   CellPanel factors_;
 };
 

@@ -24,13 +24,13 @@ class Cells {
         first_(tile.columns.begin + reach.begin),
         count_(reach.size()) {}
 
-  // Hidden cells become -inf, as does the one that makes the count even. `slopes` takes the softcap's derivative.
-  [[gnu::noinline]] void make_scores(CellPanel& cells, CellPanel& slopes) const {
-    if (options_.softcap > 0) cap(cells, slopes);
+  // Hidden cells become -inf, as does the one that makes the count even. `derivatives` takes the softcap's derivative.
+  [[gnu::noinline]] void make_scores(CellPanel& cells, CellPanel& derivatives) const {
+    if (options_.softcap > 0) cap(cells, derivatives);
     for (int n = 0; n < options_.addend_count; ++n) {
       if (!options_.addends[n].is_mask || tile_.adds_masks) add(options_.addends[n].values, cells);
     }
-    if (options_.alibi_slopes.data != nullptr) add_alibi(cells);
+    if (options_.alibi_derivatives.data != nullptr) add_alibi(cells);
     if (tile_.visible != nullptr) hide(cells);
     if (count_ % 2 != 0) cells.at[count_][v_] = broadcast(-kInfinity);
   }
@@ -51,7 +51,7 @@ class Cells {
   }
 
  private:
-  void cap(CellPanel& cells, CellPanel& slopes) const {
+  void cap(CellPanel& cells, CellPanel& derivatives) const {
     const float softcap = options_.softcap;
     const float reciprocal = 1 / softcap;
     for (int n = 0; n < count_; ++n) {
@@ -59,7 +59,7 @@ class Cells {
       const Floats capped = tanh(ratio);
       // Under a huge cap the ratio may have underflowed.
       cells.at[n][v_] = magnitude(ratio) < 0x1p-13F ? cells.at[n][v_] : capped * softcap;
-      slopes.at[n][v_] = 1 - capped * capped;
+      derivatives.at[n][v_] = 1 - capped * capped;
     }
   }
 

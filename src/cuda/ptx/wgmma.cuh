@@ -29,7 +29,7 @@ struct Descriptor {
 
   // `panel_bytes` is the distance to the next 64 columns, which only a transposed operand spans.
   SPANATTN_DEVICE static Descriptor at(uint32_t address, uint32_t panel_bytes) {
-    // In a cluster the address's high bits hold the block's rank.
+    // In a cluster the address's high bits hold the block's index.
     return {(address & 0x3FFFF) >> 4 | panel_bytes >> 4 << 16};
   }
 

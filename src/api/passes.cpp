@@ -1,0 +1,115 @@
+#include "api/passes.hpp"
+
+#include <cstdlib>
+#include <string_view>
+
+#include "api/call.hpp"
+#include "api/faults.hpp"
+#include "api/views.hpp"
+#include "cpu/passes.hpp"
+#include "cuda/host/device.hpp"
+#include "cuda/host/passes.hpp"
+#include "cuda/support/audit.hpp"
+#include "cuda/support/planner.hpp"
+#include "plan/host_planner.hpp"
+#include "route/backends.hpp"
+#include "route/route.hpp"
+
+namespace spanattn::api {
+namespace {
+
+bool wants_small_tiles() {
+  const char* variable = std::getenv("SPANATTN_SM80_TILES");
+  const std::string_view tiles = variable == nullptr ? "" : variable;
+  if (!tiles.empty() && tiles != "small")
+    bad_value("SPANATTN_SM80_TILES is '", tiles, "'; it must be 'small' or empty");
+  return !tiles.empty();
+}
+
+DeviceInfo describe(spanattn_device device) {
+#ifdef SPANATTN_WITH_CUDA
+  DeviceInfo info = cuda::describe(device);
+#else
+  DeviceInfo info{.device = device};
+#endif
+  info.wants_small_tiles = info.capability > 0 && wants_small_tiles();
+  return info;
+}
+
+// A valid call that a back end serves.
+struct RoutedCall : CheckedCall {
+  explicit RoutedCall(const spanattn_call* call)
+      : CheckedCall(check_call(call)), info(describe(problem.device)), route(route::route(problem, info)) {
+    if (route.backend == SPANATTN_AUTO) throw Failure(SPANATTN_UNSUPPORTED, reason());
+  }
+
+  [[nodiscard]] std::string reason() const { return route::reason_for(route, problem, info); }
+
+  // Laid out in the caller's memory, for a native back end.
+  [[nodiscard]] plan::Plan checked_plan() const {
+    if (route.backend == SPANATTN_PORTABLE) {
+      throw Failure(SPANATTN_UNSUPPORTED,
+                    join("this call needs the portable back end, which only the Python package has: ", reason()));
+    }
+    check_buffer("plan", given.plan, given.plan_bytes, route.plan_bytes, problem.device);
+    return route.takes_plan() ? plan::Plan(problem.geometry, route.tile, given.plan) : plan::Plan();
+  }
+
+  DeviceInfo info;
+  route::Route route;
+};
+
+}  // namespace
+
+spanattn_dispatch prepare(const spanattn_call* call) {
+  const RoutedCall routed(call);
+  const route::Route& route = routed.route;
+  spanattn_dispatch result{.backend = route.backend,
+                           .tile_queries = route.tile.queries,
+                           .tile_keys = route.tile.keys,
+                           .plan_bytes = route.plan_bytes,
+                           .workspace_bytes = route.workspace_bytes,
+                           .is_fallback = route.is_fallback ? 1 : 0};
+  routed.reason().copy(result.reason, sizeof(result.reason) - 1);
+  return result;
+}
+
+void make_plan(const spanattn_call* call) {
+  const RoutedCall routed(call);
+  const plan::Plan plan = routed.checked_plan();
+  if (plan.bytes == 0) return;
+  if (routed.route.backend == SPANATTN_CPU) return plan::plan_on_host(routed.problem.geometry, plan);
+#ifdef SPANATTN_WITH_CUDA
+  cuda::plan_on_device(routed.problem, plan);
+#endif
+}
+
+void run(const spanattn_call* call, bool is_backward) {
+  const RoutedCall routed(call);
+  const plan::Plan plan = routed.checked_plan();
+  const spanattn_call& given = routed.given;
+  const Problem& problem = routed.problem;
+  if (problem.is_backward != is_backward)
+    bad_value("call.gradients must be given to spanattn_backward, and to it alone");
+  if (given.out.rank <= 0) bad_value("out is absent; it must have q's shape with v's head size");
+  if (given.dropout_p > 0 && !is_given(given.dropout_seed)) bad_value("dropout_seed is absent; dropout_p needs one");
+  check_buffer("workspace", given.workspace, given.workspace_bytes, routed.route.workspace_bytes, problem.device);
+  report_earlier_fault(problem.device);
+  const std::vector<Audit> audits = audits_of(routed);
+  if (routed.route.backend == SPANATTN_CPU) {
+    refuse_faults(audits);
+    return is_backward ? cpu::backward(problem, plan, given.workspace) : cpu::forward(problem, plan);
+  }
+#ifdef SPANATTN_WITH_CUDA
+  (is_backward ? cuda::backward : cuda::forward)(problem, routed.route, plan, given.workspace);
+  for (const Audit& audit : audits) cuda::audit_on_device(audit, results_of(problem), problem);
+#endif
+}
+
+void check_backend(int backend, spanattn_device device) {
+  const route::Backend& asked = route::backend_by_id(backend);
+  const DeviceInfo info = describe(device);
+  if (!asked.runs_on(info)) throw Failure(SPANATTN_UNSUPPORTED, asked.why_unusable(info));
+}
+
+}  // namespace spanattn::api

@@ -1,0 +1,85 @@
+// A row of the kernel table: all that route() knows of a kernel. A row serves only what it lists.
+#pragma once
+
+#include <spanattn/spanattn.h>
+
+#include "core/set.hpp"
+#include "plan/region.hpp"
+
+namespace spanattn {
+
+// What a call can ask for that a kernel may lack.
+enum class Feature : uint8_t {
+  kBias,
+  kSoftcap,
+  kAlibi,
+  kSinks,
+  kDropout,
+  kPattern,       // a mask that is more than sequences and a band
+  kAdditiveMask,  // a dense mask of floats
+  kLongExpression,
+  kHugeOutput,
+  kNoQueryHeads,
+  kDeterministic,
+  kAddendGradient,         // of a bias or an additive mask
+  kOrderedAddendGradient,  // its deterministic sum over the axes that the addend is shared over
+  kMerging,                // Problem::merges
+  kPart,                   // a call that is a part of a larger problem
+};
+using Features = Set<Feature>;
+
+// The options that change scores or weights whatever the mask holds.
+inline constexpr Features kScoreOptions{Feature::kBias, Feature::kSoftcap, Feature::kAlibi, Feature::kSinks,
+                                        Feature::kDropout};
+
+// Where keys come from. Only the code that loads K and V knows; plans and the arithmetic do not.
+enum class KeySource : uint8_t { kContiguous, kPaged };
+
+enum class Pass : uint8_t {
+  kForward,
+  kBackward,
+  kDecode,  // the forward pass of the sequences that have few queries
+};
+
+// What a kernel is tuned for. Every kernel is exact for all that it lists, and every head size has one for kAny.
+enum class Purpose : uint8_t {
+  kAny,
+  kSparse,       // a pattern of blocks or spans
+  kEqualRows,    // long sequences whose neighbouring query tiles visit the same key tiles
+  kLargeMemory,  // a device whose blocks can have kLargeMemoryKib of shared memory
+};
+// As at compute capability 8.0, 9.0 and 10.0. At 8.6, 8.9 and 12.x they can have 99.
+inline constexpr int kLargeMemoryKib = 163;
+
+// Of dQ's float32 sums; see cuda::QueryRows.
+enum class DqLayout : uint8_t { kSlabs, kSixteens, kFours };
+
+struct Kernel {
+  const char* name = "";
+  Set<spanattn_backend> backends;
+  Pass pass = Pass::kForward;
+  Set<int> dtypes;
+  int least_head_size = 1;
+  int head_size = 0;  // the largest, as is the next
+  int value_size = 0;
+  Features features;
+  Set<KeySource> key_sources;
+  bool is_general = false;  // it has options, and so is slower than a lean kernel that serves the call too
+  Purpose purpose = Purpose::kAny;
+  plan::TileShape tile;
+
+  // On a GPU.
+  int shared_kib = 0;  // of a block, rounded up
+  int threads = 0;
+  int blocks = 1;             // of a cluster
+  int residents = 1;          // blocks on a multiprocessor
+  bool starts_early = false;  // and waits for the kernel before it by itself
+
+  // For a GPU's backward pass.
+  DqLayout dq_layout = DqLayout::kSlabs;
+  int dq_marks = 0;        // of a job; see cuda::DqTurn
+  bool can_cut = false;    // its last wave, as every forward kernel can
+  bool can_sweep = false;  // see plan::WorkOrder::sweeping_tickets
+};
+
+}  // namespace spanattn

@@ -1,0 +1,69 @@
+#include "cuda/host/launch.hpp"
+#include "cuda/host/passes.hpp"
+#include "cuda/host/runtime.hpp"
+#include "cuda/support/copy.hpp"
+#include "route/needs.hpp"
+
+namespace spanattn::cuda {
+namespace {
+
+// A saved peak is a raw product with the scale's sign, or a score if the forward kernel changed its scores. The
+// backward kernel wants it as it has its own.
+PeakFactor peak_factor(const Problem& problem, const route::Route& route, const plan::Plan& plan) {
+  const PeakFactor lean{problem.scale.sign, problem.scale.with_sign()};
+  if (!ScoreChanges(problem).is_needed) return lean;
+  if (!route::Needs(problem).only_masks_add()) return {1, 1};
+  PeakFactor either = route.lean != nullptr ? lean : PeakFactor{problem.scale.natural, 1};
+  either.unless = plan.masks_add;
+  return either;
+}
+
+void clear_sums(const Problem& problem, const route::BackwardWorkspace& workspace) {
+  clear(workspace.dq_marks, workspace.mark_count, problem.stream);
+  if (problem.accumulates) {
+    copy_unless_same(problem.dq, workspace.dq, problem.stream);
+    copy_unless_same(problem.dk, workspace.dk, problem.stream);
+    copy_unless_same(problem.dv, workspace.dv, problem.stream);
+    return;
+  }
+  for (const Addend& addend : problem.options.addends)
+    clear(static_cast<float*>(addend.gradient.data), addend.gradient_size, problem.stream);
+}
+
+}  // namespace
+
+void backward(const Problem& problem, const route::Route& route, const plan::Plan& plan, void* memory) {
+  const DeviceScope scope(problem.device.index);
+  const route::BackwardWorkspace workspace(problem, route, memory);
+  copy_unless_same(problem.q, workspace.q, problem.stream);
+  copy_unless_same(problem.k, workspace.k, problem.stream);
+  copy_unless_same(problem.v, workspace.v, problem.stream);
+  copy_unless_same(problem.out, workspace.out, problem.stream);
+  copy_unless_same(problem.out_residual, workspace.out_residual, problem.stream);
+  copy_unless_same(problem.dout, workspace.dout, problem.stream);
+  clear_sums(problem, workspace);
+
+  prepare_rows(problem, workspace.out, workspace.out_residual, workspace.dout, peak_factor(problem, route, plan),
+               workspace.rows);
+  if (problem.k.vectors() > 0) {
+    const BackwardParams params{.q = workspace.q,
+                                .k = workspace.k,
+                                .v = workspace.v,
+                                .dout = workspace.dout,
+                                .dk = workspace.dk,
+                                .dv = workspace.dv,
+                                .rows = workspace.rows,
+                                .dq_marks = workspace.dq_marks,
+                                .dk_scale = problem.scale.with_sign(),
+                                .accumulates = problem.accumulates};
+    launch_main(problem, route, plan, workspace.main, params);
+  }
+  finish_dq(problem, workspace.rows, workspace.dq);
+  write_dsinks(problem, workspace.rows);
+
+  copy_unless_same(workspace.dq, problem.dq, problem.stream);
+  copy_unless_same(workspace.dk, problem.dk, problem.stream);
+  copy_unless_same(workspace.dv, problem.dv, problem.stream);
+}
+
+}  // namespace spanattn::cuda

@@ -1,0 +1,38 @@
+#include "cuda/host/launch.hpp"
+#include "cuda/host/passes.hpp"
+#include "cuda/host/runtime.hpp"
+#include "cuda/support/copy.hpp"
+#include "cuda/support/planner.hpp"
+
+namespace spanattn::cuda {
+
+void forward(const Problem& problem, const route::Route& route, const plan::Plan& plan, void* memory) {
+  if (problem.q.vectors() == 0) return;
+  const DeviceScope scope(problem.device.index);
+  const route::ForwardWorkspace workspace(problem, route, memory);
+  copy_unless_same(problem.q, workspace.q, problem.stream, problem.scale.sign);
+  copy_unless_same(problem.k, workspace.k, problem.stream);
+  copy_unless_same(problem.v, workspace.v, problem.stream);
+  if (problem.merges) copy_unless_same(problem.out, workspace.out, problem.stream);
+  const ForwardParams params{.q = workspace.q,
+                             .k = workspace.k,
+                             .v = workspace.v,
+                             .out = workspace.out,
+                             .lse = problem.lse,
+                             .lse_parts = problem.lse_parts,
+                             .out_residual = workspace.out_residual,
+                             .weight_excess = problem.weight_excess,
+                             .lse_residual = problem.lse_residual,
+                             .merges = problem.merges,
+                             .pages = problem.pages};
+  if (route.decoder != nullptr) {
+    if (problem.geometry.batch.q_bounds) plan_on_device(problem, workspace.own_plan);
+    launch_decoder(problem, route, workspace, params);
+  }
+  if (route.main_kernel() != nullptr)
+    launch_main(problem, route, route.takes_plan() ? plan : workspace.own_plan, workspace.main, params);
+  copy_unless_same(workspace.out, problem.out, problem.stream);
+  copy_unless_same(workspace.out_residual, problem.out_residual, problem.stream);
+}
+
+}  // namespace spanattn::cuda

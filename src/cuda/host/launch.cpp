@@ -1,0 +1,95 @@
+#include "cuda/host/launch.hpp"
+
+#include "core/error.hpp"
+#include "cuda/host/runtime.hpp"
+#include "cuda/kernels/image.hpp"
+#include "cuda/support/merge_splits.hpp"
+
+namespace spanattn::cuda {
+namespace {
+
+template <class Params>
+void launch(const Kernel& kernel, int clusters, const Params& params, const Problem& problem) {
+  const auto found = kernel_images().find({kernel.name, problem.q.dtype});
+  if (found == kernel_images().end())
+    throw Failure(SPANATTN_UNSUPPORTED, join("SPANATTN_KERNEL_FILTER left ", kernel.name, " out of the build"));
+  const KernelImage& image = found->second;
+  const Grid grid{.problem = problem,
+                  .function = image.function,
+                  .clusters = clusters,
+                  .threads = kernel.threads,
+                  .cluster_blocks = kernel.blocks,
+                  .shared_bytes = image.shared_bytes,
+                  .starts_early = kernel.starts_early};
+  std::get<Launcher<Params>>(image.launcher)(kernel, grid, params);
+}
+
+template <class Params>
+void launch_variants(const Problem& problem, const route::Route& route, const plan::Plan& plan, int* taken_tickets,
+                     Params& params) {
+  const route::WorkSharing& sharing = route.sharing;
+  const auto launch_one = [&](const Kernel& kernel, Runs beside_the_other) {
+    params.schedule.runs = route.lean != nullptr && route.general != nullptr ? beside_the_other : Runs::kAlways;
+    launch(kernel, sharing.clusters, params, problem);
+    if (sharing.cuts_last_wave()) merge_last_wave(params, problem);
+  };
+  clear(taken_tickets, taken_tickets == nullptr ? 0 : 1, problem.stream);
+  params.schedule = {.taken_tickets = taken_tickets,
+                     .order = sharing.order,
+                     .last_wave = sharing.last_wave,
+                     .packed = sharing.packed,
+                     .plan = plan,
+                     .pattern = problem.geometry.pattern};
+  if (route.lean != nullptr) {
+    params.scale = problem.scale;
+    launch_one(*route.lean, Runs::kUnlessMasksAdd);
+  }
+  if (route.general != nullptr) {
+    params.changes = ScoreChanges(problem);
+    params.scale = params.changes.scale_after(problem.scale);
+    launch_one(*route.general, Runs::kIfMasksAdd);
+  }
+}
+
+TokenTensor columns_of(const PieceResults& results, int first, int size) {
+  return {.data = results.values + first,
+          .dtype = SPANATTN_FLOAT32,
+          .size = size,
+          .batch_stride = int64_t{results.rows} * results.width,
+          .token_stride = results.width};
+}
+
+}  // namespace
+
+void launch_main(const Problem& problem, const route::Route& route, const plan::Plan& plan,
+                 const route::MainScratch& scratch, ForwardParams params) {
+  params.results = scratch.results;
+  launch_variants(problem, route, plan, scratch.taken_tickets, params);
+}
+
+void launch_main(const Problem& problem, const route::Route& route, const plan::Plan& plan,
+                 const route::MainScratch& scratch, BackwardParams params) {
+  if (route.sharing.cuts_last_wave()) {
+    params.cut = route.sharing.last_wave.cut(static_cast<int>(route.sharing.most_tickets));
+    params.dk_results = columns_of(scratch.results, 0, params.dk.size);
+    params.dv_results = columns_of(scratch.results, PieceResults::width_for(params.dk.size), params.dv.size);
+  }
+  launch_variants(problem, route, plan, scratch.taken_tickets, params);
+}
+
+void launch_decoder(const Problem& problem, const route::Route& route, const route::ForwardWorkspace& workspace,
+                    const ForwardParams& common) {
+  const plan::Decoding& decoding = route.decode.decoding;
+  DecodeParams params{common, decoding, workspace.splits, route.decode.split_count};
+  params.schedule.plan = workspace.own_plan;
+  params.results = workspace.decoded;
+  params.changes = ScoreChanges(problem);
+  params.scale = params.changes.scale_after(problem.scale);
+  // No block visits the sequences that are left to the forward kernel.
+  if (decoding.has_fixed_cuts && problem.geometry.batch.q_bounds)
+    clear(params.splits, params.split_count, problem.stream);
+  launch(*route.decoder, decoding.shares * decoding.packs(), params, problem);
+  if (params.split_count > 0) merge_decoded(params, problem);
+}
+
+}  // namespace spanattn::cuda

@@ -1,0 +1,433 @@
+// The backward loop. A consumer warpgroup owns 64 keys, and keeps their dK and dV in registers over all query tiles and
+// query heads, so those sum in one order.
+//
+// Scores are transposed, keys by queries, so that P and dS feed dV += P dO and dK += dS Q from registers.
+// For dQ = dS^T K the warpgroups exchange dS through shared memory and take half of dQ each. That product runs a step
+// late, so neither waits for the other, and one's exponentials fall under the other's products.
+#pragma once
+
+#include "cuda/kernels/sm90_backward/dq.cuh"
+#include "cuda/kernels/sm90_backward/output.cuh"
+#include "cuda/tile/fragment_options.cuh"
+
+namespace spanattn::sm90 {
+
+template <class T>
+class BackwardConsumer {
+ public:
+  SPANATTN_DEVICE BackwardConsumer(const BackwardParams& params, BackwardShared<T>& shared, int warp)
+      : params_(params), shared_(shared), warp_(warp) {}
+
+  SPANATTN_DEVICE void run() {
+    const int heads = params_.schedule.order.heads_per_ticket;
+    uint32_t tickets = 0;
+    for (int member = 0; WarpTeam::uniform(shared_.jobs.await(job_).kind) != Job::kStop; ++job_) {
+      if (member == 0) {
+        dk_ = {};
+        dv_ = {};
+        shared_.key_channel.await(tickets++);
+      }
+      first_row_ = key_warp() * kWarpRows - WarpTeam::uniform(T::empty_rows(item()));
+      const int tiles = WarpTeam::uniform(item().tile_count);
+      Dq dq;
+      if (tiles > 0) {
+        if (kAddsRemainders && (!T::kSplitsRoles || group() == 0) && owns_first_keys()) {
+          await_tile();
+          if (WarpTeam::any(flags_ == Notes::kIsMasked)) add_remainders();
+        }
+        await_tile();
+        if (misses_tile()) {
+          sit_out();
+        } else {
+          step<false>();
+        }
+#pragma unroll 1
+        for (int n = 1; n < tiles; ++n) step<true>();
+        await_ds();
+        issue_dq(dq);
+        await_dq<0>(dq);
+      }
+      if (++member == heads) {
+        member = 0;
+        finish_keys(tile_ - (tiles > 0 ? 1 : 0));
+      }
+      if (tiles > 0) {
+        dq_output().await_room(tile_ - 1);
+        __syncwarp();
+        stage_dq(dq);
+      }
+      __syncwarp();
+      shared_.jobs.release(job_, lane_ == 0);
+    }
+  }
+
+ private:
+  static constexpr int kQueries = T::kTileQueries;
+  using Scores = Accumulator<kQueries>;
+  using Dq = typename DqOutput<T>::Rows;
+  using Dk = Accumulator<T::DkColumns::kCount>;
+  using Dv = Accumulator<T::DvColumns::kCount>;
+  using Notes = QueryTileNotes<kQueries>;
+  using Numbers = cuda::ColumnNumbers<kQueries>;
+
+  // Two products share the tensor cores' queue only if their fragments fit these registers.
+  static constexpr int kFreeRegisters = 192 - Dk::kCount - Dv::kCount;
+  static constexpr bool kDpWaits = 2 * Scores::kCount > kFreeRegisters;
+  static constexpr bool kDqWaits = Scores::kCount + Dq::kCount > kFreeRegisters;
+  static constexpr bool kRoundsEarly = kDpWaits || T::kIsGeneral;               // and so forms dS from the rounded P
+  static constexpr bool kReadsAhead = !kRoundsEarly && kQueries == kGroupRows;  // the statistics, into 16 registers
+  // The other kernels have no register for it.
+  static constexpr bool kAddsRemainders = T::kElement == Element::kBfloat16 && !T::kIsGeneral && kQueries == kGroupRows;
+  static_assert(!(T::kIsGeneral && kDpWaits));
+
+  SPANATTN_DEVICE void await_tile() {
+    shared_.query_channel.await(tile_);
+    flags_ = shared_.notes[shared_.query_channel.stage(tile_)].visit.flags;
+  }
+
+  // Under a causal mask the second warpgroup's keys come after all of a job's first queries.
+  SPANATTN_DEVICE bool misses_tile() const {
+    if constexpr (T::kSharesKeys || kQueries > kGroupRows) return false;
+    const int group_row = first_row_ - (warp_ & 3) * kWarpRows;
+    return WarpTeam::any(kQueries - group_row <= shared_.notes[shared_.query_channel.stage(tile_)].visit.lower);
+  }
+
+  // A causal sequence's first queries see so few keys that their P is near 1. Summed over a key head's query heads, its
+  // rounding to bfloat16 would be the largest error in dV.
+  SPANATTN_DEVICE bool owns_first_keys() const {
+    return WarpTeam::any(params_.schedule.order.heads_per_ticket > 1 && params_.schedule.pattern.empty() &&
+                         item().region.queries.begin == item().sequence.whole_queries.begin);
+  }
+
+  // Adds to dV what the step will lose by that rounding.
+  SPANATTN_DEVICE void add_remainders() {
+    const uint32_t stage = shared_.query_channel.stage(tile_);
+    const Notes& notes = shared_.notes[stage];
+    Scores scores;
+    issue_product_transposed<T::kElement>(scores, own_rows(shared_.k), shared_.q[stage]);
+    ptx::wgmma_wait<0>();
+    ptx::pin(scores.values);
+    exponentiate(scores, notes.offset.own(ptx::lane_afresh()));
+    scores.hide_all_but(plan::band_cells(notes.visit, first_row_, ptx::lane_afresh()), 0);
+    Operand<kQueries> rounded;
+    scores.template round_into<T::kElement>(rounded);
+    for_each_index([&](int n) { scores.values[n] -= rounded.template at<T::kElement>(n); });
+    scores.template round_into<T::kElement>(rounded);
+    issue_product<T::kElement>(dv_, rounded, shared_.dout[stage], dv_columns());
+    if constexpr (T::kSplitsRoles) issue_product<T::kElement>(dk_, rounded, shared_.dout[stage], dk_columns());
+    ptx::wgmma_wait<0>();
+    if constexpr (T::kSplitsRoles) ptx::pin(dk_.values);
+    ptx::pin(dv_.values);
+    ptx::pin(rounded.steps);
+  }
+
+  SPANATTN_DEVICE void exponentiate(Scores& scores, const Numbers& offset) const {
+    const float scale = params_.scale.sign * params_.scale.base2;
+    for_each_index([&](int n) { scores.values[n] = ptx::exp2(fmaf(scores.values[n], scale, -offset[n])); });
+  }
+
+  // In place of a job's first step.
+  SPANATTN_DEVICE void sit_out() {
+    owed_padding_ = padding_of(shared_.notes[shared_.query_channel.stage(tile_)].visit);
+    await_ds_room();
+    stage_ds({});
+    publish_ds();
+    shared_.query_channel.release(tile_++);
+    next_is_loaded_ = false;
+  }
+
+  SPANATTN_DEVICE static Interval padding_of(const plan::TileVisit& visit) {
+    return {visit.first_key - visit.columns.begin, visit.first_key};
+  }
+
+  template <bool kOwesDq>
+  SPANATTN_DEVICE void step() {
+    if (kOwesDq && !next_is_loaded_) await_tile();
+    const uint32_t stage = shared_.query_channel.stage(tile_);
+    Operand<kQueries> probabilities;
+    Operand<kQueries> ds;
+    Interval padding;
+    if constexpr (T::kSplitsRoles) {
+      padding = find_weights_of_role(stage, ds);
+    } else {
+      padding = find_ds<kOwesDq>(stage, probabilities, ds);
+    }
+
+    Dq dq;
+    if constexpr (kOwesDq && !kDqWaits) issue_dq(dq);
+    next_is_loaded_ = shared_.query_channel.is_filled(tile_ + 1);
+    issue_product<T::kElement>(dv_, T::kSplitsRoles ? ds : probabilities, dv_source(stage), dv_columns());
+    if (next_is_loaded_) flags_ = shared_.notes[shared_.query_channel.stage(tile_ + 1)].visit.flags;
+    stage_ds(ds);
+    issue_product<T::kElement>(dk_, ds, dk_source(stage), dk_columns());
+    if constexpr (kOwesDq && !kDqWaits) await_dq<2>(dq);
+    publish_ds();
+    if constexpr (kOwesDq && !kDqWaits) stage_dq(dq);
+
+    ptx::wgmma_wait<0>();
+    ptx::pin(dk_.values);
+    ptx::pin(dv_.values);
+    if constexpr (!T::kSplitsRoles) ptx::pin(probabilities.steps);
+    ptx::pin(ds.steps);
+    if constexpr (kOwesDq && kDqWaits) {
+      await_ds();
+      issue_dq(dq);
+    }
+    __syncwarp();
+    shared_.query_channel.release(tile_, true, lane_);
+    if constexpr (kOwesDq && kDqWaits) {
+      dq_output().await_room(tile_ - 1);
+      await_dq<0>(dq);
+      stage_dq(dq);
+    }
+    ++tile_;
+    owed_padding_ = padding;
+  }
+
+  // P, as dropout leaves it, and dS = P (dP - delta). Returns the tile's padding; see DqOutput::stage.
+  template <bool kOwesDq>
+  SPANATTN_DEVICE Interval find_ds(uint32_t stage, Operand<kQueries>& probabilities, Operand<kQueries>& rounded_ds) {
+    const Notes& notes = shared_.notes[stage];
+    const bool is_masked = WarpTeam::any((flags_ & Notes::kIsMasked) != 0) || first_row_ < 0;
+    const bool has_peaks = WarpTeam::any((flags_ & Notes::kHasPeaks) != 0);
+    plan::CellBits visible = plan::CellBits::all();
+    if (is_masked) visible = visible_cells(notes.visit);
+    Numbers offset;
+    if constexpr (kReadsAhead) offset = notes.offset.own(lane());
+
+    Scores scores;
+    issue_product_transposed<T::kElement>(scores, own_rows(shared_.k), shared_.q[stage]);
+    Scores ds;  // dP, then dS
+    const auto issue_dp = [&] {
+      issue_product_transposed<T::kElement>(ds, own_rows(shared_.v), shared_.dout[stage], /*adds=*/kDpWaits);
+    };
+    if constexpr (!kDpWaits && !T::kIsGeneral) issue_dp();
+
+    const cuda::FragmentOptions<kQueries> options(params_.changes, item(), notes.visit, first_row_);
+    plan::CellBits kept;
+    if (T::kIsGeneral && options.drops()) kept = options.template kept</*kByKeys=*/true>();
+    ptx::wgmma_wait<kDpWaits || T::kIsGeneral ? 0 : 1>();
+    ptx::pin(scores.values);
+
+    auto& softcap_derivatives = shared_.buffers[0][warp_].softcap_derivatives;
+    if constexpr (T::kIsGeneral) {
+      if (params_.changes.options.softcap > 0) dq_output().await_room(tile_ - (kOwesDq ? 1 : 0));
+      options.change(scores, [&](int step, const auto& matrix) { softcap_derivatives.keep(step, matrix); });
+      issue_dp();  // the options needed its registers
+    }
+    if (has_peaks) subtract_peaks(scores, notes);
+    if constexpr (!kReadsAhead) offset = notes.offset.own(lane());
+    const bool dq_may_start =
+        kOwesDq && !kDqWaits && (shared_.ds_channel.is_filled(tile_ - 1) & dq_output().has_room(tile_ - 1));
+    const Interval padding = padding_of(notes.visit);
+    exponentiate(scores, offset);
+    Numbers delta;
+    if constexpr (kReadsAhead) delta = notes.delta.own(lane());
+    if (is_masked) scores.hide_all_but(visible, 0);
+    ptx::pin(scores.values);
+    if constexpr (kRoundsEarly) {
+      scores.template round_into<T::kElement>(probabilities);
+      ptx::pin(probabilities.steps);
+    }
+    if constexpr (kDpWaits) {
+      // With no registers to keep delta in, the product starts from it.
+      const Numbers start = notes.delta.own(lane());
+      for_each_index([&](int n) { ds.values[n] = -start[n] * (1 / T::kProbabilityUnit); });
+      issue_dp();
+    }
+    if constexpr (T::kIsGeneral) delta = notes.delta.own(lane());
+
+    // Here, since ptxas scatters the registers of what straddles a wait.
+    if (kOwesDq && !kDqWaits && !dq_may_start) {
+      await_ds();
+      dq_output().await_room(tile_ - 1);
+    }
+    ptx::wgmma_wait<0>();
+    ptx::pin(ds.values);
+    await_ds_room();
+    if (T::kIsGeneral && options.drops()) ds.hide_all_but(kept, 0);
+    const float factor = value_factor();
+    if constexpr (!kReadsAhead && !kRoundsEarly) delta = notes.delta.own(lane());
+    for_each_index([&](int n) {
+      const float probability = kRoundsEarly ? probabilities.template at<T::kElement>(n) : scores.values[n];
+      ds.values[n] = probability * (kDpWaits ? ds.values[n] * factor : fmaf(ds.values[n], factor, -delta[n]));
+    });
+    if (T::kIsGeneral && options.drops()) probabilities.clear_all_but(kept);
+    if constexpr (!kRoundsEarly) scores.template round_into<T::kElement>(probabilities);
+    if constexpr (T::kIsGeneral) {
+      if (!T::kSharesKeys || group() == 0) options.add_to_gradients(ds, visible);
+      if (params_.changes.options.softcap > 0) softcap_derivatives.apply(ds);
+    }
+    ds.template round_into<T::kElement>(rounded_ds);
+    return padding;
+  }
+
+  // P for the first warpgroup, which leaves it where dS will be; dS for the second. Returns the tile's padding.
+  SPANATTN_DEVICE Interval find_weights_of_role(uint32_t stage, Operand<kQueries>& weights) {
+    const Notes& notes = shared_.notes[stage];
+    const bool is_masked = group() == 0 && (WarpTeam::any((flags_ & Notes::kIsMasked) != 0) || first_row_ < 0);
+    plan::CellBits visible = plan::CellBits::all();
+    if (is_masked) visible = visible_cells(notes.visit);
+    Scores values;
+    issue_product_transposed<T::kElement>(values, own_rows(by_role(shared_.k, shared_.v)),
+                                          by_role(shared_.q[stage], shared_.dout[stage]));
+    const Numbers numbers = (group() == 0 ? notes.offset : notes.delta).own(lane());
+    const Interval padding = padding_of(notes.visit);
+    await_ds_room();
+    ptx::wgmma_wait<0>();
+    ptx::pin(values.values);
+
+    // The first warpgroup may be a tile ahead, so each pair of warps has two barriers.
+    const int barrier = 1 + 2 * key_warp() + static_cast<int>(tile_ % 2);
+    if (group() == 0) {
+      if (WarpTeam::any((flags_ & Notes::kHasPeaks) != 0)) subtract_peaks(values, notes);
+      exponentiate(values, numbers);
+      if (is_masked) values.hide_all_but(visible, 0);
+      values.template round_into<T::kElement>(weights);
+      for_each_matrix([&](uint32_t address, int step) { ptx::store_matrix(address, weights.steps[step]); });
+      ptx::arrive_named(barrier, 2 * cuda::kWarpSize);
+    } else {
+      ptx::sync_named(barrier, 2 * cuda::kWarpSize);
+      for_each_matrix([&](uint32_t address, int step) { ptx::load_matrix(weights.steps[step], address); });
+      for_each_index([&](int n) {
+        values.values[n] = weights.template at<T::kElement>(n) * fmaf(values.values[n], value_factor(), -numbers[n]);
+      });
+      values.template round_into<T::kElement>(weights);
+    }
+    return padding;
+  }
+
+  template <class Tile>
+  SPANATTN_DEVICE const Tile& by_role(Tile& first, Tile& second) const {
+    return group_afresh() == 0 ? first : second;
+  }
+
+  // With roles, dv_ and dk_ are the two halves of the warpgroup's one gradient.
+  SPANATTN_DEVICE const auto& dv_source(uint32_t stage) const {
+    if constexpr (T::kSplitsRoles) return by_role(shared_.dout[stage], shared_.q[stage]);
+    return shared_.dout[stage];
+  }
+  SPANATTN_DEVICE const auto& dk_source(uint32_t stage) const {
+    if constexpr (T::kSplitsRoles) return dv_source(stage);
+    return shared_.q[stage];
+  }
+  SPANATTN_DEVICE typename T::DvColumns dv_columns() const { return {T::kSplitsRoles ? 0 : group()}; }
+  SPANATTN_DEVICE typename T::DkColumns dk_columns() const { return {T::kSplitsRoles ? 1 : group()}; }
+
+  SPANATTN_DEVICE void subtract_peaks(Scores& scores, const Notes& notes) const {
+    const Numbers peak = notes.peak.own(lane());
+    for_each_index([&](int n) { scores.values[n] -= peak[n]; });
+  }
+
+  template <class Visit>
+  SPANATTN_DEVICE static void for_each_index(const Visit& visit) {
+#pragma unroll
+    for (int n = 0; n < Scores::kCount; ++n) visit(n);
+  }
+
+  SPANATTN_DEVICE plan::CellBits visible_cells(const plan::TileVisit& visit) const {
+    return plan::CellBits::of_rows({-first_row_, plan::kMaxTokens}, lane()) &
+           pattern_cells(params_.schedule, item(), visit, first_row_) & plan::band_cells(visit, first_row_, lane());
+  }
+
+  // Unless dQ waits, every warp was done with the stage before it published the tile before.
+  SPANATTN_DEVICE void await_ds_room() const {
+    if constexpr (kDqWaits) shared_.ds_channel.await_room(tile_);
+  }
+
+  SPANATTN_DEVICE void stage_ds(const Operand<kQueries>& ds) {
+    if (T::kSharesKeys && group() == 0) return;
+    for_each_matrix([&](uint32_t address, int step) { ptx::store_matrix(address, ds.steps[step]); });
+  }
+
+  // Of the warp's rows of the tile's dS.
+  template <class Visit>
+  SPANATTN_DEVICE void for_each_matrix(const Visit& visit) const {
+    const auto& ds = shared_.ds[shared_.ds_channel.stage(tile_)];
+#pragma unroll
+    for (int step = 0; step < kQueries / 16; ++step)
+      visit(ds.matrix_address(key_warp() * kWarpRows, step, lane()), step);
+  }
+
+  SPANATTN_DEVICE void publish_ds() {
+    publish_staged();
+    shared_.ds_channel.filled[shared_.ds_channel.stage(tile_)].arrive_if(lane_ == 0);
+  }
+
+  // These are for the tile before tile_.
+  SPANATTN_DEVICE void await_ds() const { shared_.ds_channel.await(tile_ - 1); }
+
+  SPANATTN_DEVICE void issue_dq(Dq& dq) {
+    issue_transposed_product<T::kElement>(dq, shared_.ds[shared_.ds_channel.stage(tile_ - 1)],
+                                          kQueries > kGroupRows ? group() : 0, shared_.k,
+                                          typename T::DqColumns{group_afresh()});
+  }
+
+  template <int kStillPending>
+  SPANATTN_DEVICE void await_dq(Dq& dq) {
+    ptx::wgmma_wait<kStillPending>();
+    ptx::pin(dq.values);
+    if constexpr (kDqWaits) shared_.ds_channel.release(tile_ - 1, true, lane_);
+  }
+
+  SPANATTN_DEVICE DqOutput<T> dq_output() const { return {params_, shared_, warp_}; }
+  SPANATTN_DEVICE void stage_dq(const Dq& dq) const { dq_output().stage(dq, item(), owed_padding_, lane()); }
+
+  SPANATTN_DEVICE void finish_keys(uint32_t next_staged_tile) {
+    shared_.key_channel.release(0);
+    dq_output().await_room(next_staged_tile);
+    KeyOutput<T> output(params_, shared_, item(), first_row_, warp_);
+    const bool is_piece = T::kCanCut && WarpTeam::any(item().result >= 0);
+    if (is_piece) output.aim_at(item().result);
+    const bool both_are_dk = T::kSplitsRoles && group() == 1;
+    const bool both_are_dv = T::kSplitsRoles && group() == 0;
+    const auto store = [&](auto& sums, auto columns, bool is_dk) {
+      const float factor = is_dk ? params_.dk_scale : value_factor();
+      sums.scale_rows({factor, factor});
+      const TokenTensor& dk = is_piece ? params_.dk_results : params_.dk;
+      const TokenTensor& dv = is_piece ? params_.dv_results : params_.dv;
+      output.store(sums, columns, is_dk ? dk : dv);
+    };
+    store(dv_, dv_columns(), both_are_dk);
+    store(dk_, dk_columns(), !both_are_dv);
+  }
+
+  // From P as it is held to the weight of a value.
+  SPANATTN_DEVICE float value_factor() const {
+    return T::kProbabilityUnit * (T::kIsGeneral ? params_.changes.options.dropout.factor : 1);
+  }
+
+  template <int kColumns>
+  SPANATTN_DEVICE SharedRows<T::kBlockKeys, kColumns> own_rows(const SharedTile<T::kBlockKeys, kColumns>& tile) const {
+    return {tile, (ptx::blur_lowest_bit(key_warp(), tile_) >> 2) * kGroupRows};
+  }
+
+  SPANATTN_DEVICE const plan::WorkItem& item() const { return shared_.jobs[job_].item; }
+  // Seems to change at each step, so that the addresses made from it are not all kept in registers.
+  SPANATTN_DEVICE int lane() const { return ptx::blur_lowest_bit(lane_, tile_); }
+  SPANATTN_DEVICE int key_warp() const { return T::kSharesKeys ? warp_ & 3 : warp_; }
+  SPANATTN_DEVICE int group() const { return warp_ >> 2; }
+  // The same, but seeming to change at each step: the compiler would otherwise keep some thirty descriptors of K and V
+  // in registers across the loop.
+  SPANATTN_DEVICE int group_afresh() const { return ptx::blur_lowest_bit(warp_, tile_) >> 2; }
+
+  const BackwardParams& params_;
+  BackwardShared<T>& shared_;
+  int warp_;  // among the block's consumer warps
+
+  // By a shuffle, or ptxas would read the special register at each use, which takes as long as a load.
+  int lane_ = WarpTeam::broadcast(WarpTeam::member(), WarpTeam::member());
+
+  bool next_is_loaded_ = false;
+  uint32_t flags_ = 0;  // of the notes
+  uint32_t job_ = 0;
+  uint32_t tile_ = 0;
+  int first_row_ = 0;  // among the item's keys; negative in the rows of zeros before them
+
+  Interval owed_padding_;  // of the tile whose dQ is owed
+
+  Dk dk_;
+  Dv dv_;
+};
+
+}  // namespace spanattn::sm90

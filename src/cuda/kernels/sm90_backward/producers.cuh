@@ -1,0 +1,148 @@
+// The producers that feed the consumers: one thread hands out jobs and loads their tiles, and a warp their statistics.
+#pragma once
+
+#include "cuda/kernels/sm90_backward/shared.cuh"
+
+namespace spanattn::sm90 {
+
+template <class T>
+class BackwardLoader {
+ public:
+  SPANATTN_DEVICE BackwardLoader(const BackwardParams& params, BackwardShared<T>& shared)
+      : params_(params), shared_(shared) {}
+
+  // A ticket is a tile of keys, and gives one job for each query head that reads them.
+  SPANATTN_DEVICE void run() {
+    const cuda::Schedule& schedule = params_.schedule;
+    const int tickets = T::kCanCut && params_.cut.pieces > 1 ? params_.cut.tickets : count_tickets(schedule);
+    int ticket = first_ticket(schedule, tickets);
+    int member = 0;
+    for (uint32_t job = 0;; ++job, ++member) {
+      if (member == schedule.order.heads_per_ticket) {
+        member = 0;
+        ticket = next_ticket(schedule, ticket, dealt_tickets(schedule));
+      }
+      if (job >= JobQueue<T>::kStages) shared_.jobs.retire(job - JobQueue<T>::kStages);
+      publish(job, ticket < tickets ? ticket : -1, member);
+      // Read back, since ptxas keeps nothing that hangs on an atomic's result in uniform registers.
+      if (shared_.jobs.await(job).kind == Job::kStop) break;
+      load_job(shared_.jobs[job].item, member);
+    }
+    take_stage(nullptr, {});
+  }
+
+ private:
+  // A negative ticket stops the block.
+  SPANATTN_DEVICE void publish(uint32_t count, int ticket, int member) {
+    const cuda::Schedule& schedule = params_.schedule;
+    const int whole = T::kCanCut ? plan::LastWave::uncut(params_.cut, ticket) : ticket;
+    Job& job = shared_.jobs.draft(count);
+    job = ticket >= 0 ? Job{schedule.order.item(schedule.plan, whole, member)} : Job{.kind = Job::kStop};
+    if (T::kCanCut && ticket >= params_.cut.whole_tickets) {
+      ptx::forget_memory();  // the item is cut where it lies, for want of registers
+      plan::LastWave::narrow(job.item, params_.cut, ticket);
+    }
+    shared_.jobs.publish(count);
+  }
+
+  // K and V have one buffer, which is busy until the previous ticket's last product. So they are fetched as far as L2,
+  // and loaded once the stages are full of this job's queries.
+  SPANATTN_DEVICE void load_job(const plan::WorkItem& item, int member) {
+    const bool has_new_keys = member == 0;
+    int until_keys = has_new_keys ? T::kQueryStages : 0;
+    if (has_new_keys) {
+      shared_.k.prefetch(params_.k_map, keys_of(item));
+      shared_.v.prefetch(params_.v_map, keys_of(item));
+    }
+    const plan::WorkOrder& order = params_.schedule.order;
+    const int sweep = T::kIsGeneral ? 0 : order.sweep_of(item, {T::kBlockKeys, T::kTileQueries});
+#pragma unroll 1
+    for (int n = 0; n < (sweep != 0 ? item.tile_count : 1); ++n) {
+      Interval tiles = item.tiles;
+      int head = item.head;
+      if (sweep != 0) {
+        // The ticket's jobs are equal stretches of its one sweep.
+        const uint32_t step = member * item.tile_count + n;
+        const int passed = params_.ticket_heads.divide(static_cast<int>(step));
+        tiles.begin = sweep > 0 ? tiles.begin + passed : tiles.end - 1 - passed;
+        tiles.end = tiles.begin + 1;
+        head += static_cast<int>(step) - passed * order.heads_per_ticket - member;
+      }
+      plan::for_each_tile_in(item, tiles, item.region.queries, T::kTileQueries, [&](plan::TileVisit visit) {
+        const TilePosition from{item.sequence.batch, head, -visit.columns.begin, visit.first_key};
+        visit.first_key += (head - item.head) * params_.rows.head_distance<T::kSumColumns>();
+        const uint32_t stage =
+            take_stage(params_.rows.statistics + params_.rows.index(from.batch, from.head, from.origin), visit);
+        shared_.q[stage].template load<1>(params_.q_map, from, 0, shared_.stage_loaded[stage]);
+        shared_.dout[stage].template load<1>(params_.dout_map, from, 0, shared_.stage_loaded[stage]);
+        if (--until_keys == 0) load_keys(item);
+      });
+    }
+    if (until_keys > 0) load_keys(item);
+  }
+
+  SPANATTN_DEVICE void load_keys(const plan::WorkItem& item) {
+    const TilePosition from = keys_of(item);
+    shared_.key_channel.await_room(tickets_++);
+    shared_.k.template load<1>(params_.k_map, from, 0, shared_.key_channel.filled[0]);
+    shared_.v.template load<1>(params_.v_map, from, 0, shared_.key_channel.filled[0]);
+  }
+
+  SPANATTN_DEVICE TilePosition keys_of(const plan::WorkItem& item) const {
+    return {item.sequence.batch, item.head / params_.schedule.order.heads_per_ticket, -T::empty_rows(item),
+            item.region.queries.begin};
+  }
+
+  SPANATTN_DEVICE uint32_t take_stage(const cuda::RowStatistics* statistics, const plan::TileVisit& visit) {
+    const uint32_t stage = shared_.query_channel.stage(tiles_);
+    shared_.query_channel.await_room(tiles_++);
+    static_cast<plan::TileVisit&>(shared_.notes[stage].visit) = visit;
+    shared_.notes[stage].visit.statistics = statistics;
+    shared_.stage_taken[stage].arrive_if(true);
+    return stage;
+  }
+
+  const BackwardParams& params_;
+  BackwardShared<T>& shared_;
+  uint32_t tickets_ = 0;
+  uint32_t tiles_ = 0;
+};
+
+// By a whole warp: a tile's statistics start at any token, and the consumers want each kind together.
+template <class T>
+SPANATTN_DEVICE void stream_statistics(BackwardShared<T>& shared) {
+  for (uint32_t count = 0;; ++count) {
+    const uint32_t stage = shared.query_channel.stage(count);
+    shared.stage_taken[stage].wait(shared.query_channel.parity(count));
+    auto& notes = shared.notes[stage];
+    if (notes.visit.statistics == nullptr) return;
+    bool has_peaks = false;
+    uint32_t keyless = 0;
+#pragma unroll
+    for (int first = 0; first < T::kTileQueries; first += cuda::kWarpSize) {
+      const int column = first + WarpTeam::member();
+      const cuda::RowStatistics row = notes.visit.statistics[greater(column - notes.visit.columns.begin, 0)];
+      notes.offset[column] = row.offset;
+      notes.delta[column] = row.delta;
+      notes.peak[column] = row.peak;
+      keyless |= (row.offset == INFINITY ? 1 : 0) << first / cuda::kWarpSize;
+      has_peaks = has_peaks || row.peak != 0;
+    }
+    const uint32_t flags =
+        (notes.visit.tests != 0 ? notes.kIsMasked : 0) | (WarpTeam::any(has_peaks) ? notes.kHasPeaks : 0);
+    if (WarpTeam::member() == 0) notes.visit.flags = flags;
+
+    // A query that saw no key may hold anything, and 0 x NaN would carry that into dK and dV.
+    shared.stage_loaded[stage].wait(shared.query_channel.parity(count));
+    for (; keyless != 0; keyless &= keyless - 1) {
+      const int row = lowest_bit(keyless) * cuda::kWarpSize + WarpTeam::member();
+      shared.q[stage].clear_row(row);
+      shared.dout[stage].clear_row(row);
+      ptx::fence_async_proxy();
+    }
+    __syncwarp();
+    shared.query_channel.filled[stage].arrive_if(WarpTeam::member() == 0);
+  }
+}
+
+}  // namespace spanattn::sm90

@@ -1,0 +1,126 @@
+// The forward kernels' configurations. Each is a row of route/table.cpp.
+#pragma once
+
+#include "cuda/kernels/claims.hpp"
+#include "cuda/tile/wgmma_layout.hpp"
+
+namespace spanattn::sm90 {
+
+// What the consumer warpgroups do in strict rotation, to keep them out of step with each other.
+enum class Turns : uint8_t { kNone, kProducts, kSoftmax };
+
+struct ForwardConfig {
+  int head_size;  // smaller ones are filled with zeros on load
+  int value_size;
+  bool is_general = false;  // has addends, softcap, ALiBi, sinks and dropout
+  Purpose purpose = Purpose::kAny;
+  int tile_keys = 128;
+  int groups = 2;  // consumer warpgroups, of 64 queries each
+  int blocks = 1;  // of a cluster; they share K and V, and each has its own queries
+  int key_stages = 2;
+  int value_stages = 2;
+  int out_panels;  // of each warp's buffer for TMA stores; with none, rows are stored straight from registers
+  bool q_in_registers = false;
+  bool chains_jobs = false;  // issues a job's first scores before the previous job's last values
+  // Keeps K until a tile's exponentials are known to fit, which spares it the scores' maxima. No general kernel does.
+  bool redoes_tiles = true;
+  Turns turns = Turns::kNone;
+  int shared_kib;  // the kernel asserts it
+
+  [[nodiscard]] constexpr int block_queries() const { return groups * kGroupRows; }
+  [[nodiscard]] constexpr int threads() const { return 128 * (groups + 1); }
+  [[nodiscard]] constexpr plan::TileShape tile() const { return {blocks * block_queries(), tile_keys}; }
+
+  [[nodiscard]] constexpr Kernel row() const {
+    return {.backends = {SPANATTN_SM90},
+            .pass = Pass::kForward,
+            .dtypes = cuda::kHalfDtypes,
+            .head_size = head_size,
+            .value_size = value_size,
+            .features = cuda::forward_features(is_general),
+            .key_sources = cuda::key_sources(/*reads_pages=*/blocks == 1),
+            .is_general = is_general,
+            .purpose = purpose,
+            .tile = tile(),
+            .shared_kib = shared_kib,
+            .threads = threads(),
+            .blocks = blocks,
+            .starts_early = true};
+  }
+};
+
+// Each choice won on the workload of `spanattn bench` that is named beside it; the README has the reasons.
+
+// d64-causal: with so little work for the tensor cores, a third warpgroup fills the others' gaps.
+inline constexpr ForwardConfig kHead64{.head_size = 64,
+                                       .value_size = 64,
+                                       .groups = 3,
+                                       .key_stages = 4,
+                                       .value_stages = 4,
+                                       .out_panels = 1,
+                                       .turns = Turns::kProducts,
+                                       .shared_kib = 178};
+// 192 queries would straddle a map's blocks.
+inline constexpr ForwardConfig kHead64Sparse{.head_size = 64,
+                                             .value_size = 64,
+                                             .purpose = Purpose::kSparse,
+                                             .key_stages = 4,
+                                             .value_stages = 4,
+                                             .out_panels = 1,
+                                             .q_in_registers = true,
+                                             .chains_jobs = true,
+                                             .turns = Turns::kSoftmax,
+                                             .shared_kib = 163};
+
+// mha128-4k-causal, window-1k and wan-cross.
+inline constexpr ForwardConfig kHead128{.head_size = 128,
+                                        .value_size = 128,
+                                        .key_stages = 3,
+                                        .out_panels = 2,
+                                        .q_in_registers = true,
+                                        .chains_jobs = true,
+                                        .turns = Turns::kProducts,
+                                        .shared_kib = 227};
+// nbhd-480p.
+inline constexpr ForwardConfig kHead128Sparse{.head_size = 128,
+                                              .value_size = 128,
+                                              .purpose = Purpose::kSparse,
+                                              .key_stages = 3,
+                                              .out_panels = 2,
+                                              .q_in_registers = true,
+                                              .chains_jobs = true,
+                                              .shared_kib = 227};
+// wan-480p. Pairs gained nothing at the larger head sizes.
+inline constexpr ForwardConfig kHead128Paired{.head_size = 128,
+                                              .value_size = 128,
+                                              .purpose = Purpose::kEqualRows,
+                                              .blocks = 2,
+                                              .key_stages = 3,
+                                              .out_panels = 2,
+                                              .q_in_registers = true,
+                                              .chains_jobs = true,
+                                              .turns = Turns::kProducts,
+                                              .shared_kib = 227};
+
+// Neither has the registers for Q, nor the shared memory for more.
+inline constexpr ForwardConfig kHead192{
+    .head_size = 192, .value_size = 128, .out_panels = 1, .turns = Turns::kProducts, .shared_kib = 225};
+inline constexpr ForwardConfig kHead256{
+    .head_size = 256, .value_size = 256, .tile_keys = 80, .out_panels = 0, .shared_kib = 227};
+
+// A general kernel has the tiles of the lean one for patterns, since an additive mask's plan may serve either.
+inline constexpr ForwardConfig kHead64General{.head_size = 64,
+                                              .value_size = 64,
+                                              .is_general = true,
+                                              .key_stages = 4,
+                                              .value_stages = 4,
+                                              .out_panels = 1,
+                                              .shared_kib = 162};
+inline constexpr ForwardConfig kHead128General{
+    .head_size = 128, .value_size = 128, .is_general = true, .out_panels = 2, .shared_kib = 193};
+inline constexpr ForwardConfig kHead192General{
+    .head_size = 192, .value_size = 128, .is_general = true, .out_panels = 1, .shared_kib = 225};
+inline constexpr ForwardConfig kHead256General{
+    .head_size = 256, .value_size = 256, .is_general = true, .tile_keys = 80, .out_panels = 0, .shared_kib = 227};
+
+}  // namespace spanattn::sm90

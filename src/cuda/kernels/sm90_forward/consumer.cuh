@@ -1,0 +1,329 @@
+// The forward loop. A consumer warpgroup owns 64 rows of each job.
+//
+// A step issues one tile's scores S = Q K^T and the previous tile's O += P V together, and runs the softmax of S while
+// the tensor cores are on the second product. Where jobs chain, the previous tile may be the previous job's last.
+//
+// A warpgroup's chain from one S to the next takes about as long as both warpgroups' products, so every cycle on it
+// counts. Work goes where the warp would idle: behind the products' issue, and among the exponentials.
+#pragma once
+
+#include "cuda/kernels/sm90_forward/output.cuh"
+#include "cuda/tile/fragment_options.cuh"
+#include "cuda/tile/softmax.cuh"
+
+namespace spanattn::sm90 {
+
+template <class T>
+class Consumer {
+ public:
+  SPANATTN_DEVICE Consumer(const ForwardParams& params, ForwardShared<T>& shared, int warp)
+      : params_(params), shared_(shared), warp_(warp) {}
+
+  // One loop over jobs: with chained jobs in an inner one, ptxas no longer sees that the counters are uniform.
+  SPANATTN_DEVICE void run() {
+    if (group() == T::kGroups - 1) pass_turn();
+    bool values_pending = false;  // the previous job's last
+    for (;; ++job_) {
+      const Job::Kind kind = take_job();
+      if (tiles_left_ == 0) {
+        if (values_pending) drain(job_ - 1);
+        values_pending = false;
+        if (kind == Job::kStop) break;
+        sit_out();
+        continue;
+      }
+      if (values_pending) {
+        step<Step::kHandover>(kind);
+      } else {
+        step<Step::kFirst>(kind);
+      }
+#pragma unroll 1
+      for (;;) {
+        if (T::kRedoesTiles && is_outgrown_) redo_tile();
+        if (tiles_left_ == 0) break;
+        if constexpr (T::kIsGeneral) {
+          step<Step::kGeneral>();
+        } else if (!next_is_open_) {
+          step<Step::kMasked>();
+        } else if (!T::kRedoesTiles || !softmax_.is_at_zero() || wary_tiles_ > 0) {
+          step<Step::kOpen>();
+        } else {
+#pragma unroll 1
+          do {
+            step<Step::kOpenAtZero>();
+          } while (next_is_open_ && !is_outgrown_);
+        }
+      }
+      values_pending = T::kChainsJobs;
+      if (!values_pending) drain(job_);
+    }
+    ptx::await_stores_read();
+  }
+
+ private:
+  enum class Step : uint8_t {
+    kFirst,       // a job's first tile, with nothing before it
+    kHandover,    // a job's first tile, with the previous job's last
+    kGeneral,     // any later tile of a general kernel, which would be too long with more copies of its step
+    kMasked,      // any later tile
+    kOpen,        // a later tile that is known to need no mask
+    kOpenAtZero,  // the same, with every anchor zero and no maxima: the main loop
+  };
+
+  // Redoing a tile holds up the whole block, for about as long as the maxima of this many tiles take all its warps.
+  static constexpr int kWaryTiles = 128;
+
+  template <Step kStep>
+  SPANATTN_DEVICE void step(Job::Kind kind = Job::kFirstTry) {
+    constexpr bool kOpensJob = kStep == Step::kFirst || kStep == Step::kHandover;
+    constexpr bool kHasValues = kStep != Step::kFirst;
+    constexpr bool kIsOpen = kStep == Step::kOpen || kStep == Step::kOpenAtZero;
+    --tiles_left_;
+
+    if constexpr (kOpensJob) shared_.q_channel.await(queries_++);
+    shared_.k_channel.await(tile_);
+    const plan::TileVisit& visit = shared_.visits[shared_.k_channel.stage(tile_)];
+    plan::CellBits visible = plan::CellBits::all();
+    // Before the products are issued, because it needs the scores' registers.
+    if (!kIsOpen) visible = pattern_cells(params_.schedule, shared_.jobs[job_].item, visit, query_at(first_row()));
+
+    take_turn<Turns::kProducts>();
+    issue_scores<kOpensJob>();
+    if constexpr (kHasValues) issue_values();
+    pass_turn<Turns::kProducts>();
+
+    if constexpr (kHasValues && !T::kIsGeneral) count_rounding();
+    cuda::RowValues inverse_sums;  // of the previous job
+    if constexpr (kStep == Step::kHandover) {
+      const cuda::RowTotals totals = softmax_.totals();
+      handed_totals() = totals;
+      inverse_sums = totals.inverse_sum;
+    }
+    if constexpr (kOpensJob) softmax_.start(kind == Job::kCareful, tiles_left_ == 0);
+    if constexpr (kOpensJob && T::kQInRegisters) load_queries();
+    const bool is_masked = kStep == Step::kMasked || ((kOpensJob || T::kIsGeneral) && WarpTeam::any(visit.tests != 0));
+    if (is_masked) visible = visible & plan::band_cells(visit, query_at(warp_ * kWarpRows), WarpTeam::member());
+    next_is_open_ = WarpTeam::any(visit.next_is_open != 0);
+    const cuda::FragmentOptions<T::kTileKeys> options(params_.changes, shared_.jobs[job_].item, visit,
+                                                      query_at(first_row()), own_head());
+    plan::CellBits kept;
+    if (T::kIsGeneral && options.drops()) kept = options.template kept</*kByKeys=*/false>();
+
+    take_turn<Turns::kSoftmax>();
+    ptx::wgmma_wait<kHasValues ? 1 : 0>();
+    ptx::pin(scores_.values);
+    if constexpr (!T::kRedoesTiles) release_operands(tile_);
+    if constexpr (T::kQInRegisters && kOpensJob) shared_.q_channel.release(0);
+
+    // At the widest head the options need the probabilities' registers.
+    constexpr bool kAwaitsValuesEarly = T::kIsGeneral && T::kValueSize > 128;
+    if constexpr (kHasValues && kAwaitsValuesEarly) await_values();
+    if constexpr (T::kIsGeneral) {
+      options.change(scores_, [](int, const auto&) {});
+      if (is_masked) scores_.hide_all_but(visible);
+    }
+    if (T::kRedoesTiles && kOpensJob && !is_masked) softmax_.anchor_on_open_tile(scores_, params_.scale);
+    const bool follows =
+        !T::kRedoesTiles || (kStep != Step::kOpenAtZero && (softmax_.must_follow() || wary_tiles_ > 0));
+    cuda::Rescale rescale;
+    if (follows) {
+      if (!kIsOpen && !T::kIsGeneral &&
+          WarpTeam::any((visible.rows[0] & visible.rows[1]) != low_bits(T::kTileKeys / 4)))
+        scores_.hide_all_but(visible);
+      rescale = softmax_.follow(scores_, params_.scale);
+      wary_tiles_ = rescale.is_needed ? kWaryTiles : greater(wary_tiles_ - 1, 0);
+    }
+    // Without a branch, so that it runs among the exponentials.
+    if constexpr (T::kRedoesTiles && kStep == Step::kMasked) scores_.hide_all_but(visible);
+    const cuda::RowValues sums = softmax_.template exponentiate<kStep == Step::kOpenAtZero>(scores_, params_.scale);
+    ptx::pin(scores_.values);
+
+    if constexpr (kHasValues && !kAwaitsValuesEarly) await_values();
+    pass_turn<Turns::kSoftmax>();
+    scores_.template round_into<T::kElement>(probabilities_);
+    is_outgrown_ = !follows && softmax_.outgrows(sums);
+    if constexpr (T::kRedoesTiles) release_operands(tile_, !is_outgrown_);
+    if (!is_outgrown_) softmax_.add(sums);
+    if constexpr (T::kIsGeneral) count_rounding();
+    if (T::kIsGeneral && options.drops()) probabilities_.clear_all_but(kept);
+    if (!kOpensJob && rescale.is_needed) out_.scale_rows(rescale.factor);
+    if constexpr (kStep == Step::kHandover) finish_job(job_ - 1, inverse_sums, handed_totals());
+    if constexpr (kOpensJob) out_ = {};
+    ++tile_;
+  }
+
+  // The last step's exponentials outgrew their type, and so lost its scores. The warp computes them again by itself,
+  // and for a while looks at each tile's maxima first.
+  SPANATTN_DEVICE void redo_tile() {
+    const uint32_t stage = shared_.k_channel.stage(tile_ - 1);
+    const plan::TileVisit& visit = shared_.visits[stage];
+    const plan::CellBits visible =
+        pattern_cells(params_.schedule, shared_.jobs[job_].item, visit, query_at(first_row())) &
+        plan::band_cells(visit, query_at(warp_ * kWarpRows), ptx::lane_afresh());
+    scores_ = {};
+    constexpr int kUnrolled = T::kQInRegisters ? T::kHeadSize / 16 : 1;
+#pragma unroll kUnrolled
+    for (int step = 0; step < T::kHeadSize / 16; ++step) {
+      uint32_t loaded[4];
+      if constexpr (!T::kQInRegisters)
+        ptx::load_matrix(loaded, shared_.q.matrix_address(warp_ * kWarpRows, step, ptx::lane_afresh()));
+      add_product_transposed_alone<T::kElement>(scores_, T::kQInRegisters ? q_.steps[step] : loaded, shared_.k[stage],
+                                                step);
+    }
+    scores_.hide_all_but(visible);
+    out_.scale_rows(softmax_.follow(scores_, params_.scale).factor);
+    release_operands(tile_ - 1);
+    softmax_.add(softmax_.exponentiate(scores_, params_.scale));
+    scores_.template round_into<T::kElement>(probabilities_);
+    is_outgrown_ = false;
+    wary_tiles_ = kWaryTiles;
+  }
+
+  // What the tile's scores were computed from.
+  SPANATTN_DEVICE void release_operands(uint32_t tile, bool condition = true) {
+    shared_.k_channel.release(tile, condition);
+    if constexpr (!T::kQInRegisters) shared_.q_channel.release(0, condition && tiles_left_ == 0);
+  }
+
+  // A lean kernel does this while the tensor cores read the same registers; a general one before its dropout.
+  SPANATTN_DEVICE void count_rounding() {
+    if (params_.weight_excess.data != nullptr) softmax_.add_rounded(probabilities_);
+  }
+
+  // Ends a job that no other follows at once.
+  SPANATTN_DEVICE void drain(uint32_t job) {
+    issue_values();
+    if constexpr (!T::kIsGeneral) count_rounding();
+    cuda::RowTotals totals = softmax_.totals();
+    if constexpr (T::kIsGeneral)
+      totals.add_options(params_.changes.options, shared_.jobs[job].item, own_head(), params_.scale);
+    await_values();
+    finish_job(job, totals.inverse_sum, totals);
+  }
+
+  // Sets tiles_left_, to 0 if the job has no rows for this warpgroup.
+  SPANATTN_DEVICE Job::Kind take_job() {
+    const Job& job = shared_.jobs.await(job_);
+    const Job::Kind kind = job.kind;
+    const int rows = job.item.region.queries.size();
+    const int tiles = job.item.tile_count;
+    tiles_left_ =
+        WarpTeam::uniform(query_at(T::block_in_cluster() * T::kBlockQueries + group() * kGroupRows) < rows ? tiles : 0);
+    return WarpTeam::uniform(kind);
+  }
+
+  SPANATTN_DEVICE void load_queries() {
+#pragma unroll
+    for (int step = 0; step < q_.kSteps; ++step) {
+      ptx::load_matrix(q_.steps[step], shared_.q.matrix_address(warp_ * kWarpRows, step));
+    }
+  }
+
+  // A job's first tile reads Q from shared memory, which spares it the wait for load_queries().
+  template <bool kOpensJob>
+  SPANATTN_DEVICE void issue_scores() {
+    const auto& keys = shared_.k[shared_.k_channel.stage(tile_)];
+    if constexpr (T::kQInRegisters && !kOpensJob) {
+      issue_product_transposed<T::kElement>(scores_, q_, keys);
+    } else {
+      // The compiler would keep Q's descriptors in registers across the loop, which not every kernel can spare.
+      const int warp = T::kIsGeneral || T::kValueSize > 128 ? ptx::blur_lowest_bit(warp_, tile_) : warp_;
+      const SharedRows<T::kBlockQueries, T::kHeadSize> queries{shared_.q, (warp >> 2) * kGroupRows};
+      issue_product_transposed<T::kElement>(scores_, queries, keys);
+    }
+  }
+
+  SPANATTN_DEVICE void issue_values() {
+    shared_.v_channel.await(tile_ - 1);
+    issue_product<T::kElement>(out_, probabilities_, shared_.v[shared_.v_channel.stage(tile_ - 1)]);
+  }
+
+  SPANATTN_DEVICE void await_values() {
+    ptx::wgmma_wait<0>();
+    ptx::pin(out_.values);
+    ptx::pin(probabilities_.steps);
+    shared_.v_channel.release(tile_ - 1);
+  }
+
+  // Stores the warp's rows, or asks for a careful second try if any is not finite: values beyond 1e18 can overflow
+  // under a low anchor. Each row is stored exactly once.
+  SPANATTN_DEVICE void finish_job(uint32_t count, cuda::RowValues inverse_sums, const cuda::RowTotals& totals) {
+    // The job is read first, since each read of shared memory waits behind the other warpgroup's products.
+    const Job& job = shared_.jobs[count];
+    const WarpOutput<T> output(params_, job.item, first_row());
+    const bool is_owed = WarpTeam::any((job.warps >> cluster_warp() & 1) != 0);
+    out_.scale_rows(inverse_sums);
+    WarpOutput<T>::stage(out_, out_buffer());
+    if (T::kRedoesTiles && !output.is_finite(out_) && WarpTeam::any(job.kind == Job::kFirstTry)) {
+      if (WarpTeam::member() == 0) shared_.jobs.report_failure(count, cluster_warp());
+    } else if (is_owed) {
+      output.store(out_, totals, out_buffer());
+    }
+    release_job(count);
+  }
+
+  // A job with no keys, or with no rows for this warpgroup: only keeps the barriers in step.
+  SPANATTN_DEVICE void sit_out() {
+    const plan::WorkItem& item = shared_.jobs[job_].item;
+    const int tiles = WarpTeam::uniform(item.tile_count);
+    if (tiles == 0) {
+      WarpOutput<T>(params_, item, first_row()).store_keyless();
+    } else {
+      shared_.q_channel.await(queries_++);
+      shared_.q_channel.release(0);
+    }
+    for (int n = 0; n < tiles; ++n, ++tile_) {
+      shared_.k_channel.await(tile_);
+      take_turn();
+      pass_turn();
+      shared_.k_channel.release(tile_);
+      shared_.v_channel.await(tile_);
+      shared_.v_channel.release(tile_);
+    }
+    release_job(job_);
+  }
+
+  SPANATTN_DEVICE void release_job(uint32_t count) {
+    __syncwarp();
+    shared_.jobs.release(count, WarpTeam::member() == 0);
+  }
+
+  // Named barrier 1 + g is warpgroup g's turn: it waits there, and the warpgroup before it arrives.
+  template <Turns kAt = T::kTurns>
+  SPANATTN_DEVICE void take_turn() const {
+    if constexpr (kAt == T::kTurns && kAt != Turns::kNone) ptx::sync_named(1 + group(), 256);
+  }
+  template <Turns kAt = T::kTurns>
+  SPANATTN_DEVICE void pass_turn() const {
+    if constexpr (kAt == T::kTurns && kAt != Turns::kNone) ptx::arrive_named(1 + (group() + 1) % T::kGroups, 256);
+  }
+
+  SPANATTN_DEVICE int group() const { return warp_ >> 2; }
+  SPANATTN_DEVICE int cluster_warp() const { return T::block_in_cluster() * T::kConsumerWarps + warp_; }
+  SPANATTN_DEVICE int first_row() const { return cluster_warp() * kWarpRows; }
+  SPANATTN_DEVICE int query_at(int row) const { return T::kPacksHeads ? params_.schedule.packed.query_at(row) : row; }
+  SPANATTN_DEVICE int own_head() const { return params_.schedule.packed.head_at(first_row()); }
+  SPANATTN_DEVICE cuda::RowTotals& handed_totals() const { return shared_.totals[warp_][ptx::lane_afresh() / 4]; }
+  SPANATTN_DEVICE auto& out_buffer() const { return shared_.out[T::kOutPanels > 0 ? warp_ : 0]; }
+
+  const ForwardParams& params_;
+  ForwardShared<T>& shared_;
+  int warp_;  // among the block's consumer warps
+
+  // How many of each this warp has begun: the counts of the channels.
+  uint32_t job_ = 0;
+  uint32_t queries_ = 0;
+  uint32_t tile_ = 0;
+  int tiles_left_ = 0;
+  bool next_is_open_ = false;
+  bool is_outgrown_ = false;
+  int wary_tiles_ = 0;  // that are yet to be followed, in this job or the next
+
+  Operand<T::kHeadSize> q_;
+  Accumulator<T::kTileKeys> scores_;
+  Operand<T::kTileKeys> probabilities_;
+  Accumulator<T::kValueSize> out_;
+  cuda::RowSoftmax<T::kElement, !T::kRedoesTiles> softmax_;
+};
+
+}  // namespace spanattn::sm90

@@ -1,0 +1,82 @@
+// Writing one warp's 16 rows of a job through shared memory. No barrier wider than the warp is needed.
+#pragma once
+
+#include "cuda/kernels/sm90_forward/shared.cuh"
+#include "cuda/tile/row_output.cuh"
+
+namespace spanattn::sm90 {
+
+template <class T>
+class WarpOutput : public cuda::RowOutput<T::kValueSize> {
+ public:
+  using Base = cuda::RowOutput<T::kValueSize>;
+  using Rows = typename Base::Rows;
+  using Buffer = typename ForwardShared<T>::OutTile;
+
+  SPANATTN_DEVICE WarpOutput(const ForwardParams& params, const plan::WorkItem& item, int tile_row)
+      : Base(params, item, tile_row), out_map_(params.out_map) {}
+
+  // Fills the buffer from this panel on. Doing the first well before store() hides the wait in its fence.
+  SPANATTN_DEVICE static void stage(const Rows& out, Buffer& buffer, int first_panel = 0) {
+    if constexpr (T::kOutPanels > 0) {
+      await_buffer();
+#pragma unroll
+      for (int step = 0; step < 4 * Buffer::kPanels; ++step) {
+        uint32_t matrix[4];
+        out.template round_step<T::kElement>(4 * first_panel + step, matrix);
+        ptx::store_matrix(buffer.matrix_address(0, step), matrix);
+      }
+    }
+  }
+
+  // After stage().
+  SPANATTN_DEVICE void store(Rows& out, const cuda::RowTotals& totals, Buffer& buffer) const {
+    if (this->is_piece()) return this->store_piece(out, totals);
+    if (params_.out.dtype == SPANATTN_FLOAT32) return this->store_wide(out, totals);
+    if constexpr (T::kOutPanels == 0) {
+      this->template store_from_registers<uint32_t>(
+          out, [](float low, float high) { return ptx::pack<T::kElement>(low, high); });
+    } else {
+      store_through(buffer, out);
+    }
+    this->store_lse(totals);
+    this->template store_residuals<T::kElement>(out);
+  }
+
+ private:
+  using Base::batch_, Base::head_, Base::params_, Base::rows_;
+
+  SPANATTN_DEVICE void store_through(Buffer& buffer, const Rows& out) const {
+#pragma unroll
+    for (int first = 0; first < T::kValueSize / kPanelColumns; first += Buffer::kPanels) {
+      if (first > 0) stage(out, buffer, first);
+      publish_staged();
+      if (WarpTeam::any(rows_.size() < kWarpRows)) {
+        copy_rows(buffer, first);
+      } else if (WarpTeam::member() == 0) {
+#pragma unroll
+        for (int panel = 0; panel < Buffer::kPanels; ++panel) {
+          ptx::tma_store(out_map_, TilePosition{batch_, head_, rows_.begin}.box(first + panel), buffer.address(panel));
+        }
+        ptx::commit_stores();
+      }
+    }
+  }
+
+  // Where the sequence ends inside the warp's rows, TMA would write on into the next.
+  SPANATTN_DEVICE void copy_rows(const Buffer& buffer, int first_panel) const {
+    constexpr int kChunks = 8 * Buffer::kPanels;  // of 16 bytes, in a row
+    const int chunk = WarpTeam::member() % kChunks;
+    const int column = first_panel * kPanelColumns + 8 * chunk;
+#pragma unroll 1
+    for (int row = WarpTeam::member() / kChunks; row < rows_.size() && column < params_.out.size;
+         row += cuda::kWarpSize / kChunks) {
+      const int64_t offset = params_.out.offset(batch_, rows_.begin + row, head_) + column;
+      static_cast<uint4*>(params_.out.data)[offset >> 3] = buffer.chunk(row, chunk);
+    }
+  }
+
+  const CUtensorMap& out_map_;
+};
+
+}  // namespace spanattn::sm90

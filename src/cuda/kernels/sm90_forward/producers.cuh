@@ -1,0 +1,111 @@
+// The producer warpgroup: one thread of each warp hands out jobs, or loads Q, K or V. None waits for another's tiles.
+#pragma once
+
+#include "cuda/kernels/sm90_forward/pages.cuh"
+
+namespace spanattn::sm90 {
+
+// Takes tickets as late as the loaders allow, so that "longest first" holds, and sends failed jobs round again.
+template <class T>
+SPANATTN_DEVICE void schedule_jobs(const ForwardParams& params, JobQueue<T>& jobs) {
+  const cuda::Schedule& schedule = params.schedule;
+  const int clusters = static_cast<int>(gridDim.x / T::kBlocks);
+  const plan::LastWave::Cut cut = schedule.last_wave.cut(count_tickets(schedule));
+  const int tickets = cut.tickets;
+  int ticket = static_cast<int>(blockIdx.x / T::kBlocks);
+  uint32_t retired = 0;
+  bool last_had_tiles = false;
+  for (uint32_t issued = 0;; ++issued) {
+    if (issued > 0) jobs.await_want_after(issued - 1);
+    uint32_t failed = issued - retired == JobQueue<T>::kStages ? jobs.retire(retired++) : 0;
+    if (failed == 0 && issued > 0 && ticket < tickets) ticket = next_ticket(schedule, ticket, clusters);
+    // Consumers finish a job only once they see the next, so an empty one must follow the last before it can retire.
+    const bool is_draining = ticket >= tickets && !last_had_tiles;
+    while (is_draining && failed == 0 && retired < issued) failed = jobs.retire(retired++);
+
+    Job job;
+    if (failed != 0) {
+      job = {jobs[retired - 1].item, Job::kCareful, failed};
+    } else if (ticket < tickets) {
+      job = {plan::LastWave::item(schedule.order, schedule.plan, cut, ticket),
+             T::kRedoesTiles ? Job::kFirstTry : Job::kCareful};
+    } else if (is_draining) {
+      job.kind = Job::kStop;
+    }
+    last_had_tiles = job.item.tile_count > 0;
+    jobs.publish(issued, job);
+    if (job.kind == Job::kStop) return;
+  }
+}
+
+template <class T>
+SPANATTN_DEVICE void load_queries(const ForwardParams& params, ForwardShared<T>& shared) {
+  uint32_t count = 0;
+  for_each_job(shared.jobs, [&](const plan::WorkItem& item) {
+    if (item.tile_count == 0) return;
+    // Rows past the item's end may hold anything: they touch no other row, and are never stored.
+    const TilePosition from{item.sequence.batch, item.head, T::block_rows(item).begin};
+    // The buffer is busy until the previous job's last scores, so the consumers will be waiting for this load.
+    if constexpr (!T::kQInRegisters) shared.q.prefetch(params.q_map, from);
+    shared.q_channel.await_room(count++);
+    const plan::PackedHeads packed = params.schedule.packed;
+    shared.q.template load<1>(params.q_map, from, 0, shared.q_channel.filled[0],
+                              packed.count * packed.queries(T::kBlockQueries));
+  });
+}
+
+// Calls `load(the tile's position, its visit)` for each key tile of an item.
+template <class T, class Load>
+SPANATTN_DEVICE void for_each_key_tile(const ForwardParams& params, const plan::WorkItem& item, const Load& load) {
+  const int key_head = params.schedule.order.key_head(item.head);
+  plan::for_each_tile(item, T::block_rows(item), T::kTileKeys, [&](const plan::TileVisit& visit) {
+    load(TilePosition{item.sequence.batch, key_head, -visit.columns.begin, visit.first_key}, visit);
+  });
+}
+
+// `await_room()` returns the barrier that the tile fills.
+template <class T, bool kIsPaged, class Tile, class AwaitRoom>
+SPANATTN_DEVICE void load_tile(Tile& tile, const CUtensorMap& map, const PageMaps& page_maps, const Pages& pages,
+                               const plan::WorkItem& item, TilePosition from, const AwaitRoom& await_room) {
+  if constexpr (kIsPaged) {
+    const int hidden = keys_before_band(item.region, from.origin);
+    PagedTile paged(pages, item.sequence, from.origin + hidden);
+    paged.load(tile, page_maps, from.head, hidden - from.row, await_room());
+  } else {
+    tile.template load<T::kBlocks>(map, from, T::block_in_cluster(), await_room());
+  }
+}
+
+template <class T, bool kIsPaged>
+SPANATTN_DEVICE void load_keys(const ForwardParams& params, ForwardShared<T>& shared) {
+  uint32_t count = 0;
+  for_each_job(shared.jobs, [&](const plan::WorkItem& item) {
+    int until_notice = item.tile_count - JobQueue<T>::kNotice;
+    if (until_notice <= 0) shared.jobs.want_next();
+    for_each_key_tile<T>(params, item, [&](TilePosition from, const plan::TileVisit& visit) {
+      const uint32_t stage = shared.k_channel.stage(count);
+      load_tile<T, kIsPaged>(shared.k[stage], params.k_map, params.k_pages, params.pages, item, from, [&]() -> auto& {
+        shared.k_channel.await_room(count++);
+        shared.visits[stage] = visit;
+        return shared.k_channel.filled[stage];
+      });
+      if (--until_notice == 0) shared.jobs.want_next();
+    });
+  });
+}
+
+template <class T, bool kIsPaged>
+SPANATTN_DEVICE void load_values(const ForwardParams& params, ForwardShared<T>& shared) {
+  uint32_t count = 0;
+  for_each_job(shared.jobs, [&](const plan::WorkItem& item) {
+    for_each_key_tile<T>(params, item, [&](TilePosition from, const plan::TileVisit&) {
+      const uint32_t stage = shared.v_channel.stage(count);
+      load_tile<T, kIsPaged>(shared.v[stage], params.v_map, params.v_pages, params.pages, item, from, [&]() -> auto& {
+        shared.v_channel.await_room(count++);
+        return shared.v_channel.filled[stage];
+      });
+    });
+  });
+}
+
+}  // namespace spanattn::sm90

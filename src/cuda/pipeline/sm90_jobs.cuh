@@ -1,0 +1,98 @@
+// How work reaches the warps of a persistent block, in either pass.
+#pragma once
+
+#include "cuda/pipeline/channel.cuh"
+#include "cuda/pipeline/tickets.cuh"
+
+namespace spanattn::sm90 {
+
+struct Job {
+  enum Kind : int { kFirstTry, kCareful, kStop };  // NOLINT(performance-enum-size): it has a word to itself
+
+  plan::WorkItem item;
+  Kind kind = kFirstTry;
+  uint32_t warps = ~0U;  // the cluster's consumer warps that are to store their rows
+};
+
+// Jobs, from the first block's scheduler to every loader and consumer warp of the cluster.
+template <class T>
+class JobQueue {
+ public:
+  static constexpr int kStages = T::kJobStages;
+  // Tiles left to load when the next job is asked for: time for a ticket, a plan lookup and a trip to memory.
+  static constexpr int kNotice = 3;
+
+  SPANATTN_DEVICE void init() {
+    channel_.init(T::kConsumerWarps + T::kLoaders);
+    wanted_.init(1);
+    for (uint32_t& failed : failed_warps_) failed = 0;
+  }
+
+  // The readers' side.
+  SPANATTN_DEVICE const Job& await(uint32_t count) const {
+    channel_.filled[stage(count)].template wait<kIsCluster>(channel_.parity(count));
+    return (*this)[count];
+  }
+  SPANATTN_DEVICE const Job& operator[](uint32_t count) const { return jobs_[stage(count)]; }
+  SPANATTN_DEVICE void want_next() { wanted_.arrive_if(T::block_in_cluster() == 0); }
+
+  SPANATTN_DEVICE void report_failure(uint32_t count, int cluster_warp) {
+    uint32_t* failed = &failed_warps_[stage(count)];
+    atomicOr(kIsCluster ? ptx::in_block(failed, 0) : failed, 1U << cluster_warp);
+    if constexpr (kIsCluster) ptx::fence_cluster();
+  }
+
+  // `is_speaker` holds in one thread of each reading warp.
+  SPANATTN_DEVICE void release(uint32_t count, bool is_speaker) {
+    if constexpr (kIsCluster) {
+      channel_.emptied[stage(count)].arrive_at_if(0, is_speaker);
+    } else {
+      channel_.emptied[stage(count)].arrive_if(is_speaker);
+    }
+  }
+
+  // The scheduler's side.
+  SPANATTN_DEVICE void await_want_after(uint32_t count) const { wanted_.wait(count % 2); }
+
+  // Waits until all have released a job, and returns the warps that failed at it.
+  SPANATTN_DEVICE uint32_t retire(uint32_t count) {
+    channel_.emptied[stage(count)].template wait<kIsCluster>(channel_.parity(count));
+    const uint32_t failed = failed_warps_[stage(count)];
+    failed_warps_[stage(count)] = 0;
+    return failed;
+  }
+
+  // Without a cluster, a job may be written in place.
+  SPANATTN_DEVICE Job& draft(uint32_t count) { return jobs_[stage(count)]; }
+  SPANATTN_DEVICE void publish(uint32_t count) { channel_.filled[stage(count)].arrive_if(true); }
+
+  SPANATTN_DEVICE void publish(uint32_t count, const Job& job) {
+    draft(count) = job;
+    if constexpr (kIsCluster) {
+      for (int block = 1; block < T::kBlocks; ++block) *ptx::in_block(&jobs_[stage(count)], block) = job;
+      ptx::fence_cluster();
+      for (int block = 1; block < T::kBlocks; ++block) channel_.filled[stage(count)].arrive_at_if(block, true);
+    }
+    publish(count);
+  }
+
+ private:
+  static constexpr bool kIsCluster = T::kBlocks > 1;
+  SPANATTN_DEVICE static uint32_t stage(uint32_t count) { return count % kStages; }
+
+  Job jobs_[kStages];
+  uint32_t failed_warps_[kStages];
+  Channel<kStages, T::kBlocks> channel_;
+  ptx::Barrier wanted_;  // from the loader of the first block's streamed tiles, as it nears a job's end
+};
+
+// A loader's loop.
+template <class T, class Load>
+SPANATTN_DEVICE void for_each_job(JobQueue<T>& jobs, const Load& load) {
+  for (uint32_t count = 0; jobs.await(count).kind != Job::kStop; ++count) {
+    load(jobs[count].item);
+    jobs.release(count, true);
+  }
+}
+
+}  // namespace spanattn::sm90

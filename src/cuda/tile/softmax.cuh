@@ -1,0 +1,186 @@
+// Streaming softmax over a warp's 16 rows, without a running maximum.
+//
+// Softmax is exact for any reference that is subtracted from a row's scores; the maximum only keeps the exponentials in
+// range. So a large score of the first visible tile becomes the row's anchor, and stays until a score is so far above
+// it that the probabilities would outgrow their type. Most rows' scores are small enough for an anchor of zero, which
+// spares each score a register read: the tensor cores leave few. A huge score would round coarsely once scaled, so it
+// becomes the row's peak instead, which is subtracted before scaling.
+//
+// A kernel may look for such a score before it takes a tile's exponentials, with follow(), or learn of it afterwards,
+// from outgrows(), and then compute the tile's scores again. Both give the same bits. The warp branches as one, but
+// each row decides for itself, so no row's bits depend on its neighbours.
+#pragma once
+
+#include "cuda/tile/row_totals.cuh"
+
+namespace spanattn::cuda {
+
+// What the outputs so far must be multiplied by.
+struct Rescale {
+  bool is_needed = false;
+  RowValues factor{1, 1};
+};
+
+template <Element kElement, bool kIsAlwaysCareful = true>
+class RowSoftmax {
+ public:
+  // A careful softmax follows every tile, and keeps its anchors near the maxima, which leaves float32's range to the
+  // products with V. A lone tile gains nothing from an anchor of zero, and without one a lone key has a probability of
+  // exactly 1.
+  SPANATTN_DEVICE void start(bool careful = true, bool is_lone_tile = false) {
+    is_careful_ = careful;
+    prefers_zero_ = !careful && !is_lone_tile;
+    must_follow_ = true;
+    has_peaks_ = false;
+    is_at_zero_ = false;
+    anchor_ = {kNoAnchor, kNoAnchor};
+    peak_ = sum_ = rounded_sum_ = {};
+  }
+
+  // While this holds, no tile may skip follow().
+  SPANATTN_DEVICE bool must_follow() const { return must_follow_; }
+
+  // Whether every row of the warp is anchored at zero, and may skip follow().
+  SPANATTN_DEVICE bool is_at_zero() const { return is_at_zero_; }
+
+  // For a first tile that hides nothing. Any score will do as an anchor, and the first keys are where language models
+  // put their largest.
+  template <int kColumns>
+  SPANATTN_DEVICE void anchor_on_open_tile(Accumulator<kColumns>& scores, Scale scale) {
+    const RowValues own = scores.template own_maxima<kSampledColumns>();
+    for (int row = 0; row < 2; ++row) {
+      const float top = row_max(own[row]);
+      if (top != -INFINITY) refer_to(top, row, scale);
+    }
+    review();
+  }
+
+  // Takes a tile's raw scores, hidden ones being minus infinity. Moves the references that they outrun, and subtracts
+  // the peaks.
+  template <int kColumns>
+  SPANATTN_DEVICE Rescale follow(Accumulator<kColumns>& scores, Scale scale) {
+    const RowValues own = scores.own_maxima();
+    Rescale rescale;
+    if (WarpTeam::any(outruns(own[0], 0, scale) | outruns(own[1], 1, scale))) {
+      for (int row = 0; row < 2; ++row) {
+        const float top = row_max(own[row]);
+        if (outruns(top, row, scale)) rescale.factor[row] = move_to(top, row, scale);
+      }
+      rescale.is_needed = WarpTeam::any(rescale.factor[0] != 1 || rescale.factor[1] != 1);
+      review();
+    }
+    if (has_peaks_) scores.for_each([&](float& score, int row, int) { score -= peak_[row]; });
+    return rescale;
+  }
+
+  // Turns a tile's scores into unnormalised probabilities, and returns this thread's sums of them. `kAtZero` changes no
+  // bit, and needs is_at_zero().
+  template <bool kAtZero = false, int kColumns>
+  SPANATTN_DEVICE RowValues exponentiate(Accumulator<kColumns>& scores, Scale scale) const {
+    RowValues tile_sums;
+    scores.for_each([&](float& score, int row, int bit) {
+      score = ptx::exp2(kAtZero ? score * scale.base2 : fmaf(score, scale.base2, -anchor_[row]));
+      tile_sums[row] = bit == 0 ? score : tile_sums[row] + score;
+    });
+    return tile_sums;
+  }
+
+  // True wherever follow() would have moved a reference, and seldom otherwise.
+  SPANATTN_DEVICE static bool outgrows(RowValues tile_sums) {
+    return WarpTeam::any(fmaxf(tile_sums[0], tile_sums[1]) > kLargestTileSum);
+  }
+
+  SPANATTN_DEVICE void add(RowValues tile_sums) {
+    for (int row = 0; row < 2; ++row) sum_[row] += tile_sums[row];
+  }
+
+  // For RowTotals::excess. Each tile's must come before the next follow().
+  template <int kColumns>
+  SPANATTN_DEVICE void add_rounded(const Operand<kColumns>& probabilities) {
+    float tile_sums[2][2];
+#pragma unroll
+    for (int n = 0; n < kColumns / 2; ++n) {
+      float& sum = tile_sums[n / 2 % 2][n % 2];
+      sum = n < 4 ? probabilities.template at<kElement>(n) : sum + probabilities.template at<kElement>(n);
+    }
+    for (int row = 0; row < 2; ++row) rounded_sum_[row] += tile_sums[row][0] + tile_sums[row][1];
+  }
+
+  SPANATTN_DEVICE RowTotals totals() const {
+    RowTotals totals;
+    for (int row = 0; row < 2; ++row) {
+      const float sum = row_sum(sum_[row]);
+      const float inverse = ptx::reciprocal(sum);
+      const float log_sum = anchor_[row] + ptx::log2(sum);
+      totals.inverse_sum[row] = sum == 0 ? 0 : inverse;
+      totals.log_sum[row] = sum == 0 ? -INFINITY : log_sum;
+      totals.peak[row] = peak_[row];
+      totals.excess[row] = row_sum(rounded_sum_[row] - sum_[row]) * totals.inverse_sum[row];
+    }
+    return totals;
+  }
+
+ private:
+  static constexpr int kSampledColumns = 32;
+  // With this anchor a row's hidden scores give zeros, not NaN.
+  static constexpr float kNoAnchor = INFINITY;
+  static constexpr bool kIsWide = kElement == Element::kBfloat16;
+  // How far a score may be above its anchor. bfloat16 has float32's range, and leaves half of it to the products with
+  // V.
+  static constexpr float kLargestLead = kIsWide ? 60 : 15.9F;
+  static constexpr float kCarefulLead = 4;
+  static constexpr float kLargestTileSum = kIsWide ? 0x1.Fp59F : 0x1.Cp15F;  // a little under 2 to that power
+  // Beyond this, the rounding of log_sum would show in the backward pass's probabilities.
+  static constexpr float kLargestAnchor = kIsWide ? 0x1p13F : 0x1p10F;
+  // An anchor between these becomes zero. The lower keeps the probabilities that matter clear of the subnormals.
+  static constexpr float kLowestZeroAnchor = kIsWide ? -16 : -1;
+  static constexpr float kHighestZeroAnchor = kIsWide ? 40 : 9;
+
+  SPANATTN_DEVICE bool is_careful() const { return kIsAlwaysCareful || is_careful_; }
+
+  SPANATTN_DEVICE bool outruns(float score, int row, Scale scale) const {
+    const float lead = fmaf(score - peak_[row], scale.base2, -anchor_[row]);
+    const bool has_none = anchor_[row] == kNoAnchor;  // and so a lead of minus infinity
+    return (lead > (is_careful() ? kCarefulLead : kLargestLead)) | (has_none & (score != -INFINITY));
+  }
+
+  SPANATTN_DEVICE void refer_to(float score, int row, Scale scale) {
+    const float scaled = score * scale.base2;
+    const bool is_huge = !(fabsf(scaled) < kLargestAnchor);
+    const bool is_near_zero =
+        !kIsAlwaysCareful && prefers_zero_ && kLowestZeroAnchor < scaled && scaled < kHighestZeroAnchor;
+    anchor_[row] = is_huge || is_near_zero ? 0 : scaled;
+    peak_[row] = is_huge ? score : 0;
+  }
+
+  // Returns what the row's sums so far must be multiplied by.
+  SPANATTN_DEVICE float move_to(float score, int row, Scale scale) {
+    const float anchor = anchor_[row];
+    const float peak = peak_[row];
+    refer_to(score, row, scale);
+    const float factor =
+        anchor == kNoAnchor ? 1 : ptx::exp2(fmaf(peak - peak_[row], scale.base2, anchor - anchor_[row]));
+    sum_[row] *= factor;
+    rounded_sum_[row] *= factor;
+    return factor;
+  }
+
+  SPANATTN_DEVICE void review() {
+    has_peaks_ = WarpTeam::any(peak_[0] != 0 || peak_[1] != 0);
+    if constexpr (kIsAlwaysCareful) return;
+    must_follow_ = WarpTeam::any(anchor_[0] == kNoAnchor || anchor_[1] == kNoAnchor) || has_peaks_ || is_careful_;
+    is_at_zero_ = !WarpTeam::any(anchor_[0] != 0 || anchor_[1] != 0) && !must_follow_;
+  }
+
+  RowValues anchor_;       // in scaled base-2 units; 0 where there is a peak
+  RowValues peak_;         // a raw score, or 0
+  RowValues sum_;          // of this thread's columns
+  RowValues rounded_sum_;  // the same, as the product with V takes them
+  bool is_careful_;
+  bool prefers_zero_;
+  bool must_follow_;
+  bool has_peaks_;
+  bool is_at_zero_;
+};
+
+}  // namespace spanattn::cuda

@@ -1,0 +1,90 @@
+#include "route/decode_sharing.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "route/work_sharing.hpp"
+
+namespace spanattn::route {
+namespace {
+
+using plan::Decoding;
+
+// An upper bound.
+int64_t count_steps(const plan::Batch& batch, int step_bits) {
+  return int64_t{batch.rows} * (batch.keys >> step_bits) + Decoding::count_sequences(batch);
+}
+
+// Memory is saturated with a fifth of the blocks idle, and equal sequences are better not cut at odd places.
+int count_shares(const plan::Batch& batch, int most) {
+  const int sequences = batch.rows * batch.sequences_a_row();
+  for (int shares = most; 5 * shares >= 4 * most; --shares) {
+    if (shares % sequences == 0 || sequences % shares == 0) return shares;
+  }
+  return most;
+}
+
+bool has_countable_work(const Problem& problem) {
+  constexpr int64_t kMostCount = 1 << 26;  // costs, pieces and blocks are ints
+  return problem.q.vectors() > 0 &&
+         int64_t{Decoding::count_sequences(problem.geometry.batch)} * problem.q.heads < kMostCount;
+}
+
+// With deterministic=True, which kernel serves a sequence and how may depend on nothing but its own lengths.
+Decoding pack_rows(const Problem& problem) {
+  const int group = problem.q.heads / problem.k.heads;
+  const auto packs_for = [&](int queries) { return ceil_div(group, Decoding::kRows / queries); };
+  // Each pack reads K and V again, as does each tile of the forward kernel.
+  const plan::PackedHeads forward = pack_heads(problem);
+  const int forward_tiles =
+      group / forward.count * ceil_div(problem.q.tokens, forward.queries(plan::PackedHeads::kRows));
+  const bool spreads = !problem.is_deterministic && !problem.geometry.batch.is_packed &&
+                       problem.q.tokens <= Decoding::kMostQueries && packs_for(problem.q.tokens) <= forward_tiles;
+  const int packs = packs_for(spreads ? problem.q.tokens : 1);
+  const int packed_heads = ceil_div(group, packs);
+  return {.band = problem.geometry.band,
+          .heads = problem.q.heads,
+          .heads_per_key_head = group,
+          .packed_heads = packed_heads,
+          .most_queries = std::min({Decoding::kRows / packed_heads, Decoding::kMostQueries, problem.q.tokens})};
+}
+
+// Only the device knows whether a batch of varying lengths holds a short sequence.
+bool may_mix(const Problem& problem) {
+  const plan::Batch& batch = problem.geometry.batch;
+  const int queries = batch.whole_queries.size() / batch.sequences_a_row();
+  const int keys = batch.whole_keys.size() / batch.sequences_a_row();
+  const bool is_like_a_cache = keys / 4 >= queries && (queries <= 8 || keys >= 1024);
+  return batch.q_bounds && (problem.is_deterministic || problem.pages || is_like_a_cache);
+}
+
+}  // namespace
+
+std::optional<DecodeSharing> share_decoding(const Problem& problem, const Kernel& kernel, const DeviceInfo& info) {
+  if (!has_countable_work(problem)) return std::nullopt;
+  DecodeSharing sharing{.decoding = pack_rows(problem)};
+  if (!sharing.serves_all(problem) && !may_mix(problem)) return std::nullopt;
+  Decoding& decoding = sharing.decoding;
+
+  // Up to here, cutting saves less than the merge's launch costs.
+  constexpr int kShortKeys = 256;
+  const plan::Batch& batch = problem.geometry.batch;
+  const bool keys_are_queries =
+      batch.q_bounds && batch.q_bounds == batch.k_bounds && batch.whole_keys.size() == batch.whole_queries.size();
+  const int most_keys = keys_are_queries ? decoding.most_queries : batch.keys;
+  decoding.has_fixed_cuts = problem.is_deterministic || most_keys <= kShortKeys;
+  decoding.step_bits =
+      decoding.has_fixed_cuts ? Decoding::kFixedStepBits : static_cast<int>(std::bit_width(kernel.tile.keys - 1U));
+
+  const int residents = std::min(info.processor_shared_bytes / (kernel.shared_kib * 1024), kernel.residents);
+  const int blocks = usable_processors(problem, info) * residents;
+  const int64_t steps = count_steps(batch, decoding.step_bits);
+  decoding.shares = clamp_to(steps, 1, count_shares(batch, std::max(blocks / decoding.packs(), 1)));
+  if (most_keys > 1 << decoding.step_bits) {
+    sharing.piece_count = decoding.has_fixed_cuts ? steps : 2 * decoding.shares;
+    sharing.split_count = decoding.has_fixed_cuts ? Decoding::count_sequences(batch) : decoding.shares;
+  }
+  return sharing;
+}
+
+}  // namespace spanattn::route

@@ -1,0 +1,48 @@
+#include "route/purpose.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "cuda/kernels/sm90_forward/config.hpp"
+#include "route/work_sharing.hpp"
+
+namespace spanattn::route {
+namespace {
+
+// A pair of blocks loads each K and V tile once, but visits the key tiles that either needs, and idles one block where
+// a sequence has an odd number of query tiles. Pairing is the only choice that depends on the batch, and changes no
+// bit.
+Purpose sm90_forward_purpose(const Problem& problem) {
+  constexpr int kLongSequence = 2048;
+  const plan::Geometry& geometry = problem.geometry;
+  const int sequences = geometry.batch.is_packed ? geometry.batch.packed_sequences : 1;
+  const auto is_pair_aligned = [&](const plan::Leaf& leaf) {
+    return leaf.kind == plan::Leaf::Kind::kBlocks && !geometry.batch.is_packed &&
+           std::gcd(leaf.blocks.block.queries, leaf.blocks.first_query) % sm90::kHead128Paired.tile().queries == 0;
+  };
+  const bool rows_are_equal =
+      geometry.band == plan::Band{} &&
+      std::all_of(geometry.pattern.leaves, geometry.pattern.leaves + geometry.pattern.leaf_count(), is_pair_aligned);
+  const bool is_long = std::min(problem.q.tokens, problem.k.tokens) / kLongSequence >= sequences;
+  const bool is_narrow = problem.q.size <= sm90::kHead64.head_size;
+  if (rows_are_equal && is_long && !problem.pages && !is_narrow) return Purpose::kEqualRows;
+  // At head size 64 only that kernel has the rows to pack.
+  const bool packs_narrow_heads = is_narrow && pack_heads(problem).count > 1;
+  return geometry.pattern.empty() && !packs_narrow_heads ? Purpose::kAny : Purpose::kSparse;
+}
+
+Purpose sm80_purpose(const Problem& problem, const DeviceInfo& info) {
+  // An additive mask's plan must serve the general kernel too.
+  const bool is_large =
+      !info.wants_small_tiles && info.block_shared_bytes >= kLargeMemoryKib * 1024 && problem.options.addend_count == 0;
+  return is_large ? Purpose::kLargeMemory : Purpose::kAny;
+}
+
+}  // namespace
+
+Purpose purpose_of(const Problem& problem, const DeviceInfo& info, spanattn_backend backend) {
+  if (backend == SPANATTN_SM90 && !problem.is_backward) return sm90_forward_purpose(problem);
+  return backend == SPANATTN_SM80 ? sm80_purpose(problem, info) : Purpose::kAny;
+}
+
+}  // namespace spanattn::route

@@ -1,0 +1,126 @@
+#include "route/route.hpp"
+
+#include <algorithm>
+#include <optional>
+#include <span>
+#include <tuple>
+
+#include "cpu/passes.hpp"
+#include "route/backends.hpp"
+#include "route/needs.hpp"
+#include "route/plan_limits.hpp"
+#include "route/purpose.hpp"
+#include "route/table.hpp"
+#include "route/workspace.hpp"
+
+namespace spanattn::route {
+namespace {
+
+// A back end's part of the table, as far as it fits the device.
+struct Candidates {
+  spanattn_backend backend;
+  int shared_bytes;
+  Purpose purpose;
+
+  // A lean kernel before a general one, then the narrowest, then by purpose. Null if none meets the needs.
+  [[nodiscard]] const Kernel* best_for(const Needs& needs) const {
+    const auto misfit = [&](const Kernel& kernel) {
+      return std::tuple(kernel.is_general, kernel.head_size, kernel.purpose != purpose,
+                        kernel.purpose != Purpose::kAny);
+    };
+    const Kernel* best = nullptr;
+    for (const Kernel& kernel : kernels()) {
+      const bool serves =
+          kernel.backends.has(backend) && kernel.shared_kib * 1024 <= shared_bytes && needs.are_met_by(kernel);
+      if (serves && (best == nullptr || misfit(kernel) < misfit(*best))) best = &kernel;
+    }
+    return best;
+  }
+};
+
+// The lean kernel that runs in the general one's place if the masks turn out to add nothing. The two share a plan, and
+// the sums of dQ.
+const Kernel* lean_beside(const Kernel& general, const Candidates& candidates, Needs needs) {
+  if (!needs.only_masks_add()) return nullptr;
+  needs.features = needs.features - Features{Feature::kAdditiveMask};
+  const Kernel* lean = candidates.best_for(needs);
+  return !lean->is_general && lean->tile == general.tile && lean->dq_layout == general.dq_layout ? lean : nullptr;
+}
+
+void add_decoding(Route& route, const Problem& problem, const DeviceInfo& info, const Candidates& candidates,
+                  Needs needs) {
+  needs.pass = Pass::kDecode;
+  const Kernel* decoder = candidates.best_for(needs);
+  const std::optional decode = decoder == nullptr ? std::nullopt : share_decoding(problem, *decoder, info);
+  if (!decode) return;
+  route.decoder = decoder;
+  route.decode = *decode;
+  if (decode->serves_all(problem)) route.lean = route.general = nullptr;
+}
+
+void share_on_gpu(Route& route, const Problem& problem, const DeviceInfo& info, const Candidates& candidates,
+                  const Needs& needs) {
+  if (route.general != nullptr) route.lean = lean_beside(*route.general, candidates, needs);
+  if (!problem.is_backward) add_decoding(route, problem, info, candidates, needs);
+  if (route.main_kernel() != nullptr) route.sharing = share_work(problem, *route.main_kernel(), info);
+  route.tile = route.decoder != nullptr ? route.decoder->tile : route.sharing.tile;
+  route.workspace_bytes = problem.is_backward ? BackwardWorkspace(problem, route, nullptr).bytes()
+                                              : ForwardWorkspace(problem, route, nullptr).bytes();
+}
+
+void take(Route& route, const Kernel& kernel, const Problem& problem, const DeviceInfo& info,
+          const Candidates& candidates, const Needs& needs) {
+  route.backend = candidates.backend;
+  (kernel.is_general ? route.general : route.lean) = &kernel;
+  route.tile = kernel.tile;
+  if (route.backend == SPANATTN_PORTABLE) {
+    route.is_fallback = route.is_fallback || (problem.backend == SPANATTN_AUTO && info.device.type == SPANATTN_CUDA);
+    return;
+  }
+  if (route.backend != SPANATTN_CPU) {
+    share_on_gpu(route, problem, info, candidates, needs);
+  } else if (problem.is_backward) {
+    route.workspace_bytes = cpu::backward_workspace_bytes(problem);
+  }
+  if (route.takes_plan()) route.plan_bytes = checked_plan(problem.geometry, route.tile, nullptr).bytes;
+}
+
+}  // namespace
+
+Route route(const Problem& problem, const DeviceInfo& info) {
+  const Needs needs(problem);
+  Route result;
+  for (const Backend& backend : problem.backend == SPANATTN_AUTO ? std::span<const Backend>(kBackends)
+                                                                 : std::span(&backend_by_id(problem.backend), 1)) {
+    if (!backend.runs_on(info)) {
+      // Of a GPU that is too old, sm80 has the most to say.
+      const bool says_more = backend.id == SPANATTN_SM80 && info.device.type == SPANATTN_CUDA;
+      if (result.passed_over == SPANATTN_AUTO || says_more) result.passed_over = backend.id;
+      continue;
+    }
+    const Candidates candidates{backend.id, info.block_shared_bytes, purpose_of(problem, info, backend.id)};
+    if (const Kernel* kernel = candidates.best_for(needs)) {
+      take(result, *kernel, problem, info, candidates, needs);
+      break;
+    }
+    if (!result.is_fallback) result.passed_over = backend.id;
+    result.is_fallback = true;
+  }
+  return result;
+}
+
+std::string reason_for(const Route& route, const Problem& problem, const DeviceInfo& info) {
+  const bool is_forced = problem.backend != SPANATTN_AUTO;
+  if (route.backend != SPANATTN_AUTO) {
+    if (is_forced) return "it was asked for";
+    if (route.backend != SPANATTN_PORTABLE && !route.is_fallback) return "it is the fastest on this device";
+  }
+  const Backend& backend = backend_by_id(route.passed_over);
+  const std::string subject = join(is_forced ? "the forced backend " : "", backend.name);
+  if (!backend.runs_on(info))
+    return join(subject, " cannot run on ", device_name(info.device), ": ", backend.why_unusable(info));
+  return join(subject, " does not support ", Needs(problem).unmet_by(backend.id),
+              problem.is_backward ? " in the backward pass" : "");
+}
+
+}  // namespace spanattn::route

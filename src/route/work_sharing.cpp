@@ -1,0 +1,138 @@
+#include "route/work_sharing.hpp"
+
+#include <algorithm>
+
+namespace spanattn::route {
+namespace {
+
+// Whether all rows of a sequence visit the same tiles.
+bool tiles_are_equal(const plan::Geometry& geometry) {
+  return geometry.band == plan::Band{} && geometry.pattern.empty();
+}
+
+bool has_equal_jobs(const plan::Geometry& geometry) { return tiles_are_equal(geometry) && geometry.batch.is_uniform(); }
+
+int heads_per_key_head(const Problem& problem) { return std::max(problem.q.heads / std::max(problem.k.heads, 1), 1); }
+
+bool keeps_order(const Problem& problem) { return problem.is_backward && problem.is_deterministic; }
+
+int heads_per_ticket(const Problem& problem, const WorkSharing& sharing) {
+  return problem.is_backward ? heads_per_key_head(problem) : sharing.packed.count;
+}
+
+int ticket_heads(const Problem& problem, const WorkSharing& sharing) {
+  return problem.q.heads / heads_per_ticket(problem, sharing);
+}
+
+plan::LastWave cut_last_wave(const Problem& problem, const Kernel& kernel, const WorkSharing& sharing) {
+  // Shorter rows save less than the merge's launch costs, and after more waves the last hardly counts.
+  constexpr int kLeastKeys = 2048;
+  constexpr int kMostWaves = 64;
+  constexpr int kMostPieces = 32;
+  const plan::Geometry& geometry = problem.geometry;
+  const plan::Batch& batch = geometry.batch;
+  const int clusters = sharing.clusters;
+  // Backward, a ticket's heads must be cut alike.
+  const bool can_cut = !problem.is_backward || (kernel.can_cut && has_equal_jobs(geometry));
+  if (!can_cut || problem.is_deterministic) return {};
+  const int mean_keys = batch.keys / batch.sequences_a_row();
+  const plan::Region band = geometry.band.within(batch.uniform_sequence(0));
+  const int64_t band_keys = int64_t{band.upper} - band.lower;
+  if (std::min<int64_t>(mean_keys, band_keys) < kLeastKeys || sharing.most_tickets > int64_t{kMostWaves} * clusters)
+    return {};
+  // Elsewhere the last tickets are short already.
+  const bool ends_with_long_rows =
+      geometry.band == plan::Band{} || batch.keys / 2 >= batch.queries || 2 * sharing.most_tickets <= clusters;
+  if (!ends_with_long_rows) return {};
+
+  const int most_pieces = batch.keys / (sharing.tile.keys * plan::LastWave::kLeastPieceTiles);
+  plan::LastWave wave{.clusters = clusters, .results = clusters, .most_pieces = std::min(most_pieces, kMostPieces)};
+  if (!batch.q_bounds) {
+    const plan::LastWave::Cut cut =
+        wave.cut(batch.rows * ceil_div(batch.queries, sharing.tile.queries) * ticket_heads(problem, sharing));
+    wave.results = cut.pieces > 1 ? cut.tickets - cut.whole_tickets : 0;
+  } else if (!problem.pages) {
+    // Only the device knows whether they are needed, so they take under 2% of the inputs' bytes.
+    const int64_t inputs =
+        problem.q.vectors() * problem.q.size + problem.k.vectors() * (problem.k.size + problem.v.size);
+    wave.results = clamp_to(inputs / 104 / std::max(sharing.piece_rows * (problem.v.size + 2), 1), 0, clusters);
+  }
+  return wave.results < 2 ? plan::LastWave{} : wave;
+}
+
+// See plan::WorkOrder::sweeping_tickets.
+bool can_sweep(const Problem& problem, const Kernel& kernel, int heads_per_ticket) {
+  const plan::Geometry& geometry = problem.geometry;
+  const plan::Band& band = geometry.band;
+  const bool is_causal =
+      band != plan::Band{} && std::min(band.top_left.upper, band.bottom_right.upper) == plan::kMaxTokens;
+  // The kernel reaches another head's dQ by adding to a query.
+  const bool heads_are_near = int64_t{heads_per_ticket} * problem.q.tokens < INT32_MAX / 16;
+  // Shorter sequences stay in the cache anyway.
+  const bool is_long = geometry.batch.keys / geometry.batch.sequences_a_row() >= 2048;
+  return kernel.can_sweep && is_long && heads_per_ticket > 1 && !keeps_order(problem) && is_causal &&
+         geometry.pattern.empty() && heads_are_near;
+}
+
+plan::WorkOrder order_work(const Problem& problem, const Kernel& kernel, const WorkSharing& sharing) {
+  // Sharing the cache among heads only serves to put long tiles first, so equal tiles go one key head at a time.
+  constexpr int kCacheBytes = 16 << 20;
+  const plan::Geometry& geometry = problem.geometry;
+  const int heads = ticket_heads(problem, sharing);
+  const int per_ticket = heads_per_ticket(problem, sharing);
+  const bool sweeps = can_sweep(problem, kernel, per_ticket);
+  // What a pass streams for each token: K and V forward; Q, dO and a float32 dQ backward, for each of a ticket's heads.
+  const int sizes = problem.k.size + problem.v.size;
+  const int streamed_bytes_a_head = problem.is_backward ? 2 * sizes + 4 * problem.q.size : 2 * sizes;
+  const int64_t streamed_bytes = int64_t{problem.is_backward ? per_ticket : 1} * streamed_bytes_a_head;
+  // Rounded up to whole heads, a sweeping group should still fit two waves.
+  const int last_tickets = sweeps ? 15 * sharing.clusters / 8 : 2 * sharing.clusters;
+  return {.band = geometry.band,
+          .heads = heads,
+          .heads_per_key_head = heads / std::max(problem.k.heads, 1),
+          .heads_per_ticket = per_ticket,
+          .cached_keys = tiles_are_equal(geometry) ? 0 : static_cast<int>(kCacheBytes / streamed_bytes),
+          .least_last_tickets = tiles_are_equal(geometry) ? 0 : last_tickets,
+          .keeps_order = keeps_order(problem),
+          .sweeping_tickets = sweeps ? sharing.clusters : 0};
+}
+
+}  // namespace
+
+int usable_processors(const Problem& problem, const DeviceInfo& info) {
+  return std::max(info.processors - problem.spare_processors, 0);
+}
+
+plan::PackedHeads pack_heads(const Problem& problem) {
+  constexpr int kLongSequence = 2048;  // whose last tile hardly counts
+  const plan::Geometry& geometry = problem.geometry;
+  const int queries = geometry.batch.queries / geometry.batch.sequences_a_row();
+  // Packing changes the order of a row's sums, and follows from the whole batch.
+  if (problem.is_backward || problem.is_deterministic || heads_per_key_head(problem) == 1 || queries >= kLongSequence)
+    return {};
+  if (plan::Plan(geometry, {plan::PackedHeads::kRows, 1}, nullptr).pattern_heads > 1) return {};
+  // At head size 64, sm90 has a faster kernel that does not pack.
+  const double least_saving = problem.q.size > 64 ? 0.02 : 0.2;
+  return plan::PackedHeads::choose(heads_per_key_head(problem), queries, geometry.batch.q_bounds.data != nullptr,
+                                   least_saving);
+}
+
+WorkSharing share_work(const Problem& problem, const Kernel& kernel, const DeviceInfo& info) {
+  WorkSharing sharing;
+  if (kernel.tile.queries == plan::PackedHeads::kRows) sharing.packed = pack_heads(problem);
+  sharing.tile = {sharing.packed.queries(kernel.tile.queries), kernel.tile.keys};
+  sharing.plan_rows = plan::Plan(problem.geometry, sharing.tile, nullptr).max_rows;
+  sharing.most_tickets = sharing.plan_rows * ticket_heads(problem, sharing);
+  sharing.piece_rows = std::min(sharing.tile.queries, problem.geometry.batch.queries) * sharing.packed.count;
+  sharing.clusters = std::max(usable_processors(problem, info) * kernel.residents / kernel.blocks, 1);
+  sharing.last_wave = cut_last_wave(problem, kernel, sharing);
+  sharing.clusters =
+      static_cast<int>(std::min<int64_t>(sharing.most_tickets * sharing.last_wave.most_pieces, sharing.clusters));
+  // Equal jobs are as well dealt in rotation, which spares a launch to clear the counter.
+  sharing.counts_tickets =
+      keeps_order(problem) || (sharing.most_tickets > sharing.clusters && !has_equal_jobs(problem.geometry));
+  sharing.order = order_work(problem, kernel, sharing);
+  return sharing;
+}
+
+}  // namespace spanattn::route

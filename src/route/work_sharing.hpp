@@ -1,0 +1,34 @@
+// How a call's work is shared among a persistent kernel's blocks. A ticket is one row of the plan: forward for the
+// query heads that a tile holds, and backward for all that share a key head.
+#pragma once
+
+#include "core/device.hpp"
+#include "core/kernel.hpp"
+#include "core/problem.hpp"
+#include "plan/packing.hpp"
+#include "plan/splits.hpp"
+
+namespace spanattn::route {
+
+struct WorkSharing {
+  plan::PackedHeads packed;
+  plan::TileShape tile;  // of the plan
+  int64_t plan_rows = 0;
+  int64_t most_tickets = 0;
+  int clusters = 0;
+  bool counts_tickets = false;  // see cuda::Schedule::taken_tickets
+  plan::WorkOrder order;
+  plan::LastWave last_wave;
+  int piece_rows = 0;  // of each result of the last wave
+
+  [[nodiscard]] bool cuts_last_wave() const { return last_wave.most_pieces > 1; }
+};
+
+WorkSharing share_work(const Problem& problem, const Kernel& kernel, const DeviceInfo& info);
+
+int usable_processors(const Problem& problem, const DeviceInfo& info);
+
+// What would suit a forward kernel that can pack.
+plan::PackedHeads pack_heads(const Problem& problem);
+
+}  // namespace spanattn::route

@@ -1,0 +1,310 @@
+// Routes for devices that the machine need not have. No tensor here has memory behind it.
+#include "route/route.hpp"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <array>
+#include <fstream>
+#include <iterator>
+#include <numeric>
+#include <set>
+#include <vector>
+
+#include "api/call.hpp"
+#include "route/backends.hpp"
+#include "route/needs.hpp"
+#include "route/table.hpp"
+
+namespace spanattn::route {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::EndsWith;
+using ::testing::HasSubstr;
+
+constexpr DeviceInfo gpu(int capability, int processors, int block_kib) {
+  return {.device = {SPANATTN_CUDA, 0},
+          .runtime_version = 13000,
+          .driver_version = 13000,
+          .capability = capability,
+          .processors = processors,
+          .block_shared_bytes = block_kib * 1024,
+          .processor_shared_bytes = (block_kib + 1) * 1024};
+}
+
+constexpr DeviceInfo kT4 = gpu(75, 40, 64);
+constexpr DeviceInfo kA100 = gpu(80, 108, 163);
+constexpr DeviceInfo kRtx4090 = gpu(89, 128, 99);
+constexpr DeviceInfo kH100 = gpu(90, 132, 227);
+constexpr DeviceInfo kB200 = gpu(100, 148, 227);
+constexpr DeviceInfo kRtx5090 = gpu(120, 170, 99);
+constexpr DeviceInfo kHost{.device = {SPANATTN_HOST, 0}, .runtime_version = 13000};
+
+constexpr DeviceInfo without_a_driver_for(int runtime, int driver) {
+  return {.device = {SPANATTN_CUDA, 0}, .runtime_version = runtime, .driver_version = driver, .driver_error = "no GPU"};
+}
+
+enum class Mask : uint8_t { kNone, kCausal, kBlocks, kAdditive };
+
+struct Request {
+  int backend = SPANATTN_AUTO;
+  int dtype = SPANATTN_BFLOAT16;
+  int64_t queries = 4096;
+  int64_t keys = 4096;
+  int64_t head_size = 128;
+  Mask mask = Mask::kCausal;
+  double softcap = 0;
+  bool is_paged = false;
+  bool is_backward = false;
+};
+
+spanattn_tensor described(spanattn_device device, int dtype, const std::vector<int64_t>& shape) {
+  alignas(256) static char address = 0;
+  spanattn_tensor tensor{.data = &address, .dtype = dtype, .rank = static_cast<int>(shape.size()), .device = device};
+  std::ranges::copy(shape, tensor.shape);
+  std::exclusive_scan(shape.rbegin(), shape.rend(), std::reverse_iterator(tensor.strides + tensor.rank), int64_t{1},
+                      std::multiplies());
+  return tensor;
+}
+
+// With 32 query heads, and 8 of keys.
+Problem problem_of(const Request& request, const DeviceInfo& info) {
+  const auto tensor = [&](int dtype, const std::vector<int64_t>& shape) {
+    return described(info.device, dtype, shape);
+  };
+  spanattn_term term{.size = sizeof(term), .kind = SPANATTN_BAND, .lower = INT64_MIN};
+  if (request.mask == Mask::kBlocks) {
+    term = {.size = sizeof(term),
+            .kind = SPANATTN_BLOCKS,
+            .block_queries = 128,
+            .block_keys = 128,
+            .map = tensor(SPANATTN_BOOL, {ceil_div<int64_t>(request.queries, 128), request.keys / 128})};
+  } else if (request.mask == Mask::kAdditive) {
+    term = {
+        .size = sizeof(term), .kind = SPANATTN_DENSE, .map = tensor(request.dtype, {request.queries, request.keys})};
+  }
+  const spanattn_mask mask{.size = sizeof(mask), .term_count = request.mask == Mask::kNone ? 0 : 1, .terms = &term};
+  const spanattn_tensor q = tensor(request.dtype, {1, request.queries, 32, request.head_size});
+  const int64_t pages = request.is_paged ? request.keys / 16 : 1;
+  const spanattn_tensor k = tensor(request.dtype, {pages, request.keys / pages, 8, request.head_size});
+  const spanattn_gradients gradients{.size = sizeof(gradients), .dout = q, .dq = q, .dk = k, .dv = k};
+  const spanattn_call call{
+      .size = sizeof(call),
+      .backend = request.backend,
+      .q = q,
+      .k = k,
+      .v = k,
+      .out = q,
+      .lse = tensor(request.dtype == SPANATTN_FLOAT64 ? SPANATTN_FLOAT64 : SPANATTN_FLOAT32, {1, request.queries, 32}),
+      .mask = &mask,
+      .gradients = request.is_backward ? &gradients : nullptr,
+      .softcap = request.softcap,
+      .page_table = request.is_paged ? tensor(SPANATTN_INT32, {1, pages}) : spanattn_tensor{}};
+  return api::check_call(&call).problem;
+}
+
+Route route_of(const Request& request, const DeviceInfo& info) { return route(problem_of(request, info), info); }
+
+std::string reason_of(const Request& request, const DeviceInfo& info) {
+  const Problem problem = problem_of(request, info);
+  return reason_for(route(problem, info), problem, info);
+}
+
+std::vector<const Kernel*> launched_by(const Route& route) {
+  std::vector kernels{route.lean, route.general, route.decoder};
+  std::erase(kernels, nullptr);
+  return kernels;
+}
+
+std::string kernels_of(const Request& request, const DeviceInfo& info) {
+  std::string names;
+  for (const Kernel* kernel : launched_by(route_of(request, info)))
+    names += join(names.empty() ? "" : " ", kernel->name);
+  return names;
+}
+
+std::vector<Request> every_kind_of_request() {
+  std::vector<Request> requests;
+  for (const int head_size : {1, 64, 72, 128, 136, 256}) {
+    for (const Mask mask : {Mask::kNone, Mask::kCausal, Mask::kBlocks, Mask::kAdditive}) {
+      for (const int queries : {1, 4096}) {
+        for (const double softcap : {0, 30}) {
+          const Request request{.queries = queries, .head_size = head_size, .mask = mask, .softcap = softcap};
+          requests.insert(requests.end(), 3, request);
+          requests.end()[-1].is_backward = true;
+          requests.end()[-2].is_paged = true;
+        }
+      }
+    }
+  }
+  return requests;
+}
+
+TEST(Route, EachGpuGetsTheTilesThatItHasRoomFor) {
+  EXPECT_EQ(kernels_of({}, kH100), "sm90::kHead128");
+  EXPECT_EQ(kernels_of({.is_backward = true}, kH100), "sm90::kBackward128");
+  for (const DeviceInfo& info : {kA100, kB200}) {
+    EXPECT_EQ(kernels_of({}, info), "sm80::kForward128Large");
+    EXPECT_EQ(kernels_of({.is_backward = true}, info), "sm80::kBackward128Large");
+  }
+  for (const DeviceInfo& info : {kRtx4090, kRtx5090}) {
+    EXPECT_EQ(kernels_of({}, info), "sm80::kForward128");
+    EXPECT_EQ(kernels_of({.is_backward = true}, info), "sm80::kBackward128");
+  }
+}
+
+TEST(Route, TheMaskAndOptionsChooseAmongKernels) {
+  EXPECT_EQ(kernels_of({.mask = Mask::kNone}, kH100), "sm90::kHead128Paired");
+  EXPECT_EQ(kernels_of({.mask = Mask::kBlocks}, kH100), "sm90::kHead128Sparse");
+  EXPECT_EQ(kernels_of({.softcap = 30}, kH100), "sm90::kHead128General");
+  EXPECT_EQ(kernels_of({.mask = Mask::kAdditive}, kH100), "sm90::kHead128Sparse sm90::kHead128General");
+  EXPECT_EQ(kernels_of({.mask = Mask::kAdditive, .softcap = 30}, kH100), "sm90::kHead128General");
+  EXPECT_EQ(kernels_of({.head_size = 72}, kH100), "sm90::kHead128");
+  EXPECT_EQ(kernels_of({.queries = 1}, kH100), "sm80::kDecode128");
+  EXPECT_EQ(kernels_of({.queries = 1, .mask = Mask::kBlocks}, kH100), "sm90::kHead128Sparse");
+}
+
+TEST(Route, PagesGoToAKernelThatReadsThem) {
+  EXPECT_EQ(kernels_of({.head_size = 64}, kA100), "sm80::kForward64Large");
+  EXPECT_EQ(kernels_of({.head_size = 64, .is_paged = true}, kA100), "sm80::kForward64");
+  EXPECT_EQ(kernels_of({.mask = Mask::kNone, .is_paged = true}, kH100), "sm90::kHead128");
+}
+
+TEST(Route, EveryGpuServesEveryKindOfCallWithKernelsThatFit) {
+  for (const DeviceInfo& info : {kA100, kRtx4090, kH100, kB200, kRtx5090}) {
+    for (const Request& request : every_kind_of_request()) {
+      const Route chosen = route_of(request, info);
+      ASSERT_EQ(chosen.backend, info.capability == 90 ? SPANATTN_SM90 : SPANATTN_SM80);
+      EXPECT_FALSE(chosen.is_fallback);
+      for (const Kernel* kernel : launched_by(chosen)) {
+        const int residents = kernel == chosen.decoder ? 1 : kernel->residents;
+        EXPECT_LE(residents * (kernel->shared_kib + 1) * 1024, info.processor_shared_bytes) << kernel->name;
+      }
+      if (chosen.main_kernel() == nullptr) continue;
+      const Kernel& kernel = *chosen.main_kernel();
+      EXPECT_THAT(chosen.sharing.clusters * kernel.blocks,
+                  AllOf(::testing::Ge(1), ::testing::Le(info.processors * kernel.residents)));
+    }
+  }
+}
+
+TEST(Route, SomeCallReachesEveryRowOfTheTable) {
+  std::set<const Kernel*> reached;
+  for (const DeviceInfo& info : {kA100, kRtx4090, kH100, kHost, kT4}) {
+    for (const Request& request : every_kind_of_request()) {
+      Problem problem = problem_of(request, info);
+      for (const int value_size : {problem.v.size, std::min(problem.v.size, 128)}) {
+        problem.v.size = value_size;
+        for (const Kernel* kernel : launched_by(route(problem, info))) reached.insert(kernel);
+      }
+    }
+  }
+  for (const Kernel& kernel : kernels()) EXPECT_TRUE(reached.contains(&kernel)) << kernel.name;
+}
+
+TEST(Route, NoKernelClaimsWhatItsRowDoesNotName) {
+  const Needs plain(problem_of({}, kH100));
+  constexpr auto kNextFeature = static_cast<Feature>(31);
+  for (const Kernel& kernel : kernels()) {
+    Needs needs = plain;
+    needs.pass = kernel.pass;
+    needs.head_size = needs.value_size = 64;
+    ASSERT_TRUE(needs.are_met_by(kernel)) << kernel.name;
+    std::array novel{needs, needs, needs};
+    novel[0].features.add(kNextFeature);
+    novel[1].dtype = SPANATTN_INT8 + 1;
+    novel[2].key_source = static_cast<KeySource>(31);
+    for (const Needs& each : novel) EXPECT_FALSE(each.are_met_by(kernel)) << kernel.name;
+  }
+}
+
+TEST(Route, AnUnclaimedDtypeHasNoBackEnd) {
+  for (const DeviceInfo& info : {kH100, kHost}) {
+    Problem problem = problem_of({}, info);
+    problem.q.dtype = SPANATTN_INT8;
+    const Route chosen = route(problem, info);
+    EXPECT_EQ(chosen.backend, SPANATTN_AUTO);
+    EXPECT_THAT(reason_for(chosen, problem, info), EndsWith("does not support int8"));
+  }
+}
+
+TEST(Route, AFallbackSaysWhatTheFastestBackEndLacks) {
+  EXPECT_EQ(reason_of({}, kA100), "it is the fastest on this device");
+  EXPECT_EQ(reason_of({.dtype = SPANATTN_FLOAT32}, kH100), "sm90 does not support float32");
+  EXPECT_EQ(reason_of({.head_size = 257, .is_backward = true}, kRtx4090),
+            "sm80 does not support head size 257 in the backward pass");
+  EXPECT_TRUE(route_of({.dtype = SPANATTN_FLOAT32}, kH100).is_fallback);
+  EXPECT_FALSE(route_of({.backend = SPANATTN_PORTABLE}, kH100).is_fallback);
+}
+
+TEST(Route, AForcedBackEndIsNeverReplaced) {
+  EXPECT_EQ(kernels_of({.backend = SPANATTN_SM80}, kH100), "sm80::kForward128Large");
+  EXPECT_EQ(route_of({.backend = SPANATTN_SM90}, kB200).backend, SPANATTN_AUTO);
+  EXPECT_EQ(reason_of({.backend = SPANATTN_SM90}, kB200),
+            "the forced backend sm90 cannot run on cuda:0: it needs compute capability 9.0, and this GPU has 10.0");
+}
+
+TEST(Route, AnUnusableGpuFallsBackWithTheCauseAndTheCure) {
+  const auto reason = [](const DeviceInfo& info) {
+    const Route chosen = route_of({}, info);
+    EXPECT_EQ(chosen.backend, SPANATTN_PORTABLE);
+    EXPECT_TRUE(chosen.is_fallback);
+    std::string words = reason_of({}, info);
+    EXPECT_LT(words.size(), sizeof(spanattn_dispatch::reason));
+    return words;
+  };
+  EXPECT_THAT(reason(without_a_driver_for(13000, 12040)),
+              AllOf(HasSubstr("supports CUDA 12.4"), HasSubstr("built with CUDA 13.0"),
+                    EndsWith("update the driver, or build spanattn with an nvcc 12.x")));
+  EXPECT_THAT(reason(without_a_driver_for(13000, 11080)), EndsWith("update the driver"));
+  EXPECT_THAT(reason(without_a_driver_for(12080, 0)), EndsWith("install one that supports CUDA 12.8"));
+  EXPECT_THAT(reason(without_a_driver_for(13000, 13000)), HasSubstr("says \"no GPU\"; check that nvidia-smi works"));
+  EXPECT_THAT(reason(without_a_driver_for(0, 0)), HasSubstr("built without CUDA; put nvcc"));
+  EXPECT_THAT(reason(kT4), HasSubstr("this GPU has 7.5; use an Ampere GPU"));
+  EXPECT_THAT(old_driver_advice(12020, 12090), EndsWith("update the driver"));
+}
+
+TEST(Route, SizesFollowTheMaskAndThePass) {
+  EXPECT_EQ(route_of({}, kH100).plan_bytes, 0U);
+  EXPECT_GT(route_of({.mask = Mask::kBlocks}, kH100).plan_bytes, 0U);
+  EXPECT_LE(route_of({}, kH100).workspace_bytes, 256U);
+  constexpr size_t kDqBytes = sizeof(float) * 4096 * 32 * 128;
+  EXPECT_THAT(route_of({.is_backward = true}, kH100).workspace_bytes,
+              AllOf(::testing::Gt(kDqBytes), ::testing::Lt(kDqBytes + kDqBytes / 16)));
+}
+
+TEST(Route, TheManualsTableOfFeaturesIsTrue) {
+  const auto serves = [](const Backend& backend, Request request) {
+    request.backend = backend.id;
+    const DeviceInfo& info = backend.id == SPANATTN_CPU ? kHost : kH100;
+    const bool forward = route_of(request, info).backend == backend.id;
+    request.is_backward = true;
+    return forward && route_of(request, info).backend == backend.id;
+  };
+  const auto line = [](const char* title, const auto& cell) {
+    std::string text = join("| ", title, " |");
+    for (const Backend& backend : kBackends) text += join(" ", cell(backend), " |");
+    return text + "\n";
+  };
+  const auto dtypes_line = [&](const char* title, int first, int second) {
+    return line(title, [&](const Backend& backend) {
+      return serves(backend, {.dtype = first}) && serves(backend, {.dtype = second}) ? "Yes" : "No";
+    });
+  };
+  const auto largest_head_size = [&](const Backend& backend) {
+    constexpr int kBeyondAnyKernel = 1024;
+    int size = 0;
+    while (size < kBeyondAnyKernel && serves(backend, {.head_size = size + 1})) ++size;
+    return size == kBeyondAnyKernel ? "Any" : std::to_string(size);
+  };
+  std::ifstream file(SPANATTN_DOCS "/backends.md");
+  const std::string page(std::istreambuf_iterator<char>(file), {});
+  EXPECT_THAT(page, HasSubstr(dtypes_line("bfloat16 and float16", SPANATTN_BFLOAT16, SPANATTN_FLOAT16) +
+                              dtypes_line("float32", SPANATTN_FLOAT32, SPANATTN_FLOAT32) +
+                              dtypes_line("float64", SPANATTN_FLOAT64, SPANATTN_FLOAT64) +
+                              line("Largest head size", largest_head_size)));
+}
+
+}  // namespace
+}  // namespace spanattn::route
