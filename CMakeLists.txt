@@ -43,6 +43,7 @@ add_library(spanattn_objects OBJECT
   src/api/append.cpp
   src/api/c_api.cpp
   src/api/call.cpp
+  src/api/devices.cpp
   src/api/expression.cpp
   src/api/faults.cpp
   src/api/mask.cpp

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "api/dispatch.hpp"
+#include "api/devices.hpp"
 #include "api/faults.hpp"
 #include "api/mask.hpp"
 #include "api/pages.hpp"
@@ -199,7 +199,7 @@ class CheckedAppend {
 
 std::string why_unsupported(const spanattn_tensor& cache) {
   if (cache.dtype == SPANATTN_FLOAT64) return "it has no float64";
-  return cache.device.type == SPANATTN_HOST ? "" : backend_by_id(SPANATTN_SM80).why_unusable(cache.device);
+  return cache.device.type == SPANATTN_HOST ? "" : why_unusable(SPANATTN_SM80, cache.device);
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "api/append.hpp"
+#include "api/devices.hpp"
 #include "api/faults.hpp"
 #include "api/mask.hpp"
 #include "api/merge.hpp"
@@ -111,7 +112,10 @@ const char* spanattn_version() { return SPANATTN_VERSION; }
 const char* spanattn_last_error() { return api::last_error().c_str(); }
 
 spanattn_status spanattn_check_backend(int32_t backend, spanattn_device device) {
-  return api::guarded([&] { api::check_backend(backend, device); });
+  return api::guarded([&] {
+    const std::string why = api::why_unusable(backend, device);
+    if (!why.empty()) throw spanattn::Failure(SPANATTN_UNSUPPORTED, why);
+  });
 }
 
 spanattn_status spanattn_cpu_level(const char** name) {

@@ -1,6 +1,6 @@
 #include "api/merge.hpp"
 
-#include "api/dispatch.hpp"
+#include "api/devices.hpp"
 #include "api/views.hpp"
 #include "cpu/merge.hpp"
 #include "cuda/support/merge.hpp"
@@ -48,7 +48,7 @@ void check_merging(const spanattn_merging& call) {
 std::string why_unsupported(const spanattn_merging& call) {
   if (call.outs[0].dtype == SPANATTN_FLOAT64 || call.out.dtype == SPANATTN_FLOAT64) return "it has no float64";
   if (call.count > SPANATTN_MOST_MERGED) return join("it takes at most ", SPANATTN_MOST_MERGED, " results");
-  return call.out.device.type == SPANATTN_HOST ? "" : backend_by_id(SPANATTN_SM80).why_unusable(call.out.device);
+  return call.out.device.type == SPANATTN_HOST ? "" : why_unusable(SPANATTN_SM80, call.out.device);
 }
 
 }  // namespace

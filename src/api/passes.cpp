@@ -1,40 +1,18 @@
 #include "api/passes.hpp"
 
-#include <cstdlib>
-#include <string_view>
-
 #include "api/call.hpp"
+#include "api/devices.hpp"
 #include "api/faults.hpp"
 #include "api/views.hpp"
 #include "cpu/passes.hpp"
-#include "cuda/host/device.hpp"
 #include "cuda/host/passes.hpp"
 #include "cuda/support/audit.hpp"
 #include "cuda/support/planner.hpp"
 #include "plan/host_planner.hpp"
-#include "route/backends.hpp"
 #include "route/route.hpp"
 
 namespace spanattn::api {
 namespace {
-
-bool wants_small_tiles() {
-  const char* variable = std::getenv("SPANATTN_SM80_TILES");
-  const std::string_view tiles = variable == nullptr ? "" : variable;
-  if (!tiles.empty() && tiles != "small")
-    bad_value("SPANATTN_SM80_TILES is '", tiles, "'; it must be 'small' or empty");
-  return !tiles.empty();
-}
-
-DeviceInfo describe(spanattn_device device) {
-#ifdef SPANATTN_WITH_CUDA
-  DeviceInfo info = cuda::describe(device);
-#else
-  DeviceInfo info{.device = device};
-#endif
-  info.wants_small_tiles = info.capability > 0 && wants_small_tiles();
-  return info;
-}
 
 // A valid call that a back end serves.
 struct RoutedCall : CheckedCall {
@@ -104,12 +82,6 @@ void run(const spanattn_call* call, bool is_backward) {
   (is_backward ? cuda::backward : cuda::forward)(problem, routed.route, plan, given.workspace);
   for (const Audit& audit : audits) cuda::audit_on_device(audit, results_of(problem), problem);
 #endif
-}
-
-void check_backend(int backend, spanattn_device device) {
-  const route::Backend& asked = route::backend_by_id(backend);
-  const DeviceInfo info = describe(device);
-  if (!asked.runs_on(info)) throw Failure(SPANATTN_UNSUPPORTED, asked.why_unusable(info));
 }
 
 }  // namespace spanattn::api

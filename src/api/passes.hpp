@@ -9,7 +9,4 @@ spanattn_dispatch prepare(const spanattn_call* call);
 void make_plan(const spanattn_call* call);
 void run(const spanattn_call* call, bool is_backward);
 
-// Throws if the back end cannot run on the device.
-void check_backend(int backend, spanattn_device device);
-
 }  // namespace spanattn::api
