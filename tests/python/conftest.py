@@ -103,6 +103,14 @@ def _leaves_no_fault():
     spanattn.check()
 
 
+@pytest.fixture(autouse=True)
+def _returns_gpu_memory():
+    """Many processes share one GPU, and torch would keep each one's peak."""
+    yield
+    if HAS_GPU and torch.cuda.memory_reserved() > 2 << 30:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def unaudited(monkeypatch):
     """Native calls take their masks for valid, so that what the kernels make of bad values is not overwritten."""
