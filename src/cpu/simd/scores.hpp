@@ -30,7 +30,7 @@ class Cells {
     for (int n = 0; n < options_.addend_count; ++n) {
       if (!options_.addends[n].is_mask || tile_.adds_masks) add(options_.addends[n].values, cells);
     }
-    if (options_.alibi_derivatives.data != nullptr) add_alibi(cells);
+    if (options_.alibi_slopes.data != nullptr) add_alibi(cells);
     if (tile_.visible != nullptr) hide(cells);
     if (count_ % 2 != 0) cells.at[count_][v_] = broadcast(-kInfinity);
   }

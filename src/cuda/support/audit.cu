@@ -1,7 +1,7 @@
 #include "cuda/support/audit.hpp"
 
 #include "cuda/host/fault_records.hpp"
-#include "cuda/host/launch.hpp"
+#include "cuda/host/grid.hpp"
 #include "cuda/host/runtime.hpp"
 #include "cuda/ptx/basic.cuh"
 
@@ -32,13 +32,14 @@ __global__ void __launch_bounds__(kThreads) audit_values(const __grid_constant__
 
 void audit_on_device(const Audit& audit, const AuditedResults& results, const Problem& problem) {
   const DeviceScope scope(problem.device.index);
-  AuditParams params{audit, results, fault_record(problem.device.index)};
+  const AuditParams params{audit, results, fault_record(problem.device.index)};
   // A pass without queries may have launched nothing.
-  const KernelImage kernel{.function = reinterpret_cast<const void*>(audit_values),
-                           .threads = kThreads,
-                           .starts_early = problem.q.vectors() > 0};
-  launch_kernel(kernel, clamp_to(ceil_div<int64_t>(audit.size(), kThreads * kValuesAThread), 1, kMostBlocks), &params,
-                problem);
+  const Grid grid{.problem = problem,
+                  .function = reinterpret_cast<const void*>(audit_values),
+                  .clusters = clamp_to(ceil_div<int64_t>(audit.size(), kThreads * kValuesAThread), 1, kMostBlocks),
+                  .threads = kThreads,
+                  .starts_early = problem.q.vectors() > 0};
+  grid.launch(&params);
 }
 
 }  // namespace spanattn::cuda
