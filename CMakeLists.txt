@@ -69,6 +69,8 @@ target_include_directories(spanattn_objects PUBLIC include src)
 target_compile_definitions(spanattn_objects PRIVATE SPANATTN_VERSION="${PROJECT_VERSION}")
 # A fused multiply-add would move the neighbourhood mask's float32 comparisons.
 set_source_files_properties(src/plan/neighborhood.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+# Its private `describe` would hide the one in devices.hpp.
+set_source_files_properties(src/api/faults.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 include(cmake/Cpu.cmake)
 if(CUDAToolkit_FOUND)
@@ -81,8 +83,8 @@ target_link_libraries(spanattn PRIVATE spanattn_objects)
 target_include_directories(spanattn INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 # Not the project's version: this one changes only if a program built against an earlier header can no longer run.
 set_target_properties(spanattn PROPERTIES SOVERSION 0)
-# Keeps the static CUDA runtime from meeting torch's.
-target_link_options(spanattn PRIVATE LINKER:--exclude-libs,ALL)
+# Keeps the static CUDA runtime, and a wheel's static libstdc++, from meeting torch's.
+target_link_options(spanattn PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)

@@ -5,7 +5,9 @@
 # It is an error in a build with SPANATTN_TESTS. Elsewhere it is a warning, since it depends on the version of nvcc, and
 # the report stays beside the object for the Makefile's tests. That setting is read here, because as an argument it
 # would make every kernel compile again when it changes.
-report=$("$@" 2>&1)
+#
+# This script is the target's launcher, so it runs the one that the environment names. ccache repeats a compile's report.
+report=$(${CMAKE_CUDA_COMPILER_LAUNCHER:+"$CMAKE_CUDA_COMPILER_LAUNCHER"} "$@" 2>&1)
 status=$?
 while [ "$#" -gt 1 ]; do
   [ "$1" = -o ] && object=$2

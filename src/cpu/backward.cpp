@@ -50,7 +50,7 @@ struct SharedAxes {
   bool keys = false;
 };
 
-struct Job {
+struct BackwardJob {
   const plan::Segment* segment;
   int row;
   int key_head;
@@ -59,10 +59,10 @@ struct Job {
 };
 
 // Neighbouring tickets are of different heads where there are enough, so that threads seldom wait for each other.
-std::deque<Job> list_jobs(const Problem& problem, const std::vector<plan::Segment>& segments) {
+std::deque<BackwardJob> list_jobs(const Problem& problem, const std::vector<plan::Segment>& segments) {
   const SharedAxes shared(problem);
   const int heads_abreast = shared.heads ? 1 : thread_count(problem);
-  std::deque<Job> jobs;
+  std::deque<BackwardJob> jobs;
   std::map<std::array<int, 3>, const Turn*> last_to_add;
   for (const plan::Segment& segment : segments) {
     for (Interval heads; heads.end < problem.k.heads;) {
@@ -70,7 +70,7 @@ std::deque<Job> list_jobs(const Problem& problem, const std::vector<plan::Segmen
       for (int row = 0; row < count_rows(segment); ++row) {
         for (int head = heads.begin; head < heads.end; ++head) {
           const Turn* previous_row = row == 0 ? nullptr : &jobs[jobs.size() - heads.size()].dq;
-          Job& job = jobs.emplace_back();
+          BackwardJob& job = jobs.emplace_back();
           job.segment = &segment;
           job.row = row;
           job.key_head = head;
@@ -87,7 +87,8 @@ std::deque<Job> list_jobs(const Problem& problem, const std::vector<plan::Segmen
 }
 
 // Queries are visited from the last, so that under a band each row of keys is ahead of the next from its start.
-void run_job(const Problem& problem, const plan::Plan& plan, Job& job, BackwardKernel& kernel, TileReader& reader) {
+void run_job(const Problem& problem, const plan::Plan& plan, BackwardJob& job, BackwardKernel& kernel,
+             TileReader& reader) {
   const plan::Sequence& sequence = job.segment->sequence;
   const int group = problem.q.heads / problem.k.heads;
   job.addends.wait_for_all_steps();

@@ -19,7 +19,7 @@ constexpr int64_t kLeastShare = 1024;
 // Also at least this many keys for each query that reads them, which keeps partial results far smaller than k and v.
 constexpr int64_t kLeastKeysPerQuery = 16;
 
-struct Job {
+struct ForwardJob {
   const plan::Segment* segment;
   int row;
   Interval heads;
@@ -29,7 +29,7 @@ struct Job {
 };
 
 struct Jobs {
-  std::vector<Job> list;
+  std::vector<ForwardJob> list;
   size_t partials_size = 0;
 };
 
@@ -66,7 +66,7 @@ Jobs list_jobs(const Problem& problem, const plan::Plan& plan, const std::vector
   return jobs;
 }
 
-Interval tiles_of(const Job& job, Interval tiles) {
+Interval tiles_of(const ForwardJob& job, Interval tiles) {
   const auto start_of = [&](int64_t share) {
     return tiles.begin + static_cast<int>(share * tiles.size() / job.shares);
   };
@@ -86,7 +86,7 @@ void forward(const Problem& problem, const plan::Plan& plan) {
     const std::unique_ptr<ForwardKernel> kernel(kernels.new_forward(problem));
     TileReader reader(problem, plan);
     while (const std::optional ticket = tickets.take()) {
-      const Job& job = jobs.list[*ticket];
+      const ForwardJob& job = jobs.list[*ticket];
       const plan::WorkItem item = item_at(problem, plan, *job.segment, job.row, job.heads.begin);
       const Rows rows{item.sequence, item.region.queries, job.heads};
       kernel->begin(rows);

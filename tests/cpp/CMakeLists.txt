@@ -9,7 +9,10 @@ add_executable(spanattn_tests api_test.cpp audit_test.cpp cpu_test.cpp dropout_t
   route_test.cpp splits_test.cpp structs_test.cpp)
 target_compile_definitions(spanattn_tests PRIVATE SPANATTN_DOCS="${PROJECT_SOURCE_DIR}/docs")
 target_link_libraries(spanattn_tests PRIVATE spanattn_objects GTest::gtest_main GTest::gmock)
-gtest_discover_tests(spanattn_tests)
+# Most of a file's compile time goes to GoogleTest's headers, and optimising further costs more than it saves.
+set_target_properties(spanattn_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(spanattn_tests PRIVATE -O1)
+gtest_discover_tests(spanattn_tests DISCOVERY_TIMEOUT 60)
 
 if(SPANATTN_SANITIZE)
   target_compile_options(spanattn_tests PRIVATE -fno-sanitize=fuzzer-no-link)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 import reference
+import shared_results
 import spanattn
 
 RELATIVE_L2 = {torch.bfloat16: 3.7e-3, torch.float16: 5e-4, torch.float32: 1e-5, torch.float64: 1e-13}
@@ -116,7 +117,10 @@ class Expected:
         self._attention = partial(reference.attention, visible=visible, **{n: own(x) for n, x in options.items()})
         self._tensors = [own(tensor) for tensor in (q, k, v, dout, dlse)]
         self.dtype = q.dtype
-        self.exact = differentiate(self._attention, q.double(), k.double(), v.double(), dout, dlse)
+        self.exact = shared_results.get(
+            [*self._tensors, visible, *sorted(options), *(options[name] for name in sorted(options))],
+            lambda: differentiate(self._attention, q.double(), k.double(), v.double(), dout, dlse),
+        )
 
     @cached_property
     def plain(self):

@@ -1,3 +1,5 @@
+import ctypes
+import gc
 import os
 from pathlib import Path
 from unittest import mock
@@ -51,7 +53,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def keep_freed_memory():
+    """By default glibc returns each large tensor's pages, and faulting them in again takes a fifth of the tests' time."""
+    trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+    ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+    ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+
+
 def pytest_configure(config):
+    keep_freed_memory()
     config.addinivalue_line(
         "markers", "gpu: needs a GPU of compute capability 8.0 or later, and is deselected without one"
     )
@@ -89,6 +99,17 @@ def pytest_collection_modifyitems(config, items):
         if gpus < needed:
             config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
             items[:] = [item for item in items if not item.get_closest_marker(marker)]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports leave millions of lasting objects, which the garbage collector would walk again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)

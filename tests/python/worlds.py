@@ -52,7 +52,9 @@ class World:
         self._processes = []
 
     def _start(self):
-        context = multiprocessing.get_context("spawn")
+        # Forked ranks share one import of torch, but could not use a GPU that the import had touched.
+        context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+        multiprocessing.set_forkserver_preload(["pytest", "torch._dynamo"])
         self._folder = tempfile.TemporaryDirectory()
         self._pipes = []
         for rank in range(self.size):
