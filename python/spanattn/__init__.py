@@ -3,10 +3,10 @@
 from spanattn import distributed, masks
 from spanattn._api.append import append
 from spanattn._api.attention import attention
+from spanattn._api.check import check
 from spanattn._api.chunked import chunked_attention
 from spanattn._api.introspection import Backend, Explanation, backends, explain
 from spanattn._api.merge import merge
-from spanattn._runtime.faults import check
 from spanattn._runtime.library import library as _library
 
 __all__ = [

@@ -8,7 +8,7 @@ import spanattn
 from checks import Expected, Results
 from paged_cache import Cache, assert_same_bits, cumulative, rotary_tables, rotated
 from spanattn import masks
-from spanattn._runtime.keys import NewTokens
+from spanattn._runtime.new_tokens import NewTokens
 
 # float64 takes the PyTorch operations that serve other devices.
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]

@@ -13,7 +13,6 @@ from checks import Expected, Results
 from parallel_cases import CASES, cases, inputs
 from spanattn import masks
 from spanattn._runtime import passes
-from spanattn._runtime.passes import Saved
 from spanattn.distributed._layout import Layout
 from spanattn.distributed._rehearsal import Rehearsal
 from spanattn.distributed._schedule import Schedule
@@ -105,7 +104,7 @@ def test_a_step_s_keys_travel_during_the_step_before_and_have_processors_left_to
         events.append("post")
         return lambda: events.append("wait")
 
-    monkeypatch.setattr(passes, "forward_into", lambda *arguments: events.append(arguments[6]))
+    monkeypatch.setattr(passes, "forward", lambda *_, merges, spare_processors: events.append(spare_processors))
     rehearsal = Rehearsal(Layout(Work(500, None), 5, 5), 4, *inputs(1, 500)[:3], spare_processors=6)
     replace(rehearsal.ring, traffic=Traffic(rehearsal.schedule, post)).forward(*rehearsal.inputs)
     assert events == ["post", 6, "wait", "post", 6, "wait", 0]
@@ -128,6 +127,6 @@ def test_a_rank_s_memory_follows_its_shard_and_not_the_sequence(mask):
         rehearsal = Rehearsal(Layout(Work(ranks * shard, mask), ranks, ranks), ranks // 2, q, k, v)
         ring = replace(rehearsal.ring, traffic=Traffic(rehearsal.schedule, lambda *_: lambda: None))
         own = rehearsal.inputs
-        saved = Saved(*own, rehearsal.forward(for_gradients=True))
+        results = rehearsal.forward(for_gradients=True)
         assert 2 * own[0].nbytes < peak_bytes(partial(ring.forward, *own)) < 11 * own[0].nbytes
-        assert peak_bytes(partial(ring.backward, own[0], None, saved)) < 25 * own[0].nbytes
+        assert peak_bytes(partial(ring.backward, *own, results, own[0])) < 25 * own[0].nbytes

@@ -7,7 +7,7 @@ import reference
 import spanattn
 from checks import Expected, assert_identical, assert_l2_close, assert_repeats, differentiate, dirty_allocator
 from spanattn import masks
-from spanattn._runtime import passes
+from spanattn._runtime import native_calls
 from test_parts import HEADS, KEYS, MASKS, QUERIES
 
 SIZES = [1, 149, 0, 128, KEYS - 278]
@@ -85,11 +85,11 @@ def test_a_wide_out_and_a_gradient_of_lse_alone(target):
 def test_one_call_a_chunk_and_one_plan_for_all_layers(native, monkeypatch):
     q, k, v = native.inputs(None, 64, 400)
     call, made = chunked(100, masks.packed([0, 30, 64], [0, 150, 400])), []
-    for name in ("_run", "_make_plan"):
-        function = getattr(passes, name)
-        monkeypatch.setattr(passes, name, lambda *args, name=name, f=function: (made.append(name), f(*args))[1])
+    for name in ("run", "make_plan"):
+        function = getattr(native_calls, name)
+        monkeypatch.setattr(native_calls, name, lambda *args, name=name, f=function: (made.append(name), f(*args))[1])
     assert_identical(call(q, k, v), call(q, k, v))
-    assert (made.count("_run"), made.count("_make_plan")) == (8, 4)
+    assert (made.count("run"), made.count("make_plan")) == (8, 4)
 
 
 def test_autocast_and_stacked_chunks():

@@ -8,7 +8,9 @@ import reference
 from checks import RELATIVE_L2, Expected, assert_identical
 from spanattn import masks
 from spanattn._runtime import passes
+from spanattn._runtime.calls import PlacedCall
 from spanattn._runtime.options import Options
+from spanattn._runtime.results import Wanted
 from spanattn.masks import _lenient
 
 pytestmark = pytest.mark.each_cpu_level
@@ -32,7 +34,7 @@ def test_cells_follow_the_specified_counters(target, seed, is_packed):
     q, k, v = revealing_inputs(target, 1 if is_packed else 2, 60, 70, heads=2)
     placement = _lenient.packed(cu_q, cu_k)._placement(q, k) if is_packed else None
     options = Options(dropout_seed=target.tensor([seed]), dropout_p=0.3, backend=target.backend)
-    out = passes.forward(q, k, v, placement, options, need_lse=False).out
+    out = passes.forward(PlacedCall(q, k, v, placement, options), Wanted()).out
     for s in (0, 2) if is_packed else (0, 1):
         kept = (out[0, cu_q[s] : cu_q[s + 1], :, cu_k[s] : cu_k[s + 1]] if is_packed else out[s]) != 0
         queries, heads, keys = map(range, kept.shape)

@@ -11,8 +11,9 @@ from bad_values import APPENDS, CASES, GOOD_APPEND, WITH_GRADIENTS, assert_gradi
 from checks import Target
 from spanattn import masks
 from spanattn._runtime import portable_calls
-from spanattn._runtime.keys import NewTokens, Pages
+from spanattn._runtime.key_sources import Pages
 from spanattn._runtime.library import library
+from spanattn._runtime.new_tokens import NewTokens
 from spanattn.masks._geometry import Extent, Geometry, Part
 from spanattn.portable._append import findings_of
 from spanattn.portable._audit import Audit

@@ -8,7 +8,7 @@ import torch
 import reference
 import spanattn
 from checks import Expected, assert_identical, assert_l2_close, differentiate, dirty_allocator
-from spanattn._api.merge import merge_into
+from spanattn._runtime.merge import merge_into
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -10,8 +10,10 @@ import reference
 from checks import Expected, Results, assert_identical
 from spanattn import masks
 from spanattn._runtime import passes
+from spanattn._runtime.calls import PlacedCall
 from spanattn._runtime.options import Options
 from spanattn._runtime.results import Results as Written
+from spanattn._runtime.results import Wanted
 from spanattn.masks import _lenient
 from spanattn.masks._geometry import Extent, Part
 from spanattn.masks._placement import Placement
@@ -48,6 +50,10 @@ MASKS = {
 CUTS = {"aligned": ([0, 128, QUERIES], [0, 128, 256, KEYS]), "odd": ([0, 37, 181, QUERIES], [0, 1, 150, 150, KEYS])}
 
 
+def merge_forward(q, k, v, placement, options, results, spare_processors=0):
+    passes.forward(PlacedCall(q, k, v, placement, options), results, merges=True, spare_processors=spare_processors)
+
+
 def in_parts(q, k, v, dout, mask, options, cuts):
     """`Results` from a call for each part, with two query heads and their key head in each."""
     whole = Extent.of(q, k)
@@ -63,12 +69,11 @@ def in_parts(q, k, v, dout, mask, options, cuts):
         own, inputs = options._replace(alibi_slopes=slopes), (q[rows], k[columns], v[columns])
         own_results = Written(out[rows], lse[rows[:-1]])
         if is_backward:
-            saved = passes.Saved(*inputs, own_results)
-            wanted = [False] * (3 if mask is MASKS["dense"][1] else 2)
             into = (dq[rows], dk[columns], dv[columns])
-            passes.backward((dout[rows], None), saved, narrow, own, wanted, into, True, spare_processors=3)
+            call = PlacedCall(*inputs, narrow, own)
+            passes.backward(call, own_results, dout[rows], into=into, accumulate=True, spare_processors=3)
         else:
-            passes.merge_forward(*inputs, narrow, own, own_results, spare_processors=3)
+            merge_forward(*inputs, narrow, own, own_results, spare_processors=3)
     assert out[lse == -math.inf].isnan().all(), "a row that saw no key was written"
     return Results(out.masked_fill((lse == -math.inf)[..., None], 0), lse, dq, dk, dv)
 
@@ -92,11 +97,9 @@ def test_alibi_and_dropout_are_those_of_the_whole(target, name, cuts):
     dout, slopes = torch.randn_like(q), target.tensor([0.02, 0.01, 0.005, 0.03], torch.float32)
     options = Options(alibi_slopes=slopes, dropout_p=0.3, dropout_seed=target.tensor([77]), backend="portable")
     wide, placement = [t.double() for t in (q, k, v)], None if mask is None else mask._placement(q, k)
-    saved = passes.Saved(*wide, passes.forward(*wide, placement, options, need_lse=True))
-    expected = (
-        *saved.results[:2],
-        *passes.backward((dout.double(), None), saved, placement, options, [False, False]),
-    )
+    call = PlacedCall(*wide, placement, options)
+    whole = passes.forward(call, Wanted(lse=True))
+    expected = (*whole[:2], *passes.backward(call, whole, dout.double()))
     results = in_parts(q, k, v, dout, mask, options._replace(backend=target.backend), CUTS[cuts])
     tolerance = 1e-5 if q.dtype == torch.float32 else 5e-3
     torch.testing.assert_close(tuple(results), expected, rtol=tolerance, atol=tolerance, check_dtype=False)
@@ -106,7 +109,7 @@ def test_rows_that_see_no_key_keep_their_bits(target):
     q, k, v = target.inputs(None, 200, 50)
     out, lse = target.randn(200, 2, 32, dtype=torch.float32), target.randn(200, 2, dtype=torch.float32)
     before = out.clone(), lse.clone()
-    passes.merge_forward(q, k, v, masks.causal()._placement(q, k), Options(backend=target.backend), Written(out, lse))
+    merge_forward(q, k, v, masks.causal()._placement(q, k), Options(backend=target.backend), Written(out, lse))
     assert_identical((out[:150], lse[:150]), [tensor[:150] for tensor in before])
     assert (lse[150:] > before[1][150:]).all()
 
@@ -116,7 +119,7 @@ def test_huge_scores_merge_to_a_mean_of_the_values(target):
     q, k = torch.full_like(q, 2048), torch.full_like(k, 2048)
     out, lse = torch.empty_like(q, dtype=torch.float32), torch.full_like(q[..., 0], -math.inf, dtype=torch.float32)
     for _ in range(2):
-        passes.merge_forward(q, k, v, None, Options(backend=target.backend), Written(out, lse))
+        merge_forward(q, k, v, None, Options(backend=target.backend), Written(out, lse))
     torch.testing.assert_close(out, v.float().expand_as(out), rtol=2e-3, atol=0)
 
 
@@ -124,13 +127,13 @@ def test_merging_refuses_what_it_cannot_do():
     q = torch.randn(4, 2, 8, dtype=torch.bfloat16)
     out, lse = torch.zeros(4, 2, 8), torch.zeros(4, 2)
     with pytest.raises(TypeError, match="the out to merge into is bfloat16; it must be float32"):
-        passes.merge_forward(q, q, q, None, Options(), Written(out.bfloat16(), lse))
+        merge_forward(q, q, q, None, Options(), Written(out.bfloat16(), lse))
     with pytest.raises(ValueError, match="apply them once"):
-        passes.merge_forward(q, q, q, None, Options(sinks=torch.zeros(2)), Written(out, lse))
+        merge_forward(q, q, q, None, Options(sinks=torch.zeros(2)), Written(out, lse))
     with pytest.raises(ValueError, match="spare_processors is -1"):
-        passes.merge_forward(q, q, q, None, Options(), Written(out, lse), spare_processors=-1)
+        merge_forward(q, q, q, None, Options(), Written(out, lse), spare_processors=-1)
     whole = Extent(1, 6, 4, 2)
     outside = Placement((), whole, q.device).narrowed(Part(whole, range(3, 7), range(4), range(2)))
     with pytest.raises(ValueError, match=r"part\.first_query is 3 and the call has 4 of the whole problem's 6"):
-        passes.merge_forward(q, q, q, outside, Options(), Written(out, lse))
+        merge_forward(q, q, q, outside, Options(), Written(out, lse))
     assert not out.any()

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import spanattn
 from checks import assert_identical, assert_repeats, differentiate
@@ -82,6 +83,16 @@ def test_negated_views_are_appended_and_merged(target):
         spanattn.append(negated(caches[0]), caches[1], k, v, 0)
     out, lse = target.attention(q, k, v, return_lse=True)
     assert_identical(spanattn.merge([negated(out), out], [negated(lse), lse]), spanattn.merge([out] * 2, [lse] * 2))
+
+
+def test_a_graph_leaves_negated_views_for_append_to_resolve(target):
+    """Otherwise it holds a copy of each, from which inductor drops the sign."""
+    _, k, v = target.inputs(1, 4, 4)
+    caches = [torch.zeros_like(k), torch.zeros_like(v)]
+    graph = make_fx(lambda *tensors: spanattn.append(*tensors, 0))(*caches, negated(k), negated(v)).graph
+    (node,) = graph.find_nodes(op="call_function", target=torch.ops.spanattn.append.default)
+    assert [argument.op for argument in node.args[:4]] == ["placeholder"] * 4
+    assert_identical(caches, (k, v))
 
 
 @pytest.mark.parametrize("name", NAMES)

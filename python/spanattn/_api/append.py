@@ -1,36 +1,33 @@
 """Writing new tokens into a cache."""
 
-from ctypes import sizeof
-from typing import Any, overload
+from typing import overload
 
 import torch
 from torch import Tensor
 
-from spanattn import portable
 from spanattn._api.arguments import need_tensor, need_tensors, read_each, read_offsets, read_table
-from spanattn._ops.modes import needs_operator
-from spanattn._runtime import abi, faults
-from spanattn._runtime.keys import NewTokens
-from spanattn._runtime.library import check, library
-from spanattn._runtime.streams import current_stream, to_device
-from spanattn._runtime.views import set_view
+from spanattn._ops.append import append_tokens
+from spanattn._runtime.new_tokens import NewTokens
 from spanattn.masks import Values
-from spanattn.portable._append import findings_of
-
-_SIZE = sizeof(abi.Appending)
-_TABLES = ("rotary_cos", "rotary_sin")
-_MOVED = ("lengths", "cu_seqlens", "page_table", "first_slots", "cu_seqlens_q", "positions", *_TABLES)
 
 
+# fmt: off
 @overload
 def append(
-    k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, lengths: Values | int, *, q: Tensor, **options: Any
+    k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, lengths: Values | int, *, cu_seqlens: Values | None = None,
+    page_table: Values | None = None, first_slots: Values | None = None, rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None, rotary_interleaved: bool = False, positions: Values | int | None = None,
+    q: Tensor,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def append(
-    k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, lengths: Values | int, *, q: None = None, **options: Any
+    k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, lengths: Values | int, *, cu_seqlens: Values | None = None,
+    page_table: Values | None = None, first_slots: Values | None = None, rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None, rotary_interleaved: bool = False, positions: Values | int | None = None,
+    q: None = None,
 ) -> Tensor: ...
-def append(  # type: ignore[misc]
+# fmt: on
+def append(
     k_cache: Tensor,
     v_cache: Tensor,
     k: Tensor,
@@ -95,69 +92,4 @@ def write(tokens: NewTokens) -> tuple[Tensor, Tensor | None]:
         need_tensor(name, tensor)
         if is_recording and tensor.requires_grad:
             raise ValueError(f"{name} requires a gradient, but appending gives none; do it under torch.no_grad()")
-    if not needs_operator(tokens.k_cache, tokens.k, tokens.v):
-        return _run(tokens)
-    new_lengths, rotated = torch.ops.spanattn.append(*tokens)
-    return new_lengths, None if tokens.q is None else rotated
-
-
-def _run(tokens: NewTokens) -> tuple[Tensor, Tensor | None]:
-    device = tokens.k_cache.device
-    new_lengths, rotated = _new_results(tokens)
-    call = abi.Appending(_SIZE, interleaved=tokens.interleaved, queries_share_position=tokens.queries_share_position)
-    # What lies on the host is checked there, and used on the device.
-    placed = {}
-    for name, tensor in tokens.tensors():
-        if tensor.is_cpu and name in _MOVED and device.type != "cpu":
-            placed[name] = to_device(tensor, device)
-            tensor = placed[name] if name in _TABLES else tensor
-        set_view(call, name, tensor)
-    set_view(call, "new_lengths", new_lengths)
-    if rotated is not None:
-        set_view(call, "rotated_q", rotated)
-    if placed:
-        check(library.spanattn_check_append(call))
-    for name, tensor in placed.items():
-        set_view(call, name, tensor)
-
-    if tokens.k_cache.is_cuda:
-        call.stream = current_stream(device)
-        if faults.portable_records:
-            faults.raise_earlier(device)
-    else:
-        call.threads = torch.get_num_threads()
-    if (status := library.spanattn_append(call)) == abi.UNSUPPORTED:
-        tokens = tokens._replace(**placed)  # type: ignore[arg-type]
-        with torch.no_grad():
-            if device.type != "cpu":
-                faults.report(findings_of(tokens))
-            portable.append(tokens, new_lengths, rotated)
-    else:
-        check(status)
-        torch.autograd.graph.increment_version(tokens[:2])
-    return new_lengths, rotated
-
-
-def _new_results(tokens: NewTokens) -> tuple[Tensor, Tensor | None]:
-    lengths = torch.empty_like(tokens.lengths, device=tokens.k_cache.device, memory_format=torch.contiguous_format)
-    return lengths, None if tokens.q is None else torch.empty_like(tokens.q, memory_format=torch.contiguous_format)
-
-
-def _append(*arguments: Any) -> tuple[Tensor, Tensor]:
-    lengths, rotated = _run(NewTokens(*arguments))
-    return lengths, lengths.new_empty(0) if rotated is None else rotated
-
-
-def _append_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
-    lengths, rotated = _new_results(NewTokens(*arguments))
-    return lengths, lengths.new_empty(0) if rotated is None else rotated
-
-
-_registry = torch.library.Library("spanattn", "FRAGMENT")
-_registry.define(
-    "append(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor lengths, Tensor? cu_seqlens, "
-    "Tensor? page_table, Tensor? first_slots, Tensor? rotary_cos, Tensor? rotary_sin, Tensor? positions, Tensor? q, "
-    "Tensor? cu_seqlens_q, bool interleaved, bool queries_share_position) -> (Tensor, Tensor)"
-)
-_registry.impl("append", _append, "CompositeExplicitAutograd")
-torch.library.register_fake("spanattn::append", _append_fake, lib=_registry)
+    return append_tokens(tokens)

@@ -1,32 +1,39 @@
 """What Python must settle before the library sees a call: types, autocast, and lists in place of tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from spanattn._runtime.options import DEFAULT_OPTIONS, Options, lse_dtype
+from spanattn._runtime.calls import Call
+from spanattn._runtime.integers import read_integers
+from spanattn._runtime.key_sources import CONTIGUOUS, read_pages
+from spanattn._runtime.options import DEFAULT_OPTIONS, FIELDS, LEARNABLE, Axes, Options, lse_dtype
 from spanattn._runtime.streams import to_device
 from spanattn._runtime.views import need_memory
-from spanattn.masks import Mask, Values, _integers
-from spanattn.masks._placement import as_index
+from spanattn.masks import Mask, Values
 
 PerHead = Tensor | Sequence[Any]
 
 _NUMBERS = (float, int)
+_PLAIN = (float, int, str)  # a compiler can compare these
+_DEFAULTS = {field.name: field.default for field in FIELDS}
+_PER_HEAD = tuple(field.name for field in FIELDS if field.axes is Axes.HEADS)
 _EXPLAINS_GRAPH_BREAKS = torch.__version__ >= "2.9"
 
 
 def read_inputs(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> tuple[Tensor, Tensor, Tensor]:
-    _check_input("q", q)
-    _check_input("k", k)
-    _check_input("v", v)
+    are_tensors = isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)
+    if not (are_tensors and 3 <= q.ndim <= 4 and 3 <= k.ndim <= 4 and 3 <= v.ndim <= 4):
+        for name, tensor in (("q", q), ("k", k), ("v", v)):
+            _check_input(name, tensor)
     if mask is not None and not isinstance(mask, Mask):
         raise TypeError(
             f"mask is a {type(mask).__name__}; it must be one of spanattn.masks, such as masks.dense(tensor)"
         )
-    if torch.autograd.forward_ad._current_level >= 0:
+    if forward_ad._current_level >= 0:
         raise RuntimeError("spanattn.attention has no forward-mode derivative; call it outside jvp and dual_level")
     if torch._C._is_any_autocast_enabled() and not q.is_meta and torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
@@ -41,48 +48,33 @@ def _autocast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype)
 
 
-def read_options(
+def read_call(
     q: Tensor,
-    scale: float | None = None,
-    bias: Tensor | None = None,
-    softcap: float = 0.0,
-    alibi_slopes: PerHead | None = None,
-    sinks: PerHead | None = None,
-    dropout_p: float = 0.0,
-    deterministic: bool = False,
-    out_dtype: torch.dtype | None = None,
-    backend: str | None = None,
-) -> Options:
-    """All but the dropout seed."""
-    has_tensors = bias is not None or alibi_slopes is not None or sinks is not None
-    has_choices = scale is not None or out_dtype is not None or backend is not None
-    are_numbers = isinstance(softcap, _NUMBERS) and isinstance(dropout_p, _NUMBERS)  # a compiler can compare these
-    if not (has_tensors or has_choices or deterministic) and are_numbers and softcap == 0 and dropout_p == 0:
-        return DEFAULT_OPTIONS
-    for name, value, kind in (("bias", bias, Tensor), ("out_dtype", out_dtype, torch.dtype), ("backend", backend, str)):
-        if value is not None and not isinstance(value, kind):
-            raise TypeError(f"{name} is a {type(value).__name__}; it must be a {kind.__name__} or None")
-    scale_tensor = _scale_tensor(scale)
-    return Options(
-        bias=bias,
-        alibi_slopes=_constant("alibi_slopes", read_per_head("alibi_slopes", alibi_slopes, q)),
-        sinks=read_per_head("sinks", sinks, q),
-        scale=None if scale is None or scale_tensor is not None else _number("scale", scale),
-        softcap=_number("softcap", softcap),
-        dropout_p=_number("dropout_p", dropout_p),
-        deterministic=bool(deterministic),
-        out_dtype=out_dtype,
-        backend=backend,
-        scale_tensor=_constant("scale", scale_tensor),
-    )
+    k: Tensor,
+    v: Tensor,
+    mask: Mask | None,
+    page_table: Values | None,
+    first_slots: Values | None,
+    keywords: dict[str, object],
+) -> Call:
+    q, k, v = read_inputs(q, k, v, mask)
+    options = read_options(q, keywords) if keywords else DEFAULT_OPTIONS
+    if page_table is None and first_slots is None:
+        return Call(q, k, v, mask, options, CONTIGUOUS)
+    return Call(q, k, v, mask, options, read_pages(k, page_table, first_slots))
 
 
-def seeded(options: Options, q: Tensor) -> Options:
-    """Draws dropout's seed outside the operator, which so stays a function that checkpointing and graphs can replay."""
-    if not options.dropout_p > 0 or options.dropout_seed is not None:
-        return options
-    seed = torch.randint(-(1 << 63), (1 << 63) - 1, (1,), dtype=torch.int64, device=q.device)
-    return options._replace(dropout_seed=seed)
+def read_options(q: Tensor, keywords: dict[str, object]) -> Options:
+    """From the caller's values, under the names of the record's fields."""
+    read: dict[str, Any] = {}
+    for name, value in keywords.items():
+        if value is _DEFAULTS[name] or (isinstance(value, _PLAIN) and value == _DEFAULTS[name]):
+            continue
+        if name == "scale" and (tensor := _scale_tensor(value)) is not None:
+            read["scale_tensor"] = _constant(name, tensor)
+        else:
+            read[name] = _READERS[name](name, value, q)
+    return Options(**read) if read else DEFAULT_OPTIONS
 
 
 def need_tensor(name: str, value: object) -> None:
@@ -95,12 +87,16 @@ def need_tensors(**arguments: object) -> None:
         need_tensor(name, value)
 
 
-def read_integers(name: str, values: Values, rank: int, layout: str) -> Tensor:
-    """As int32 or int64, wherever they lie."""
-    tensor = _integers(name, values)
-    if tensor.dim() != rank:
-        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {layout}")
-    return as_index(tensor)
+def tensors_of(name: str, values: Sequence[Tensor] | Tensor) -> list[Tensor]:
+    try:
+        tensors = list(values)
+    except TypeError:
+        raise TypeError(f"{name} is a {type(values).__name__}; it must be a sequence of tensors") from None
+    if not tensors:
+        raise ValueError(f"{name} is empty; it needs at least one tensor")
+    for n, tensor in enumerate(tensors):
+        need_tensor(f"{name}[{n}]", tensor)
+    return tensors
 
 
 def read_offsets(name: str, values: Values | None) -> Tensor | None:
@@ -155,7 +151,21 @@ def _constant(name: str, tensor: Tensor | None) -> Tensor | None:
     return tensor
 
 
-def _number(name: str, value: float | Tensor) -> float:
+def _need_type(name: str, value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        allowed = kind.__name__ + (" or None" if _DEFAULTS[name] is None else "")
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a {allowed}")
+    return value
+
+
+def _read_tensor(name: str, value: Any, q: Tensor) -> Tensor | None:
+    tensor = read_per_head(name, value, q) if name in _PER_HEAD else _need_type(name, value, Tensor)
+    return tensor if name in LEARNABLE else _constant(name, tensor)
+
+
+def _read_number(name: str, value: float | Tensor, _q: Tensor) -> float:
+    if isinstance(value, _NUMBERS):
+        return float(value)
     if isinstance(value, Tensor):
         _constant(name, value)
         need_memory(name, value)
@@ -188,3 +198,13 @@ def _scale_tensor(scale: object) -> Tensor | None:
     if tensor is None or not tensor.is_cpu or tensor.numel() != 1:
         return None
     return tensor if isinstance(scale, Tensor) or not _is_compiler_constant(tensor) else None
+
+
+_READERS_BY_KIND: dict[type, Callable[[str, Any, Tensor], Any]] = {
+    Tensor: _read_tensor,
+    float: _read_number,
+    bool: lambda _name, value, _q: bool(value),
+    str: lambda name, value, _q: _need_type(name, value, str),
+    torch.dtype: lambda name, value, _q: _need_type(name, value, torch.dtype),
+}
+_READERS = {field.name: _READERS_BY_KIND[field.kind] for field in FIELDS}

@@ -1,31 +1,41 @@
 """The one call."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, overload
+from collections.abc import Sequence
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
 
-from spanattn._api.arguments import PerHead, read_inputs, read_options, seeded
-from spanattn._ops import paged
-from spanattn._ops.attention import eager_attention
-from spanattn._ops.modes import is_recorded, needs_operator
+from spanattn._api.arguments import PerHead, read_call
+from spanattn._ops.attention import attend
 from spanattn._runtime import passes
-from spanattn._runtime.keys import Pages
+from spanattn._runtime.calls import Call
+from spanattn._runtime.key_sources import CONTIGUOUS
 from spanattn._runtime.options import Options
+from spanattn._runtime.placing import place
 from spanattn._runtime.results import Results
 from spanattn.masks import Mask, Values
 
 
+# fmt: off
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, *, return_lse: Literal[True], **options: Any
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, *, page_table: Values | None = None,
+    first_slots: Values | None = None, scale: float | None = None, bias: Tensor | None = None, softcap: float = 0.0,
+    alibi_slopes: PerHead | None = None, sinks: PerHead | None = None, dropout_p: float = 0.0,
+    deterministic: bool = False, return_lse: Literal[True], out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, *, return_lse: Literal[False] = False, **options: Any
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, *, page_table: Values | None = None,
+    first_slots: Values | None = None, scale: float | None = None, bias: Tensor | None = None, softcap: float = 0.0,
+    alibi_slopes: PerHead | None = None, sinks: PerHead | None = None, dropout_p: float = 0.0,
+    deterministic: bool = False, return_lse: Literal[False] = False, out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
 ) -> Tensor: ...
-def attention(  # type: ignore[misc]
+# fmt: on
+def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -69,75 +79,24 @@ def attention(  # type: ignore[misc]
     Returns:
         `out` of shape `q.shape[:-1] + (Dv,)`, or `(out, lse)`.
     """
-    q, k, v = read_inputs(q, k, v, mask)
-    options = read_options(q, scale, bias, softcap, alibi_slopes, sinks, dropout_p, deterministic, out_dtype, backend)
-    if page_table is None and first_slots is None:
-        out, lse = attend(q, k, v, mask, options, return_lse)
-    else:
-        out, lse = attend_pages(q, k, v, mask, options, return_lse, paged.read_pages(k, page_table, first_slots))
+    # Most calls give no option, and reading each of them would take a tenth of a small call's time.
+    keywords: dict[str, object] = {}
+    are_none = scale is None and bias is None and alibi_slopes is None and sinks is None and out_dtype is None
+    are_zero = isinstance(softcap, float) and isinstance(dropout_p, float) and softcap == 0.0 and dropout_p == 0.0
+    if not (are_none and are_zero and backend is None) or deterministic:
+        keywords = {
+            "scale": scale,
+            "bias": bias,
+            "softcap": softcap,
+            "alibi_slopes": alibi_slopes,
+            "sinks": sinks,
+            "dropout_p": dropout_p,
+            "deterministic": deterministic,
+            "out_dtype": out_dtype,
+            "backend": backend,
+        }
+    out, lse = attend(read_call(q, k, v, mask, page_table, first_slots, keywords), return_lse)
     return (out, lse) if return_lse else out
-
-
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, options: Options, need_lse: bool, lse_by_head: bool = False
-) -> tuple[Tensor, Any]:
-    """`attention` on arguments that have been read. `lse_by_head` is a wish; see `passes.forward`."""
-    options = seeded(options, q)
-    if needs_operator(q, k, v):
-        out, lse, _ = torch.ops.spanattn.attention(q, k, v, *_encoded(mask), *options)
-    elif _is_recorded(q, k, v, mask, options):
-        out, lse = eager_attention(q, k, v, None if mask is None else mask._placement(q, k), options, lse_by_head)
-    else:
-        placement = None if mask is None else mask._placement(q, k, borrows=True)
-        out, lse = passes.forward(q, k, v, placement, options, need_lse, lse_by_head=lse_by_head)[:2]
-    return out, lse
-
-
-def attend_pages(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Mask | None,
-    options: Options,
-    need_lse: bool,
-    pages: Pages | None,
-    update: Callable[[], tuple[Tensor, Tensor]] | None = None,
-) -> tuple[Tensor, Any]:
-    """The same for a cache, forward only.
-
-    `update` may write to the cache, and gives the q and k to use. An eager call that is refused does not reach it.
-    """
-    if _is_recorded(q, k, v, mask, options):
-        paged.refuse_gradients(q, k, v, mask, options)
-    options = seeded(options, q)
-
-    if needs_operator(q, k, v):
-        code = _encoded(mask)
-        q, k = (q, k) if update is None else update()
-        if pages is None:
-            out, lse, _ = torch.ops.spanattn.attention(q, k, v, *code, *options)
-        else:
-            out, lse = torch.ops.spanattn.paged_attention(q, k, v, *pages, *code, *options)
-        return out, lse
-
-    if pages is None:
-        placement = None if mask is None else mask._placement(q, k, borrows=True)
-    else:
-        placement, pages = paged.place(q, k, mask, pages)
-    if update is not None:
-        passes.prepare(q, k, v, placement, options, pages)
-        q, k = update()
-    return passes.forward(q, k, v, placement, options, need_lse, pages=pages)[:2]
-
-
-def _encoded(mask: Mask | None) -> tuple[list[int], list[Tensor]]:
-    return ([], []) if mask is None else mask._encoded()
-
-
-def _is_recorded(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, options: Options) -> bool:
-    if not torch.is_grad_enabled():
-        return False
-    return is_recorded(q, k, v, options.bias, options.sinks) or (mask is not None and mask._is_learnt())
 
 
 def attention_gradients(
@@ -160,7 +119,5 @@ def attention_gradients(
     """
     if accumulate and into is None:
         raise ValueError("accumulate needs the tensors to add to; pass them as `into`")
-    placement = None if mask is None else mask._placement(q, k, borrows=True)
-    wanted = [False] * len(passes.learnable_tensors(options, () if mask is None else mask._terms))
-    saved = passes.Saved(q, k, v, Results(out, lse))
-    return passes.backward((dout, dlse), saved, placement, options, wanted, into, accumulate)
+    call = place(Call(q, k, v, mask, options, CONTIGUOUS))
+    return passes.backward(call, Results(out, lse), dout, dlse, into=into, accumulate=accumulate)

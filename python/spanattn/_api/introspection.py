@@ -1,22 +1,22 @@
 """What can run here, and what a call would do."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from spanattn._api.arguments import read_inputs, read_options
-from spanattn._ops import paged
+from spanattn._api.arguments import PerHead, read_call
 from spanattn._runtime import abi, passes
+from spanattn._runtime.calls import PlacedCall
+from spanattn._runtime.key_sources import Contiguous
 from spanattn._runtime.library import check, last_error, library
-from spanattn._runtime.options import Options, lse_dtype
+from spanattn._runtime.options import lse_dtype
+from spanattn._runtime.placing import place
 from spanattn._runtime.results import Results
 from spanattn._runtime.views import device_code
 from spanattn.masks import Mask, Values
-from spanattn.masks._geometry import Extent, Geometry
+from spanattn.masks._geometry import Geometry
 from spanattn.masks._native_mask import native_mask
-from spanattn.masks._placement import Placement
 
 # What the tiles are counted in for a back end that has no plans of its own.
 _NOMINAL_TILE = (128, 128)
@@ -76,21 +76,33 @@ def explain(
     *,
     page_table: Values | None = None,
     first_slots: Values | None = None,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    softcap: float = 0.0,
+    alibi_slopes: PerHead | None = None,
+    sinks: PerHead | None = None,
+    dropout_p: float = 0.0,
+    deterministic: bool = False,
     return_lse: bool = False,
-    **options: Any,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
 ) -> Explanation:
     """What `attention` would do with the same arguments. Waits for the device if the mask's tensors lie there."""
-    q, k, v = read_inputs(q, k, v, mask)
-    settings, terms = read_options(q, **options), () if mask is None else mask._terms
-    if page_table is None and first_slots is None:
-        extent, placement = Extent.of(q, k), None if mask is None else mask._placement(q, k, borrows=True)
-        _, dispatch = passes.prepare(q, k, v, placement, settings)
-        backward_backend, backward_reason = _backward_choice(q, k, v, placement, settings)
-    else:
-        placement, pages = paged.place(q, k, mask, paged.read_pages(k, page_table, first_slots))
-        extent = pages.extent(q, k, terms)
-        _, dispatch = passes.prepare(q, k, v, placement, settings, pages)
-        backward_backend, backward_reason = "none", "paged calls are forward only"
+    keywords: dict[str, object] = {
+        "scale": scale,
+        "bias": bias,
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "sinks": sinks,
+        "dropout_p": dropout_p,
+        "deterministic": deterministic,
+        "out_dtype": out_dtype,
+        "backend": backend,
+    }
+    call = place(read_call(q, k, v, mask, page_table, first_slots, keywords))
+    dispatch, placement = passes.prepare(call), call.placement
+    backward_backend, backward_reason = _backward_choice(call)
+    extent = call.key_source.extent(q, k, () if mask is None else mask._terms)
     tile = (dispatch.tile_queries, dispatch.tile_keys) if dispatch.tile_queries else _NOMINAL_TILE
 
     on_host = Geometry() if placement is None else placement.geometry_on_host()
@@ -110,12 +122,14 @@ def explain(
     )
 
 
-def _backward_choice(q: Tensor, k: Tensor, v: Tensor, placement: Placement | None, options: Options) -> tuple[str, str]:
+def _backward_choice(call: PlacedCall) -> tuple[str, str]:
+    if not isinstance(call.key_source, Contiguous):
+        return "none", "paged calls are forward only"
+    q, v = call.q, call.v
     # Broadcast stand-ins: the library reads none of them.
     out, lse, parts = (
         q.new_empty((), dtype=dtype).expand(*q.shape[:-1], *tail)
         for dtype, tail in ((q.dtype, v.shape[-1:]), (lse_dtype(q.dtype), ()), (torch.float32, (2,)))
     )
-    saved = passes.Saved(q, k, v, Results(out, lse, parts))
-    _, dispatch, _ = passes.prepare_backward((out, None), saved, placement, options)
+    dispatch = passes.prepare_backward(call, Results(out, lse, parts), out)
     return _BACKEND_NAMES[dispatch.backend], dispatch.reason.decode()

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 
 import torch
 
-from spanattn._ops.modes import needs_operator
 from spanattn._runtime import abi
-from spanattn._runtime.library import check as check_status
-from spanattn._runtime.library import library
+from spanattn._runtime.library import check, library
+from spanattn._runtime.modes import needs_operator
 from spanattn._runtime.streams import current_stream
 from spanattn._runtime.views import device_code
 from spanattn.masks._geometry import Extent, Geometry
@@ -47,34 +46,13 @@ portable_records: dict[tuple[torch.device, int], _Record] = {}
 _lock = threading.Lock()
 
 
-def check(device: torch.device | str | int | None = None) -> None:
-    """Waits for the GPU, and raises `ValueError` if a call has met a bad length, offset, span, page or position there.
-
-    A fault is raised once: here, or by the first call on its device that starts after the faulty one has run.
-
-    Args:
-        device: The one to wait for. By default, every GPU that this process uses.
-    """
-    if device is None:
-        # Waiting for any other would make a context on it.
-        devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-        indices = [n for n in devices if torch._C._cuda_hasPrimaryContext(n)]  # type: ignore[attr-defined]
-    elif (device := torch.device(device)).type == "cuda":
-        indices = [torch.cuda.current_device() if device.index is None else device.index]
-    else:
-        indices = []
-    for index in indices:
-        torch.cuda.synchronize(index)
-        raise_earlier(torch.device("cuda", index))
-
-
 def raise_earlier(device: torch.device) -> None:
     """Raises the first fault that has been recorded by now, and forgets the device's others."""
     if device.type != "cuda":
         return
     with _lock:
         messages = [record.take() for (own, _), record in portable_records.items() if own == device]
-    check_status(library.spanattn_check_device(abi.Device(*device_code(device))))
+    check(library.spanattn_check_device(abi.Device(*device_code(device))))
     for message in filter(None, messages):
         raise ValueError(f"an earlier call on {device} was at fault, and what that affects is NaN: {message}")
 

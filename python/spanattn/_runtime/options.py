@@ -1,32 +1,84 @@
-"""What a call asks for besides q, k, v and the mask."""
+"""What a call asks for besides q, k, v, the mask and where its keys lie.
 
-from typing import NamedTuple
+An option is declared here alone. Its field's name, type and default say how a keyword is read, how the operators take
+it, what autograd saves, and which field of `spanattn_call` receives it.
+"""
+
+from collections.abc import Mapping
+from enum import Enum, auto
+from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
 import torch
 from torch import Tensor
 
+from spanattn._runtime.abi import BACKEND_IDS
+
+
+class Axes(Enum):
+    """What a tensor's axes run over, and so how a part of the problem takes its share."""
+
+    CELLS = auto()  # it broadcasts to [B, H, Sq, Sk]
+    HEADS = auto()  # its last axis is the query heads; callers may give a list, or a tensor on the host
+    NONE = auto()
+
 
 class Options(NamedTuple):
-    """The keywords of `attention`, in the order of the operators' arguments."""
+    """Exported programs hold these names, their order and their defaults, so a new one goes at the end.
 
-    bias: Tensor | None = None
-    alibi_slopes: Tensor | None = None
-    sinks: Tensor | None = None
-    dropout_seed: Tensor | None = None  # one int64 on q's device, given whenever dropout_p > 0
+    A tensor is annotated with its axes, and a string with the library's number for each choice.
+    """
+
+    bias: Annotated[Tensor | None, Axes.CELLS] = None
+    alibi_slopes: Annotated[Tensor | None, Axes.HEADS] = None
+    sinks: Annotated[Tensor | None, Axes.HEADS] = None
+    dropout_seed: Annotated[Tensor | None, Axes.NONE] = None  # one int64 on q's device, given whenever dropout_p > 0
     scale: float | None = None
     softcap: float = 0.0
     dropout_p: float = 0.0
     deterministic: bool = False
     out_dtype: torch.dtype | None = None
-    backend: str | None = None
+    backend: Annotated[str | None, BACKEND_IDS] = None
     # Compiled code cannot read a tensor, so it passes this one on the host in place of `scale`.
-    scale_tensor: Tensor | None = None
+    scale_tensor: Annotated[Tensor | None, Axes.NONE] = None
 
     def read_scale(self) -> float | None:
         return self.scale if self.scale_tensor is None else float(self.scale_tensor)
 
+    def in_use(self) -> set[str]:
+        """The names of those that differ from their defaults."""
+        return {
+            name
+            for name, value, default in zip(self._fields, self, DEFAULT_OPTIONS, strict=True)
+            if (value is not None if default is None else value != default)
+        }
+
+
+class Field(NamedTuple):
+    name: str
+    kind: type  # of a value that is not None
+    default: Any
+    axes: Axes | None
+    choices: Mapping[str, int]
+
+
+def fields_of(record: Any) -> tuple[Field, ...]:
+    fields = []
+    for name, hint in get_type_hints(record, include_extras=True).items():
+        hint, note = get_args(hint) if get_origin(hint) is Annotated else (hint, None)
+        default = record._field_defaults[name]
+        kind = get_args(hint)[0] if default is None else type(default)
+        if (kind is Tensor) != isinstance(note, Axes) or (kind is str) != isinstance(note, Mapping):
+            raise TypeError(
+                f"the option {name} is annotated with {note}; a tensor needs its axes, a string its choices"
+            )
+        fields.append(Field(name, kind, default, note if kind is Tensor else None, note if kind is str else {}))
+    return tuple(fields)
+
 
 DEFAULT_OPTIONS = Options()
+FIELDS = fields_of(Options)
+# Those that can take a gradient. The backward operator lists them in this order, which exported programs hold too.
+LEARNABLE = ("bias", "sinks")
 
 
 def lse_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -1,12 +1,16 @@
 """What chunks and rings share: one problem, run as calls on its parts."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from spanattn._api.merge import merge_into
 from spanattn._runtime import passes
-from spanattn._runtime.options import Options, lse_dtype
+from spanattn._runtime.calls import PlacedCall
+from spanattn._runtime.merge import merge_into
+from spanattn._runtime.options import FIELDS, Axes, Options, lse_dtype
 from spanattn._runtime.results import Results
 from spanattn.masks import Mask
 from spanattn.masks._geometry import Extent, Part
@@ -15,6 +19,11 @@ from spanattn.portable._residuals import Lse, delta_of
 from spanattn.portable._softmax import head_table
 
 _NO_MASK = Mask(())
+_SHARES: dict[Axes, Callable[[Part, Any], Tensor]] = {
+    Axes.CELLS: Part.of_cells,
+    Axes.HEADS: lambda part, tensor: tensor[..., part.heads.start : part.heads.stop],
+    Axes.NONE: lambda _, tensor: tensor,
+}
 
 
 def place_whole(
@@ -27,19 +36,26 @@ def place_whole(
         like.new_empty((), device=q.device).expand(*like.shape[:-3], tokens, *like.shape[-2:])
         for like, tokens in ((q, whole.queries), (k, whole.keys), (v, whole.keys))
     )
-    passes.prepare(q, k, v, placement, options)
+    passes.prepare(PlacedCall(q, k, v, placement, options))
     return placement
+
+
+def call_on(
+    part: Part, q: Tensor, k: Tensor, v: Tensor, placement: Placement, options: Options, with_sinks: bool = False
+) -> PlacedCall:
+    """q, k and v are the part's own; the placement and the options are the whole problem's."""
+    return PlacedCall(q, k, v, placement.narrowed(part), options_of(part, options, with_sinks))
 
 
 def options_of(part: Part, options: Options, with_sinks: bool = False) -> Options:
     """Sinks belong only in a call that gives its rows their final result."""
-    heads = slice(part.heads.start, part.heads.stop)
-    return options._replace(
-        bias=None if options.bias is None else part.of_cells(options.bias),
-        alibi_slopes=None if options.alibi_slopes is None else options.alibi_slopes[..., heads],
-        sinks=options.sinks[..., heads] if with_sinks and options.sinks is not None else None,
-        out_dtype=None,
-    )
+    changes: dict[str, Any] = {"out_dtype": None}
+    for field, value in zip(FIELDS, options, strict=True):
+        if field.axes is not None and value is not None:
+            changes[field.name] = _SHARES[field.axes](part, value)
+    if not with_sinks:
+        changes["sinks"] = None
+    return options._replace(**changes)
 
 
 def new_results(out: Tensor, lse: Tensor, input_dtype: torch.dtype, for_gradients: bool) -> Results:

@@ -7,57 +7,49 @@ from torch import Tensor
 
 from spanattn import portable
 from spanattn._runtime import faults
-from spanattn._runtime.keys import Pages
-from spanattn._runtime.options import Options
-from spanattn._runtime.results import Results
+from spanattn._runtime.calls import PlacedCall
+from spanattn._runtime.key_sources import Contiguous, Pages
+from spanattn._runtime.results import Results, Wanted
 from spanattn.masks._geometry import Geometry
-from spanattn.masks._placement import Placement
 from spanattn.portable._audit import Audit
 
 
-def forward(
-    q: Tensor, k: Tensor, v: Tensor, placement: Placement | None, options: Options, need_lse: bool, pages: Pages | None
-) -> tuple[Tensor, Tensor | None]:
-    has_batch, geometry = q.dim() == 4, _geometry(placement)
+def forward(call: PlacedCall, results: Wanted | Results, merges: bool) -> Results:
+    """As `passes.forward`."""
+    has_batch, options = call.q.dim() == 4, call.options
     with torch.no_grad(), torch._C._DisableAutocast():
-        if not has_batch:
-            q, k, v = (q[None], k[None], v[None]) if pages is None else (q[None], k, v)
+        q, k, v, geometry, pages = _inputs(call)
         audit = _audit(q, k, geometry, pages)
-        out, lse = portable.forward(q, k, v, geometry, options, need_lse=need_lse, pages=pages)
+        if isinstance(results, Results):
+            written = results if has_batch else results.map(_as_batch)
+            run = portable.merge_forward if merges else portable.forward_into
+            run(q, k, v, geometry, options, written, pages)
+        else:
+            written = Results(*portable.forward(q, k, v, geometry, options, need_lse=results.lse, pages=pages))
+            if results.lse_parts:  # its backward pass finds each row's sums again, and so reads none of them
+                written = written._replace(lse_parts=q.new_empty((*q.shape[:-1], 2), dtype=torch.float32).zero_())
+            # Detached, so that autograd does not take the results for views.
+            results = written if has_batch else written.map(lambda tensor: tensor[0].detach())
         if audit is not None:
-            audit.spoil([out, lse])
-        # Detached, so that autograd does not take the results for views.
-        return (out, lse) if has_batch else (out[0].detach(), None if lse is None else lse[0].detach())
-
-
-def forward_into(
-    q: Tensor, k: Tensor, v: Tensor, placement: Placement | None, options: Options, results: Results, merges: bool
-) -> None:
-    if q.dim() == 3:
-        q, k, v, results = q[None], k[None], v[None], results.map(_as_batch)
-    with torch.no_grad(), torch._C._DisableAutocast():
-        audit = _audit(q, k, _geometry(placement))
-        run = portable.merge_forward if merges else portable.forward_into
-        run(q, k, v, _geometry(placement), options, results)
-        if audit is not None:
-            audit.spoil([results.out, results.lse])
+            audit.spoil([written.out, written.lse])
+    return results
 
 
 def backward(
-    douts: tuple[Tensor, Tensor | None],
-    inputs: Sequence[Tensor],
+    call: PlacedCall,
     results: Results,
-    placement: Placement | None,
-    options: Options,
+    dout: Tensor,
+    dlse: Tensor | None,
     wanted: Sequence[bool],
-    keep_wide: bool,
+    into: Sequence[Tensor] | None,
+    accumulate: bool,
 ) -> list[Tensor]:
-    """`inputs` are q, k and v."""
-    has_batch = inputs[0].dim() == 4
-    dout, q, k, v = (t if has_batch else t[None] for t in (douts[0], *inputs))
-    dlse = douts[1] if has_batch or douts[1] is None else douts[1][None]
+    """As `passes.backward`."""
+    if not (has_batch := call.q.dim() == 4):
+        results, dout, dlse = results.map(_as_batch), dout[None], None if dlse is None else dlse[None]
     with torch.no_grad(), torch._C._DisableAutocast():
-        if (audit := _audit(q, k, _geometry(placement))) is not None:
+        q, k, v, geometry, pages = _inputs(call)
+        if (audit := _audit(q, k, geometry, pages)) is not None:
             audit.spoil([dout := dout.clone()])  # from there NaN reaches all that those queries have a part in
         dq, dk, dv, dbias, dsinks, ddense = portable.backward(
             dout,
@@ -65,20 +57,33 @@ def backward(
             q,
             k,
             v,
-            _geometry(placement),
-            options,
+            geometry,
+            call.options,
             bias_grad=wanted[0],
             sinks_grad=wanted[1],
             dense_grads=wanted[2:],
-            merged=None if results.lse_parts is not None else results if has_batch else results.map(_as_batch),
-            keep_wide=keep_wide,
+            merged=results if results.lse_parts is None else None,
+            keep_wide=into is not None,
         )
         if audit is not None:
             audit.spoil([dq], [dk, dv])
-    return [*(t if has_batch else t[0] for t in (dq, dk, dv)), *(t for t in (dbias, dsinks, *ddense) if t is not None)]
+    gradients = [tensor if has_batch else tensor[0] for tensor in (dq, dk, dv)]
+    for n, target in enumerate(into or ()):
+        gradients[n] = target.add_(gradients[n]) if accumulate else target.copy_(gradients[n])
+    return [*gradients, *(tensor for tensor in (dbias, dsinks, *ddense) if tensor is not None)]
 
 
-def _audit(q: Tensor, k: Tensor, geometry: Geometry, pages: Pages | None = None) -> Audit | None:
+def _inputs(call: PlacedCall) -> tuple[Tensor, Tensor, Tensor, Geometry, Pages | None]:
+    q, k, v, placement, options, source = call
+    portable.need_dtypes(q=q, k=k, v=v)
+    portable.need_options(options)
+    pages = None if isinstance(source, Contiguous) else source
+    if q.dim() == 3:
+        q, k, v = (q[None], k[None], v[None]) if pages is None else (q[None], k, v)
+    return q, k, v, Geometry(is_validated=True) if placement is None else placement.geometry, pages
+
+
+def _audit(q: Tensor, k: Tensor, geometry: Geometry, pages: Pages | None) -> Audit | None:
     """Raises an earlier call's fault, and reports this one's. None if no value can be bad."""
     faults.raise_earlier(q.device)
     if q.is_cpu or (geometry.is_validated and pages is None):
@@ -90,7 +95,3 @@ def _audit(q: Tensor, k: Tensor, geometry: Geometry, pages: Pages | None = None)
 
 def _as_batch(tensor: Tensor) -> Tensor:
     return tensor[None]
-
-
-def _geometry(placement: Placement | None) -> Geometry:
-    return Geometry(is_validated=True) if placement is None else placement.geometry

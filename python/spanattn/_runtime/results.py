@@ -29,3 +29,12 @@ class Results(NamedTuple):
             out_residual=torch.empty_like(out, dtype=torch.int8) if out.itemsize == 2 else None,
             weight_excess=out.new_empty(out.shape[:-1], dtype=torch.float32) if input_dtype.itemsize == 2 else None,
         )
+
+
+class Wanted(NamedTuple):
+    """Which results to allocate besides `out`. Each but the wish for a layout needs those before it."""
+
+    lse: bool = False
+    lse_by_head: bool = False  # a wish that its tokens be contiguous, which `portable` does not heed
+    lse_parts: bool = False
+    rounding: bool = False  # see `Results.with_room_for_rounding`; `portable` has no use for it

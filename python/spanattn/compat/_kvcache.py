@@ -9,10 +9,12 @@ from torch.nn.functional import pad
 
 from spanattn._api.append import write
 from spanattn._api.arguments import need_tensors, on_device_of, read_each, read_inputs, read_offsets
-from spanattn._api.attention import attend_pages
-from spanattn._runtime.keys import NewTokens, Pages
+from spanattn._ops.attention import attend
+from spanattn._runtime.calls import Call
+from spanattn._runtime.key_sources import CONTIGUOUS, Pages
+from spanattn._runtime.new_tokens import NewTokens
 from spanattn._runtime.options import Options
-from spanattn.compat._masks import Slots, both, chunks, flagged
+from spanattn.compat._masks import Segments, both, chunks, flagged
 from spanattn.masks import Mask, Values, _lenient
 
 
@@ -52,7 +54,7 @@ def attend_cache(
 ) -> tuple[Tensor, Any]:
     """Appends, and attends. `widen` makes the q and k of the scores from q, k and v. Call it with gradients off."""
     cu_q = read_offsets("cu_seqlens_q", step.cu_seqlens_q)
-    _check_ranks(q, cache, cu_q)
+    _check_dimensions(q, cache, cu_q)
     q, _, _ = read_inputs(q, q, q, None)
     k, v, shape = cache.k, cache.v, q.shape[:-1]
     sequences = shape[0] if cu_q is None else cu_q.shape[0] - 1
@@ -82,21 +84,17 @@ def attend_cache(
         if table is None and pages.first_slots is None:
             pages = Pages(None, torch.zeros_like(lengths))
         if chunk:
-            slots = Slots.of(q, "cu_seqlens_q", cu_q), Slots.of(q, "cache_seqlens", cu_k)
-            mask = both(mask, chunks(*slots, pages.keys(k, is_packed=True), chunk))
+            segments = Segments.of(q, "cu_seqlens_q", cu_q), Segments.of(q, "cache_seqlens", cu_k)
+            mask = both(mask, chunks(*segments, pages.keys(k, is_packed=True), chunk))
 
     def update() -> tuple[Tensor, Tensor]:
         rotated = None if new is None else write(new)[1]
         queries = q if rotated is None else rotated if rotated.dim() == q.dim() else rotated.flatten(0, 1)
         return (queries, k) if widen is None else widen(queries, k, v)
 
-    is_paged, is_updated = (
-        pages.table is not None or pages.first_slots is not None,
-        new is not None or widen is not None,
-    )
-    out, lse = attend_pages(
-        q, k, v, both(mask, band), options, need_lse, pages if is_paged else None, update if is_updated else None
-    )
+    source = CONTIGUOUS if pages.table is None and pages.first_slots is None else pages
+    call = Call(q, k, v, both(mask, band), options, source)
+    out, lse = attend(call, need_lse, update=None if new is None and widen is None else update)
     if q.dim() == len(shape) + 1:
         return out, lse
     return out.unflatten(0, shape[:2]), None if lse is None else lse.unflatten(0, shape[:2])
@@ -132,7 +130,7 @@ def _together(q: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]
     return (first, second) if first.device == second.device else (on_device_of(q, first), on_device_of(q, second))
 
 
-def _check_ranks(q: Tensor, cache: Cache, cu_q: Tensor | None) -> None:
+def _check_dimensions(q: Tensor, cache: Cache, cu_q: Tensor | None) -> None:
     need_tensors(q=q, k_cache=cache.k, v_cache=cache.v)
     if q.dim() != (4 if cu_q is None else 3):
         raise ValueError(f"q has shape {list(q.shape)}; it must be [B, S, H, D], or with cu_seqlens_q [T, H, D]")

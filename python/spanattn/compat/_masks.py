@@ -65,7 +65,7 @@ def flagged(offsets: Tensor, is_bad: Tensor, complaint: str) -> Tensor:
     return offsets.masked_fill(is_bad, -1)
 
 
-class Slots(NamedTuple):
+class Segments(NamedTuple):
     """Sequence `s` owns the tokens from `offsets[s]` to `offsets[s + 1]`, and uses `begin[s]` to `end[s]`."""
 
     offsets: Tensor
@@ -73,20 +73,20 @@ class Slots(NamedTuple):
     end: Tensor
 
     @staticmethod
-    def of(q: Tensor, name: str, cu_seqlens: Values) -> "Slots":
+    def of(q: Tensor, name: str, cu_seqlens: Values) -> "Segments":
         offsets = integers_beside(q, name, cu_seqlens).long()
         if offsets.dim() != 1 or len(offsets) == 0:
             raise ValueError(f"{name} has shape {list(offsets.shape)}; it must be [sequences + 1]")
-        return Slots(offsets, offsets[:-1], offsets[1:])
+        return Segments(offsets, offsets[:-1], offsets[1:])
 
-    def ending_at(self, name: str, lengths: Values | None) -> "Slots":
+    def ending_at(self, name: str, lengths: Values | None) -> "Segments":
         if lengths is None:
             return self
         end = self._position(name, lengths)
         is_bad = (end < self.begin) | (end > self.end)
         return self._replace(end=flagged(end, is_bad, f"{name} is negative or more than the tokens that it has"))
 
-    def beginning_at(self, name: str, skipped: Values | None) -> "Slots":
+    def beginning_at(self, name: str, skipped: Values | None) -> "Segments":
         """Skipping more tokens than are used leaves none."""
         if skipped is None:
             return self
@@ -101,11 +101,11 @@ class Slots(NamedTuple):
 
 
 # A used sequence is followed by one of unused queries with no keys, and by one of unused keys with no queries.
-SEQUENCES_A_SLOT = 3
+SEQUENCES_A_SEGMENT = 3
 
 
-def gapped(queries: Slots, keys: Slots) -> Mask:
-    """The used tokens as packed sequences. Queries must begin where their slots do."""
+def gapped(queries: Segments, keys: Segments) -> Mask:
+    """The used tokens as packed sequences. Queries must begin where their segments do."""
     if len(queries.begin) != len(keys.begin):
         raise ValueError(f"cu_seqlens_q has {len(queries.begin)} sequences but the keys have {len(keys.begin)}")
     q_offsets = torch.stack([queries.begin, queries.end, queries.offsets[1:]], 1)
@@ -115,7 +115,7 @@ def gapped(queries: Slots, keys: Slots) -> Mask:
     )
 
 
-def chunks(queries: Slots, keys: Slots, key_tokens: int, size: int) -> Mask:
+def chunks(queries: Segments, keys: Segments, key_tokens: int, size: int) -> Mask:
     """A span for each `size` keys of each sequence. Their number is bounded by the shapes; the spare ones are empty."""
     size = _integer("attention_chunk", size)
     if size < 0:

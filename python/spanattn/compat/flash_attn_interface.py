@@ -13,7 +13,7 @@ from torch import Tensor
 from spanattn import attention
 from spanattn._api.arguments import read_options, read_table
 from spanattn.compat._kvcache import Cache, Step, attend_cache
-from spanattn.compat._masks import NO_WINDOW, Slots, both, chunks, flash_band, flash_packing, gapped
+from spanattn.compat._masks import NO_WINDOW, Segments, both, chunks, flash_band, flash_packing, gapped
 from spanattn.masks import Mask, Values
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
@@ -44,7 +44,7 @@ def flash_attn_func(
     _refuse_float8(q_descale, k_descale, v_descale)
     mask = flash_band(causal, window_size)
     if attention_chunk:
-        queries, keys = (Slots.of(q, "tokens", [0, tensor.shape[-3]]) for tensor in (q, k))
+        queries, keys = (Segments.of(q, "tokens", [0, tensor.shape[-3]]) for tensor in (q, k))
         mask = both(mask, chunks(queries, keys, k.shape[-3], attention_chunk))
     return _attend(q, k, v, qv, mask, softmax_scale, softcap, deterministic, return_attn_probs)
 
@@ -80,8 +80,8 @@ def flash_attn_varlen_func(
     if seqused_q is None and seqused_k is None and not attention_chunk:
         mask = flash_packing(cu_seqlens_q, cu_seqlens_k, causal, window_size)
     else:
-        queries = Slots.of(q, "cu_seqlens_q", cu_seqlens_q).ending_at("seqused_q", seqused_q)
-        keys = Slots.of(q, "cu_seqlens_k", cu_seqlens_k).ending_at("seqused_k", seqused_k)
+        queries = Segments.of(q, "cu_seqlens_q", cu_seqlens_q).ending_at("seqused_q", seqused_q)
+        keys = Segments.of(q, "cu_seqlens_k", cu_seqlens_k).ending_at("seqused_k", seqused_k)
         mask = both(gapped(queries, keys), flash_band(causal, window_size))
         if attention_chunk:
             mask = both(mask, chunks(queries, keys, k.shape[-3], attention_chunk))
@@ -131,7 +131,7 @@ def flash_attn_with_kvcache(
     step = Step(k, v, rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens, cu_seqlens_q, cu_seqlens_k_new)
     band, widen = flash_band(causal, window_size), None if qv is None else partial(_with_qv, qv)
     with torch.no_grad():
-        options = read_options(q, softmax_scale, softcap=softcap)
+        options = read_options(q, {"scale": softmax_scale, "softcap": softcap})
         out, lse = attend_cache(q, cache, step, band, options, return_softmax_lse, attention_chunk, widen)
     return (out, lse.mT.contiguous()) if return_softmax_lse else out
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from spanattn._api.arguments import read_inputs, read_options
-from spanattn._api.attention import attend
+from spanattn._api.arguments import read_call
+from spanattn._ops.attention import attend
 from spanattn.compat._masks import NO_WINDOW, flash_packing
 from spanattn.masks import Values
 
@@ -29,9 +29,8 @@ def flash_attn_varlen_func(
 ) -> tuple[Tensor, Tensor]:
     """`out [T, H, Dv]`, and `lse [T, H]` with strides `(1, T)`. The offsets alone say where the sequences lie."""
     mask = flash_packing(cu_seqlens_qo, cu_seqlens_kv, causal, window_size)
-    q, k, v = read_inputs(q, k, v, mask)
-    options = read_options(q, softmax_scale, dropout_p=dropout_p, deterministic=deterministic)
-    out, lse = attend(q, k, v, mask, options, need_lse=True, lse_by_head=True)
+    keywords: dict[str, object] = {"scale": softmax_scale, "dropout_p": dropout_p, "deterministic": deterministic}
+    out, lse = attend(read_call(q, k, v, mask, None, None, keywords), need_lse=True, lse_by_head=True)
     if lse.requires_grad:
         lse = lse.detach()
     return out, lse if lse.stride() == (1, len(lse)) else lse.mT.contiguous().mT

@@ -63,11 +63,13 @@ def flex_flash_attn_func(
         raise ValueError(f"sink_layout is {sink_layout!r}; it must be 'sh' or 'ssh'")
 
     mask = masks.spans(q_ranges, k_ranges, attn_type_map)
-    options = {"scale": softmax_scale, "softcap": softcap, "deterministic": deterministic}
-    if sink is not None and sink_layout == "ssh":
-        out, lse = _with_sinks_by_token(sink, *attention(q, k, v, mask, return_lse=True, **options))
-    else:
-        out, lse = attention(q, k, v, mask, sinks=sink, return_lse=True, **options)
+    is_by_token = sink_layout == "ssh"
+    sinks = None if is_by_token else sink
+    out, lse = attention(
+        q, k, v, mask, scale=softmax_scale, softcap=softcap, sinks=sinks, deterministic=deterministic, return_lse=True
+    )
+    if sink is not None and is_by_token:
+        out, lse = _with_sinks_by_token(sink, out, lse)
 
     # Two tensor objects, because one that held itself would keep its memory until a garbage collection.
     meta = lse.detach()

@@ -83,8 +83,8 @@ def _with_one_batch_axis(
 ) -> tuple[list[int], Tensor, Tensor, Tensor, Tensor | None]:
     """The result's leading axes, and the tensors with four axes each."""
     shapes = ", ".join(str(list(tensor.shape)) for tensor in (query, key, value))
-    ranks = [tensor.dim() for tensor in (query, key, value)]
-    if min(ranks) < 2:
+    dimensions = [tensor.dim() for tensor in (query, key, value)]
+    if min(dimensions) < 2:
         raise ValueError(f"query, key and value have shapes {shapes}; each must end in [tokens, head size]")
     query, key, value = (tensor[None] if tensor.dim() == 2 else tensor for tensor in (query, key, value))
     try:
@@ -107,7 +107,7 @@ def _with_one_batch_axis(
 
     if attn_mask is not None and len(batch) > 1 and not hasattr(attn_mask, "variant") and attn_mask.dim() > 3:
         attn_mask = fold(attn_mask, attn_mask.shape[-3])
-    leading = [*batch, heads] if max(ranks) > 2 else []
+    leading = [*batch, heads] if max(dimensions) > 2 else []
     return leading, fold(query, heads), fold(key, key_heads), fold(value, key_heads), attn_mask
 
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, it does not import the compiler
 
-from spanattn._api.arguments import need_tensor, read_inputs, read_options, seeded
-from spanattn._ops.modes import is_recorded
+from spanattn._api.arguments import PerHead, need_tensor, read_inputs, read_options
+from spanattn._ops.attention import seeded
+from spanattn._runtime.modes import is_recorded
 from spanattn._runtime.options import Options
 from spanattn._runtime.parts import place_whole
 from spanattn._runtime.streams import to_device
@@ -121,33 +122,66 @@ class ContextParallel:
         whole: Tensor = Gather.apply(self._group, self._layout.tokens, owned)  # type: ignore[no-untyped-call]
         return whole.movedim(0, dim).contiguous()
 
+    # fmt: off
     @overload
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Any
+        self, q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None, bias: None = None, softcap: float = 0.0,
+        alibi_slopes: PerHead | None = None, sinks: PerHead | None = None, dropout_p: float = 0.0,
+        deterministic: bool = False, return_lse: Literal[True], out_dtype: torch.dtype | None = None,
+        backend: str | None = None,
     ) -> tuple[Tensor, Tensor]: ...
     @overload
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **options: Any
+        self, q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None, bias: None = None, softcap: float = 0.0,
+        alibi_slopes: PerHead | None = None, sinks: PerHead | None = None, dropout_p: float = 0.0,
+        deterministic: bool = False, return_lse: Literal[False] = False, out_dtype: torch.dtype | None = None,
+        backend: str | None = None,
     ) -> Tensor: ...
+    # fmt: on
     @_disable_dynamo
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **options: Any
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        scale: float | None = None,
+        bias: None = None,
+        softcap: float = 0.0,
+        alibi_slopes: PerHead | None = None,
+        sinks: PerHead | None = None,
+        dropout_p: float = 0.0,
+        deterministic: bool = False,
+        return_lse: bool = False,
+        out_dtype: torch.dtype | None = None,
+        backend: str | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """The local tokens' results, from their q, k and v. It takes every option of `attention` but `bias`."""
+        """The local tokens' results, from their q, k and v. The keywords are `attention`'s, but `bias` is refused."""
+        keywords: dict[str, object] = {
+            "scale": scale,
+            "bias": bias,
+            "softcap": softcap,
+            "alibi_slopes": alibi_slopes,
+            "sinks": sinks,
+            "dropout_p": dropout_p,
+            "deterministic": deterministic,
+            "out_dtype": out_dtype,
+            "backend": backend,
+        }
         with self._agreement("attention") as claims:
             q, k, v = read_inputs(q, k, v, None)
-            settings = read_options(q, **options)
-            self._check_inputs(q, k, v, settings)
+            options = read_options(q, keywords)
+            self._check_inputs(q, k, v, options)
             whole = Extent.of(q, k)._replace(queries=self.tokens, keys=self.tokens)
-            placement = place_whole(self._work.mask, whole, q, k, v, settings)
-            claims.update(_claims_of(q, k, v, settings), return_lse=bool(return_lse))
-        settings = seeded(settings, q)
+            placement = place_whole(self._work.mask, whole, q, k, v, options)
+            claims.update(_claims_of(q, k, v, options), return_lse=bool(return_lse))
+        options = seeded(options, q)
         if not self._is_connected:
             # NCCL's first operation on a group needs every rank, and a rank may have no message to send or receive.
             dist.all_reduce(q.new_zeros(1, dtype=torch.float32), group=self._group)
             self._is_connected = True
-        if settings.dropout_seed is not None and not self._is_alone:
-            dist.broadcast(settings.dropout_seed, dist.get_global_rank(self._group, 0), self._group)
+        if options.dropout_seed is not None and not self._is_alone:
+            dist.broadcast(options.dropout_seed, dist.get_global_rank(self._group, 0), self._group)
 
         team_size, key_heads = self._layout.team_size, k.shape[-2]
         shares = [heads_of(member, team_size, whole.heads, key_heads) for member in range(team_size)]
@@ -158,12 +192,12 @@ class ContextParallel:
             whole,
             shares[self._member],
             whole.heads // max(key_heads, 1),
-            settings,
+            options,
             self._spare_processors,
         )
         has_batch = q.dim() == 4
         owned = (self._holding.keep_owned(t.transpose(0, 1) if has_batch else t.unsqueeze(1)) for t in (q, k, v))
-        results = Attend.run(ring, self._team, shares, return_lse, *owned, settings.sinks)
+        results = Attend.run(ring, self._team, shares, return_lse, *owned, options.sinks)
         # The gradient of an index would be a copy; that of `squeeze` is a view.
         out, *lse = (
             (t.transpose(0, 1) if has_batch else t.squeeze(1)).contiguous() for t in map(self._replicate, results)

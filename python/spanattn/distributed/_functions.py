@@ -9,10 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from spanattn._ops.modes import is_recorded, refuse_second_derivative
+from spanattn._runtime.modes import is_recorded, refuse_second_derivative
 from spanattn._runtime.options import lse_dtype
 from spanattn._runtime.parts import sinks_gradient
-from spanattn._runtime.passes import Saved
 from spanattn._runtime.results import Results
 from spanattn.distributed._layout import Heads
 from spanattn.distributed._ranges import count, place_in, union, without
@@ -59,7 +58,7 @@ class Attend(torch.autograd.Function):
         if ctx.needs_input_grad[-1]:
             own, dsinks = slice(ring.heads.queries.start, ring.heads.queries.stop), torch.zeros_like(sinks)
             dsinks[..., own] = sinks_gradient(sinks[..., own], results, dout, dlse)
-        gradients = ring.backward(dout, dlse, Saved(q, k, v, results), keep_wide=share_heads(key_heads))
+        gradients = ring.backward(q, k, v, results, dout, dlse, keep_wide=share_heads(key_heads))
         for n, shares in enumerate(() if team is None else (heads, key_heads, key_heads)):
             # Only sums that are still to be added up need to travel wide.
             gradients[n] = team.to_tokens(gradients[n] if share_heads(shares) else gradients[n].to(q.dtype), shares)

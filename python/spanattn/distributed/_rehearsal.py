@@ -7,7 +7,6 @@ from torch import Tensor
 
 from spanattn._runtime.options import DEFAULT_OPTIONS
 from spanattn._runtime.parts import place_whole
-from spanattn._runtime.passes import Saved
 from spanattn._runtime.results import Results
 from spanattn.distributed._context import SPARE_PROCESSORS
 from spanattn.distributed._functions import select
@@ -42,7 +41,7 @@ class Rehearsal:
 
     def backward(self, dout: Tensor, results: Results) -> list[Tensor]:
         q, k, v = self.inputs
-        return self.ring.backward(dout, None, Saved(q, k, v, results))
+        return self.ring.backward(q, k, v, results, dout)
 
 
 class _Delivered(Traffic):

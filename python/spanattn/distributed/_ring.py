@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spanattn._api.merge import narrowed
 from spanattn._runtime import passes
+from spanattn._runtime.merge import narrowed
 from spanattn._runtime.options import Options, lse_dtype
-from spanattn._runtime.parts import Partial, new_results, options_of
+from spanattn._runtime.parts import Partial, call_on, new_results, options_of
 from spanattn._runtime.results import Results
 from spanattn.distributed._layout import Heads, regular_heads
 from spanattn.distributed._ranges import overlap, place_in
@@ -60,8 +60,8 @@ class Ring:
                 rows, partial = next(item for item in partials.items() if overlap(item[0], queries))
                 results = partial.results.map(launch._replace(rows=place_in([rows], queries)).of_query)
             own_k, own_v = launch.of_keys(keys)
-            narrow, options = self.placement.narrowed(launch.part), options_of(launch.part, self.options, is_final)
-            passes.forward_into(launch.of_query(q), own_k, own_v, narrow, options, results, spare, not is_final)
+            call = call_on(launch.part, launch.of_query(q), own_k, own_v, self.placement, self.options, is_final)
+            passes.forward(call, results, merges=not is_final, spare_processors=spare)
 
         for n, keys in self._keys_of_steps(k, v):
             for launch in self._launches(n):
@@ -71,9 +71,17 @@ class Ring:
             partial.finish(sinks)
         return final
 
-    def backward(self, dout: Tensor, dlse: Tensor | None, saved: passes.Saved, keep_wide: bool = False) -> list[Tensor]:
+    def backward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        results: Results,
+        dout: Tensor,
+        dlse: Tensor | None = None,
+        keep_wide: bool = False,
+    ) -> list[Tensor]:
         """dq, dk and dv. They have the dtype of `lse` if they are sums, or with `keep_wide`."""
-        q, k, v, results = saved
         dout, results, wide = dout.to(q.dtype), narrowed(results, q.dtype), lse_dtype(q.dtype)
         # A first step of one call writes its gradients, and if no step follows, they are final.
         first, *later = self.schedule.steps
@@ -88,11 +96,10 @@ class Ring:
             own_dq, own_q, own_dout = map(launch.of_query, (dq, q, dout))
             own_k, own_v, *dkeys = launch.of_keys([*keys, *gradients])
             passes.backward(
-                (own_dout, None if dlse is None else launch.of_query(dlse)),
-                passes.Saved(own_q, own_k, own_v, results.map(launch.of_query)),
-                self.placement.narrowed(launch.part),
-                options_of(launch.part, self.options),
-                wanted=(False, False),
+                call_on(launch.part, own_q, own_k, own_v, self.placement, self.options),
+                results.map(launch.of_query),
+                own_dout,
+                None if dlse is None else launch.of_query(dlse),
                 into=(own_dq, *dkeys),
                 accumulate=accumulate,
                 spare_processors=spare,

@@ -80,7 +80,9 @@ class Raster:
                 keep = crop(map_of(term), whole.batch, whole.heads)
                 keep = keep.index_select(2, self.arange(whole.queries) // block_queries)
                 return keep.index_select(3, self.arange(shifted(keys, self.part.keys.start)) // block_keys)
-            return shown_by(crop(map_of(term), *strip, keys))
+            if term.kind == DENSE:
+                return shown_by(crop(map_of(term), *strip, keys))
+            raise ValueError(f"the mask has a term of kind {term.kind}, which portable does not support")
 
         visible = (key >= rows.key_begin) & (key < rows.key_end)
         if self.geometry.program and strip.queries and keys:

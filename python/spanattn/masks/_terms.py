@@ -72,9 +72,9 @@ def encode(terms: Sequence[Term]) -> tuple[list[int], list[Tensor]]:
     tensors: list[Tensor] = []
     for term in terms:
         given = 0
-        for slot, tensor in enumerate(term.tensors):
+        for bit, tensor in enumerate(term.tensors):
             if tensor is not None:
-                given |= 1 << slot
+                given |= 1 << bit
                 tensors.append(tensor)
         code += [term.kind, len(term.tensors), given, *term.numbers]
     return code, tensors
@@ -84,6 +84,6 @@ def decode(code: Sequence[int], tensors: Sequence[Tensor]) -> tuple[Term, ...]:
     remaining = iter(tensors)
     terms = []
     for start in range(0, len(code), _CODE_WIDTH):
-        kind, slots, given, a, b, c = code[start : start + _CODE_WIDTH]
-        terms.append(Term(kind, (a, b, c), tuple(next(remaining) if given >> s & 1 else None for s in range(slots))))
+        kind, count, given, a, b, c = code[start : start + _CODE_WIDTH]
+        terms.append(Term(kind, (a, b, c), tuple(next(remaining) if given >> n & 1 else None for n in range(count))))
     return tuple(terms)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spanattn._runtime.keys import NewTokens, Pages
+from spanattn._runtime.key_sources import Pages
+from spanattn._runtime.new_tokens import NewTokens
 from spanattn._runtime.options import lse_dtype
 from spanattn.portable._findings import Finding, of_offsets, of_pages, of_slots, outside
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from spanattn._runtime.keys import Pages
+from spanattn._runtime.key_sources import Pages
 from spanattn.masks._geometry import Extent, Geometry, Part
 from spanattn.masks._raster import evaluate
 from spanattn.masks._terms import BAND, SPANS, TOP_LEFT, Term

@@ -62,7 +62,9 @@ def backward(
 
     for tile in tiling:
         tile_q, tile_k = tile.load_queries(q).mul_(scale), tile.load_keys(k)
-        weights, softcap_slope, lse, keyless, sink_weight = softmax(tile, tile_q, tile_k, options, with_slope=True)
+        weights, softcap_derivative, lse, keyless, sink_weight = softmax(
+            tile, tile_q, tile_k, options, with_derivative=True
+        )
         if merged is not None:
             share = lse.minus(Lse.of(tile.results_of(merged))).exp_().masked_fill_(keyless, 0)
             zero_hidden(tile, weights.mul_(share))
@@ -87,8 +89,8 @@ def backward(
             if dbias is not None:
                 for whole, part in tile.cell_pairs(four_axes(dbias), dscores):
                     whole.add_(part.sum_to_size(whole.shape))
-        if softcap_slope is not None:
-            dscores.mul_(zero_hidden(tile, softcap_slope.masked_fill_(keyless, 0)))
+        if softcap_derivative is not None:
+            dscores.mul_(zero_hidden(tile, softcap_derivative.masked_fill_(keyless, 0)))
         tile_dq = tile.sum_over_keys(dscores, finite_part(tile, tile_k)).mul_(scale)
         tile.queries_of(dq).copy_(tile_dq.masked_fill_(keyless, 0))
         tile.add_to_keys(dk, tile.sum_over_queries(dscores, finite_part(tile, tile_q)))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from spanattn._runtime.keys import Pages
+from spanattn._runtime.key_sources import Pages
 from spanattn._runtime.options import Options, lse_dtype
 from spanattn._runtime.results import Results
 from spanattn.masks._geometry import Geometry
@@ -51,9 +51,11 @@ def forward_into(
         _store_lse(own, result.lse)
 
 
-def merge_forward(q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: Options, results: Results) -> None:
+def merge_forward(
+    q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: Options, results: Results, pages: Pages | None = None
+) -> None:
     """Merges the call's result into `results`. Where their `lse` is minus infinity, `out` may hold anything."""
-    for tile, values, result in _tile_results(q, k, v, geometry, options):
+    for tile, values, result in _tile_results(q, k, v, geometry, options, pages):
         held = tile.results_of(results)
         held_lse = Lse.of(held)
         holds_none, lead = held_lse.rounded == -torch.inf, result.lse.minus(held_lse)

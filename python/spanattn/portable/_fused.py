@@ -17,6 +17,7 @@ _LONGEST_GRID_AXIS = 65535
 _ELEMENTS_A_LOAD = 8
 # It multiplies by the scale in float32, and mishandles one that is not positive.
 _SAFE_SCALES = (2.0**-20, 1.0)
+_OPTIONS = {"backend", "out_dtype", "scale", "scale_tensor"}
 
 
 def fused_forward(q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: Options) -> Tensor | None:
@@ -32,10 +33,8 @@ def fused_forward(q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: 
         or geometry.part is not None
         or q.dtype not in (torch.bfloat16, torch.float16)
         or (geometry.program and not is_causal)
-        or any(tensor is not None for tensor in (*layout, options.bias, options.alibi_slopes, options.sinks))
-        or options.softcap
-        or options.dropout_p
-        or options.deterministic
+        or any(tensor is not None for tensor in layout)
+        or not options.in_use() <= _OPTIONS
         or options.out_dtype not in (None, q.dtype)
         or not _SAFE_SCALES[0] <= scale <= _SAFE_SCALES[1]
         or not (q.numel() and v.numel())

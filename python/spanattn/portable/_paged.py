@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from spanattn._runtime.keys import Pages
+from spanattn._runtime.key_sources import Pages
 from spanattn.portable._tile import Tile
 
 

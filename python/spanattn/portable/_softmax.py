@@ -16,7 +16,7 @@ class Softmax(NamedTuple):
     """The first two are cells; the others have one column."""
 
     weights: Tensor
-    softcap_slope: Tensor | None
+    softcap_derivative: Tensor | None
     lse: Lse
     keyless: Tensor
     sink_weight: Tensor | None  # of a head's sinks together
@@ -27,11 +27,11 @@ def scale_of(q: Tensor, options: Options) -> float:
     return max(q.shape[3], 1) ** -0.5 if scale is None else scale
 
 
-def softmax(tile: Tile, scaled_q: Tensor, k: Tensor, options: Options, with_slope: bool = False) -> Softmax:
-    scores, softcap_slope = tile.dot(scaled_q, k), None
+def softmax(tile: Tile, scaled_q: Tensor, k: Tensor, options: Options, with_derivative: bool = False) -> Softmax:
+    scores, softcap_derivative = tile.dot(scaled_q, k), None
     if options.softcap:
         scores.div_(options.softcap).tanh_()
-        softcap_slope = scores.square().neg_().add_(1) if with_slope else None
+        softcap_derivative = scores.square().neg_().add_(1) if with_derivative else None
         scores.mul_(options.softcap)
     _add_biases(tile, scores, options)
     if tile.hidden is not None:
@@ -54,7 +54,7 @@ def softmax(tile: Tile, scaled_q: Tensor, k: Tensor, options: Options, with_slop
     lse = Lse.of_sum(peak, total.log())
     total.masked_fill_(keyless, 1)
     zero_hidden(tile, weights.div_(total))
-    return Softmax(weights, softcap_slope, lse, keyless, None if sink_weight is None else sink_weight / total)
+    return Softmax(weights, softcap_derivative, lse, keyless, None if sink_weight is None else sink_weight / total)
 
 
 def head_table(values: Tensor, dtype: torch.dtype) -> Tensor:

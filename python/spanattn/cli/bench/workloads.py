@@ -63,8 +63,8 @@ def neighborhood(shape: Shape, device: torch.device, coefficient: list[float] | 
 def top_k(shape: Shape, device: torch.device) -> Blocks:
     """51 random blocks of every 256, drawn for each row of each head."""
     rows, columns = -(-shape.queries // BLOCK), -(-shape.keys // BLOCK)
-    ranks = torch.rand(shape.heads, rows, columns, device=device).argsort(-1)
-    return Blocks(ranks < max(1, columns * 51 // 256))
+    order = torch.rand(shape.heads, rows, columns, device=device).argsort(-1)
+    return Blocks(order < max(1, columns * 51 // 256))
 
 
 def halves_and_quarters(shape: Shape, device: torch.device) -> Additive:

@@ -37,8 +37,8 @@ class _Registry:
     def __get__(self, _instance: object, loader: Any) -> list[type[Extension]]:
         names = [found.name for found in spanattn.backends() if found.usable and _serves(found.name, loader)]
         forced = [
-            type(name, (Extension,), {"name": f"spanattn_{name}", "backend": name, "priority": len(names) - rank})
-            for rank, name in enumerate(names)
+            type(name, (Extension,), {"name": f"spanattn_{name}", "backend": name, "priority": len(names) - place})
+            for place, name in enumerate(names)
         ]
         registry = loader.REGISTRY = [Extension, *forced]
         return registry

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from spanattn._api.arguments import PerHead, on_device_of, read_integers, read_per_head, read_table
-from spanattn._runtime.keys import Pages
+from spanattn._api.arguments import PerHead, on_device_of, read_per_head, read_table
+from spanattn._runtime.integers import read_integers
+from spanattn._runtime.key_sources import Pages
 from spanattn.compat._kvcache import need_one_each, past_padding
-from spanattn.compat._masks import SEQUENCES_A_SLOT, Slots, flagged, gapped
+from spanattn.compat._masks import SEQUENCES_A_SEGMENT, Segments, flagged, gapped
 from spanattn.masks import Mask, Values, _lenient
 
 
@@ -41,11 +42,13 @@ def varlen_keys(
     leftpad_k: Values | None,
     seqused_k: Values | None,
 ) -> tuple[Mask, PerHead | None]:
-    """The packing and the slopes of a call whose keys may be partly unused."""
+    """The packing and the ALiBi slopes of a call whose keys may be partly unused."""
     if leftpad_k is None and seqused_k is None:
         return _lenient.packed(cu_seqlens_q, cu_seqlens_k), alibi_slopes
     keys = (
-        Slots.of(q, "cu_seqlens_k", cu_seqlens_k).ending_at("seqused_k", seqused_k).beginning_at("leftpad_k", leftpad_k)
+        Segments.of(q, "cu_seqlens_k", cu_seqlens_k)
+        .ending_at("seqused_k", seqused_k)
+        .beginning_at("leftpad_k", leftpad_k)
     )
     return _partly_used(q, cu_seqlens_q, keys, alibi_slopes)
 
@@ -82,7 +85,7 @@ def gathered_keys(
     block_table: Values,
 ) -> tuple[Tensor, Tensor, Mask, PerHead | None]:
     """Copies every page that the table names, for gradients, which paged calls lack."""
-    lengths = Slots.of(q, "cu_seqlens_k", cu_seqlens_k).offsets.diff()
+    lengths = Segments.of(q, "cu_seqlens_k", cu_seqlens_k).offsets.diff()
     table = on_device_of(q, _read_block_table(k, v, block_table, len(lengths)))
     # Entries past a sequence's last page may hold anything.
     pages = table.flatten().long().clamp(0, len(k) - 1)
@@ -91,17 +94,17 @@ def gathered_keys(
     lengths = flagged(lengths, is_bad, f"block_table names a page that is not among the cache's {len(k)}")
     offsets = torch.arange(len(table) + 1, device=k.device) * (table.shape[1] * k.shape[1])
     k, v = (cache.index_select(0, pages).flatten(0, 1) for cache in (k, v))
-    keys = Slots.of(q, "block_table", offsets).ending_at("cu_seqlens_k.diff()", lengths)
+    keys = Segments.of(q, "block_table", offsets).ending_at("cu_seqlens_k.diff()", lengths)
     return k, v, *_partly_used(q, cu_seqlens_q, keys, alibi_slopes)
 
 
 def _partly_used(
-    q: Tensor, cu_seqlens_q: Values, keys: Slots, alibi_slopes: PerHead | None
+    q: Tensor, cu_seqlens_q: Values, keys: Segments, alibi_slopes: PerHead | None
 ) -> tuple[Mask, PerHead | None]:
     slopes = read_per_head("alibi_slopes", alibi_slopes, q)
     if slopes is not None and slopes.dim() == 2 and len(slopes) > 1:
-        slopes = slopes.repeat_interleave(SEQUENCES_A_SLOT, 0)
-    return gapped(Slots.of(q, "cu_seqlens_q", cu_seqlens_q), keys), slopes
+        slopes = slopes.repeat_interleave(SEQUENCES_A_SEGMENT, 0)
+    return gapped(Segments.of(q, "cu_seqlens_q", cu_seqlens_q), keys), slopes
 
 
 def _read_block_table(k: Tensor, v: Tensor, block_table: Values, sequences: int) -> Tensor:

@@ -4,15 +4,29 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from spanattn._api.arguments import PerHead, read_inputs, read_options, seeded
-from spanattn._api.attention import attend_pages, attention_gradients
-from spanattn._runtime.keys import Pages
+from spanattn._api.arguments import PerHead, read_inputs, read_options
+from spanattn._api.attention import attention_gradients
+from spanattn._ops.attention import attend, seeded
+from spanattn._runtime.calls import Call
+from spanattn._runtime.key_sources import CONTIGUOUS, KeySource
 from spanattn._runtime.options import Options, lse_dtype
 from spanattn.compat._masks import both, flash_band, flash_packing
 from spanattn.compat.flash_attn._layouts import flash_lse, native_lse, paged_keys, varlen_keys
 from spanattn.masks import Mask, Values
 
 Results = tuple[Tensor, Tensor, Tensor, Tensor]
+
+
+def flash_keywords(
+    scale: float | None, softcap: float, alibi_slopes: PerHead | None, dropout_p: float, deterministic: bool = False
+) -> dict[str, object]:
+    return {
+        "scale": scale,
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "dropout_p": dropout_p,
+        "deterministic": deterministic,
+    }
 
 
 def _flash_attn_forward(
@@ -29,7 +43,7 @@ def _flash_attn_forward(
     return_softmax: bool,
 ) -> Results:
     """`out`, `lse [B, H, S]`, an empty `S_dmask`, and the `rng_state` that backward needs after dropout."""
-    options = read_options(q, softmax_scale, None, softcap, alibi_slopes, None, dropout_p)
+    options = read_options(q, flash_keywords(softmax_scale, softcap, alibi_slopes, dropout_p))
     return _forward(q, k, v, flash_band(causal, (window_size_left, window_size_right)), options)
 
 
@@ -56,13 +70,14 @@ def _flash_attn_varlen_forward(
     num_splits: int = 0,
 ) -> Results:
     """The same for packed sequences, with `lse [H, T]`. Each uses its keys from `leftpad_k` up to `seqused_k`."""
-    band, pages = flash_band(causal, (window_size_left, window_size_right)), None
+    band = flash_band(causal, (window_size_left, window_size_right))
+    source: KeySource = CONTIGUOUS
     if block_table is None:
         packing, alibi_slopes = varlen_keys(q, cu_seqlens_q, cu_seqlens_k, alibi_slopes, leftpad_k, seqused_k)
     else:
-        packing, pages = paged_keys(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, leftpad_k, seqused_k)
-    options = read_options(q, softmax_scale, None, softcap, alibi_slopes, None, dropout_p)
-    return _forward(q, k, v, both(packing, band), options, pages)
+        packing, source = paged_keys(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, leftpad_k, seqused_k)
+    options = read_options(q, flash_keywords(softmax_scale, softcap, alibi_slopes, dropout_p))
+    return _forward(q, k, v, both(packing, band), options, source)
 
 
 def _flash_attn_backward(
@@ -90,7 +105,7 @@ def _flash_attn_backward(
     `out` and `softmax_lse` are trusted, so they may be merged over more keys than `k` holds.
     """
     mask = flash_band(causal, (window_size_left, window_size_right))
-    options = read_options(q, softmax_scale, None, softcap, alibi_slopes, None, dropout_p, deterministic)
+    options = read_options(q, flash_keywords(softmax_scale, softcap, alibi_slopes, dropout_p, deterministic))
     return _backward(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), mask, options, rng_state)
 
 
@@ -121,19 +136,19 @@ def _flash_attn_varlen_backward(
 ) -> Tensor:
     """The same for packed sequences."""
     mask = flash_packing(cu_seqlens_q, cu_seqlens_k, causal, (window_size_left, window_size_right))
-    options = read_options(q, softmax_scale, None, softcap, alibi_slopes, None, dropout_p, deterministic)
+    options = read_options(q, flash_keywords(softmax_scale, softcap, alibi_slopes, dropout_p, deterministic))
     return _backward(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), mask, options, rng_state)
 
 
 # The passes are no operators, so they break the graph. The public decorator would load the compiler at import.
 @_disable_dynamo
 def _forward(
-    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, options: Options, pages: Pages | None = None
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, options: Options, source: KeySource = CONTIGUOUS
 ) -> Results:
     q, k, v = read_inputs(q, k, v, mask)
     options = seeded(options, q)
     with torch.no_grad():
-        out, lse = attend_pages(q, k, v, mask, options, need_lse=True, pages=pages)
+        out, lse = attend(Call(q, k, v, mask, options, source), need_lse=True)
     seed = options.dropout_seed
     rng_state = q.new_empty(2, dtype=torch.int64) if seed is None else seed.repeat(2)
     return out, flash_lse(lse), out.new_empty(0), rng_state

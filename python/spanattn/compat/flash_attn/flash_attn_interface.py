@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from spanattn import attention
-from spanattn._api.arguments import PerHead, read_options, read_table
-from spanattn._ops.modes import is_recorded
+from spanattn._api.arguments import PerHead, read_call, read_options, read_table
+from spanattn._ops.attention import attend
+from spanattn._runtime.modes import is_recorded
 from spanattn.compat._kvcache import Cache, Step, attend_cache
 from spanattn.compat._masks import NO_WINDOW, both, flash_band
 from spanattn.compat.flash_attn._layouts import flash_lse, gathered_keys, paged_keys, unpack
@@ -19,6 +19,7 @@ from spanattn.compat.flash_attn._passes import (
     _flash_attn_forward,
     _flash_attn_varlen_backward,
     _flash_attn_varlen_forward,
+    flash_keywords,
 )
 from spanattn.masks import Mask, Values, _lenient
 
@@ -186,7 +187,7 @@ def flash_attn_with_kvcache(
     )
     step = Step(k, v, rotary_cos, rotary_sin, rotary_interleaved)
     with torch.no_grad():
-        options = read_options(q, softmax_scale, None, softcap, alibi_slopes)
+        options = read_options(q, {"scale": softmax_scale, "softcap": softcap, "alibi_slopes": alibi_slopes})
         out, lse = attend_cache(q, cache, step, flash_band(causal, window_size), options, return_softmax_lse)
     return (out, flash_lse(lse)) if return_softmax_lse else out
 
@@ -204,8 +205,6 @@ def _attend(
     return_lse: bool,
     page_table: Tensor | None = None,
 ) -> Results:
-    options = {"scale": scale, "softcap": softcap, "alibi_slopes": alibi_slopes, "dropout_p": dropout_p}
-    if not return_lse:
-        return attention(q, k, v, mask, return_lse=False, page_table=page_table, deterministic=deterministic, **options)
-    out, lse = attention(q, k, v, mask, return_lse=True, page_table=page_table, deterministic=deterministic, **options)
-    return out, flash_lse(lse), out.new_empty(0)
+    keywords = flash_keywords(scale, softcap, alibi_slopes, dropout_p, deterministic)
+    out, lse = attend(read_call(q, k, v, mask, page_table, None, keywords), return_lse)
+    return (out, flash_lse(lse), out.new_empty(0)) if return_lse else out

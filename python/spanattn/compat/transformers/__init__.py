@@ -1,12 +1,12 @@
 """An attention implementation for Hugging Face transformers. Only `register` needs transformers."""
 
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor, nn
 
 from spanattn import attention
-from spanattn._ops.modes import is_recorded
+from spanattn._runtime.modes import is_recorded
 from spanattn.compat.sdpa import refuse_shards
 from spanattn.compat.transformers._documents import joins_two_texts, reads_text
 from spanattn.compat.transformers._layer_mask import LayerMask
@@ -18,6 +18,13 @@ __all__ = ["attention_forward", "register"]
 _NAME = "spanattn"
 # Keywords by which a few models change the scores, in ways that only their own kernels know.
 _REFUSED = frozenset({"block_indices", "head_mask", "indices", "sinks"})
+
+
+class _Keywords(TypedDict):
+    scale: float | None
+    softcap: float
+    sinks: Tensor | None
+    deterministic: bool
 
 
 def register() -> None:
@@ -63,10 +70,15 @@ def attention_forward(
     if is_in_model and not module.training:  # some layers leave this to eager attention
         dropout = 0.0
     is_padding = not is_in_model and isinstance(attention_mask, Tensor) and attention_mask.dim() == 2
-    if is_padding:  # it ends where a static cache's tokens do
+    if is_padding and attention_mask is not None:  # it ends where a static cache's tokens do
         k, v = k[:, : attention_mask.shape[1]], v[:, : attention_mask.shape[1]]
     batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
-    options = {"scale": scaling, "softcap": softcap or 0.0, "sinks": s_aux, "deterministic": deterministic}
+    options: _Keywords = {
+        "scale": scaling,
+        "softcap": softcap or 0.0,
+        "sinks": s_aux,
+        "deterministic": bool(deterministic),
+    }
 
     if is_in_model and (cu_seq_lens_q is not None or (position_ids is not None and queries > 1)):
         if not reads_text(module):
@@ -86,7 +98,7 @@ def attention_forward(
             # Bias and dropout count keys from a sequence's first.
             is_plain = position_bias is None and not dropout and cu_seq_lens_q is None
             if cached is not None and is_plain and not is_recorded(q, k, v, s_aux):
-                out = attention(q, k, v, cached.mask, first_slots=cached.first_slots, return_lse=False, **options)
+                out = attention(q, k, v, cached.mask, first_slots=cached.first_slots, **options)
                 return out, None
             mask, is_flat = attention_mask.layout(module, call)
         elif attention_mask is not None and not is_padding:
@@ -102,7 +114,7 @@ def attention_forward(
 
     if is_flat:
         q, k, v = (tensor.flatten(0, 1) for tensor in (q, k, v))
-    out = attention(q, k, v, mask, bias=position_bias, dropout_p=dropout, return_lse=False, **options)
+    out = attention(q, k, v, mask, bias=position_bias, dropout_p=dropout, **options)
     return out.unflatten(0, (batch, queries)) if is_flat else out, None
 
 

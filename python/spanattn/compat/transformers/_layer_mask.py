@@ -19,7 +19,7 @@ class LayerMask(StandIn):
         dtype: torch.dtype,
         device: torch.device,
         sight: Sight,
-        pattern: Callable[[], Tensor] | None,
+        pattern: Callable[[], Tensor | None] | None,
         cached_keys: CachedKeys | None,
     ) -> None:
         """`pattern` draws the cells without the padding. `cached_keys` serves calls that need no gradients."""

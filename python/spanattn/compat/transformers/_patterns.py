@@ -70,7 +70,7 @@ def create_mask(
     draw = partial(
         sdpa_mask,
         *sizes,
-        q_offset=q_offset,
+        q_offset=q_offset,  # type: ignore[arg-type]  # its own static caches give it a tensor
         kv_offset=kv_offset,
         mask_function=mask_function,
         allow_is_causal_skip=False,

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -12,9 +13,9 @@ def needs_operator(q: Tensor, k: Tensor, v: Tensor) -> bool:
         torch.compiler.is_compiling()
         or not (type(q) in _PLAIN_TYPES and type(k) in _PLAIN_TYPES and type(v) in _PLAIN_TYPES)
         or q.is_meta
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or _len_torch_dispatch_stack() > 0
+        or _are_functorch_transforms_active()
+        or _is_tracing()
     )
 
 
