@@ -170,6 +170,57 @@ def test_a_model_may_build_a_window_of_no_keys():
     assert_close(ours(ids)[0], eager(ids)[0])
 
 
+@pytest.mark.parametrize("name", ["mistral", "llama4_text"])
+def test_a_mask_outlives_the_graph_that_built_it(name):
+    (eager, ours), ids = twins(name), tokens(2)
+    for layer in ours.layers:  # as experts do that are chosen in a loop
+        layer.register_forward_hook(torch.compiler.disable(lambda *_: None))
+    valid = torch.arange(12) < torch.tensor([[12], [10]])
+    torch.compiler.reset()
+    got = torch.compile(ours, backend="eager")(ids, valid.long())[0]
+    assert_close(got[valid], eager(ids, valid.long())[0][valid])
+
+
+@pytest.mark.parametrize("given", ["tensor", "chunks"])
+def test_a_graph_may_break_at_attention_itself(given, monkeypatch):
+    (eager, ours), ids = twins("llama4_text"), tokens()
+    monkeypatch.setattr(spanattn.compat.transformers, "attention", torch.compiler.disable(spanattn.attention))
+    if given == "tensor":
+        inputs = {"attention_mask": torch.randn(1, 1, 12, 12)}
+        expected = eager(ids, **inputs)[0][0]
+    else:
+        inputs = {"position_ids": torch.tensor([TWO_DOCUMENTS]), "cu_seq_lens_q": OFFSETS, "cu_seq_lens_k": OFFSETS}
+        expected = apart(eager, ids[0])
+    torch.compiler.reset()
+    assert_close(torch.compile(ours, backend="eager")(ids, **inputs)[0][0], expected)
+
+
+def test_a_model_that_extends_only_a_tensor_gets_one():
+    experts = {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
+    ranks = {"q_lora_rank": 8, "o_lora_rank": 8, "o_groups": 2, "index_n_heads": 2, "index_head_dim": 32}
+    layers = {"layer_types": ["sliding_attention", "compressed_sparse_attention"], "sliding_window": 4}
+    (eager, ours), ids = twins("deepseek_v4", **GROUPED, **experts, **ranks, **layers), tokens()
+    assert type(masking_utils.create_causal_mask(ours.config, torch.zeros(1, 12, 1), None, None)) is torch.Tensor
+    assert_close(ours(ids)[0], eager(ids)[0])
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 12, 9), (1, 1, 9, 12), (1, 3, 12, 12), (1, 1, 1, 12, 12)])
+def test_a_mask_that_does_not_fit_names_the_layer(shape):
+    layer, qkv = twins("llama")[1].layers[0].self_attn, torch.randn(3, 1, 2, 12, 8)
+    with pytest.raises(ValueError, match="LlamaAttention passes a mask of shape"):
+        attention_forward(layer, *qkv, torch.zeros(shape))
+
+
+def test_padding_that_sees_no_key_leaves_a_row_as_it_is_alone():
+    """Parakeet hides every key from its padding. In transformers 5.17 eager attention then makes the whole row NaN."""
+    eager, ours = twins("parakeet_encoder", **SIZES, subsampling_conv_channels=8, initializer_range=0.2)
+    valid = torch.arange(64) < torch.tensor([[64], [43]])
+    sound = torch.randn(2, 64, 80) * valid[..., None]  # the first convolution reads the padding
+    got, alone = ours(sound, valid.long())[0], eager(sound[1:, :43])[0][0]
+    assert_close(got[1, : len(alone)], alone)
+    assert got.isfinite().all()
+
+
 def test_an_encoder_without_padding_gets_no_mask_as_with_eager():
     for model in twins("splinter"):
         assert masking_utils.create_bidirectional_mask(model.config, torch.zeros(1, 12, 1), torch.ones(1, 12)) is None

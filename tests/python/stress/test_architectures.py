@@ -229,7 +229,10 @@ def compiled_cases(model, inputs):
 
 
 def error_of(got, expected):
-    if got.shape != expected.shape or not torch.equal(got.isfinite(), expected.isfinite()):
+    """NaN agrees with nothing."""
+    if got.shape != expected.shape or expected.isnan().any() or got.isnan().any():
+        return float("inf")
+    if not torch.equal(got.isfinite(), expected.isfinite()):
         return float("inf")
     finite = expected.isfinite() & (expected.abs() < 1e8)  # some models hide logits under the lowest float
     return float((got - expected)[finite].norm() / expected[finite].norm().clamp(min=1e-20))
@@ -240,11 +243,11 @@ def one_line(error):
 
 
 class ZerosWithoutKeys(TorchFunctionMode):
-    """Eager attention spreads a query that sees no key over all of them. This gives it zeros, as we do."""
+    """Eager attention spreads a query that sees no key over all of them, or gives it NaN. We give zeros."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        return result * (args[0] > -1e30).any(-1, keepdim=True) if function.__name__ == "softmax" else result
+        result, is_softmax = function(*args, **(kwargs or {})), function.__name__ == "softmax"
+        return result.masked_fill((args[0] < -1e30).all(-1, keepdim=True), 0) if is_softmax else result
 
 
 def outcome(eager, ours, run, others):
@@ -270,8 +273,14 @@ def outcome(eager, ours, run, others):
             if error_of(got, other()) < 1e-4:
                 return "same", "documents apart"
     with ZerosWithoutKeys():
-        if error_of(got, run(eager)) < 1e-4:
-            return "zeros at padding", ""
+        with_zeros = run(eager)
+    if error_of(got, with_zeros) < 1e-4:
+        # The NaN of a query without keys reaches the real tokens in the next layer.
+        return "eager gives NaN" if expected.isnan().any() else "zeros at padding", ""
+    if with_zeros.isnan().any() and torch.equal(got.isnan(), with_zeros.isnan()):
+        is_number = ~got.isnan()
+        if error_of(got[is_number], with_zeros[is_number]) < 1e-4:
+            return "eager fails", "NaN from both, whatever a query without keys is given"
     return "differs", f"by {error:.2g}"
 
 
@@ -315,6 +324,11 @@ def test_no_silent_difference(architecture, kind, monkeypatch):
 if __name__ == "__main__":
     with open(sys.argv[1]) as lines:
         latest = {(architecture, case): result for architecture, case, result, _ in map(json.loads, lines)}
-    counts = Counter((case.partition(":")[0], result) for (_, case), result in latest.items())
+    # A model with attention of its own is run too, but would flatter the counts.
+    counts = Counter(
+        (case.partition(":")[0], result)
+        for (architecture, case), result in latest.items()
+        if case == "build" or latest[architecture, "build"] == "calls spanattn"
+    )
     for (case, result), count in sorted(counts.items()):
         print(f"{case:20}{result:18}{count:4}")

@@ -87,10 +87,12 @@ def attention_forward(
             if cu_seq_lens_q is not None:
                 raise _unclear(layer, "in a model that attends from one sequence to another")
             position_ids = None
-    documents = (position_ids, cu_seq_lens_q, cu_seq_lens_k)
-    call = Call(batch, queries, keys, position_bias is not None, *documents, layer if is_in_model else None)
     if isinstance(attention_mask, LayerMask) and attention_mask.shape != (batch, 1, queries, keys):
         attention_mask = attention_mask.tensor()  # to be broadcast or cropped
+    if isinstance(attention_mask, Tensor) and not is_padding:  # whoever built it has dealt with the positions
+        position_ids = None
+    documents = (position_ids, cu_seq_lens_q, cu_seq_lens_k)
+    call = Call(batch, queries, keys, position_bias is not None, *documents, layer if is_in_model else None)
 
     try:
         if isinstance(attention_mask, LayerMask):
@@ -102,8 +104,10 @@ def attention_forward(
                 return out, None
             mask, is_flat = attention_mask.layout(module, call)
         elif attention_mask is not None and not is_padding:
-            sight = Sight(dense=_added(layer, attention_mask)[..., :keys], is_first=queries == keys)
-            mask, is_flat = layout_of(sight, call._replace(position_ids=None))
+            sight = Sight(
+                dense=_added(layer, attention_mask, (batch, q.shape[2], queries, keys)), is_first=queries == keys
+            )
+            mask, is_flat = layout_of(sight, call)
         elif is_in_model:
             mask, is_flat = layout_of(Sight(is_first=queries == keys, is_last=queries == keys), call)
         else:
@@ -118,14 +122,21 @@ def attention_forward(
     return out.unflatten(0, (batch, queries)) if is_flat else out, None
 
 
-def _added(layer: str, mask: Tensor) -> Tensor:
-    """A mask that eager attention would add to the scores, or a 4-D boolean one."""
+def _added(layer: str, mask: Tensor, scores: tuple[int, int, int, int]) -> Tensor:
+    """A mask that eager attention would add to scores of that shape, or a 4-D boolean one, cropped to the keys."""
     if not (mask.is_floating_point() or (mask.dtype == torch.bool and mask.dim() == 4)):
         raise ValueError(
             f"{layer} passes a {mask.dim()}-D {mask.dtype} mask, which may hide keys or be added to the scores; "
             'use attn_implementation="eager"'
         )
-    return mask
+    cropped = mask[..., : scores[-1]]
+    sizes = zip(reversed(cropped.shape), reversed(scores), strict=False)
+    if mask.dim() > len(scores) or any(size != 1 and size != full for size, full in sizes):
+        raise ValueError(
+            f"{layer} passes a mask of shape {list(mask.shape)} for [batch, heads, queries, keys] = {list(scores)}; "
+            'if the model built that mask, use attn_implementation="eager"'
+        )
+    return cropped
 
 
 def _unclear(layer: str, where: str) -> ValueError:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ from spanattn.compat.transformers._cached_keys import MOST_QUERIES, CachedKeys, 
 from spanattn.compat.transformers._layer_mask import LayerMask
 from spanattn.compat.transformers._sight import Sight, can_read
 from spanattn.masks import Mask
+
+# These extend their mask only if `isinstance(mask, Tensor)`, which a stand-in cannot notice.
+_NEED_A_TENSOR = frozenset({"deepseek_v4"})
 
 
 class _Pattern(NamedTuple):
@@ -41,12 +44,15 @@ def create_mask(
     device: torch.device | str = "cpu",
     config: object = None,
     **kwargs: Any,
-) -> LayerMask | None:
+) -> LayerMask | Tensor | None:
     """Eager attention's mask: as geometry for the patterns that we know, and cell by cell for any other."""
-    from transformers.masking_utils import sdpa_mask
+    from transformers.masking_utils import eager_mask, sdpa_mask
 
     if isinstance(attention_mask, LayerMask):
         return attention_mask
+    if getattr(config, "model_type", None) in _NEED_A_TENSOR:
+        cells = (batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask)
+        return cast(Tensor, eager_mask(*cells, dtype=dtype, use_vmap=use_vmap, device=device))
     pattern, may_skip = _recognize(mask_function), allow_is_causal_skip or allow_is_bidirectional_skip
     may_be_none = allow_is_bidirectional_skip and pattern is not None and all(field is None for field in pattern)
     if may_be_none and attention_mask is None:
@@ -83,24 +89,26 @@ def create_mask(
     if not isinstance(is_first, Tensor):
         is_first = True if is_first else False  # noqa: SIM210 (the compiler would keep a symbol through `bool`)
 
-    def cell_by_cell(sight: Sight, cached: CachedKeys | None = None) -> LayerMask:
-        return layer_mask(sight._replace(dense=draw(attention_mask=attention_mask)), None, cached)
+    def cell_by_cell(
+        is_first: bool | Tensor, band: Mask | None = None, chunk: int = 0, cached: CachedKeys | None = None
+    ) -> LayerMask:
+        dense = draw(attention_mask=attention_mask)
+        return layer_mask(Sight(band, valid, dense=dense, chunk=chunk, is_first=is_first), None, cached)
 
     is_chunked = allow_is_causal_skip and local_size and local_size == getattr(config, "attention_chunk_size", None)
     if isinstance(q_offset, Tensor):
-        return cell_by_cell(Sight(valid=valid, is_first=False if is_chunked else is_first))
+        return cell_by_cell(False if is_chunked else is_first)
     # Our diagonal ends at the last key, and a static cache's ends before.
     shift = q_offset - kv_offset - (kv_length - q_length)
+    if pattern is None and is_chunked:
+        return cell_by_cell(is_first, masks.window(None, 0, shift=shift), local_size or 0)
     if pattern is None:
-        sight = Sight(valid=valid, is_first=is_first)
-        return cell_by_cell(
-            sight._replace(band=masks.window(None, 0, shift=shift), chunk=local_size or 0) if is_chunked else sight
-        )
+        return cell_by_cell(is_first)
 
     cached = None
     if is_step and not is_first and not may_skip:  # a static cache's, which a compiled model must find alike each time
         slots = torch.ones(batch_size, kv_length, dtype=torch.bool, device=device) if valid is None else valid
-        return cell_by_cell(Sight(valid=valid), _as_cached_keys(pattern, slots, kv_length + shift))
+        return cell_by_cell(False, cached=_as_cached_keys(pattern, slots, kv_length + shift))
     if is_step and not is_first and valid is not None:
         cached = _as_cached_keys(pattern, valid, kv_length + shift)
     starts = None if pattern.sequence_ids is None else pad(pattern.sequence_ids.diff() != 0, (1, 0), value=True)

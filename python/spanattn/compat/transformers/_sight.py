@@ -14,7 +14,10 @@ from spanattn.masks import Mask, _lenient
 
 
 class Sight(NamedTuple):
-    """The cells that eager attention would show."""
+    """The cells that eager attention would show.
+
+    Code that may be compiled does not `_replace` its fields: the compiler cannot carry the result over a graph break.
+    """
 
     band: Mask | None = None
     valid: Tensor | None = None  # [B, Sk], false at padding
@@ -76,7 +79,7 @@ def layout_of(sight: Sight, call: Call, looks_for_padding: bool = False) -> Layo
         questions["pads"] = (~sight.valid).sum()
     counts = dict(zip(questions, torch.stack(list(questions.values())).tolist(), strict=True)) if questions else {}
 
-    if counts.get("pads") == 0:
+    if counts.get("pads") == 0:  # never in compiled code
         sight = sight._replace(valid=None)
     if call.q_offsets is not None:
         return _at_offsets(sight, call, call.q_offsets)
@@ -107,7 +110,7 @@ def _whole_rows(sight: Sight, call: Call) -> Mask | None:
 def _at_starts(sight: Sight, call: Call, starts: Tensor, restarts: int | None) -> Layout:
     if sight.chunk:  # each document has chunks of its own
         valid = None if sight.valid is None else sight.valid[:, : call.queries]
-        sight, starts, restarts = sight._replace(dense=None), chunk_starts(starts, valid, sight.chunk), None
+        sight, starts, restarts = Sight(sight.band, sight.valid), chunk_starts(starts, valid, sight.chunk), None
     if call.queries != call.keys or not _can_flatten(sight, call):
         return _cell_by_cell(sight, call, starts.cumsum(1))
     return _flattened(sight, call, _lenient.packed(offsets_of(starts, restarts)))
