@@ -7,7 +7,7 @@
 // becomes the row's peak instead, which is subtracted before scaling.
 //
 // A kernel may look for such a score before it takes a tile's exponentials, with follow(), or learn of it afterwards,
-// from outgrows(), and then compute the tile's scores again. Both give the same bits. The warp branches as one, but
+// from the TileSums, and then compute the tile's scores again. Both give the same bits. The warp branches as one, but
 // each row decides for itself, so no row's bits depend on its neighbours.
 #pragma once
 
@@ -19,6 +19,12 @@ namespace spanattn::cuda {
 struct Rescale {
   bool is_needed = false;
   RowValues factor{1, 1};
+};
+
+// A thread's sums of a tile's probabilities.
+struct TileSums {
+  RowValues of_rows;
+  bool has_outgrown;  // in some lane wherever follow() would have moved a reference, and seldom otherwise
 };
 
 template <Element kElement, bool kIsAlwaysCareful = true>
@@ -73,39 +79,47 @@ class RowSoftmax {
     return rescale;
   }
 
-  // Turns a tile's scores into unnormalised probabilities, and returns this thread's sums of them. `kAtZero` changes no
-  // bit, and needs is_at_zero().
+  // Turns a tile's scores into unnormalised probabilities. `kAtZero` changes no bit, and needs is_at_zero().
   template <bool kAtZero = false, int kColumns>
-  SPANATTN_DEVICE RowValues exponentiate(Accumulator<kColumns>& scores, Scale scale) const {
-    RowValues tile_sums;
+  SPANATTN_DEVICE TileSums exponentiate(Accumulator<kColumns>& scores, Scale scale) const {
+    // The last few are judged by their exponents, so that the verdict is in before their exponentials are.
+    constexpr int kFirstLateBit = kColumns / 4 - kLateColumns / 4;
+    RowValues sums, early_sums;
+    float late_lead = 0;
     scores.for_each([&](float& score, int row, int bit) {
-      score = ptx::exp2(kAtZero ? score * scale.base2 : fmaf(score, scale.base2, -anchor_[row]));
-      tile_sums[row] = bit == 0 ? score : tile_sums[row] + score;
+      const float lead = kAtZero ? score * scale.base2 : fmaf(score, scale.base2, -anchor_[row]);
+      score = ptx::exp2(lead);
+      sums[row] = bit == 0 ? score : sums[row] + score;
+      if (bit < kFirstLateBit) early_sums[row] = sums[row];
+      if (bit >= kFirstLateBit) late_lead = bit == kFirstLateBit && row == 0 ? lead : fmaxf(late_lead, lead);
     });
-    return tile_sums;
+    const bool leads_late = late_lead > kLargestLead;
+    const bool leads_early = fmaxf(early_sums[0], early_sums[1]) > kLargestTileSum;
+    return {sums, static_cast<bool>(leads_late | leads_early)};
   }
 
-  // True wherever follow() would have moved a reference, and seldom otherwise.
-  SPANATTN_DEVICE static bool outgrows(RowValues tile_sums) {
-    return WarpTeam::any(fmaxf(tile_sums[0], tile_sums[1]) > kLargestTileSum);
-  }
-
-  SPANATTN_DEVICE void add(RowValues tile_sums) {
-    for (int row = 0; row < 2; ++row) sum_[row] += tile_sums[row];
+  SPANATTN_DEVICE void add(const TileSums& sums) {
+    for (int row = 0; row < 2; ++row) sum_[row] += sums.of_rows[row];
   }
 
   // For RowTotals::excess. Each tile's must come before the next follow().
   template <int kColumns>
   SPANATTN_DEVICE void add_rounded(const Operand<kColumns>& probabilities) {
-    float tile_sums[2][2];
-#pragma unroll
-    for (int n = 0; n < kColumns / 2; ++n) {
-      float& sum = tile_sums[n / 2 % 2][n % 2];
-      sum = n < 4 ? probabilities.template at<kElement>(n) : sum + probabilities.template at<kElement>(n);
-    }
-    for (int row = 0; row < 2; ++row) rounded_sum_[row] += tile_sums[row][0] + tile_sums[row][1];
+    const RowValues sums = sums_of(probabilities);
+    for (int row = 0; row < 2; ++row) rounded_sum_[row] += sums[row];
   }
 
+  // This thread's rounded sums, less its exact ones.
+  SPANATTN_DEVICE RowValues own_excess() const { return {rounded_sum_[0] - sum_[0], rounded_sum_[1] - sum_[1]}; }
+
+  // RowTotals::excess, from an own_excess() that was taken before add_rounded() had the last tile.
+  template <int kColumns>
+  SPANATTN_DEVICE static RowValues excess_with(const Operand<kColumns>& last, RowValues own, RowValues inverse_sums) {
+    const RowValues sums = sums_of(last);
+    return {row_sum(own[0] + sums[0]) * inverse_sums[0], row_sum(own[1] + sums[1]) * inverse_sums[1]};
+  }
+
+  template <bool kHasExcess = true>
   SPANATTN_DEVICE RowTotals totals() const {
     RowTotals totals;
     for (int row = 0; row < 2; ++row) {
@@ -115,13 +129,14 @@ class RowSoftmax {
       totals.inverse_sum[row] = sum == 0 ? 0 : inverse;
       totals.log_sum[row] = sum == 0 ? -INFINITY : log_sum;
       totals.peak[row] = peak_[row];
-      totals.excess[row] = row_sum(rounded_sum_[row] - sum_[row]) * totals.inverse_sum[row];
+      totals.excess[row] = kHasExcess ? row_sum(own_excess()[row]) * totals.inverse_sum[row] : 0;
     }
     return totals;
   }
 
  private:
   static constexpr int kSampledColumns = 32;
+  static constexpr int kLateColumns = 16;
   // With this anchor a row's hidden scores give zeros, not NaN.
   static constexpr float kNoAnchor = INFINITY;
   static constexpr bool kIsWide = kElement == Element::kBfloat16;
@@ -135,6 +150,17 @@ class RowSoftmax {
   // An anchor between these becomes zero. The lower keeps the probabilities that matter clear of the subnormals.
   static constexpr float kLowestZeroAnchor = kIsWide ? -16 : -1;
   static constexpr float kHighestZeroAnchor = kIsWide ? 40 : 9;
+
+  template <int kColumns>
+  SPANATTN_DEVICE static RowValues sums_of(const Operand<kColumns>& probabilities) {
+    float sums[2][2];
+#pragma unroll
+    for (int n = 0; n < kColumns / 2; ++n) {
+      float& sum = sums[n / 2 % 2][n % 2];
+      sum = n < 4 ? probabilities.template at<kElement>(n) : sum + probabilities.template at<kElement>(n);
+    }
+    return {sums[0][0] + sums[0][1], sums[1][0] + sums[1][1]};
+  }
 
   SPANATTN_DEVICE bool is_careful() const { return kIsAlwaysCareful || is_careful_; }
 

@@ -47,11 +47,10 @@ class Consumer {
           step<Step::kMasked>();
         } else if (!T::kRedoesTiles || !softmax_.is_at_zero() || wary_tiles_ > 0) {
           step<Step::kOpen>();
+        } else if (counts_rounding()) {
+          steps_at_zero<Step::kCountedAtZero>();
         } else {
-#pragma unroll 1
-          do {
-            step<Step::kOpenAtZero>();
-          } while (next_is_open_ && !is_outgrown_);
+          steps_at_zero<Step::kOpenAtZero>();
         }
       }
       values_pending = T::kChainsJobs;
@@ -62,22 +61,51 @@ class Consumer {
 
  private:
   enum class Step : uint8_t {
-    kFirst,       // a job's first tile, with nothing before it
-    kHandover,    // a job's first tile, with the previous job's last
-    kGeneral,     // any later tile of a general kernel, which would be too long with more copies of its step
-    kMasked,      // any later tile
-    kOpen,        // a later tile that is known to need no mask
-    kOpenAtZero,  // the same, with every anchor zero and no maxima: the main loop
+    kFirst,          // a job's first tile, with nothing before it
+    kHandover,       // a job's first tile, with the previous job's last
+    kGeneral,        // any later tile of a general kernel, which would be too long with more copies of its step
+    kMasked,         // any later tile
+    kOpen,           // a later tile that is known to need no mask
+    kOpenAtZero,     // the same, with every anchor zero and no maxima: the main loop
+    kCountedAtZero,  // the main loop of a call that needs gradients; a branch in it would slow both
   };
 
   // Redoing a tile holds up the whole block, for about as long as the maxima of this many tiles take all its warps.
   static constexpr int kWaryTiles = 128;
 
+  // What a thread knows at a step's end, before the warp has voted.
+  struct Findings {
+    cuda::TileSums sums;
+    bool next_is_open;
+  };
+
+  // Votes wait for each other, so the main loop has only one.
   template <Step kStep>
-  SPANATTN_DEVICE void step(Job::Kind kind = Job::kFirstTry) {
+  SPANATTN_DEVICE void steps_at_zero() {
+    Findings own;
+    bool goes_on = false;
+#pragma unroll 1
+    do {
+      own = step<kStep>();
+      goes_on = !WarpTeam::any(own.sums.has_outgrown | !own.next_is_open);
+      accept(tile_ - 1, own.sums, goes_on);
+    } while (goes_on);
+    next_is_open_ = WarpTeam::any(own.next_is_open);
+    is_outgrown_ = WarpTeam::any(own.sums.has_outgrown);
+    accept(tile_ - 1, own.sums, !is_outgrown_);
+  }
+
+  SPANATTN_DEVICE void accept(uint32_t tile, const cuda::TileSums& sums, bool condition) {
+    if constexpr (T::kRedoesTiles) release_operands(tile, condition);
+    if (condition) softmax_.add(sums);
+  }
+
+  template <Step kStep>
+  SPANATTN_DEVICE Findings step(Job::Kind kind = Job::kFirstTry) {
     constexpr bool kOpensJob = kStep == Step::kFirst || kStep == Step::kHandover;
     constexpr bool kHasValues = kStep != Step::kFirst;
-    constexpr bool kIsOpen = kStep == Step::kOpen || kStep == Step::kOpenAtZero;
+    constexpr bool kIsAtZero = kStep == Step::kOpenAtZero || kStep == Step::kCountedAtZero;
+    constexpr bool kIsOpen = kStep == Step::kOpen || kIsAtZero;
     --tiles_left_;
 
     if constexpr (kOpensJob) shared_.q_channel.await(queries_++);
@@ -92,22 +120,30 @@ class Consumer {
     if constexpr (kHasValues) issue_values();
     pass_turn<Turns::kProducts>();
 
-    if constexpr (kHasValues && !T::kIsGeneral) count_rounding();
-    cuda::RowValues inverse_sums;  // of the previous job
+    // Up to the first branch, ptxas fits this into the products' issue.
+    if constexpr (kStep == Step::kCountedAtZero) softmax_.add_rounded(probabilities_);
+    cuda::RowValues inverse_sums{};  // of the previous job, as is the next
+    cuda::RowValues uncounted{};
     if constexpr (kStep == Step::kHandover) {
-      const cuda::RowTotals totals = softmax_.totals();
+      const cuda::RowTotals totals = softmax_.template totals</*kHasExcess=*/false>();
       handed_totals() = totals;
       inverse_sums = totals.inverse_sum;
+      uncounted = softmax_.own_excess();
     }
     if constexpr (kOpensJob) softmax_.start(kind == Job::kCareful, tiles_left_ == 0);
     if constexpr (kOpensJob && T::kQInRegisters) load_queries();
     const bool is_masked = kStep == Step::kMasked || ((kOpensJob || T::kIsGeneral) && WarpTeam::any(visit.tests != 0));
     if (is_masked) visible = visible & plan::band_cells(visit, query_at(warp_ * kWarpRows), WarpTeam::member());
-    next_is_open_ = WarpTeam::any(visit.next_is_open != 0);
+    const bool next_is_open = visit.next_is_open != 0;
+    if constexpr (!kIsAtZero) next_is_open_ = WarpTeam::any(next_is_open);
     const cuda::FragmentOptions<T::kTileKeys> options(params_.changes, shared_.jobs[job_].item, visit,
                                                       query_at(first_row()), own_head());
     plan::CellBits kept;
     if (T::kIsGeneral && options.drops()) kept = options.template kept</*kByKeys=*/false>();
+
+    if constexpr (kStep == Step::kMasked || kStep == Step::kOpen) count_rounding();
+    if (kStep == Step::kHandover && counts_rounding())
+      handed_totals().excess = softmax_.excess_with(probabilities_, uncounted, inverse_sums);
 
     take_turn<Turns::kSoftmax>();
     ptx::wgmma_wait<kHasValues ? 1 : 0>();
@@ -123,8 +159,7 @@ class Consumer {
       if (is_masked) scores_.hide_all_but(visible);
     }
     if (T::kRedoesTiles && kOpensJob && !is_masked) softmax_.anchor_on_open_tile(scores_, params_.scale);
-    const bool follows =
-        !T::kRedoesTiles || (kStep != Step::kOpenAtZero && (softmax_.must_follow() || wary_tiles_ > 0));
+    const bool follows = !T::kRedoesTiles || (!kIsAtZero && (softmax_.must_follow() || wary_tiles_ > 0));
     cuda::Rescale rescale;
     if (follows) {
       if (!kIsOpen && !T::kIsGeneral &&
@@ -135,21 +170,23 @@ class Consumer {
     }
     // Without a branch, so that it runs among the exponentials.
     if constexpr (T::kRedoesTiles && kStep == Step::kMasked) scores_.hide_all_but(visible);
-    const cuda::RowValues sums = softmax_.template exponentiate<kStep == Step::kOpenAtZero>(scores_, params_.scale);
+    const cuda::TileSums sums = softmax_.template exponentiate<kIsAtZero>(scores_, params_.scale);
     ptx::pin(scores_.values);
 
     if constexpr (kHasValues && !kAwaitsValuesEarly) await_values();
     pass_turn<Turns::kSoftmax>();
     scores_.template round_into<T::kElement>(probabilities_);
-    is_outgrown_ = !follows && softmax_.outgrows(sums);
-    if constexpr (T::kRedoesTiles) release_operands(tile_, !is_outgrown_);
-    if (!is_outgrown_) softmax_.add(sums);
+    if constexpr (!kIsAtZero) {
+      is_outgrown_ = !follows && WarpTeam::any(sums.has_outgrown);
+      accept(tile_, sums, !is_outgrown_);
+    }
     if constexpr (T::kIsGeneral) count_rounding();
     if (T::kIsGeneral && options.drops()) probabilities_.clear_all_but(kept);
     if (!kOpensJob && rescale.is_needed) out_.scale_rows(rescale.factor);
     if constexpr (kStep == Step::kHandover) finish_job(job_ - 1, inverse_sums, handed_totals());
     if constexpr (kOpensJob) out_ = {};
     ++tile_;
+    return {sums, next_is_open};
   }
 
   // The last step's exponentials outgrew their type, and so lost its scores. The warp computes them again by itself,
@@ -187,8 +224,9 @@ class Consumer {
 
   // A lean kernel does this while the tensor cores read the same registers; a general one before its dropout.
   SPANATTN_DEVICE void count_rounding() {
-    if (params_.weight_excess.data != nullptr) softmax_.add_rounded(probabilities_);
+    if (counts_rounding()) softmax_.add_rounded(probabilities_);
   }
+  SPANATTN_DEVICE bool counts_rounding() const { return __builtin_expect(params_.weight_excess.data != nullptr, 0); }
 
   // Ends a job that no other follows at once.
   SPANATTN_DEVICE void drain(uint32_t job) {
