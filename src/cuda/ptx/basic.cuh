@@ -40,6 +40,13 @@ SPANATTN_DEVICE uint32_t pack(float low, float high) {
   return pair;
 }
 
+// Clamps each to its half's range.
+SPANATTN_DEVICE uint32_t pack_int16(int low, int high) {
+  uint32_t pair = 0;
+  asm("cvt.pack.sat.s16.s32 %0, %1, %2;" : "=r"(pair) : "r"(high), "r"(low));
+  return pair;
+}
+
 template <Element kElement>
 SPANATTN_DEVICE float unpack(uint32_t pair, bool high) {
   if constexpr (kElement == Element::kBfloat16) return __uint_as_float(high ? pair & 0xFFFF0000U : pair << 16);

@@ -145,7 +145,7 @@ class MergedPieces {
   template <Element kElement>
   SPANATTN_DEVICE uint32_t residuals(int round) const {
     const float4 own = four(round);
-    return low_halves(residual_pair<kElement>(own.x, own.y), residual_pair<kElement>(own.z, own.w));
+    return residual_four<kElement>({own.x, own.y}, {own.z, own.w});
   }
 
   template <class Visit>

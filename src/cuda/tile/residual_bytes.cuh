@@ -6,13 +6,24 @@
 
 namespace spanattn::cuda {
 
-// Those of two values, in the low two bytes.
+// Those of four values, in one word.
 template <Element kElement>
-SPANATTN_DEVICE uint32_t residual_pair(float low, float high) {
-  constexpr int kDtype = kElement == Element::kBfloat16 ? SPANATTN_BFLOAT16 : SPANATTN_FLOAT16;
-  const uint32_t pair = ptx::pack<kElement>(low, high);
-  return __byte_perm(residual_of(low, ptx::unpack<kElement>(pair, false), kDtype),
-                     residual_of(high, ptx::unpack<kElement>(pair, true), kDtype), 0x40);
+SPANATTN_DEVICE uint32_t residual_four(float2 first, float2 second) {
+  // Each is the high byte of a half. For bfloat16 this is residual_of() in half the instructions.
+  const auto halves = [](float2 values) {
+    const uint32_t pair = ptx::pack<kElement>(values.x, values.y);
+    const float2 coarse{ptx::unpack<kElement>(pair, false), ptx::unpack<kElement>(pair, true)};
+    if constexpr (kElement == Element::kBfloat16) {
+      const auto lost = [](float exact, float rounded) {
+        return static_cast<int>(bits_of(exact) - bits_of(rounded) + 128);
+      };
+      return ptx::pack_int16(lost(values.x, coarse.x), lost(values.y, coarse.y));
+    } else {
+      return __byte_perm(residual_of(values.x, coarse.x, SPANATTN_FLOAT16),
+                         residual_of(values.y, coarse.y, SPANATTN_FLOAT16), 0x4000);
+    }
+  };
+  return __byte_perm(halves(first), halves(second), 0x7531);
 }
 
 SPANATTN_DEVICE uint32_t low_halves(uint32_t first, uint32_t second) { return __byte_perm(first, second, 0x5410); }
@@ -23,10 +34,10 @@ template <Element kElement, int kColumns>
 SPANATTN_DEVICE uint2 residual_eight(const Accumulator<kColumns>& out, int row, int first, int lane) {
   const auto pair = [&](int n) {
     const float* values = out.values + first / 2 + 4 * n + 2 * row;
-    return residual_pair<kElement>(values[0], values[1]);
+    return float2{values[0], values[1]};
   };
-  const uint32_t left = low_halves(pair(0), pair(1));
-  const uint32_t right = low_halves(pair(2), pair(3));
+  const uint32_t left = residual_four<kElement>(pair(0), pair(1));
+  const uint32_t right = residual_four<kElement>(pair(2), pair(3));
   const bool takes_right = (lane & 2) != 0;
   const uint32_t far = __shfl_xor_sync(kAllLanes, takes_right ? left : right, 2);
   const uint32_t lower = takes_right ? far : left;
