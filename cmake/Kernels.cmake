@@ -3,12 +3,14 @@
 # All but sm90's kernels are translated once, and assembled for each family. The driver compiles the PTX for any other.
 set(sm90_code --generate-code=arch=compute_90a,code=sm_90a)
 set(sm80_code --gpu-architecture=compute_80 --gpu-code=compute_80,sm_80,sm_90)
-set(sm80_large_code ${sm80_code})  # which no device of compute capability 12 has room for
+set(sm80_large_code ${sm80_code})  # which no device of compute capability 12 has room for, or needs
 # Those that start early are translated again for the GPUs that can.
 set(early_code --generate-code=arch=compute_80,code=sm_80 --generate-code=arch=compute_90,code=compute_90
   --generate-code=arch=compute_90,code=sm_90)
+set(fp8_code --gpu-architecture=compute_89 --gpu-code=compute_89,sm_89,sm_90)
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
   string(APPEND sm80_code ,sm_120)
+  string(APPEND fp8_code ,sm_120)
   list(APPEND early_code --generate-code=arch=compute_90,code=sm_120)
 endif()
 
@@ -27,10 +29,12 @@ foreach(row IN LISTS rows)
   set(folder ${CMAKE_MATCH_1})
   set(backend ${CMAKE_MATCH_2})
   set(config ${CMAKE_MATCH_3})
-  string(REGEX MATCH "General|Large" kind ${config})
+  string(REGEX MATCH "General|Fp8|Int8|Large" kind ${config})
   set(code ${${backend}_code})
-  if(kind STREQUAL "Large")
+  if(kind MATCHES "Large|Int8")
     set(code ${sm80_large_code})
+  elseif(kind STREQUAL "Fp8")
+    set(code ${fp8_code})
   elseif(folder STREQUAL "decode")
     set(code ${early_code})
   endif()
@@ -76,6 +80,8 @@ list(TRANSFORM small_kernels PREPEND src/cuda/support/)
 list(TRANSFORM early_kernels PREPEND src/cuda/support/)
 set_source_files_properties(${small_kernels} PROPERTIES COMPILE_OPTIONS "${sm80_code}")
 set_source_files_properties(${early_kernels} PROPERTIES COMPILE_OPTIONS "${early_code}")
+set_source_files_properties(src/cuda/support/quantise.cu PROPERTIES COMPILE_OPTIONS
+  "${early_code};--generate-code=arch=compute_89,code=sm_89")
 target_sources(spanattn_objects PRIVATE
   ${small_kernels}
   ${early_kernels}
@@ -89,7 +95,9 @@ target_sources(spanattn_objects PRIVATE
   src/cuda/host/runtime.cpp
   src/cuda/host/tensor_map.cpp
   src/cuda/kernels/sm90_backward/launch.cpp
-  src/cuda/kernels/sm90_forward/launch.cpp)
+  src/cuda/kernels/sm90_eight_bit/launch.cpp
+  src/cuda/kernels/sm90_forward/launch.cpp
+  src/cuda/support/quantise.cu)
 target_compile_definitions(spanattn_objects PRIVATE SPANATTN_WITH_CUDA)
 target_compile_options(spanattn_objects PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-v;-Xfatbin=-compress-all>")
 target_link_libraries(spanattn_objects PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})

@@ -56,6 +56,11 @@ typedef enum spanattn_backend {
   SPANATTN_SM80 = 4
 } spanattn_backend;
 
+typedef enum spanattn_precision {
+  SPANATTN_FULL = 0,
+  SPANATTN_8BIT = 1 /* allows approximate 8-bit products, in the forward pass only */
+} spanattn_precision;
+
 typedef struct spanattn_device {
   int32_t type; /* spanattn_device_type */
   int32_t index;
@@ -204,6 +209,13 @@ typedef struct spanattn_call {
   spanattn_tensor out_residual;  /* int8, for a 16-bit out, with its shape: 256ths of its last place, away from zero */
   spanattn_tensor weight_excess; /* float32, with lse's shape: the sum of a row's rounded weights, less 1 */
   spanattn_tensor lse_residual;  /* float32, with lse's shape: the true lse, less the one stored */
+  /* spanattn_precision. Eight bits are used where a kernel has them and, unless `backend` is given, would be faster. */
+  int64_t precision;
+  /* Optional, with SPANATTN_8BIT, and aligned as the workspace: K and V as spanattn_quantise writes them. They serve
+   * any queries under the same sequences and part of the keys. spanattn_forward then reads only the shapes of k and v.
+   */
+  void* quantised;
+  size_t quantised_bytes;
 } spanattn_call;
 
 /* New tokens for a cache. Token t of sequence s becomes its key lengths[s] + t, which lies where spanattn_call says.
@@ -258,8 +270,10 @@ typedef struct spanattn_dispatch {
   int32_t tile_keys;
   size_t plan_bytes; /* 0: the mask needs no plan */
   size_t workspace_bytes;
-  int32_t is_fallback; /* the device should have a fast back end, but none can serve this call */
-  char reason[252];    /* why this back end */
+  int32_t is_fallback;    /* the device should have a fast back end, but none can serve this call */
+  char reason[252];       /* why this back end */
+  int64_t precision;      /* spanattn_precision: that of the kernel which runs */
+  size_t quantised_bytes; /* for call.quantised; 0 unless the kernel takes both K and V in 8 bits */
 } spanattn_dispatch;
 
 typedef struct spanattn_extent {
@@ -294,6 +308,9 @@ SPANATTN_API spanattn_status spanattn_prepare(const spanattn_call* call, spanatt
 
 /* Writes the plan of the call's mask into call->plan, on call->stream. Lengths and spans are clamped to the tensors. */
 SPANATTN_API spanattn_status spanattn_plan(const spanattn_call* call);
+
+/* Writes call->quantised, on call->stream. It needs the call's plan and workspace, and of q only the shape. */
+SPANATTN_API spanattn_status spanattn_quantise(const spanattn_call* call);
 
 /* Writes every element of out and lse, or merges into them, on call->stream. */
 SPANATTN_API spanattn_status spanattn_forward(const spanattn_call* call);

@@ -118,6 +118,7 @@ inline spanattn_dispatch prepare(const spanattn_call& call) {
 }
 
 inline void make_plan(const spanattn_call& call) { check(spanattn_plan(&call)); }
+inline void quantise(const spanattn_call& call) { check(spanattn_quantise(&call)); }
 inline void forward(const spanattn_call& call) { check(spanattn_forward(&call)); }
 inline void backward(const spanattn_call& call) { check(spanattn_backward(&call)); }
 inline void check_pages(const spanattn_call& call) { check(spanattn_check_pages(&call)); }

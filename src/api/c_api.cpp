@@ -133,6 +133,10 @@ spanattn_status spanattn_plan(const spanattn_call* call) {
   return api::guarded([&] { api::make_plan(call); });
 }
 
+spanattn_status spanattn_quantise(const spanattn_call* call) {
+  return api::guarded([&] { api::quantise(call); });
+}
+
 spanattn_status spanattn_forward(const spanattn_call* call) {
   return api::guarded([&] { api::run(call, false); });
 }

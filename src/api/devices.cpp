@@ -9,12 +9,12 @@
 namespace spanattn::api {
 namespace {
 
-bool wants_small_tiles() {
-  const char* variable = std::getenv("SPANATTN_SM80_TILES");
-  const std::string_view tiles = variable == nullptr ? "" : variable;
-  if (!tiles.empty() && tiles != "small")
-    bad_value("SPANATTN_SM80_TILES is '", tiles, "'; it must be 'small' or empty");
-  return !tiles.empty();
+// For a variable of the environment that has only this value.
+bool is_set_to(const char* name, std::string_view value) {
+  const char* variable = std::getenv(name);
+  const std::string_view given = variable == nullptr ? "" : variable;
+  if (!given.empty() && given != value) bad_value(name, " is '", given, "'; it must be '", value, "' or empty");
+  return !given.empty();
 }
 
 }  // namespace
@@ -25,7 +25,8 @@ DeviceInfo describe(spanattn_device device) {
 #else
   DeviceInfo info{.device = device};
 #endif
-  info.wants_small_tiles = info.capability > 0 && wants_small_tiles();
+  info.wants_small_tiles = info.capability > 0 && is_set_to("SPANATTN_SM80_TILES", "small");
+  info.avoids_fp8 = info.capability > 0 && is_set_to("SPANATTN_FP8", "off");
   return info;
 }
 

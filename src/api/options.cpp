@@ -78,6 +78,12 @@ void check_options(const spanattn_call& call, const CheckedMask& mask, Problem& 
   problem.threads = clamp_to(call.threads, 0, INT32_MAX);
   problem.is_deterministic = call.deterministic != 0;
   problem.is_part = mask.is_part();
+  if (call.precision != SPANATTN_FULL && call.precision != SPANATTN_8BIT)
+    bad_value("precision is ", call.precision, "; it must be a spanattn_precision");
+  problem.precision = static_cast<spanattn_precision>(call.precision);
+  if (problem.precision == SPANATTN_8BIT && problem.is_backward)
+    bad_value("precision is 8bit, which has no backward pass; use full precision where gradients are needed");
+  problem.quantised = call.quantised;
 
   if (is_given(call.bias)) {
     const Argument bias{"bias", call.bias};

@@ -19,6 +19,8 @@ struct RoutedCall : CheckedCall {
   explicit RoutedCall(const spanattn_call* call)
       : CheckedCall(check_call(call)), info(describe(problem.device)), route(route::route(problem, info)) {
     if (route.backend == SPANATTN_AUTO) throw Failure(SPANATTN_UNSUPPORTED, reason());
+    if (problem.quantised != nullptr && route.quantised_bytes == 0)
+      bad_value("quantised is given, but no kernel that takes both K and V in 8 bits serves this call");
   }
 
   [[nodiscard]] std::string reason() const { return route::reason_for(route, problem, info); }
@@ -31,6 +33,12 @@ struct RoutedCall : CheckedCall {
     }
     check_buffer("plan", given.plan, given.plan_bytes, route.plan_bytes, problem.device);
     return route.takes_plan() ? plan::Plan(problem.geometry, route.tile, given.plan) : plan::Plan();
+  }
+
+  void check_memory() const {
+    check_buffer("workspace", given.workspace, given.workspace_bytes, route.workspace_bytes, problem.device);
+    if (given.quantised != nullptr)
+      check_buffer("quantised", given.quantised, given.quantised_bytes, route.quantised_bytes, problem.device);
   }
 
   DeviceInfo info;
@@ -47,7 +55,9 @@ spanattn_dispatch prepare(const spanattn_call* call) {
                            .tile_keys = route.tile.keys,
                            .plan_bytes = route.plan_bytes,
                            .workspace_bytes = route.workspace_bytes,
-                           .is_fallback = route.is_fallback ? 1 : 0};
+                           .is_fallback = route.is_fallback ? 1 : 0,
+                           .precision = route.precision(),
+                           .quantised_bytes = route.quantised_bytes};
   routed.reason().copy(result.reason, sizeof(result.reason) - 1);
   return result;
 }
@@ -62,6 +72,15 @@ void make_plan(const spanattn_call* call) {
 #endif
 }
 
+void quantise(const spanattn_call* call) {
+  const RoutedCall routed(call);
+  if (routed.given.quantised == nullptr) bad_value("quantised is null; it must have room for K and V");
+  routed.check_memory();
+#ifdef SPANATTN_WITH_CUDA
+  cuda::quantise_ahead(routed.problem, routed.route, routed.checked_plan(), routed.given.workspace);
+#endif
+}
+
 void run(const spanattn_call* call, bool is_backward) {
   const RoutedCall routed(call);
   const plan::Plan plan = routed.checked_plan();
@@ -71,7 +90,7 @@ void run(const spanattn_call* call, bool is_backward) {
     bad_value("call.gradients must be given to spanattn_backward, and to it alone");
   if (given.out.rank <= 0) bad_value("out is absent; it must have q's shape with v's head size");
   if (given.dropout_p > 0 && !is_given(given.dropout_seed)) bad_value("dropout_seed is absent; dropout_p needs one");
-  check_buffer("workspace", given.workspace, given.workspace_bytes, routed.route.workspace_bytes, problem.device);
+  routed.check_memory();
   report_earlier_fault(problem.device);
   const std::vector<Audit> audits = audits_of(routed);
   if (routed.route.backend == SPANATTN_CPU) {

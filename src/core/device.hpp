@@ -21,6 +21,9 @@ struct DeviceInfo {
   int block_shared_bytes = 0;
   int processor_shared_bytes = 0;
   bool wants_small_tiles = false;  // SPANATTN_SM80_TILES
+  bool avoids_fp8 = false;         // SPANATTN_FP8
+
+  [[nodiscard]] bool has_fp8() const { return capability >= 89 && !avoids_fp8; }
 };
 
 inline std::string device_name(spanattn_device device) {

@@ -58,9 +58,12 @@ struct Kernel {
   const char* name = "";
   Set<spanattn_backend> backends;
   Pass pass = Pass::kForward;
+  spanattn_precision precision = SPANATTN_FULL;
+  bool has_fp8 = false;  // for P and V, so it needs DeviceInfo::has_fp8()
   Set<int> dtypes;
   int least_head_size = 1;
-  int head_size = 0;  // the largest, as is the next
+  int head_size_unit = 1;  // that head sizes are multiples of
+  int head_size = 0;       // the largest, as is the next
   int value_size = 0;
   Features features;
   Set<KeySource> key_sources;

@@ -61,7 +61,8 @@ struct Scale {
 // A tensor that the call lacks has null data. Those shaped like lse have vectors of size 1. A backward problem without
 // lse_parts may have results that are merged over more keys than it has.
 struct Problem {
-  int backend = SPANATTN_AUTO;  // the one that the caller asks for
+  int backend = SPANATTN_AUTO;                   // the one that the caller asks for
+  spanattn_precision precision = SPANATTN_FULL;  // the lowest that the caller allows
   bool is_backward = false;
   bool is_part = false;  // of a larger problem
   bool is_deterministic = false;
@@ -71,6 +72,7 @@ struct Problem {
   TokenTensor q, k, v, out, lse, lse_parts;
   TokenTensor out_residual, weight_excess, lse_residual;
   Pages pages;  // where there are any, k and v hold them, and only the geometry counts keys and batch rows
+  void* quantised = nullptr;  // spanattn_call::quantised
   TokenTensor dout, dlse;
   TokenTensor dq, dk, dv;   // each in q's dtype or float32
   float* dsinks = nullptr;  // contiguous, as many as the sinks

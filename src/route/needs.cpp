@@ -72,9 +72,10 @@ Needs::Needs(const Problem& problem)
       key_source(problem.pages ? KeySource::kPaged : KeySource::kContiguous) {}
 
 bool Needs::are_met_by(const Kernel& kernel) const {
-  return kernel.pass == pass && kernel.dtypes.has(dtype) && kernel.least_head_size <= std::min(head_size, value_size) &&
-         kernel.head_size >= head_size && kernel.value_size >= value_size && kernel.features.has_all(features) &&
-         kernel.key_sources.has(key_source);
+  return kernel.pass == pass && kernel.precision == precision && kernel.dtypes.has(dtype) &&
+         kernel.least_head_size <= std::min(head_size, value_size) && kernel.head_size >= head_size &&
+         kernel.value_size >= value_size && kernel.features.has_all(features) && kernel.key_sources.has(key_source) &&
+         head_size % kernel.head_size_unit == 0 && value_size % kernel.head_size_unit == 0;
 }
 
 std::string Needs::unmet_by(spanattn_backend backend) const {

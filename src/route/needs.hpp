@@ -23,6 +23,7 @@ struct Needs {
   [[nodiscard]] std::string unmet_by(spanattn_backend backend) const;
 
   Pass pass;
+  spanattn_precision precision = SPANATTN_FULL;
   int dtype;
   int head_size;
   int value_size;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "cuda/kernels/quantised.hpp"
 #include "cuda/kernels/sm90_forward/config.hpp"
 #include "route/work_sharing.hpp"
 
@@ -43,6 +44,23 @@ Purpose sm80_purpose(const Problem& problem, const DeviceInfo& info) {
 Purpose purpose_of(const Problem& problem, const DeviceInfo& info, spanattn_backend backend) {
   if (backend == SPANATTN_SM90 && !problem.is_backward) return sm90_forward_purpose(problem);
   return backend == SPANATTN_SM80 ? sm80_purpose(problem, info) : Purpose::kAny;
+}
+
+bool gains_from_eight_bits(const Problem& problem) {
+  constexpr int kLeastKeysForAQuery = 2048;
+  constexpr int kLeastQueriesForAKey = 4096;  // of all the heads that share it
+  constexpr int64_t kMostRecords = 1 << 30;   // the quantiser has a block for each
+  const plan::Batch& batch = problem.geometry.batch;
+  const int64_t records = int64_t{batch.rows} * (batch.keys / cuda::kRecordKeys + batch.sequences_a_row());
+  if (problem.precision != SPANATTN_8BIT || problem.k.vectors() == 0 || records > kMostRecords / problem.k.heads)
+    return false;
+  if (problem.backend != SPANATTN_AUTO || problem.quantised != nullptr) return true;
+  const plan::Region band = problem.geometry.band.within(batch.uniform_sequence(0));
+  const auto seen = [&](int tokens) {
+    return std::min<int64_t>(tokens / batch.sequences_a_row(), int64_t{band.upper} - band.lower + 1);
+  };
+  return seen(batch.keys) >= kLeastKeysForAQuery &&
+         seen(batch.queries) * (problem.q.heads / problem.k.heads) >= kLeastQueriesForAKey;
 }
 
 }  // namespace spanattn::route

@@ -19,19 +19,20 @@ namespace {
 // A back end's part of the table, as far as it fits the device.
 struct Candidates {
   spanattn_backend backend;
-  int shared_bytes;
+  const DeviceInfo& device;
   Purpose purpose;
 
-  // A lean kernel before a general one, then the narrowest, then by purpose. Null if none meets the needs.
+  // A lean kernel before a general one, then the narrowest, then one with FP8, then by purpose. Null if none meets the
+  // needs.
   [[nodiscard]] const Kernel* best_for(const Needs& needs) const {
     const auto misfit = [&](const Kernel& kernel) {
-      return std::tuple(kernel.is_general, kernel.head_size, kernel.purpose != purpose,
+      return std::tuple(kernel.is_general, kernel.head_size, !kernel.has_fp8, kernel.purpose != purpose,
                         kernel.purpose != Purpose::kAny);
     };
     const Kernel* best = nullptr;
     for (const Kernel& kernel : kernels()) {
-      const bool serves =
-          kernel.backends.has(backend) && kernel.shared_kib * 1024 <= shared_bytes && needs.are_met_by(kernel);
+      const bool fits = kernel.shared_kib * 1024 <= device.block_shared_bytes && (!kernel.has_fp8 || device.has_fp8());
+      const bool serves = kernel.backends.has(backend) && fits && needs.are_met_by(kernel);
       if (serves && (best == nullptr || misfit(kernel) < misfit(*best))) best = &kernel;
     }
     return best;
@@ -64,8 +65,13 @@ void share_on_gpu(Route& route, const Problem& problem, const DeviceInfo& info, 
   if (!problem.is_backward) add_decoding(route, problem, info, candidates, needs);
   if (route.main_kernel() != nullptr) route.sharing = share_work(problem, *route.main_kernel(), info);
   route.tile = route.decoder != nullptr ? route.decoder->tile : route.sharing.tile;
-  route.workspace_bytes = problem.is_backward ? BackwardWorkspace(problem, route, nullptr).bytes()
-                                              : ForwardWorkspace(problem, route, nullptr).bytes();
+  if (problem.is_backward) {
+    route.workspace_bytes = BackwardWorkspace(problem, route, nullptr).bytes();
+    return;
+  }
+  const ForwardWorkspace workspace(problem, route, nullptr);
+  route.workspace_bytes = workspace.bytes();
+  route.quantised_bytes = workspace.quantised.has_values ? workspace.quantised_bytes : 0;
 }
 
 void take(Route& route, const Kernel& kernel, const Problem& problem, const DeviceInfo& info,
@@ -88,7 +94,8 @@ void take(Route& route, const Kernel& kernel, const Problem& problem, const Devi
 }  // namespace
 
 Route route(const Problem& problem, const DeviceInfo& info) {
-  const Needs needs(problem);
+  Needs needs(problem);
+  const spanattn_precision lowest_precision = gains_from_eight_bits(problem) ? problem.precision : SPANATTN_FULL;
   Route result;
   for (const Backend& backend : problem.backend == SPANATTN_AUTO ? std::span<const Backend>(kBackends)
                                                                  : std::span(&backend_by_id(problem.backend), 1)) {
@@ -98,10 +105,13 @@ Route route(const Problem& problem, const DeviceInfo& info) {
       if (result.passed_over == SPANATTN_AUTO || says_more) result.passed_over = backend.id;
       continue;
     }
-    const Candidates candidates{backend.id, info.block_shared_bytes, purpose_of(problem, info, backend.id)};
-    if (const Kernel* kernel = candidates.best_for(needs)) {
+    const Candidates candidates{backend.id, info, purpose_of(problem, info, backend.id)};
+    for (const spanattn_precision precision : {lowest_precision, SPANATTN_FULL}) {
+      needs.precision = precision;
+      const Kernel* kernel = candidates.best_for(needs);
+      if (kernel == nullptr) continue;
       take(result, *kernel, problem, info, candidates, needs);
-      break;
+      return result;
     }
     if (!result.is_fallback) result.passed_over = backend.id;
     result.is_fallback = true;

@@ -27,9 +27,11 @@ struct Route {
   plan::TileShape tile;
   size_t plan_bytes = 0;
   size_t workspace_bytes = 0;
+  size_t quantised_bytes = 0;  // see spanattn_dispatch
 
   // Either, if there are two: they have the same tile.
   [[nodiscard]] const Kernel* main_kernel() const { return lean != nullptr ? lean : general; }
+  [[nodiscard]] spanattn_precision precision() const { return lean != nullptr ? lean->precision : SPANATTN_FULL; }
   // Which sequences are decoded depends on the heads, so such a call plans for itself, in the workspace.
   [[nodiscard]] bool takes_plan() const { return decoder == nullptr; }
 };

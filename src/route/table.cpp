@@ -6,8 +6,10 @@
 #include "cpu/config.hpp"
 #include "cuda/kernels/decode/config.hpp"
 #include "cuda/kernels/sm80_backward/config.hpp"
+#include "cuda/kernels/sm80_eight_bit/config.hpp"
 #include "cuda/kernels/sm80_forward/config.hpp"
 #include "cuda/kernels/sm90_backward/config.hpp"
+#include "cuda/kernels/sm90_eight_bit/config.hpp"
 #include "cuda/kernels/sm90_forward/config.hpp"
 
 namespace spanattn::route {
@@ -52,6 +54,10 @@ constexpr std::array kKernels{
     GPU_KERNEL(sm90_forward, sm90::kHead192General),
     GPU_KERNEL(sm90_forward, sm90::kHead256General),
 
+    GPU_KERNEL(sm90_eight_bit, sm90::kEightBit64),
+    GPU_KERNEL(sm90_eight_bit, sm90::kEightBit128),
+    GPU_KERNEL(sm90_eight_bit, sm90::kEightBit128Paired),
+
     GPU_KERNEL(sm90_backward, sm90::kBackward64),
     GPU_KERNEL(sm90_backward, sm90::kBackward128),
     GPU_KERNEL(sm90_backward, sm90::kBackward192),
@@ -71,6 +77,12 @@ constexpr std::array kKernels{
     GPU_KERNEL(sm80_forward, sm80::kForward128General),
     GPU_KERNEL(sm80_forward, sm80::kForward192General),
     GPU_KERNEL(sm80_forward, sm80::kForward256General),
+
+    GPU_KERNEL(sm80_eight_bit, sm80::kFp8Head64),
+    GPU_KERNEL(sm80_eight_bit, sm80::kFp8Head128),
+    GPU_KERNEL(sm80_eight_bit, sm80::kInt8Head64),
+    GPU_KERNEL(sm80_eight_bit, sm80::kInt8Head128),
+    GPU_KERNEL(sm80_eight_bit, sm80::kInt8Head128Large),
 
     GPU_KERNEL(sm80_backward, sm80::kBackward64Large),
     GPU_KERNEL(sm80_backward, sm80::kBackward128Large),

@@ -63,6 +63,17 @@ ForwardWorkspace::ForwardWorkspace(const Problem& problem, const Route& route, v
       out(writable(problem.out, arena_)),
       out_residual(writable(problem.out_residual, arena_)),
       main(problem, route.sharing, arena_) {
+  if (route.precision() == SPANATTN_8BIT) {
+    const auto lay_out = [&](void* results, Arena& scratch) {
+      Arena arena(results);
+      quantised = cuda::QuantisedKeys(problem.geometry.batch, problem.k.heads, *route.lean, arena, scratch);
+      return arena.used();
+    };
+    Arena measuring(nullptr);
+    quantised_bytes = lay_out(nullptr, measuring);
+    const bool is_given = problem.quantised != nullptr;
+    lay_out(is_given ? problem.quantised : arena_.take<std::byte>(static_cast<int64_t>(quantised_bytes)), arena_);
+  }
   if (route.decoder == nullptr) return;
   const plan::Decoding& decoding = route.decode.decoding;
   if (route.decode.split_count > 0) {

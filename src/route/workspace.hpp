@@ -28,6 +28,10 @@ class ForwardWorkspace {
   TokenTensor q, k, v, out, out_residual;
   MainScratch main;
 
+  // For an 8-bit kernel. They lie here unless the call has memory for them.
+  cuda::QuantisedKeys quantised;
+  size_t quantised_bytes = 0;
+
   // With a decoder.
   cuda::PieceResults decoded;
   plan::Split* splits = nullptr;

@@ -35,6 +35,7 @@ constexpr DeviceInfo gpu(int capability, int processors, int block_kib) {
 
 constexpr DeviceInfo kT4 = gpu(75, 40, 64);
 constexpr DeviceInfo kA100 = gpu(80, 108, 163);
+constexpr DeviceInfo kRtx3090 = gpu(86, 82, 99);
 constexpr DeviceInfo kRtx4090 = gpu(89, 128, 99);
 constexpr DeviceInfo kH100 = gpu(90, 132, 227);
 constexpr DeviceInfo kB200 = gpu(100, 148, 227);
@@ -57,6 +58,7 @@ struct Request {
   double softcap = 0;
   bool is_paged = false;
   bool is_backward = false;
+  int precision = SPANATTN_FULL;
 };
 
 spanattn_tensor described(spanattn_device device, int dtype, const std::vector<int64_t>& shape) {
@@ -100,7 +102,8 @@ Problem problem_of(const Request& request, const DeviceInfo& info) {
       .mask = &mask,
       .gradients = request.is_backward ? &gradients : nullptr,
       .softcap = request.softcap,
-      .page_table = request.is_paged ? tensor(SPANATTN_INT32, {1, pages}) : spanattn_tensor{}};
+      .page_table = request.is_paged ? tensor(SPANATTN_INT32, {1, pages}) : spanattn_tensor{},
+      .precision = request.precision};
   return api::check_call(&call).problem;
 }
 
@@ -131,9 +134,10 @@ std::vector<Request> every_kind_of_request() {
       for (const int queries : {1, 4096}) {
         for (const double softcap : {0, 30}) {
           const Request request{.queries = queries, .head_size = head_size, .mask = mask, .softcap = softcap};
-          requests.insert(requests.end(), 3, request);
+          requests.insert(requests.end(), 4, request);
           requests.end()[-1].is_backward = true;
           requests.end()[-2].is_paged = true;
+          requests.end()[-3].precision = SPANATTN_8BIT;
         }
       }
     }
@@ -171,8 +175,47 @@ TEST(Route, PagesGoToAKernelThatReadsThem) {
   EXPECT_EQ(kernels_of({.mask = Mask::kNone, .is_paged = true}, kH100), "sm90::kHead128");
 }
 
+TEST(Route, EightBitsRunOnlyWhereAllowedAndFaster) {
+  const auto allowing = [](Request request, const DeviceInfo& info = kH100) {
+    request.precision = SPANATTN_8BIT;
+    return kernels_of(request, info);
+  };
+  EXPECT_EQ(allowing({}), "sm90::kEightBit128");
+  EXPECT_EQ(allowing({.mask = Mask::kNone}), "sm90::kEightBit128Paired");
+  EXPECT_EQ(allowing({.head_size = 40, .mask = Mask::kBlocks}), "sm90::kEightBit64");
+  EXPECT_EQ(allowing({.backend = SPANATTN_SM90, .queries = 128, .keys = 128}), "sm90::kEightBit128");
+  for (const Request& request :
+       {Request{.keys = 512}, Request{.queries = 1}, Request{.head_size = 256}, Request{.head_size = 100},
+        Request{.softcap = 30}, Request{.is_paged = true}, Request{.mask = Mask::kAdditive}})
+    EXPECT_EQ(allowing(request), kernels_of(request, kH100));
+  EXPECT_EQ(allowing({}, kHost), "cpu::forward");
+  EXPECT_THROW(allowing({.is_backward = true}), Failure);
+}
+
+TEST(Route, EightBitsUseFp8WhereTheGpuHasIt) {
+  const Request request{.precision = SPANATTN_8BIT};
+  for (const DeviceInfo& info : {kRtx4090, kRtx5090, kB200}) EXPECT_EQ(kernels_of(request, info), "sm80::kFp8Head128");
+  EXPECT_EQ(kernels_of(request, kA100), "sm80::kInt8Head128Large");
+  EXPECT_EQ(kernels_of(request, kRtx3090), "sm80::kInt8Head128");
+  EXPECT_EQ(route_of(request, kRtx4090).quantised_bytes, route_of(request, kH100).quantised_bytes);
+  EXPECT_EQ(route_of(request, kA100).quantised_bytes, 0U);
+}
+
+TEST(Route, KeysThatAreQuantisedAlreadyServeAnyQueriesAndNeedNoRoom) {
+  Problem problem = problem_of({.queries = 1, .precision = SPANATTN_8BIT}, kH100);
+  problem.quantised = &problem;
+  const Route chosen = route(problem, kH100);
+  EXPECT_EQ(chosen.quantised_bytes, route_of({.precision = SPANATTN_8BIT}, kH100).quantised_bytes);
+  EXPECT_LT(chosen.workspace_bytes, chosen.quantised_bytes / 4);
+}
+
+TEST(Route, EightBitsTakeLittleMoreThanHalfTheBytesOfKAndV) {
+  constexpr size_t kBytes = size_t{2} * 2 * 4096 * 8 * 128;
+  EXPECT_LT(route_of({.precision = SPANATTN_8BIT}, kH100).workspace_bytes, kBytes * 52 / 100);
+}
+
 TEST(Route, EveryGpuServesEveryKindOfCallWithKernelsThatFit) {
-  for (const DeviceInfo& info : {kA100, kRtx4090, kH100, kB200, kRtx5090}) {
+  for (const DeviceInfo& info : {kA100, kRtx3090, kRtx4090, kH100, kB200, kRtx5090}) {
     for (const Request& request : every_kind_of_request()) {
       const Route chosen = route_of(request, info);
       ASSERT_EQ(chosen.backend, info.capability == 90 ? SPANATTN_SM90 : SPANATTN_SM80);
@@ -191,7 +234,7 @@ TEST(Route, EveryGpuServesEveryKindOfCallWithKernelsThatFit) {
 
 TEST(Route, SomeCallReachesEveryRowOfTheTable) {
   std::set<const Kernel*> reached;
-  for (const DeviceInfo& info : {kA100, kRtx4090, kH100, kHost, kT4}) {
+  for (const DeviceInfo& info : {kA100, kRtx3090, kRtx4090, kH100, kHost, kT4}) {
     for (const Request& request : every_kind_of_request()) {
       Problem problem = problem_of(request, info);
       for (const int value_size : {problem.v.size, std::min(problem.v.size, 128)}) {
@@ -209,6 +252,7 @@ TEST(Route, NoKernelClaimsWhatItsRowDoesNotName) {
   for (const Kernel& kernel : kernels()) {
     Needs needs = plain;
     needs.pass = kernel.pass;
+    needs.precision = kernel.precision;
     needs.head_size = needs.value_size = 64;
     ASSERT_TRUE(needs.are_met_by(kernel)) << kernel.name;
     std::array novel{needs, needs, needs};

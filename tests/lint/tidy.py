@@ -1,8 +1,8 @@
 """Runs clang-tidy on all the C++ and CUDA that a configured build compiles.
 
-clang-tidy spends most of its time in headers, so a folder's files are first checked as one. They are concatenated and not
-included, because some checks look only at the main file. If that finds anything, which may be only that two files use
-one private name, each file is checked alone, and that decides.
+clang-tidy spends most of its time in headers, so a folder's files are first checked as one. They are concatenated and
+not included, because some checks look only at the main file. If that finds anything, which may be only that two files
+use one private name, each file is checked alone, and that decides.
 """
 
 import argparse

@@ -54,7 +54,7 @@ settings.load_profile("seeded")
 
 
 def keep_freed_memory():
-    """By default glibc returns each large tensor's pages, and faulting them in again takes a fifth of the tests' time."""
+    """glibc would return each large tensor's pages, and faulting them in again takes a fifth of the tests' time."""
     trim_threshold, mmap_threshold = -1, -3  # from malloc.h
     ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
     ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
@@ -65,6 +65,8 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "gpu: needs a GPU of compute capability 8.0 or later, and is deselected without one"
     )
+    config.addinivalue_line("markers", "hopper: needs a GPU of compute capability 9.0, and is deselected without one")
+    config.addinivalue_line("markers", "fp8: needs compute capability 8.9 or later, and is deselected without it")
     config.addinivalue_line("markers", "each_cpu_level: runs `cpu` at every instruction-set level that runs here")
     config.addinivalue_line("markers", "two_gpus: needs two such GPUs, and is deselected without them")
     config.addinivalue_line("markers", "stress: takes long or much memory, and runs only when -m asks for it")
@@ -95,8 +97,9 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     gpus = torch.cuda.device_count() if CAPABILITY >= (8, 0) else 0
-    for marker, needed in (("gpu", 1), ("two_gpus", 2)):
-        if gpus < needed:
+    here = {"gpu": gpus >= 1, "two_gpus": gpus >= 2, "hopper": CAPABILITY == (9, 0), "fp8": CAPABILITY >= (8, 9)}
+    for marker, is_here in here.items():
+        if not is_here:
             config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
             items[:] = [item for item in items if not item.get_closest_marker(marker)]
 

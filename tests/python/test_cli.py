@@ -74,6 +74,31 @@ def dense_cells(problem):
     return mask.to_dense(shape.queries, shape.keys).expand(shape.batch, shape.heads, -1, -1)
 
 
+def test_eight_bits_are_not_timed_where_full_precision_would_run(run_bench):
+    status, out, record = run_bench("--precision", "8bit", "--peers", "none", "wan-cross")
+    assert status == 0
+    assert record["results"][0]["outcomes"]["8bit"]["status"] == "unsupported"
+    assert "8bit is not timed on wan-cross" in out
+
+
+def test_eight_bits_show_their_error_beside_their_speed(run_bench, tmp_path, monkeypatch):
+    attention, explain = spanattn.attention, spanattn.explain
+    monkeypatch.setattr(
+        spanattn, "attention", lambda *a, precision, **o: attention(*a, **o) * (1.25 if precision == "8bit" else 1)
+    )
+    monkeypatch.setattr(spanattn, "explain", lambda *a, precision, **o: replace(explain(*a, **o), precision=precision))
+    save_file({name: torch.randn(1, 64, 2, 16) for name in "qkv"}, file := tmp_path / "own.safetensors")
+    status, out, record = run_bench("--precision", "8bit", "--inputs", file, "--plot", tmp_path / "chart.png")
+    outcome = record["results"][0]["outcomes"]["8bit"]
+    assert (status, outcome["error"]) == (0, pytest.approx(0.25, rel=1e-3))
+    assert outcome["ms"] > 0
+    assert "2.5e-01" in out
+    # On the built-in rows the error has a bound.
+    status, out, _ = run_bench("--precision", "8bit", "--peers", "none", "wan-cross")
+    assert status == 1
+    assert "8bit wrong" in out
+
+
 def test_runs_as_a_module():
     environment = os.environ | {"PYTHONPATH": str(Path(spanattn.__file__).parents[1])}
     command = [sys.executable, "-m", "spanattn", "mask", "nonsense"]
@@ -394,7 +419,7 @@ def test_an_interrupted_run_keeps_its_finished_rows(run_bench, monkeypatch):
 def test_ring_4_runs_in_chunks_beside_a_peer_that_merges(run_bench, monkeypatch):
     counts, chunked_attention = set(), spanattn.chunked_attention
     monkeypatch.setattr(
-        spanattn, "chunked_attention", lambda *qkv: (counts.add(len(qkv[1])), chunked_attention(*qkv))[1]
+        spanattn, "chunked_attention", lambda *qkv, **_: (counts.add(len(qkv[1])), chunked_attention(*qkv))[1]
     )
     status, _, document = run_bench("ring-4", "--peers", "sdpa,flex")
     statuses = {who: outcome["status"] for who, outcome in document["results"][0]["outcomes"].items()}

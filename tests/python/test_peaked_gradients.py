@@ -7,7 +7,7 @@ import torch
 
 import reference
 import spanattn
-from activations import LAYERS, gpt2_activations
+from activations import gpt2_activations
 from checks import Expected, assert_identical, differentiate
 from spanattn import masks
 from spanattn.cli.bench import scores
@@ -15,6 +15,7 @@ from spanattn.distributed._layout import Layout
 from spanattn.distributed._rehearsal import Rehearsal
 from spanattn.distributed._work import Work
 
+LAYERS = (0, 2, 4, 11)
 BOUNDS = {torch.bfloat16: 5e-3, torch.float16: 1e-3}
 KINDS = {
     "unit-normal": lambda q, k: None,

@@ -42,6 +42,7 @@ OPTIONS = (
 )
 BACKWARD = "Tensor dout, Tensor? dlse, Tensor out, Tensor lse, Tensor lse_parts, bool[] wanted"
 QKV = "Tensor q, Tensor k, Tensor v"
+PRECISION = "str precision='full'"
 SCHEMAS = [
     # 0.1.0
     f"attention({QKV}, {OPTIONS}) -> (Tensor, Tensor, Tensor)",
@@ -53,9 +54,11 @@ SCHEMAS = [
     "merge(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)",
     "neighborhood(SymInt tokens, SymInt frames, float[]? coefficient, float min_width) -> Tensor",
     # Since then
-    f"attention_backward({BACKWARD}, {QKV}, {OPTIONS}, *, Tensor? out_residual=None, Tensor? weight_excess=None) "
-    "-> Tensor[]",
-    f"recorded_attention({QKV}, {OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"attention({QKV}, {OPTIONS}, {PRECISION}) -> (Tensor, Tensor, Tensor)",
+    f"attention_backward({BACKWARD}, {QKV}, {OPTIONS}, *, Tensor? out_residual=None, Tensor? weight_excess=None, "
+    f"{PRECISION}) -> Tensor[]",
+    f"paged_attention({QKV}, Tensor? page_table, Tensor? first_slots, {OPTIONS}, {PRECISION}) -> (Tensor, Tensor)",
+    f"recorded_attention({QKV}, {OPTIONS}, {PRECISION}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     "neighborhood_spans(SymInt tokens, SymInt frames, float[]? coefficient, float min_width) -> Tensor",
     "snapshot(Tensor tensor) -> Tensor",
 ]

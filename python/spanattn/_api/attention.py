@@ -11,7 +11,7 @@ from spanattn._ops.attention import attend
 from spanattn._runtime import passes
 from spanattn._runtime.calls import Call
 from spanattn._runtime.key_sources import CONTIGUOUS
-from spanattn._runtime.options import Options
+from spanattn._runtime.options import Options, Precision
 from spanattn._runtime.placing import place
 from spanattn._runtime.results import Results
 from spanattn.masks import Mask, Values
@@ -24,7 +24,7 @@ def attention(
     first_slots: Values | None = None, scale: float | None = None, bias: Tensor | None = None, softcap: float = 0.0,
     alibi_slopes: PerHead | None = None, sinks: PerHead | None = None, dropout_p: float = 0.0,
     deterministic: bool = False, return_lse: Literal[True], out_dtype: torch.dtype | None = None,
-    backend: str | None = None,
+    backend: str | None = None, precision: Precision = "full",
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def attention(
@@ -32,7 +32,7 @@ def attention(
     first_slots: Values | None = None, scale: float | None = None, bias: Tensor | None = None, softcap: float = 0.0,
     alibi_slopes: PerHead | None = None, sinks: PerHead | None = None, dropout_p: float = 0.0,
     deterministic: bool = False, return_lse: Literal[False] = False, out_dtype: torch.dtype | None = None,
-    backend: str | None = None,
+    backend: str | None = None, precision: Precision = "full",
 ) -> Tensor: ...
 # fmt: on
 def attention(
@@ -53,6 +53,7 @@ def attention(
     return_lse: bool = False,
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
+    precision: Precision = "full",
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Exact attention. A query that sees no key gives zeros, an `lse` of minus infinity and zero gradients.
 
@@ -75,6 +76,7 @@ def attention(
         return_lse: Also returns the natural log of each row's sum of exponentials, `q.shape[:-1]`.
         out_dtype: `q`'s dtype, or float32.
         backend: `"sm90"`, `"sm80"`, `"cpu"` or `"portable"`; raises if that one cannot serve the call.
+        precision: `"8bit"` allows faster, approximate 8-bit products, in calls that need no gradients.
 
     Returns:
         `out` of shape `q.shape[:-1] + (Dv,)`, or `(out, lse)`.
@@ -83,7 +85,7 @@ def attention(
     keywords: dict[str, object] = {}
     are_none = scale is None and bias is None and alibi_slopes is None and sinks is None and out_dtype is None
     are_zero = isinstance(softcap, float) and isinstance(dropout_p, float) and softcap == 0.0 and dropout_p == 0.0
-    if not (are_none and are_zero and backend is None) or deterministic:
+    if not (are_none and are_zero and backend is None and precision == "full") or deterministic:
         keywords = {
             "scale": scale,
             "bias": bias,
@@ -94,6 +96,7 @@ def attention(
             "deterministic": deterministic,
             "out_dtype": out_dtype,
             "backend": backend,
+            "precision": precision,
         }
     out, lse = attend(read_call(q, k, v, mask, page_table, first_slots, keywords), return_lse)
     return (out, lse) if return_lse else out

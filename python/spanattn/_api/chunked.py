@@ -8,6 +8,7 @@ from torch import Tensor
 
 from spanattn._api.arguments import PerHead, read_inputs, read_options, tensors_of
 from spanattn._ops.chunked import attend_chunks
+from spanattn._runtime.options import Precision
 from spanattn.masks import Mask
 
 Chunks = Sequence[Tensor]
@@ -19,14 +20,14 @@ def chunked_attention(
     q: Tensor, ks: Chunks, vs: Chunks, mask: Mask | None = None, *, scale: float | None = None,
     bias: Tensor | None = None, softcap: float = 0.0, alibi_slopes: PerHead | None = None, sinks: PerHead | None = None,
     dropout_p: float = 0.0, deterministic: bool = False, return_lse: Literal[True],
-    out_dtype: torch.dtype | None = None, backend: str | None = None,
+    out_dtype: torch.dtype | None = None, backend: str | None = None, precision: Precision = "full",
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def chunked_attention(
     q: Tensor, ks: Chunks, vs: Chunks, mask: Mask | None = None, *, scale: float | None = None,
     bias: Tensor | None = None, softcap: float = 0.0, alibi_slopes: PerHead | None = None, sinks: PerHead | None = None,
     dropout_p: float = 0.0, deterministic: bool = False, return_lse: Literal[False] = False,
-    out_dtype: torch.dtype | None = None, backend: str | None = None,
+    out_dtype: torch.dtype | None = None, backend: str | None = None, precision: Precision = "full",
 ) -> Tensor: ...
 # fmt: on
 def chunked_attention(
@@ -45,6 +46,7 @@ def chunked_attention(
     return_lse: bool = False,
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
+    precision: Precision = "full",
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`attention(q, cat(ks, -3), cat(vs, -3), mask)` with the same keywords, one chunk at a time.
 
@@ -61,6 +63,7 @@ def chunked_attention(
         "deterministic": deterministic,
         "out_dtype": out_dtype,
         "backend": backend,
+        "precision": precision,
     }
     q, ks, vs = _read_chunks(q, tensors_of("ks", ks), tensors_of("vs", vs), mask)
     out, lse = attend_chunks(q, ks, vs, mask, read_options(q, keywords))

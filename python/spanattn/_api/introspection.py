@@ -10,7 +10,7 @@ from spanattn._runtime import abi, passes
 from spanattn._runtime.calls import PlacedCall
 from spanattn._runtime.key_sources import Contiguous
 from spanattn._runtime.library import check, last_error, library
-from spanattn._runtime.options import lse_dtype
+from spanattn._runtime.options import Precision, lse_dtype
 from spanattn._runtime.placing import place
 from spanattn._runtime.results import Results
 from spanattn._runtime.views import device_code
@@ -21,6 +21,7 @@ from spanattn.masks._native_mask import native_mask
 # What the tiles are counted in for a back end that has no plans of its own.
 _NOMINAL_TILE = (128, 128)
 _BACKEND_NAMES = {backend: name for name, backend in abi.BACKEND_IDS.items()}
+_PRECISION_NAMES = {precision: name for name, precision in abi.PRECISIONS.items()}
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,11 @@ class Explanation:
     workspace_bytes: int
     backward_backend: str  # all but these two describe the forward pass
     backward_reason: str
+    precision: str  # of the kernel that runs, which may be more than the call asked for
 
     def __str__(self) -> str:
         return (
-            f"back end: {self.backend} ({self.reason})\n"
+            f"back end: {self.backend}{' in 8 bits' if self.precision == '8bit' else ''} ({self.reason})\n"
             f"gradients: {self.backward_backend} ({self.backward_reason})\n"
             f"tiles of {self.tile_shape[0]} queries x {self.tile_shape[1]} keys: "
             f"{self.full_tiles + self.partial_tiles:,} visited ({self.partial_tiles:,} of them partial), "
@@ -86,6 +88,7 @@ def explain(
     return_lse: bool = False,
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
+    precision: Precision = "full",
 ) -> Explanation:
     """What `attention` would do with the same arguments. Waits for the device if the mask's tensors lie there."""
     keywords: dict[str, object] = {
@@ -98,6 +101,7 @@ def explain(
         "deterministic": deterministic,
         "out_dtype": out_dtype,
         "backend": backend,
+        "precision": precision,
     }
     call = place(read_call(q, k, v, mask, page_table, first_slots, keywords))
     dispatch, placement = passes.prepare(call), call.placement
@@ -119,12 +123,15 @@ def explain(
         workspace_bytes=dispatch.workspace_bytes,
         backward_backend=backward_backend,
         backward_reason=backward_reason,
+        precision=_PRECISION_NAMES[dispatch.precision],
     )
 
 
 def _backward_choice(call: PlacedCall) -> tuple[str, str]:
     if not isinstance(call.key_source, Contiguous):
         return "none", "paged calls are forward only"
+    if call.options.precision == "8bit":
+        return "none", "8-bit calls are forward only"
     q, v = call.q, call.v
     # Broadcast stand-ins: the library reads none of them.
     out, lse, parts = (

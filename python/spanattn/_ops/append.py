@@ -34,4 +34,6 @@ _registry.define(
     "Tensor? cu_seqlens_q, bool interleaved, bool queries_share_position) -> (Tensor, Tensor)"
 )
 _registry.impl("append", _append, "CompositeExplicitAutograd")
+# See negation.py. The runtime resolves what it reads, and refuses a negated cache.
+_registry.impl("append", torch.library.fallthrough_kernel, "Negative")
 torch.library.register_fake("spanattn::append", _append_fake, lib=_registry)

@@ -37,6 +37,8 @@ def attend(
             f"{learnt} requires a gradient, but a call with page_table or first_slots is forward only; "
             "make it under torch.no_grad()"
         )
+    if learnt is not None:
+        options.need_gradients()
     if options.dropout_p > 0:
         call = call._replace(options=seeded(options, q))
 

@@ -75,6 +75,7 @@ def _attention_under_autograd(keyset: torch.DispatchKeySet, *inputs: Any) -> Any
     """Chosen at each run, so that inference keeps nothing, however the program was exported."""
     q, k, v, code, tensors, *options = inputs
     if is_recorded(q, k, v, *tensors, *(option for option in options if isinstance(option, Tensor))):
+        Options(*options).need_gradients()
         return torch.ops.spanattn.recorded_attention(q, k, v, code, _snapshots(code, tensors), *options)[:3]
     with torch._C._AutoDispatchBelowAutograd():
         return torch.ops.spanattn.attention.default.redispatch(keyset & torch._C._after_autograd_keyset, *inputs)

@@ -5,6 +5,7 @@ from ctypes import POINTER, Structure, c_char, c_double, c_int32, c_int64, c_siz
 HOST, CUDA, OTHER_DEVICE = range(3)
 UNSUPPORTED = 3  # a status
 BACKEND_IDS = {"sm90": 1, "sm80": 4, "cpu": 3, "portable": 2}
+PRECISIONS = {"full": 0, "8bit": 1}
 
 
 class Device(Structure):
@@ -81,6 +82,9 @@ class Call(Structure):
         ("merges", c_int32),
         ("spare_processors", c_int32),
         *((name, View) for name in ("page_table", "first_slots", "out_residual", "weight_excess", "lse_residual")),
+        ("precision", c_int64),
+        ("quantised", c_void_p),
+        ("quantised_bytes", c_size_t),
     )
 
 
@@ -121,6 +125,8 @@ class Dispatch(Structure):
         ("workspace_bytes", c_size_t),
         ("is_fallback", c_int32),
         ("reason", c_char * 252),
+        ("precision", c_int64),
+        ("quantised_bytes", c_size_t),
     )
 
 

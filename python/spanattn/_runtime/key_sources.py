@@ -18,6 +18,13 @@ class Contiguous:
         return Extent.of(q, k)
 
 
+class Quantised(Contiguous):
+    """The same, as `passes.quantise` wrote them into `memory`. `k` and `v` give only their shapes."""
+
+    def __init__(self, memory: Tensor) -> None:
+        self.memory = memory
+
+
 class Pages(NamedTuple):
     """`k` and `v` are a cache. These are int32 or int64."""
 

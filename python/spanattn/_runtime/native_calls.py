@@ -8,7 +8,7 @@ from torch import Tensor
 
 from spanattn._runtime import abi, faults
 from spanattn._runtime.calls import PlacedCall
-from spanattn._runtime.key_sources import Contiguous
+from spanattn._runtime.key_sources import Contiguous, Quantised
 from spanattn._runtime.library import check, library
 from spanattn._runtime.merge import narrowed
 from spanattn._runtime.native_options import set_options
@@ -32,6 +32,8 @@ def describe(call: PlacedCall) -> abi.Call:
             set_view(struct, "page_table", source.table)
         if source.first_slots is not None:
             set_view(struct, "first_slots", source.first_slots)
+    elif isinstance(source, Quantised):
+        struct.quantised, struct.quantised_bytes = source.memory.data_ptr(), source.memory.nbytes
     if placement is not None:
         placement.attach(struct, is_paged, options.alibi_slopes is not None)
     if options is not DEFAULT_OPTIONS:

@@ -6,12 +6,14 @@ it, what autograd saves, and which field of `spanattn_call` receives it.
 
 from collections.abc import Mapping
 from enum import Enum, auto
-from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 import torch
 from torch import Tensor
 
-from spanattn._runtime.abi import BACKEND_IDS
+from spanattn._runtime.abi import BACKEND_IDS, PRECISIONS
+
+Precision = Literal["full", "8bit"]
 
 
 class Axes(Enum):
@@ -40,6 +42,15 @@ class Options(NamedTuple):
     backend: Annotated[str | None, BACKEND_IDS] = None
     # Compiled code cannot read a tensor, so it passes this one on the host in place of `scale`.
     scale_tensor: Annotated[Tensor | None, Axes.NONE] = None
+    precision: Annotated[Precision, PRECISIONS] = "full"
+
+    def need_gradients(self) -> None:
+        """For a call that autograd records."""
+        if self.precision == "8bit":
+            raise ValueError(
+                'precision is "8bit", which has no backward pass, but an input requires gradients; '
+                'make the call under torch.no_grad(), or use "full"'
+            )
 
     def read_scale(self) -> float | None:
         return self.scale if self.scale_tensor is None else float(self.scale_tensor)

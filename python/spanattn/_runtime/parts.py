@@ -31,13 +31,17 @@ def place_whole(
 ) -> Placement:
     """Validates the whole problem, of which q, k and v hold some tokens, and places its mask."""
     placement = (_NO_MASK if mask is None else mask)._placement_at(whole, q.device, borrows)
-    # Broadcast stand-ins: the library reads none of them.
-    q, k, v = (
-        like.new_empty((), device=q.device).expand(*like.shape[:-3], tokens, *like.shape[-2:])
-        for like, tokens in ((q, whole.queries), (k, whole.keys), (v, whole.keys))
-    )
-    passes.prepare(PlacedCall(q, k, v, placement, options))
+    passes.prepare(PlacedCall(*unread(Part.all_of(whole), q, k, v), placement, options))
     return placement
+
+
+def unread(part: Part, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Broadcast stand-ins with as many tokens as the part, for a call that needs only their shapes."""
+
+    def stand_in(like: Tensor, tokens: range) -> Tensor:
+        return like.new_empty(like.shape[-1], device=q.device).expand(*like.shape[:-3], len(tokens), *like.shape[-2:])
+
+    return stand_in(q, part.queries), stand_in(k, part.keys), stand_in(v, part.keys)
 
 
 def call_on(

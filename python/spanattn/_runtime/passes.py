@@ -3,10 +3,12 @@
 import warnings
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from spanattn._runtime import abi, native_calls, portable_calls
 from spanattn._runtime.calls import PlacedCall, learnable_tensors
+from spanattn._runtime.key_sources import Quantised
 from spanattn._runtime.library import library
 from spanattn._runtime.options import DEFAULT_OPTIONS
 from spanattn._runtime.placing import place_terms
@@ -67,6 +69,21 @@ def backward(
     native_calls.run(library.spanattn_backward, call, struct, dispatch)
     dtypes = [tensor.dtype for tensor in learnt if tensor is not None]
     return [*gradients[:3], *(total.to(dtype) for total, dtype in zip(gradients[3:], dtypes, strict=True))]
+
+
+def quantised_bytes(call: PlacedCall) -> int:
+    """Of the call's K and V in 8 bits, which some kernel must take."""
+    unread = Quantised(call.q.new_empty(1))
+    size: int = prepare(call._replace(key_source=unread)).quantised_bytes
+    return size
+
+
+def quantise(call: PlacedCall) -> Quantised:
+    """The call's K and V, for any queries under its mask. Of q it reads only the shape."""
+    keys = Quantised(call.q.new_empty(quantised_bytes(call), dtype=torch.uint8))
+    struct = native_calls.describe(call._replace(key_source=keys))
+    native_calls.run(library.spanattn_quantise, call, struct, native_calls.choose(struct))
+    return keys
 
 
 def prepare(call: PlacedCall) -> abi.Dispatch:

@@ -11,7 +11,7 @@ ALIASES = Path(__file__).resolve().parent / "_aliases"
 
 
 def install() -> None:
-    """Makes `flash_attn`, `flash_attn_interface`, `flash_mla` and `magi_attention.functional` import as ours."""
+    """Makes FlashAttention, FlashMLA, SageAttention and `magi_attention.functional` import as ours."""
     if sys.path[:1] == [str(ALIASES)]:
         return
     for alias in ALIASES.glob("[!_]*.py"):

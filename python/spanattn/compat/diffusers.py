@@ -1,21 +1,27 @@
 """An attention back end for diffusers' models that call `dispatch_attention_fn`, such as Wan's transformer."""
 
+from functools import partial
+
 from torch import Tensor
 
 from spanattn import attention
+from spanattn._runtime.abi import PRECISIONS
+from spanattn._runtime.options import Precision
 from spanattn.compat.sdpa import refuse_shards, sdpa_mask
 
 __all__ = ["attention_backend", "register"]
 
 
-def register(backend: str = "native") -> None:
+def register(backend: str = "native", *, precision: Precision = "full") -> None:
     """Takes the place of one of diffusers' back ends, whose list of names is closed.
 
     Models use `"native"` unless told otherwise. Name another to choose by `model.set_attention_backend(backend)`.
     """
     from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 
-    _AttentionBackendRegistry.register(AttentionBackendName(backend))(attention_backend)
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision is {precision!r}; this version has {', '.join(PRECISIONS)}")
+    _AttentionBackendRegistry.register(AttentionBackendName(backend))(partial(attention_backend, precision=precision))
 
 
 def attention_backend(
@@ -29,6 +35,7 @@ def attention_backend(
     enable_gqa: bool = False,
     return_lse: bool = False,
     _parallel_config: object = None,
+    precision: Precision = "full",
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Tensors are `[B, S, H, D]` and `lse` is `[B, S, H]`. A mask means what it does to PyTorch, or is `[B, Sk]`."""
     refuse_shards(query, key, value)
@@ -40,5 +47,7 @@ def attention_backend(
         attn_mask = attn_mask[:, None, None]
     mask = sdpa_mask(attn_mask, is_causal)
     if return_lse:
-        return attention(query, key, value, mask, scale=scale, dropout_p=dropout_p, return_lse=True)
-    return attention(query, key, value, mask, scale=scale, dropout_p=dropout_p)
+        return attention(
+            query, key, value, mask, scale=scale, dropout_p=dropout_p, precision=precision, return_lse=True
+        )
+    return attention(query, key, value, mask, scale=scale, dropout_p=dropout_p, precision=precision)

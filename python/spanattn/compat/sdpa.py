@@ -44,7 +44,7 @@ def scaled_dot_product_attention(
     mask = sdpa_mask(attn_mask, is_causal)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     out = attention(q, k, v, mask, scale=scale, dropout_p=dropout_p).transpose(1, 2)
-    return _in_order_of(given_query, out if is_usual else out.reshape(*leading, *out.shape[2:]))
+    return in_order_of(given_query, out if is_usual else out.reshape(*leading, *out.shape[2:]))
 
 
 def sdpa_mask(attn_mask: Tensor | None, is_causal: bool) -> Mask | None:
@@ -65,7 +65,7 @@ def refuse_shards(*tensors: Tensor) -> None:
         )
 
 
-def _in_order_of(query: Tensor, out: Tensor) -> Tensor:
+def in_order_of(query: Tensor, out: Tensor) -> Tensor:
     """Lays the axes out in memory as the query's are, with those that it broadcasts outermost."""
     strides = query.expand(*out.shape[:-1], -1).stride()[:-1]
     order: list[int] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Literal, overload
 
 import torch
@@ -14,13 +15,14 @@ from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, it 
 from spanattn._api.arguments import PerHead, need_tensor, read_inputs, read_options
 from spanattn._ops.attention import seeded
 from spanattn._runtime.modes import is_recorded
-from spanattn._runtime.options import Options
+from spanattn._runtime.options import Options, Precision
 from spanattn._runtime.parts import place_whole
 from spanattn._runtime.streams import to_device
 from spanattn._runtime.views import need_memory
 from spanattn.distributed._agreement import agreement
 from spanattn.distributed._functions import Attend, Gather, Holding, SumOverRanks, select, spread
 from spanattn.distributed._layout import Layout, cheapest, heads_of, ring_sizes, stretches_of
+from spanattn.distributed._quantised import QuantisedRing, travels_quantised
 from spanattn.distributed._ranges import common, count, union
 from spanattn.distributed._ring import Ring
 from spanattn.distributed._schedule import Schedule
@@ -28,7 +30,7 @@ from spanattn.distributed._traffic import Message, Traffic, post
 from spanattn.distributed._ulysses import Team
 from spanattn.distributed._work import Work
 from spanattn.masks import Mask, _integer
-from spanattn.masks._geometry import Extent
+from spanattn.masks._geometry import Extent, Part
 
 SPARE_PROCESSORS = 4
 
@@ -128,14 +130,14 @@ class ContextParallel:
         self, q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None, bias: None = None, softcap: float = 0.0,
         alibi_slopes: PerHead | None = None, sinks: PerHead | None = None, dropout_p: float = 0.0,
         deterministic: bool = False, return_lse: Literal[True], out_dtype: torch.dtype | None = None,
-        backend: str | None = None,
+        backend: str | None = None, precision: Precision = "full",
     ) -> tuple[Tensor, Tensor]: ...
     @overload
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None, bias: None = None, softcap: float = 0.0,
         alibi_slopes: PerHead | None = None, sinks: PerHead | None = None, dropout_p: float = 0.0,
         deterministic: bool = False, return_lse: Literal[False] = False, out_dtype: torch.dtype | None = None,
-        backend: str | None = None,
+        backend: str | None = None, precision: Precision = "full",
     ) -> Tensor: ...
     # fmt: on
     @_disable_dynamo
@@ -155,6 +157,7 @@ class ContextParallel:
         return_lse: bool = False,
         out_dtype: torch.dtype | None = None,
         backend: str | None = None,
+        precision: Precision = "full",
     ) -> Tensor | tuple[Tensor, Tensor]:
         """The local tokens' results, from their q, k and v. The keywords are `attention`'s, but `bias` is refused."""
         keywords: dict[str, object] = {
@@ -167,6 +170,7 @@ class ContextParallel:
             "deterministic": deterministic,
             "out_dtype": out_dtype,
             "backend": backend,
+            "precision": precision,
         }
         with self._agreement("attention") as claims:
             q, k, v = read_inputs(q, k, v, None)
@@ -174,7 +178,11 @@ class ContextParallel:
             self._check_inputs(q, k, v, options)
             whole = Extent.of(q, k)._replace(queries=self.tokens, keys=self.tokens)
             placement = place_whole(self._work.mask, whole, q, k, v, options)
+            is_quantised = self.ring_size > 1 and travels_quantised(
+                self.tokens // self.ring_size, q, k, v, placement, Part.all_of(whole), options
+            )
             claims.update(_claims_of(q, k, v, options), return_lse=bool(return_lse))
+            claims["whether its GPU takes K and V in 8 bits"] = is_quantised
         options = seeded(options, q)
         if not self._is_connected:
             # NCCL's first operation on a group needs every rank, and a rank may have no message to send or receive.
@@ -185,9 +193,10 @@ class ContextParallel:
 
         team_size, key_heads = self._layout.team_size, k.shape[-2]
         shares = [heads_of(member, team_size, whole.heads, key_heads) for member in range(team_size)]
-        ring = Ring(
-            self._schedule,
-            Traffic(self._schedule, self._post),
+        schedule = self._schedule_by_transfer if is_quantised else self._schedule
+        ring = (QuantisedRing if is_quantised else Ring)(
+            schedule,
+            Traffic(schedule, self._post),
             placement,
             whole,
             shares[self._member],
@@ -204,12 +213,18 @@ class ContextParallel:
         )
         return (out, lse[0]) if return_lse else out
 
+    @cached_property
+    def _schedule_by_transfer(self) -> Schedule:
+        return Schedule(self._layout.routes, self._schedule.index, by_transfer=True)
+
     def _agreement(self, action: str) -> AbstractContextManager[dict[str, object]]:
         return agreement(self._group, action) if self._check_calls else nullcontext({})
 
     def _check_inputs(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
         if options.bias is not None:
             raise ValueError("bias is given, but it grows with the square of the tokens; ContextParallel takes none")
+        if is_recorded(q, k, v, options.sinks):
+            options.need_gradients()
         for name, tensor in (("q", q), ("k", k), ("v", v)):
             _check_tokens(name, tensor, -3, self.local_tokens)
             if tensor.device != q.device:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from spanattn._runtime import passes
+from spanattn._runtime.calls import PlacedCall
 from spanattn._runtime.merge import narrowed
 from spanattn._runtime.options import Options, lse_dtype
 from spanattn._runtime.parts import Partial, call_on, new_results, options_of
@@ -21,7 +22,7 @@ from spanattn.masks._geometry import Extent, Part
 from spanattn.masks._placement import Placement
 
 
-class _Launch(NamedTuple):
+class Launch(NamedTuple):
     part: Part
     rows: slice
     columns: slice
@@ -52,20 +53,15 @@ class Ring:
         final = new_results(out, _new_like(q, (), lse_dtype(q.dtype)), q.dtype, for_gradients)
         partials = {rows: Partial(final.map(itemgetter(place_in(own, rows))), q.dtype) for rows in self.schedule.merged}
 
-        def run(launch: _Launch, keys: Pair, spare: int) -> None:
+        for n, launch, call in self._calls(q, k, v):
             queries, is_final = launch.part.queries, launch.part.queries in self.schedule.final
             if is_final:
                 results = final.map(launch.of_query)
             else:
                 rows, partial = next(item for item in partials.items() if overlap(item[0], queries))
                 results = partial.results.map(launch._replace(rows=place_in([rows], queries)).of_query)
-            own_k, own_v = launch.of_keys(keys)
-            call = call_on(launch.part, launch.of_query(q), own_k, own_v, self.placement, self.options, is_final)
-            passes.forward(call, results, merges=not is_final, spare_processors=spare)
-
-        for n, keys in self._keys_of_steps(k, v):
-            for launch in self._launches(n):
-                run(launch, keys, self._spare(n + 1))
+            passes.forward(call, results, merges=not is_final, spare_processors=self._spare(n + 1))
+            del call  # so that its keys are freed before the step after the next has any
         sinks = options_of(Part.all_of(self.whole)._replace(heads=self.heads.queries), self.options, True).sinks
         for partial in partials.values():
             partial.finish(sinks)
@@ -92,7 +88,7 @@ class Ring:
             for gradient in (dq, *sums):
                 gradient.zero_()
 
-        def run(launch: _Launch, keys: Pair, gradients: Pair, spare: int, accumulate: bool) -> None:
+        def run(launch: Launch, keys: Pair, gradients: Pair, spare: int, accumulate: bool) -> None:
             own_dq, own_q, own_dout = map(launch.of_query, (dq, q, dout))
             own_k, own_v, *dkeys = launch.of_keys([*keys, *gradients])
             passes.backward(
@@ -118,6 +114,16 @@ class Ring:
             returning()
         return [dq, *sums]
 
+    def _calls(self, q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[int, Launch, PlacedCall]]:
+        """Those of the forward pass, each with the number of its step."""
+        for n, keys in self._keys_of_steps(k, v):
+            for launch in self._launches(n):
+                yield n, launch, self._call_on(launch, q, launch.of_keys(keys))
+
+    def _call_on(self, launch: Launch, q: Tensor, own_keys: Pair) -> PlacedCall:
+        (k, v), is_final = own_keys, launch.part.queries in self.schedule.final
+        return call_on(launch.part, launch.of_query(q), k, v, self.placement, self.options, is_final)
+
     def _keys_of_steps(self, k: Tensor, v: Tensor) -> Iterator[tuple[int, Pair]]:
         """While one step is computed, the next one's keys arrive."""
         keys = [k, v]
@@ -127,11 +133,11 @@ class Ring:
             keys[:] = arriving()  # in place, so that the caller lets go of the last ones too
         yield len(self.schedule.steps) - 1, keys
 
-    def _launches(self, n: int) -> Iterator[_Launch]:
+    def _launches(self, n: int) -> Iterator[Launch]:
         step = self.schedule.steps[n]
         for heads, key_heads in regular_heads(self.heads.queries, self.group_size):
             for queries, keys, _ in step.calls:
-                yield _Launch(
+                yield Launch(
                     Part(self.whole, queries, keys, heads),
                     place_in(self.schedule.tokens, queries),
                     place_in(step.keys, keys),

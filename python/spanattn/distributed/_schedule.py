@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from spanattn.distributed._ranges import count, hull, overlap, union, without
@@ -22,14 +23,17 @@ class Step(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, routes: Routes, index: int) -> None:
+    def __init__(self, routes: Routes, index: int, by_transfer: bool = False) -> None:
+        """With `by_transfer`, a call's keys are all those of one transfer, or of one of the shard's own stretches."""
         self.index, self.tokens = index, routes.shards[index]
         self.steps: list[Step] = []
         for n, transfers in enumerate(routes.transfers_of(index)):
             incoming = [transfer for transfer in transfers if transfer.target == index]
             outgoing = [transfer for transfer in transfers if transfer.source == index]
             keys = union(transfer.keys for transfer in incoming) if n else self.tokens
-            calls = list(_calls(routes, routes.queries[index][n > 0], keys))
+            if n and by_transfer:
+                keys = sorted((transfer.keys for transfer in incoming), key=attrgetter("start"))
+            calls = list(_calls(routes, routes.queries[index][n > 0], keys, by_transfer))
             self.steps.append(Step(keys, incoming, outgoing, calls))
         rows = Counter(call.queries for step in self.steps for call in step.calls)
         # Queries of a single call get their final result from it. The others, keyless ones too, are merged.
@@ -42,10 +46,10 @@ class Schedule:
         return sum(call.cells for step in self.steps for call in step.calls)
 
 
-def _calls(routes: Routes, queries: Sequence[range], keys: Sequence[range]) -> Iterator[Call]:
+def _calls(routes: Routes, queries: Sequence[range], keys: Sequence[range], keeps_keys: bool) -> Iterator[Call]:
     """For each pair of ranges, the smallest rectangle that holds its visible cells."""
     for rows in queries:
         for columns in keys:
             seen = routes.work.seen(rows, columns, routes.unit)
             if seen.cells:
-                yield Call(hull(seen.queries), hull(seen.keys), seen.cells)
+                yield Call(hull(seen.queries), columns if keeps_keys else hull(seen.keys), seen.cells)

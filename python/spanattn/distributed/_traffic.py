@@ -47,7 +47,7 @@ class Traffic:
 
     def __init__(self, schedule: Schedule, post: Callable[[Sequence[Message], Sequence[Message]], Callable[[], None]]):
         """`post` takes the peers as shards."""
-        self._own, self._index, self._post = schedule.tokens, schedule.index, post
+        self._own, self._index, self.post = schedule.tokens, schedule.index, post
 
     def fetch(self, step: Step, own: Pair) -> Callable[[], Pair]:
         buffers = self._new_buffers(step, own)
@@ -60,7 +60,7 @@ class Traffic:
                 else:
                     receives.append((source, buffer[place_in(step.keys, keys)]))
             sends += [(to, tensor[place_in(self._own, keys)]) for _, to, keys in step.outgoing if to != self._index]
-        wait = self._post(sends, receives)
+        wait = self.post(sends, receives)
 
         def finish() -> Pair:
             wait()
@@ -82,7 +82,7 @@ class Traffic:
                 else:
                     receives.append((reader, rows.new_empty(rows.shape)))
                     additions.append((rows, receives[-1][1]))
-        wait = self._post(sends, receives)
+        wait = self.post(sends, receives)
 
         def finish() -> None:
             wait()

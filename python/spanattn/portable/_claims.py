@@ -14,6 +14,7 @@ _OPTIONS = {
     "dropout_p",
     "dropout_seed",
     "out_dtype",
+    "precision",  # eight bits are allowed, not demanded
     "scale",
     "scale_tensor",
     "sinks",

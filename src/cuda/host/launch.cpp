@@ -77,6 +77,12 @@ void launch_main(const Problem& problem, const route::Route& route, const plan::
   launch_variants(problem, route, plan, scratch.taken_tickets, params);
 }
 
+void launch_main(const Problem& problem, const route::Route& route, const plan::Plan& plan,
+                 const route::MainScratch& scratch, EightBitParams params) {
+  params.results = scratch.results;
+  launch_variants(problem, route, plan, scratch.taken_tickets, params);
+}
+
 void launch_decoder(const Problem& problem, const route::Route& route, const route::ForwardWorkspace& workspace,
                     const ForwardParams& common) {
   const plan::Decoding& decoding = route.decode.decoding;

@@ -12,6 +12,8 @@ void launch_main(const Problem& problem, const route::Route& route, const plan::
                  const route::MainScratch& scratch, ForwardParams params);
 void launch_main(const Problem& problem, const route::Route& route, const plan::Plan& plan,
                  const route::MainScratch& scratch, BackwardParams params);
+void launch_main(const Problem& problem, const route::Route& route, const plan::Plan& plan,
+                 const route::MainScratch& scratch, EightBitParams params);
 
 // If the batch has lengths of queries, the segments of the workspace's plan must have been made.
 void launch_decoder(const Problem& problem, const route::Route& route, const route::ForwardWorkspace& workspace,

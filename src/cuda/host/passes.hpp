@@ -6,6 +6,7 @@
 namespace spanattn::cuda {
 
 void forward(const Problem& problem, const route::Route& route, const plan::Plan& plan, void* memory);
+void quantise_ahead(const Problem& problem, const route::Route& route, const plan::Plan& plan, void* memory);
 void backward(const Problem& problem, const route::Route& route, const plan::Plan& plan, void* memory);
 
 }  // namespace spanattn::cuda

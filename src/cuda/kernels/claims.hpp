@@ -1,7 +1,8 @@
-// What the 16-bit kernels of sm90 and sm80 claim alike in their rows of the table.
+// What the kernels of sm90 and sm80 claim alike in their rows of the table.
 #pragma once
 
 #include "core/kernel.hpp"
+#include "cuda/kernels/quantised.hpp"
 
 namespace spanattn::cuda {
 
@@ -23,6 +24,21 @@ constexpr Set<KeySource> key_sources(bool reads_pages) {
   Set<KeySource> sources{KeySource::kContiguous};
   sources.add(KeySource::kPaged, reads_pages);
   return sources;
+}
+
+constexpr Kernel eight_bit_row(spanattn_backend backend, int head_size, bool has_fp8) {
+  using enum Feature;
+  return {.backends = {backend},
+          .pass = Pass::kForward,
+          .precision = SPANATTN_8BIT,
+          .has_fp8 = has_fp8,
+          .dtypes = kHalfDtypes,
+          .head_size_unit = 8,
+          .head_size = head_size,
+          .value_size = head_size,
+          .features = {kPattern, kMerging, kPart},
+          .key_sources = {KeySource::kContiguous},
+          .tile = {128, kRecordKeys}};
 }
 
 }  // namespace spanattn::cuda

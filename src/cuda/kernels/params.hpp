@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/problem.hpp"
+#include "cuda/kernels/quantised.hpp"
 #include "cuda/kernels/score_changes.hpp"
 #include "cuda/pipeline/schedule.hpp"
 #include "cuda/support/backward_rows.hpp"
@@ -48,6 +49,11 @@ struct DecodeParams : ForwardParams {
   plan::Decoding decoding;
   plan::Split* splits;  // null if no sequence can be cut
   int split_count;
+};
+
+// Of k and v it reads only these.
+struct EightBitParams : ForwardParams {
+  QuantisedKeys quantised;
 };
 
 struct BackwardParams {

@@ -10,7 +10,7 @@ namespace spanattn::cuda {
 template <spanattn_dtype kDtype, const auto& kConfig>
 struct KernelTraits {
   static constexpr ptx::Element kElement = element_of<kDtype>();
-  static constexpr bool kIsGeneral = kConfig.is_general;
+  static constexpr bool kIsGeneral = kConfig.row().is_general;
   static constexpr int kHeadSize = kConfig.head_size;
   static constexpr int kValueSize = kConfig.value_size;
 

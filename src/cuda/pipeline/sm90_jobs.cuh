@@ -86,6 +86,38 @@ class JobQueue {
   ptx::Barrier wanted_;  // from the loader of the first block's streamed tiles, as it nears a job's end
 };
 
+// A forward kernel's scheduler. It takes tickets as late as the loaders allow, so that "longest first" holds, and sends
+// failed jobs round again.
+template <class T>
+SPANATTN_DEVICE void schedule_jobs(const cuda::Schedule& schedule, JobQueue<T>& jobs, Job::Kind first_kind) {
+  const int clusters = static_cast<int>(gridDim.x / T::kBlocks);
+  const plan::LastWave::Cut cut = schedule.last_wave.cut(count_tickets(schedule));
+  const int tickets = cut.tickets;
+  int ticket = static_cast<int>(blockIdx.x / T::kBlocks);
+  uint32_t retired = 0;
+  bool last_had_tiles = false;
+  for (uint32_t issued = 0;; ++issued) {
+    if (issued > 0) jobs.await_want_after(issued - 1);
+    uint32_t failed = issued - retired == JobQueue<T>::kStages ? jobs.retire(retired++) : 0;
+    if (failed == 0 && issued > 0 && ticket < tickets) ticket = next_ticket(schedule, ticket, clusters);
+    // Consumers finish a job only once they see the next, so an empty one must follow the last before it can retire.
+    const bool is_draining = ticket >= tickets && !last_had_tiles;
+    while (is_draining && failed == 0 && retired < issued) failed = jobs.retire(retired++);
+
+    Job job;
+    if (failed != 0) {
+      job = {jobs[retired - 1].item, Job::kCareful, failed};
+    } else if (ticket < tickets) {
+      job = {plan::LastWave::item(schedule.order, schedule.plan, cut, ticket), first_kind};
+    } else if (is_draining) {
+      job.kind = Job::kStop;
+    }
+    last_had_tiles = job.item.tile_count > 0;
+    jobs.publish(issued, job);
+    if (job.kind == Job::kStop) return;
+  }
+}
+
 // A loader's loop.
 template <class T, class Load>
 SPANATTN_DEVICE void for_each_job(JobQueue<T>& jobs, const Load& load) {

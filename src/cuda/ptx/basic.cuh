@@ -115,6 +115,7 @@ SPANATTN_DEVICE void forget_memory() { asm volatile("" ::: "memory"); }
 
 // Stops the compiler from moving a register's uses across this point, or from reusing it before.
 SPANATTN_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+SPANATTN_DEVICE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 SPANATTN_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 template <class T, int kCount>

@@ -21,6 +21,21 @@ SPANATTN_DEVICE void mma(float* d, const uint32_t (&a)[4], const uint32_t* b) {
 #undef SPANATTN_MMA
 }
 
+// The same for 16 x 8 x 32, with four bytes in each register.
+SPANATTN_DEVICE void mma_int8(int* d, const uint32_t (&a)[4], const uint32_t* b) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+// From compute capability 8.9.
+SPANATTN_DEVICE void mma_e4m3(float* d, const uint32_t (&a)[4], const uint32_t* b) {
+  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
+      " {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
 // As load_matrix, with each 8 x 8 quarter transposed.
 SPANATTN_DEVICE void load_matrix_transposed(uint32_t (&to)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"

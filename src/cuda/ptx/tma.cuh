@@ -48,6 +48,22 @@ SPANATTN_DEVICE void tma_store(const CUtensorMap& map, Coordinates at, uint32_t 
 
 #undef SPANATTN_COORDINATES
 
+// Contiguous bytes, to the same address and barrier in each of a cluster's blocks.
+template <int kBlocks = 1>
+SPANATTN_DEVICE void bulk_load(const void* from, uint32_t to, uint32_t bytes, Barrier& landed) {
+  if constexpr (kBlocks == 1) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+                 "l"(__cvta_generic_to_global(from)), "r"(bytes), "r"(landed.address())
+                 : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], "
+        "%4;" ::"r"(to),
+        "l"(__cvta_generic_to_global(from)), "r"(bytes), "r"(landed.address()), "h"(uint16_t{(1 << kBlocks) - 1})
+        : "memory");
+  }
+}
+
 // Adds contiguous floats atomically. It is committed and awaited as a store.
 SPANATTN_DEVICE void bulk_add(float* to, uint32_t from, uint32_t bytes) {
   asm volatile(

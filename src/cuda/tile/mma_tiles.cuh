@@ -107,6 +107,16 @@ SPANATTN_DEVICE void start_load(SwizzledTile<kRows, kColumns>& tile, const Token
   }
 }
 
+// Of bytes that lie in global memory as they are to lie in shared memory.
+template <int kThreads, int kBytes>
+SPANATTN_DEVICE void start_copy(void* to, const void* from, int thread) {
+  static_assert(kBytes % (16 * kThreads) == 0);
+#pragma unroll
+  for (int first = 0; first < kBytes; first += 16 * kThreads)
+    ptx::copy_chunk(ptx::shared_address(to) + 16 * thread + first,
+                    static_cast<const uint4*>(from) + thread + first / 16);
+}
+
 // By kThreads threads, to a tensor whose size is a multiple of 8.
 template <int kThreads, int kRows, int kColumns>
 SPANATTN_DEVICE void store_rows(const SwizzledTile<kRows, kColumns>& tile, const TileRows& to, int thread) {

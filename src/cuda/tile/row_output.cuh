@@ -48,6 +48,12 @@ class RowOutput {
     store_lse(totals);
   }
 
+  // To a 16-bit out. It is slower than a way through shared memory, which short rows would notice.
+  template <Element kElement>
+  SPANATTN_DEVICE void store_narrow(const Rows& out) const {
+    store_from_registers<uint32_t>(out, [](float low, float high) { return ptx::pack<kElement>(low, high); });
+  }
+
   SPANATTN_DEVICE void store_lse(const RowTotals& totals) const {
     if (params_.lse.data == nullptr || lane_ % 4 != 0) return;
 #pragma unroll

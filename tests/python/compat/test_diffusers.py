@@ -68,3 +68,13 @@ def test_bad_input():
         ours.attention_backend(q, k, v)
     with pytest.raises(ValueError, match="'spanattn'"):
         ours.register("spanattn")
+
+
+def test_a_back_end_may_have_eight_bits(monkeypatch):
+    monkeypatch.setattr(ours, "attention", lambda *_, precision, **__: precision)
+    ours.register()
+    ours.register("_native_math", precision="8bit")
+    q = torch.zeros(1, 4, 2, 8)
+    assert [dispatch_attention_fn(q, q, q, backend=name) for name in ("native", "_native_math")] == ["full", "8bit"]
+    with pytest.raises(ValueError, match="precision is 'fp8'"):
+        ours.register(precision="fp8")

@@ -15,12 +15,15 @@ IMPORTS = """
 import flash_attn.bert_padding
 import flash_attn_interface, flash_mla
 from flash_attn.flash_attn_interface import _flash_attn_varlen_forward
+from sageattention import sageattn
+from sageattention.core import sageattn_varlen
 from magi_attention.functional import flex_flash_attn_func
 from spanattn.compat import flash_attn as two, flash_attn_interface as three, flash_mla as mla, magi
 
 assert (flash_attn, flash_attn_interface, flash_mla) == (two, three, mla)
 assert flash_attn.bert_padding.__name__ == "spanattn.compat.flash_attn.bert_padding"
 assert _flash_attn_varlen_forward.__module__.startswith("spanattn")
+assert sageattn.__module__ == sageattn_varlen.__module__ == "spanattn.compat.sageattention"
 assert flex_flash_attn_func is magi.flex_flash_attn_func
 """
 

@@ -248,9 +248,11 @@ def test_registering(registries):
 
     assert registries.SPARSE_OPERATOR_REGISTER["spanattn_operator"]({}).q_block_size == 128
     built = {name: backend() for name, backend in registries.ATTN_WEIGHT_REGISTER.items()}
-    assert sorted(built) == [
-        f"spanattn{end}" for end in ("", "_nbhd", "_nbhd_original", "_padded", "_ring", "_ulysses")
-    ]
+    names = [f"spanattn{end}" for end in ("", "_nbhd", "_nbhd_original", "_padded", "_ring", "_ulysses")]
+    precisions = dict.fromkeys(names, "full") | {f"{name}_8bit": "8bit" for name in names}
+    assert {name: backend.precision for name, backend in built.items()} == precisions
+    assert registries.SPARSE_OPERATOR_REGISTER["spanattn_operator_8bit"]({}).precision == "8bit"
+    assert_frames(built["spanattn_nbhd_8bit"], 5, [0.5])
     assert_frames(built["spanattn_nbhd"], 5, [0.5])
     assert_frames(built["spanattn_nbhd_original"], 5, None)
     for backend in built.values():

@@ -2,7 +2,7 @@
 
 spanattn bench 'wan-*' nbhd-480p --json results.json --plot results.png
 spanattn bench --pass bwd --peers cudnn,fa2 'gqa*'
-spanattn bench --inputs layers.safetensors --causal
+spanattn bench --inputs layers.safetensors --causal --precision 8bit
 torchrun --nproc-per-node 8 -m spanattn bench --pass both
 spanattn bench --scaling --link-gbs 50
 """
@@ -18,7 +18,7 @@ import torch
 from rich.table import Table
 
 import spanattn
-from spanattn._runtime.abi import BACKEND_IDS
+from spanattn._runtime.abi import BACKEND_IDS, PRECISIONS
 from spanattn.cli.bench import inputs, many, plot, record, report
 from spanattn.cli.bench.peers import PEERS, Peer
 from spanattn.cli.bench.planning import PlanningWorkload, planning_workloads
@@ -70,6 +70,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_device_argument(parser)
     parser.add_argument("--backend", choices=list(BACKEND_IDS), help="for attention rows (default: the fastest)")
+    parser.add_argument(
+        "--precision", choices=list(PRECISIONS), default="full", help="8bit also times the approximate call"
+    )
     parser.add_argument("--turns", type=positive_int, default=Method.turns, metavar="N", help="default: %(default)s")
     parser.add_argument(
         "--turn-ms",
@@ -103,8 +106,8 @@ def run(arguments: argparse.Namespace) -> int:
         console.print(table)
         return 0
     if is_many:
-        if arguments.backend:
-            raise UsageError("--backend is for rows on one device")
+        if arguments.backend or arguments.precision != "full":
+            raise UsageError(f"--{'backend' if arguments.backend else 'precision'} is for rows on one device")
         by_name = {workload.name: workload for workload in parallel_workloads(device, arguments.tokens)}
         return many.run(arguments, [(by_name[row.name], row.direction == "bwd") for row in rows], device)
     if arguments.backend:
@@ -124,7 +127,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         with report.Tracker(console, len(rows)) as tracker:
             for row in rows:
-                result = _measure(row, device, arguments.backend, peers, method, tracker.begin(row.name))
+                result = _measure(row, device, arguments, peers, method, tracker.begin(row.name))
                 if isinstance(result, Race):
                     races.append(result)
                 else:
@@ -151,12 +154,18 @@ def _check_backend(name: str, device: torch.device) -> None:
 
 
 def _measure(
-    row: _Row, device: torch.device, backend: str | None, peers: list[Peer], method: Method, tell: Callable[[str], None]
+    row: _Row,
+    device: torch.device,
+    arguments: argparse.Namespace,
+    peers: list[Peer],
+    method: Method,
+    tell: Callable[[str], None],
 ) -> Race | Planning:
     try:
         if isinstance(row.source, PlanningWorkload):
             return row.source.measure(row.name, row.source.shape, device, method)
-        return race(row.name, replace(row.source(), backend=backend), peers, method, tell)
+        problem = replace(row.source(), backend=arguments.backend, precision=arguments.precision)
+        return race(row.name, problem, peers, method, tell)
     except Exception as exception:  # such as a row that is too large for this card
         if isinstance(row.source, PlanningWorkload):
             return Planning(row.name, Outcome.failed(exception), row.shape)

@@ -1,5 +1,6 @@
 """A user's own q, k and v, from a safetensors file."""
 
+import math
 import os
 import re
 import sys
@@ -25,7 +26,8 @@ class Group:
 
     def build(self, causal: bool, scale: float | None, device: torch.device, backward: bool = False) -> Problem:
         q, k, v = (t.to(device).detach().requires_grad_(backward) for t in (self.q, self.k, self.v))
-        return Problem(q, k, v, Band(q.shape[1], k.shape[1], causal), backward, scale, check_all_rows=True)
+        band = Band(q.shape[1], k.shape[1], causal)
+        return Problem(q, k, v, band, backward, scale, check_all_rows=True, eight_bit_tolerance=math.inf)
 
 
 def read_groups(path: Path, stated_layout: str | None, dtype: torch.dtype | None) -> list[Group]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from spanattn._runtime.options import Precision
 from spanattn.cli.bench.patterns import Pattern, Ragged, Shape
 from spanattn.masks import Mask
 
@@ -39,11 +40,13 @@ class Problem:
     dropout_p: float = 0.0
     deterministic: bool = False
     backend: str | None = None  # of spanattn
+    precision: Precision = "full"  # with "8bit", spanattn is timed in both
     replans: bool = False  # the mask is built inside every timed call
     chunks: int = 1  # of the keys, which then have no mask
     paged: Paged | None = None  # what spanattn reads in place of k and v
     unit: Unit | None = None  # where it is not operations a second
     check_all_rows: bool = False  # if they are few enough
+    eight_bit_tolerance: float = 0.048  # what is promised on unit-normal inputs
     unit_normal: "Problem | None" = None  # the same call on noise, on which spanattn is timed too
 
     @property

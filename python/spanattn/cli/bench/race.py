@@ -1,6 +1,6 @@
 """One row of the benchmark: checks every contender, then times those that are right."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 import spanattn
+from spanattn._runtime.options import Precision
 from spanattn.cli.bench.peers import Peer
 from spanattn.cli.bench.problem import Contender, Problem, Unit, Unsupported
 from spanattn.cli.bench.reference import Reference
-from spanattn.cli.bench.results import OURS, Outcome, Race
+from spanattn.cli.bench.results import EIGHT_BITS, OURS, Outcome, Race
 from spanattn.cli.bench.timing import Method, Stopwatch, shuffled_turns
 
 # A peer did not promise our accuracy, and is called wrong only when it is well outside it.
@@ -34,11 +35,11 @@ def race(name: str, problem: Problem, peers: Sequence[Peer], method: Method, tel
         reference = Reference(problem)
         row.checked_rows = "all" if reference.complete else "sampled"
         entrants: dict[str, _Entrant] = {}
-        for who, prepare in ((OURS, _ours), *((peer.name, peer.preparer_of(problem)) for peer in peers)):
+        for who, prepare, tolerance in _field(problem, peers, reference.tolerance):
             tell(f"checking {who}")
             try:
                 contender, error = _check(prepare, problem, reference)
-                row.outcomes[who] = Outcome.checked(error, reference.tolerance * (1 if who == OURS else _PEER_LENIENCE))
+                row.outcomes[who] = Outcome.checked(error, tolerance)
                 if who == OURS:
                     row.backend = _backend(problem)
                 if row.outcomes[who].status == "ok":
@@ -69,16 +70,32 @@ def race(name: str, problem: Problem, peers: Sequence[Peer], method: Method, tel
     return row
 
 
-def _ours(problem: Problem) -> Contender:
+def _field(
+    problem: Problem, peers: Sequence[Peer], tolerance: float
+) -> Iterator[tuple[str, Callable[[Problem], Contender], float]]:
+    yield OURS, _ours, tolerance
+    if problem.precision == "8bit":
+        yield EIGHT_BITS, _ours_in_eight_bits, problem.eight_bit_tolerance
+    for peer in peers:
+        yield peer.name, peer.preparer_of(problem), tolerance * _PEER_LENIENCE
+
+
+def _ours_in_eight_bits(problem: Problem) -> Contender:
+    if problem.backward or _explain(problem, "8bit").precision != "8bit":
+        raise Unsupported("no 8-bit kernel serves this call, or none would be faster")
+    return _ours(problem, "8bit")
+
+
+def _ours(problem: Problem, precision: Precision = "full") -> Contender:
     (q, k, v), kept_mask = _inputs(problem), None if problem.replans else problem.frozen_mask()
     options = _options(problem)
     if problem.chunks > 1:
         ks, vs = problem.key_chunks()
-        return Contender(lambda: spanattn.chunked_attention(q, ks, vs))
+        return Contender(lambda: spanattn.chunked_attention(q, ks, vs, backend=problem.backend, precision=precision))
 
     def call() -> torch.Tensor:
         mask = problem.pattern.mask() if problem.replans else kept_mask
-        return spanattn.attention(q, k, v, mask, return_lse=False, **options)
+        return spanattn.attention(q, k, v, mask, return_lse=False, precision=precision, **options)
 
     return Contender(call)
 
@@ -93,8 +110,12 @@ def _options(problem: Problem) -> dict[str, Any]:
     return options if problem.paged is None else options | {"page_table": problem.paged.table}
 
 
+def _explain(problem: Problem, precision: Precision) -> spanattn.Explanation:
+    return spanattn.explain(*_inputs(problem), problem.pattern.mask(), precision=precision, **_options(problem))
+
+
 def _backend(problem: Problem) -> str:
-    explanation = spanattn.explain(*_inputs(problem), problem.pattern.mask(), **_options(problem))
+    explanation = _explain(problem, "full")
     return explanation.backward_backend if problem.backward else explanation.backend
 
 

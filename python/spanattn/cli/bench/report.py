@@ -1,6 +1,7 @@
 """The benchmark on a terminal: progress while it runs, tables at the end."""
 
 from collections.abc import Callable, Sequence
+from itertools import groupby
 
 from rich import box
 from rich.console import Console
@@ -8,7 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from rich.table import Table
 from rich.text import Text
 
-from spanattn.cli.bench.results import OURS, Outcome, Planning, Race
+from spanattn.cli.bench.results import EIGHT_BITS, OURS, Outcome, Planning, Race
 
 _HEADINGS = {"µs": "µs a call, host time included", "GB/s": "GB/s of cache read"}
 
@@ -57,6 +58,11 @@ def show(console: Console, races: Sequence[Race], plannings: Sequence[Planning])
     if races:
         rows = "every row" if all(row.checked_rows == "all" for row in races) else "sampled rows"
         console.print(f"error: relative L2 against float64, on {rows}", style="dim")
+    if any(row.eight_bit_gain for row in races):
+        console.print("8bit: spanattn's approximate call; x full: how many times as fast as its exact one", style="dim")
+    for note, rows_with in groupby(races, lambda row: row.eight_bits.status == "unsupported" and row.eight_bits.note):
+        if note:
+            console.print(f"8bit is not timed on {', '.join(row.label for row in rows_with)}: {note}", style="dim")
     if any(row.unit_normal_ms for row in races):
         console.print("normal: spanattn's time for the same call on unit-normal inputs", style="dim")
     if any(row.extra_memory is not None for row in races):
@@ -64,7 +70,7 @@ def show(console: Console, races: Sequence[Race], plannings: Sequence[Planning])
     outcomes = [(row.label, who, outcome) for row in races for who, outcome in row.outcomes.items()]
     for label, who, outcome in outcomes + [(row.label, OURS, row.ours) for row in plannings]:
         if outcome.status in ("wrong", "failed"):
-            style = "red" if who == OURS else "yellow"
+            style = "red" if who in (OURS, EIGHT_BITS) else "yellow"
             console.print(f"{label}: {who} {outcome.status}: {outcome.note}", style=style, soft_wrap=True)
 
 
@@ -80,9 +86,12 @@ def _race_table(races: Sequence[Race], heading: str) -> Table:
         columns[who] = [_speed(row.outcomes.get(who), "bold" if who == OURS else "") for row in races]
     if any(outcome.ms and outcome.in_pytorch for _, outcome in served):
         columns["x PyTorch"] = [_ratio(row.best_peer(pytorch_only=True)) for row in races]
-    if any(outcome.ms and not outcome.in_pytorch and who != OURS for who, outcome in served):
+    if any(outcome.ms and not outcome.in_pytorch and who not in (OURS, EIGHT_BITS) for who, outcome in served):
         columns["x best"] = [_ratio(row.best_peer()) for row in races]
     columns["error"] = [_optional(row.ours.error, ".1e") for row in races]
+    if EIGHT_BITS in columns:
+        columns["x full"] = [_optional(row.eight_bit_gain, ".2f") for row in races]
+        columns["8bit error"] = [_optional(row.eight_bits.error, ".1e") for row in races]
     if any(row.extra_memory is not None for row in races):
         columns["memory"] = [_optional(row.extra_memory, ".1%") for row in races]
     return _table(heading, races, columns)

@@ -7,6 +7,7 @@ from typing import Literal
 from spanattn.cli.bench.problem import Unit
 
 OURS = "spanattn"
+EIGHT_BITS = "8bit"  # our approximate call, which is timed beside the exact one
 
 
 @dataclass
@@ -52,7 +53,15 @@ class Race:
 
     @property
     def passed(self) -> bool:
-        return self.ours.status == "ok"
+        return self.ours.status == "ok" and self.eight_bits.status in ("ok", "unsupported")
+
+    @property
+    def eight_bits(self) -> Outcome:
+        return self.outcomes.get(EIGHT_BITS, Outcome("unsupported"))
+
+    @property
+    def eight_bit_gain(self) -> float | None:
+        return self.ours.ms / self.eight_bits.ms if self.ours.ms and self.eight_bits.ms else None
 
     @property
     def label(self) -> str:
@@ -67,7 +76,7 @@ class Race:
         times = [
             (outcome.ms, name)
             for name, outcome in self.outcomes.items()
-            if name != OURS and outcome.ms and (outcome.in_pytorch or not pytorch_only)
+            if name not in (OURS, EIGHT_BITS) and outcome.ms and (outcome.in_pytorch or not pytorch_only)
         ]
         if not times or not self.ours.ms:
             return None

@@ -1,5 +1,6 @@
 """The benchmark's rows."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -115,7 +116,7 @@ class Workload:
             return problem
         q, k = q.clone(), k.clone()
         self.reshape_scores(q, k)
-        return replace(problem, q=q, k=k, unit_normal=problem)
+        return replace(problem, q=q, k=k, unit_normal=problem, eight_bit_tolerance=math.inf)
 
 
 def shrunk(shape: Shape) -> Shape:
@@ -163,6 +164,7 @@ def _gpu_workloads() -> Iterator[Workload]:
     yield Workload("wan-480p", WAN_480P)
     yield Workload("wan-720p", WAN_720P, passes=forward)
     yield Workload("wan-cross", replace(WAN_480P, keys=512), passes=forward)
+    yield Workload("cogvideo", Shape(1, 17776, 17776, 48, 48, 64, 64), passes=forward)
     yield Workload("nbhd-480p", WAN_480P, neighborhood)
     yield Workload("nbhd-720p", WAN_720P, neighborhood, forward)
     yield Workload("top-k", Shape(1, 32768, 32768, 12, 12), top_k, forward, replans=True)

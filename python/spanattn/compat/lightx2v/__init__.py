@@ -33,21 +33,25 @@ __all__ = [
 ]
 
 _ATTENTION_TYPES = ("flash_attn2", "flash_attn3", "sage_attn2", "torch_sdpa", "spanattn")
-_BACKENDS = (
-    DenseAttnWeight,
-    NbhdAttnWeight,
-    OriginalNbhdAttnWeight,
-    PaddedAttnWeight,
-    RingAttnWeight,
-    UlyssesAttnWeight,
+
+
+def _with_eight_bit_twins(*classes: Any) -> dict[str, type]:
+    """LightX2V chooses a class by its name, and builds it without arguments."""
+    twins = [type(f"{c.__name__}8Bit", (c,), {"name": f"{c.name}_8bit", "precision": "8bit"}) for c in classes]
+    return {each.name: each for each in (*classes, *twins)}
+
+
+_BACKENDS = _with_eight_bit_twins(
+    DenseAttnWeight, NbhdAttnWeight, OriginalNbhdAttnWeight, PaddedAttnWeight, RingAttnWeight, UlyssesAttnWeight
 )
+_OPERATORS = _with_eight_bit_twins(SparseOperator)
 
 
 def attention(attention_type: str = "flash_attn2", *args: Any, **kwargs: Any) -> Tensor:
     """The old switch. Every type runs the same exact attention, with the arguments of `DenseAttnWeight.apply`."""
     if attention_type not in _ATTENTION_TYPES:
         raise NotImplementedError(f"attention_type is {attention_type!r}; it must be one of {_ATTENTION_TYPES}")
-    return attend(None, *args, **kwargs)
+    return attend(None, "full", *args, **kwargs)
 
 
 def register(config: Mapping[str, Any] | None = None) -> None:
@@ -60,6 +64,7 @@ def register(config: Mapping[str, Any] | None = None) -> None:
     if config is not None:
         NbhdAttnWeight.configure(config)
         OriginalNbhdAttnWeight.configure(config)
-    for backend in _BACKENDS:
-        registries.ATTN_WEIGHT_REGISTER[backend.name] = backend
-    registries.SPARSE_OPERATOR_REGISTER[SparseOperator.name] = SparseOperator
+    for name, backend in _BACKENDS.items():
+        registries.ATTN_WEIGHT_REGISTER[name] = backend
+    for name, operator in _OPERATORS.items():
+        registries.SPARSE_OPERATOR_REGISTER[name] = operator

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from spanattn import attention, masks
+from spanattn._runtime.options import Precision
 from spanattn.compat._masks import NO_WINDOW, both, flash_band, reused
 from spanattn.masks import Mask, Values, _integer, _lenient
 
@@ -15,6 +16,7 @@ _HALF = (torch.float16, torch.bfloat16)
 
 def attend(
     pattern: Mask | None,
+    precision: Precision,
     /,
     q: Tensor,
     k: Tensor,
@@ -45,7 +47,16 @@ def attend(
             q, k, v = (tensor.flatten(0, 1) for tensor in (q, k, v))
         mask = both(_lenient.packed(cu_seqlens_q, cu_seqlens_kv), mask)
     mask = both(mask, flash_band(causal, window_size))
-    out = attention(q, k, v, mask, scale=softmax_scale, dropout_p=dropout_p or drop_rate, deterministic=deterministic)
+    out = attention(
+        q,
+        k,
+        v,
+        mask,
+        scale=softmax_scale,
+        dropout_p=dropout_p or drop_rate,
+        deterministic=deterministic,
+        precision=precision,
+    )
     return out.flatten(-2) if out.dim() == 3 else out.flatten(-2).flatten(0, 1)
 
 
@@ -63,6 +74,7 @@ class _Weightless:
     """What LightX2V asks of every module of a model. Attention has nothing to load, move or save."""
 
     name: str
+    precision: Precision = "full"
 
     def __init__(self, weight_name: str | None = None) -> None:
         self.weight_name = weight_name or self.name
@@ -88,13 +100,13 @@ class DenseAttnWeight(_Weightless):
 
     def apply(self, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """`[B * S, H * Dv]`. It takes `cu_seqlens_q`, `cu_seqlens_kv`, `causal`, `softmax_scale` and the like."""
-        return attend(None, q, k, v, *args, **kwargs)
+        return attend(None, self.precision, q, k, v, *args, **kwargs)
 
     def apply_with_lse(
         self, q: Tensor, k: Tensor, v: Tensor, softmax_scale: float | None = None
     ) -> tuple[Tensor, Tensor]:
         """`out [B * S, H * Dv]` and `lse [B * S, H]`."""
-        out, lse = attention(q, k, v, scale=softmax_scale, return_lse=True)
+        out, lse = attention(q, k, v, scale=softmax_scale, return_lse=True, precision=self.precision)
         return out.flatten(-2).flatten(0, -2), lse.flatten(0, -2)
 
 
@@ -140,7 +152,7 @@ class OriginalNbhdAttnWeight(_Weightless):
         self, q: Tensor, k: Tensor, v: Tensor, *args: Any, grid_sizes: Values | None = None, **kwargs: Any
     ) -> Tensor:
         """As `DenseAttnWeight.apply`, over as many keys as queries. `grid_sizes` is (frames, height, width)."""
-        return attend(self.pattern(q.shape[-3], grid_sizes), q, k, v, *args, **kwargs)
+        return attend(self.pattern(q.shape[-3], grid_sizes), self.precision, q, k, v, *args, **kwargs)
 
     def pattern(self, tokens: int, grid_sizes: Values | None = None) -> Mask:
         frames = self._frames() if grid_sizes is None else _frames_of_grid(grid_sizes)
@@ -182,6 +194,7 @@ class SparseOperator:
     """An operator for `general_sparse_attn`. Its settings are `q_block_size` and `k_block_size`."""
 
     name = "spanattn_operator"
+    precision: Precision = "full"
 
     def __init__(self, operator_setting: Mapping[str, Any] | None = None) -> None:
         setting = dict(operator_setting or {})
@@ -193,7 +206,9 @@ class SparseOperator:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """As `DenseAttnWeight.apply`, over the nonzero blocks of `mask`, `[(B), (H), query blocks, key blocks]`."""
         keep = mask != 0 if mask.is_floating_point() else mask
-        return attend(masks.blocks(keep, (self.q_block_size, self.k_block_size)), q, k, v, *args, **kwargs)
+        return attend(
+            masks.blocks(keep, (self.q_block_size, self.k_block_size)), self.precision, q, k, v, *args, **kwargs
+        )
 
 
 class PaddedAttnWeight(_Weightless):
@@ -224,5 +239,5 @@ class PaddedAttnWeight(_Weightless):
             q, k, v = (tensor.to(dtype if dtype in _HALF else torch.bfloat16) for tensor in (q, k, v))
         padding = None if q_lens is None and k_lens is None else _lenient.padded(q_lens, k_lens)
         kwargs.update(dropout_p=dropout_p, softmax_scale=softmax_scale, deterministic=deterministic)
-        out = attend(padding, q, k, v, causal=causal, window_size=window_size, **kwargs).to(dtype)
+        out = attend(padding, self.precision, q, k, v, causal=causal, window_size=window_size, **kwargs).to(dtype)
         return out if q.dim() == 3 or "cu_seqlens_q" in kwargs else out.view(*q.shape[:-1], v.shape[-1])

@@ -47,7 +47,7 @@ class RingAttnWeight(_Weightless):
         """
         keywords = attention_kwargs or {}
         if quant_scheme is not None:
-            raise ValueError(f"quant_scheme is {quant_scheme!r}; spanattn is exact, and sends tensors as they are")
+            raise ValueError(f"quant_scheme is {quant_scheme!r}; name an 8-bit back end instead, which quantises")
         if given := [name for name in _MASKING_KEYWORDS if keywords.get(name) is not None]:
             raise ValueError(f"attention_kwargs holds {given[0]}; use spanattn.distributed.ContextParallel for masks")
         if attention_module is not None and not isinstance(attention_module, (DenseAttnWeight, OriginalNbhdAttnWeight)):
@@ -81,6 +81,7 @@ class RingAttnWeight(_Weightless):
             scale=keywords.get("softmax_scale"),
             dropout_p=keywords.get("dropout_p") or keywords.get("drop_rate", 0.0),
             deterministic=keywords.get("deterministic", False),
+            precision="8bit" if getattr(attention_module, "precision", None) == "8bit" else self.precision,
         )
         out = out.flatten(1)
         own, shared = (out[text:], out[:text]) if aux_first else (out[:shard], out[shard:])

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from spanattn import attention
 from spanattn._runtime.modes import is_recorded
+from spanattn._runtime.options import Precision
 from spanattn.compat.sdpa import refuse_shards
 from spanattn.compat.transformers._documents import joins_two_texts, reads_text
 from spanattn.compat.transformers._layer_mask import LayerMask
@@ -15,7 +16,7 @@ from spanattn.compat.transformers._sight import Call, Sight, UnclearOffsets, fro
 
 __all__ = ["attention_forward", "register"]
 
-_NAME = "spanattn"
+_PRECISIONS: dict[str, Precision] = {"spanattn": "full", "spanattn_8bit": "8bit"}
 # Keywords by which a few models change the scores, in ways that only their own kernels know.
 _REFUSED = frozenset({"block_indices", "head_mask", "indices", "sinks"})
 
@@ -25,14 +26,16 @@ class _Keywords(TypedDict):
     softcap: float
     sinks: Tensor | None
     deterministic: bool
+    precision: Precision
 
 
 def register() -> None:
-    """Makes `attn_implementation="spanattn"` available."""
+    """Makes `attn_implementation="spanattn"` available, and the approximate `"spanattn_8bit"`."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    AttentionInterface.register(_NAME, attention_forward)
-    AttentionMaskInterface.register(_NAME, create_mask)
+    for name in _PRECISIONS:
+        AttentionInterface.register(name, attention_forward)
+        AttentionMaskInterface.register(name, create_mask)
 
 
 def attention_forward(
@@ -66,7 +69,8 @@ def attention_forward(
             raise NotImplementedError(f"{layer} passes {name}, which spanattn does not support")
     refuse_shards(query, key, value)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    is_in_model = getattr(getattr(module, "config", None), "_attn_implementation", None) == _NAME
+    implementation = getattr(getattr(module, "config", None), "_attn_implementation", "")
+    is_in_model = implementation in _PRECISIONS
     if is_in_model and not module.training:  # some layers leave this to eager attention
         dropout = 0.0
     is_padding = not is_in_model and isinstance(attention_mask, Tensor) and attention_mask.dim() == 2
@@ -78,6 +82,7 @@ def attention_forward(
         "softcap": softcap or 0.0,
         "sinks": s_aux,
         "deterministic": bool(deterministic),
+        "precision": _PRECISIONS.get(implementation, "full"),
     }
 
     if is_in_model and (cu_seq_lens_q is not None or (position_ids is not None and queries > 1)):

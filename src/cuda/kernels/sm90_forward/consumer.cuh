@@ -7,7 +7,7 @@
 // counts. Work goes where the warp would idle: behind the products' issue, and among the exponentials.
 #pragma once
 
-#include "cuda/kernels/sm90_forward/output.cuh"
+#include "cuda/kernels/sm90_forward/shared.cuh"
 #include "cuda/tile/fragment_options.cuh"
 #include "cuda/tile/softmax.cuh"
 

@@ -5,39 +5,6 @@
 
 namespace spanattn::sm90 {
 
-// Takes tickets as late as the loaders allow, so that "longest first" holds, and sends failed jobs round again.
-template <class T>
-SPANATTN_DEVICE void schedule_jobs(const ForwardParams& params, JobQueue<T>& jobs) {
-  const cuda::Schedule& schedule = params.schedule;
-  const int clusters = static_cast<int>(gridDim.x / T::kBlocks);
-  const plan::LastWave::Cut cut = schedule.last_wave.cut(count_tickets(schedule));
-  const int tickets = cut.tickets;
-  int ticket = static_cast<int>(blockIdx.x / T::kBlocks);
-  uint32_t retired = 0;
-  bool last_had_tiles = false;
-  for (uint32_t issued = 0;; ++issued) {
-    if (issued > 0) jobs.await_want_after(issued - 1);
-    uint32_t failed = issued - retired == JobQueue<T>::kStages ? jobs.retire(retired++) : 0;
-    if (failed == 0 && issued > 0 && ticket < tickets) ticket = next_ticket(schedule, ticket, clusters);
-    // Consumers finish a job only once they see the next, so an empty one must follow the last before it can retire.
-    const bool is_draining = ticket >= tickets && !last_had_tiles;
-    while (is_draining && failed == 0 && retired < issued) failed = jobs.retire(retired++);
-
-    Job job;
-    if (failed != 0) {
-      job = {jobs[retired - 1].item, Job::kCareful, failed};
-    } else if (ticket < tickets) {
-      job = {plan::LastWave::item(schedule.order, schedule.plan, cut, ticket),
-             T::kRedoesTiles ? Job::kFirstTry : Job::kCareful};
-    } else if (is_draining) {
-      job.kind = Job::kStop;
-    }
-    last_had_tiles = job.item.tile_count > 0;
-    jobs.publish(issued, job);
-    if (job.kind == Job::kStop) return;
-  }
-}
-
 template <class T>
 SPANATTN_DEVICE void load_queries(const ForwardParams& params, ForwardShared<T>& shared) {
   uint32_t count = 0;

@@ -5,7 +5,7 @@
 #include "cuda/kernels/traits.cuh"
 #include "cuda/pipeline/sm90_jobs.cuh"
 #include "cuda/tile/row_totals.cuh"
-#include "cuda/tile/wgmma_tiles.cuh"
+#include "cuda/tile/wgmma_output.cuh"
 
 namespace spanattn::sm90 {
 
@@ -39,12 +39,10 @@ struct ForwardTraits : cuda::KernelTraits<kDtype, kConfig> {
 
 template <class T>
 struct ForwardShared {
-  using OutTile = SharedTile<kWarpRows, greater(T::kOutPanels, 1) * kPanelColumns>;
-
   SharedTile<T::kBlockQueries, T::kHeadSize> q;
   SharedTile<T::kTileKeys, T::kHeadSize> k[T::kKeyStages];
   SharedTile<T::kTileKeys, T::kValueSize> v[T::kValueStages];
-  OutTile out[T::kOutPanels > 0 ? T::kConsumerWarps : 1];
+  OutTile<T> out[T::kOutPanels > 0 ? T::kConsumerWarps : 1];
   // Of a job that ends in a handover, for want of registers. The four lanes that share two rows all write the same.
   alignas(16) cuda::RowTotals totals[T::kChainsJobs ? T::kConsumerWarps : 1][kWarpRows / 2];
 

@@ -1,19 +1,23 @@
 // Writing one warp's 16 rows of a job through shared memory. No barrier wider than the warp is needed.
 #pragma once
 
-#include "cuda/kernels/sm90_forward/shared.cuh"
 #include "cuda/tile/row_output.cuh"
+#include "cuda/tile/wgmma_tiles.cuh"
 
 namespace spanattn::sm90 {
+
+template <class T>
+using OutTile = SharedTile<kWarpRows, greater(T::kOutPanels, 1) * kPanelColumns>;
 
 template <class T>
 class WarpOutput : public cuda::RowOutput<T::kValueSize> {
  public:
   using Base = cuda::RowOutput<T::kValueSize>;
   using Rows = typename Base::Rows;
-  using Buffer = typename ForwardShared<T>::OutTile;
+  using Buffer = OutTile<T>;
 
-  SPANATTN_DEVICE WarpOutput(const ForwardParams& params, const plan::WorkItem& item, int tile_row)
+  template <class Params>
+  SPANATTN_DEVICE WarpOutput(const Params& params, const plan::WorkItem& item, int tile_row)
       : Base(params, item, tile_row), out_map_(params.out_map) {}
 
   // Fills the buffer from this panel on. Doing the first well before store() hides the wait in its fence.
@@ -34,8 +38,7 @@ class WarpOutput : public cuda::RowOutput<T::kValueSize> {
     if (this->is_piece()) return this->store_piece(out, totals);
     if (params_.out.dtype == SPANATTN_FLOAT32) return this->store_wide(out, totals);
     if constexpr (T::kOutPanels == 0) {
-      this->template store_from_registers<uint32_t>(
-          out, [](float low, float high) { return ptx::pack<T::kElement>(low, high); });
+      this->template store_narrow<T::kElement>(out);
     } else {
       store_through(buffer, out);
     }
