@@ -1,5 +1,6 @@
 """Gradients where one key has most of a row's weight, as in trained models. Noise hides the errors that these show."""
 
+import math
 from functools import partial
 
 import pytest
@@ -15,7 +16,7 @@ from spanattn.distributed._layout import Layout
 from spanattn.distributed._rehearsal import Rehearsal
 from spanattn.distributed._work import Work
 
-LAYERS = (0, 2, 4, 11)
+LAYERS = (0, 1, 2, 4, 11)
 BOUNDS = {torch.bfloat16: 5e-3, torch.float16: 1e-3}
 KINDS = {
     "unit-normal": lambda q, k: None,
@@ -77,20 +78,24 @@ def test_options(native, options):
     check(native, *peaked(native, "sink+12", 300), **options)
 
 
-@pytest.mark.parametrize("tokens", [16, 128])
+@pytest.mark.each_cpu_level
+@pytest.mark.parametrize("tokens", [16, 128, 500, 1024])
 @pytest.mark.parametrize("layer", LAYERS)
-def test_gpt2_on_short_texts(native, layer, tokens):
+def test_gpt2(native, layer, tokens):
     check(native, *(tensor[:, :tokens].to(native.device) for tensor in gpt2_activations()[layer]))
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_gpt2(native, layer):
-    q, k, v, dout = (tensor.to(native.device) for tensor in gpt2_activations()[layer])
-    errors = errors_of(native.run(q, k, v, masks.causal(), dout=dout), q, k, v, dout)
-    if layer == 2:
-        # Its terms for one key nearly cancel. Rounding dS to bfloat16 gives 7.4e-3 there, with all else exact.
-        assert errors.pop("dk") <= 1e-2
-    assert all(error <= BOUNDS[q.dtype] for error in errors.values()), errors
+@pytest.mark.each_cpu_level
+@pytest.mark.parametrize(("tokens", "size"), [(90, 64), (600, 64), (600, 128)])
+def test_a_sink_whose_terms_cancel(native, tokens, size):
+    q, k, v, dout = peaked(native, "sink+8", tokens, 4, size)
+    # Where the sink has about half the weight, and no value, its dS follows dout . out.
+    q, k, v = q / 8 + 1, k / 8, v / 8 + 1
+    k[:, 0], v[:, 0] = math.log(tokens / 2) / size**0.5, 0
+    dout = dout / 64 + native.tensor([1, -1], dout.dtype).repeat(tokens // 2)[:, None, None]
+    got = native.run(q, k, v, masks.causal(), dout=dout).dk
+    exact = Expected(q, k, v, reference.causal(tokens, tokens), dout).exact.dk
+    assert (got - exact)[:, 0].norm() <= BOUNDS[q.dtype] * exact[:, 0].norm()
 
 
 @pytest.mark.each_cpu_level

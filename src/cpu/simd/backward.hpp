@@ -73,6 +73,10 @@ class Backward final : public BackwardKernel {
                    lookahead_);
       add_weighted(queries_.across(reach.begin), reach.size(), dscores_, vectors, problem.q.size, no_decay, dk_[panel],
                    lookahead_);
+      if (keeps_remainders(panel, 0)) {
+        add_weighted(queries_.across(reach.begin), reach.size(), remainders_, 1, problem.q.size, no_decay, dk_[panel],
+                     lookahead_);
+      }
     }
 
     // dq is one product over the rectangle that holds all reaches.
@@ -221,6 +225,13 @@ class Backward final : public BackwardKernel {
     }
   }
 
+  // A language model's queries give much of their weight to a sequence's first key. The terms of its dk then nearly
+  // cancel, so what bfloat16 operands lose of them is added in a second product.
+  [[nodiscard]] bool keeps_remainders(int panel, int v) const {
+    const Rows& rows = rows_.rows();
+    return kPerWord == 2 && panel == 0 && v == 0 && rows.tokens.begin == rows.sequence.whole_queries.begin;
+  }
+
   // Turns the scores and dout . v into the operands of dv, dk and dq.
   template <bool kIsPlain>
   void differentiate_softmax(const Cells& cells, int panel, int v, plan::Interval reach) {
@@ -243,6 +254,9 @@ class Backward final : public BackwardKernel {
       }
       weights_.set_pair(even, v, weights[0], weights[1]);
       dscores_.set_pair(even, v, dscores[0], dscores[1]);
+      if (!keeps_remainders(panel, v)) continue;
+      for (Floats& dscore : dscores) dscore -= from_bfloat16(to_operands(dscore));
+      remainders_.set_pair(even, v, dscores[0], dscores[1]);
     }
   }
 
@@ -281,6 +295,7 @@ class Backward final : public BackwardKernel {
   // A panel's cells.
   CellPanel weights_;
   CellPanel dscores_;
+  CellPanel remainders_;
   CellPanel derivatives_;
   CellPanel factors_;
 };

@@ -6,6 +6,12 @@
 
 namespace spanattn::sm90 {
 
+// In a forward kernel the warpgroups share 504 registers a lane, or with three consumers 512.
+template <class T>
+inline constexpr int kProducerRegisters = T::kGroups == 2 ? 40 : 32;
+template <class T>
+inline constexpr int kConsumerRegisters = T::kGroups == 2 ? 232 : 160;
+
 struct Job {
   enum Kind : int { kFirstTry, kCareful, kStop };  // NOLINT(performance-enum-size): it has a word to itself
 

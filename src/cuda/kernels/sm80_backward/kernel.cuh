@@ -46,6 +46,7 @@ class BackwardWarp {
   // The two warps that share a scheduler have different roles. With two stages the one with dK adds to dQ a step late,
   // so that each is multiplying while the other is not.
   static constexpr bool kIsStaggered = T::kQueryStages > 1;
+  static constexpr bool kMendsSinks = T::kElement == Element::kBfloat16 && !T::kIsGeneral && T::kHeadSize <= 128;
 
   SPANATTN_DEVICE void step(int n) {
     QueryStage<T>& stage = shared_.stages[n % T::kQueryStages];
@@ -65,6 +66,7 @@ class BackwardWarp {
       weights().find_ds([&] { shared_.has_probabilities.wait(shared_.steps_before + n); }, left);
       if constexpr (kIsStaggered) shared_.has_ds.arrive();
       multiply<T::kElement, T::kTileQueries>(sums_, left_of(left), part_of(stage.q, 0).right());
+      if (kMendsSinks && WarpTeam::any(T::first_key() == 0 && !has_peaks)) weights().mend_sink(sums_[0]);
       if (kIsStaggered && n + 1 < item().tile_count) return;
     }
     if constexpr (kIsStaggered) {

@@ -6,6 +6,7 @@
 
 #include "cuda/kernels/sm80_backward/shared.cuh"
 #include "cuda/tile/fragment_options.cuh"
+#include "cuda/tile/sink_remainders.cuh"
 
 namespace spanattn::sm80 {
 
@@ -92,6 +93,39 @@ class WarpWeights {
       ds[m].template round_into<T::kElement>(rounded[m]);
       unrolled<kSteps>([&](int step) { weights(T::kDsStep).store(rounded[m].steps[step], m, step); });
     });
+  }
+
+  // See sink_remainders.cuh. By a warp with dK, after its product. Before that there are no registers for it, and P was
+  // rounded too, so this computes the first 16 keys' dS afresh. The tile must have no peaks.
+  SPANATTN_DEVICE void mend_sink(Accumulator<T::kHeadSize>& first_dk) const {
+    if (WarpTeam::any(item().region.queries.begin != item().sequence.whole_queries.begin)) return;
+    const int lane = ptx::lane_afresh();
+    const uint4 eight = shared_.weights.chunk(0, lane % (T::kTileQueries / 8));
+    if (!cuda::has_sink(cuda::Operand<16>{{{eight.x, eight.y, eight.z, eight.w}}})) return;
+    __syncwarp();
+    const auto rows_of = [&]<class SomeTile>(const SomeTile& tile, int first_row, int first_step = 0) {
+      return TilePart<SomeTile>{tile, first_row, first_step, lane};
+    };
+    const float scale = params_.scale.sign * params_.scale.base2;
+#pragma unroll 1
+    for (int step = 0; step < kSteps; ++step) {
+      const auto queries = rows_of(stage_.q, 16 * step);
+      Accumulator<16> scores[1] = {};
+      Accumulator<16> ds[1] = {};
+      multiply<T::kElement, T::kHeadSize>(scores, rows_of(shared_.k, 0).left(), queries.right_transposed());
+      multiply<T::kElement, T::kValueSize>(ds, rows_of(shared_.v, 0).left(),
+                                           rows_of(stage_.dout, 16 * step).right_transposed());
+      cuda::Operand<16> rounded;
+      rows_of(shared_.weights, 0, T::kDsStep + step).left()(rounded.steps[0], 0, 0);
+      const auto offset = stage_.offset.template own<16>(lane, 16 * step);
+      const auto delta = stage_.delta.template own<16>(lane, 16 * step);
+      unrolled<8>([&](int n) {
+        const float exact = ptx::exp2(fmaf(scores[0].values[n], scale, -offset[n])) * (ds[0].values[n] - delta[n]);
+        ds[0].values[n] = rounded.template at<T::kElement>(n) == 0 ? 0 : exact;  // as every hidden cell is
+      });
+      cuda::add_remainders(first_dk, ds[0].values, rounded.steps[0],
+                           [&](uint32_t (&matrix)[4], int n) { queries.right()(matrix, n, 0); });
+    }
   }
 
  private:

@@ -9,6 +9,7 @@
 #include "cuda/kernels/sm90_backward/dq.cuh"
 #include "cuda/kernels/sm90_backward/output.cuh"
 #include "cuda/tile/fragment_options.cuh"
+#include "cuda/tile/sink_remainders.cuh"
 
 namespace spanattn::sm90 {
 
@@ -28,6 +29,10 @@ class BackwardConsumer {
         shared_.key_channel.await(tickets++);
       }
       first_row_ = key_warp() * kWarpRows - WarpTeam::uniform(T::empty_rows(item()));
+      if constexpr (kMendsSinks) {
+        holds_first_key_ = WarpTeam::any(item().region.queries.begin == item().sequence.whole_queries.begin &&
+                                         first_row_ <= 0 && first_row_ > -kWarpRows);
+      }
       const int tiles = WarpTeam::uniform(item().tile_count);
       Dq dq;
       if (tiles > 0) {
@@ -78,6 +83,8 @@ class BackwardConsumer {
   static constexpr bool kReadsAhead = !kRoundsEarly && kQueries == kGroupRows;  // the statistics, into 16 registers
   // The other kernels have no register for it.
   static constexpr bool kAddsRemainders = T::kElement == Element::kBfloat16 && !T::kIsGeneral && kQueries == kGroupRows;
+  // See sink_remainders.cuh. It would gain little where dS comes from the rounded P.
+  static constexpr bool kMendsSinks = T::kElement == Element::kBfloat16 && !kRoundsEarly && !T::kSplitsRoles;
   static_assert(!(T::kIsGeneral && kDpWaits));
 
   SPANATTN_DEVICE void await_tile() {
@@ -259,7 +266,19 @@ class BackwardConsumer {
       if (params_.changes.options.softcap > 0) softcap_derivatives.apply(ds);
     }
     ds.template round_into<T::kElement>(rounded_ds);
+    if (kMendsSinks && __builtin_expect(holds_first_key_, 0) && cuda::has_sink(probabilities))
+      mend_sink(stage, ds, rounded_ds);
     return padding;
+  }
+
+  SPANATTN_DEVICE void mend_sink(uint32_t stage, const Scores& ds, const Operand<kQueries>& rounded) {
+    const int own = ptx::lane_afresh();
+#pragma unroll
+    for (int step = 0; step < kQueries / 16; ++step) {
+      cuda::add_remainders(dk_, ds.values + 8 * step, rounded.steps[step], [&](uint32_t (&matrix)[4], int n) {
+        ptx::load_matrix_transposed(matrix, shared_.q[stage].matrix_address(16 * step, n, own));
+      });
+    }
   }
 
   // P for the first warpgroup, which leaves it where dS will be; dS for the second. Returns the tile's padding.
@@ -419,7 +438,8 @@ class BackwardConsumer {
   int lane_ = WarpTeam::broadcast(WarpTeam::member(), WarpTeam::member());
 
   bool next_is_loaded_ = false;
-  uint32_t flags_ = 0;  // of the notes
+  bool holds_first_key_ = false;  // of the sequence
+  uint32_t flags_ = 0;            // of the notes
   uint32_t job_ = 0;
   uint32_t tile_ = 0;
   int first_row_ = 0;  // among the item's keys; negative in the rows of zeros before them

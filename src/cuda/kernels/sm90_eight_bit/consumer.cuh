@@ -68,15 +68,21 @@ class EightBitConsumer {
   template <bool kHasValues>
   SPANATTN_DEVICE void step() {
     shared_.record_channel.await(tile_);
+    // Three warpgroups have no registers for both products at once, and keep the tensor cores busy without.
+    constexpr bool kOverlaps = T::kGroups == 2;
+    if constexpr (kHasValues && !kOverlaps) {
+      issue_values();
+      add_values</*kStillPending=*/0>();
+    }
     take_turn();
-    if constexpr (kHasValues) issue_values();
+    if constexpr (kHasValues && kOverlaps) issue_values();
     issue_scores();
     pass_turn();
 
     const RecordStage<T>& stage = stage_of(tile_);
     const float key_scale = stage.record.key_scales[WarpTeam::member() % 4];
     const uint32_t tests = stage.visit.tests;
-    if constexpr (kHasValues) add_values</*kStillPending=*/1>();
+    if constexpr (kHasValues && kOverlaps) add_values</*kStillPending=*/1>();
     cuda::ScoreUnits units(query_units_, key_scale);
     const bool is_masked = WarpTeam::any(tests != 0);
     // This branch also keeps ptxas from moving the wait above the sums.

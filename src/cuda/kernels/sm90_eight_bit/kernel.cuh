@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(T::kThreads, 1) eight_bit_attention(const __gr
   // Asked again in each role: a value that both read would be spilled.
   const auto own_warp = [] { return WarpTeam::uniform(ptx::thread_afresh() / cuda::kWarpSize); };
   if (own_warp() < 4) {
-    ptx::give_up_registers<40>();
+    ptx::give_up_registers<kProducerRegisters<T>>();
     const int warp = own_warp();
     if (!ptx::is_elected()) return;
     if (warp == 0 && T::block_in_cluster() == 0) schedule_jobs<T>(params.schedule, shared.jobs, Job::kCareful);
@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(T::kThreads, 1) eight_bit_attention(const __gr
     if (warp == 2) load_records<T>(params, shared);
     sync_blocks();
   } else {
-    ptx::claim_registers<232>();
+    ptx::claim_registers<kConsumerRegisters<T>>();
     EightBitConsumer<T>(params, shared, own_warp() - 4).run();
     sync_blocks();
   }

@@ -10,7 +10,7 @@ namespace spanattn::sm90 {
 
 template <spanattn_dtype kDtype, const EightBitConfig& kConfig>
 struct EightBitTraits : cuda::KernelTraits<kDtype, kConfig> {
-  static constexpr int kGroups = EightBitConfig::kGroups;
+  static constexpr int kGroups = kConfig.groups;
   static constexpr int kBlocks = kConfig.blocks;
   static constexpr int kStages = kConfig.stages;
   static constexpr bool kTakesTurns = kConfig.takes_turns;

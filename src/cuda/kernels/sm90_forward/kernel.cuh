@@ -9,10 +9,6 @@ namespace spanattn::sm90 {
 // Persistent: one block for each multiprocessor, until the tickets run out.
 template <class T>
 __global__ void __launch_bounds__(T::kThreads, 1) forward_attention(const __grid_constant__ ForwardParams params) {
-  // The warpgroups share 504 registers a lane, or with three consumers 512.
-  constexpr int kProducerRegisters = T::kGroups == 2 ? 40 : 32;
-  constexpr int kConsumerRegisters = T::kGroups == 2 ? 232 : 160;
-
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<ForwardShared<T>*>(memory);
   // In a cluster, no block may start before, or leave while, the other can signal its barriers.
@@ -34,7 +30,7 @@ __global__ void __launch_bounds__(T::kThreads, 1) forward_attention(const __grid
   // Asked again in each role: a value that both read would be spilled.
   const auto own_warp = [] { return WarpTeam::uniform(ptx::thread_afresh() / cuda::kWarpSize); };
   if (own_warp() < 4) {
-    ptx::give_up_registers<kProducerRegisters>();
+    ptx::give_up_registers<kProducerRegisters<T>>();
     const int warp = own_warp();
     if (!ptx::is_elected()) return;
     if (warp == 0 && T::block_in_cluster() == 0)
@@ -48,7 +44,7 @@ __global__ void __launch_bounds__(T::kThreads, 1) forward_attention(const __grid
     if (warp == 2 && is_paged) load_keys<T, true>(params, shared);
     sync_blocks();
   } else {
-    ptx::claim_registers<kConsumerRegisters>();
+    ptx::claim_registers<kConsumerRegisters<T>>();
     Consumer<T>(params, shared, own_warp() - 4).run();
     sync_blocks();
   }
