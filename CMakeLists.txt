@@ -51,12 +51,14 @@ add_library(spanattn_objects OBJECT
   src/api/options.cpp
   src/api/pages.cpp
   src/api/passes.cpp
+  src/api/top_blocks.cpp
   src/api/views.cpp
   src/plan/balance.cpp
   src/plan/geometry.cpp
   src/plan/host_planner.cpp
   src/plan/neighborhood.cpp
   src/plan/plan.cpp
+  src/plan/radial.cpp
   src/route/backends.cpp
   src/route/decode_sharing.cpp
   src/route/needs.cpp
@@ -69,8 +71,6 @@ target_include_directories(spanattn_objects PUBLIC include src)
 target_compile_definitions(spanattn_objects PRIVATE SPANATTN_VERSION="${PROJECT_VERSION}")
 # A fused multiply-add would move the neighbourhood mask's float32 comparisons.
 set_source_files_properties(src/plan/neighborhood.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
-# Its private `describe` would hide the one in devices.hpp.
-set_source_files_properties(src/api/faults.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 include(cmake/Cpu.cmake)
 if(CUDAToolkit_FOUND)

@@ -9,7 +9,8 @@ target_sources(spanattn_objects PRIVATE
   src/cpu/merge.cpp
   src/cpu/processor.cpp
   src/cpu/threads.cpp
-  src/cpu/tiles.cpp)
+  src/cpu/tiles.cpp
+  src/cpu/top_blocks.cpp)
 target_link_libraries(spanattn_objects PUBLIC OpenMP::OpenMP_CXX)
 
 # Named as in src/cpu/levels.cpp. The remaining arguments are the compiler's flags.

@@ -59,7 +59,9 @@ foreach(file IN LISTS files)
   file(CONFIGURE OUTPUT ${generated}/${file} CONTENT [[
 #include "cuda/kernels/@folder@/kernel.cuh"
 namespace spanattn::cuda {
-@definitions@}
+// NOLINTBEGIN(misc-use-internal-linkage,readability-identifier-naming): kernel_images.cpp declares these.
+@definitions@// NOLINTEND(misc-use-internal-linkage,readability-identifier-naming)
+}
 ]])
   target_sources(spanattn_objects PRIVATE ${generated}/${file})
 endforeach()
@@ -74,7 +76,7 @@ return images;
 }
 ]])
 
-set(small_kernels append.cu backward_rows.cu copy.cu merge.cu planner.cu)
+set(small_kernels append.cu backward_rows.cu copy.cu merge.cu planner.cu top_blocks.cu)
 set(early_kernels audit.cu merge_splits.cu)
 list(TRANSFORM small_kernels PREPEND src/cuda/support/)
 list(TRANSFORM early_kernels PREPEND src/cuda/support/)

@@ -1,29 +1,25 @@
-"""Times the compatibility modules beside the native call, and a transformer block of Wan 14B's size.
+"""Times the compatibility modules beside the native call.
 
-    python examples/time_compat.py [overhead] [workloads] [block]
+    python examples/time_compat.py [overhead] [workloads]
 
 overhead   microseconds a small call, against the native call that builds the same mask
 workloads  rows of `spanattn bench`, through a compatibility module and natively
-block      one block at 480p with PyTorch's attention and with ours, dense and under the neighbourhood mask
 
 Without a GPU everything is scaled down.
 """
 
 import argparse
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 import spanattn
 from spanattn import masks
 from spanattn.cli.bench.patterns import BLOCK, Additive, Band, Blocks, Ragged, Shape
 from spanattn.cli.bench.peers.external import magi_slices
-from spanattn.cli.bench.peers.flex import block_mask_builder
 from spanattn.cli.bench.problem import Problem
 from spanattn.cli.bench.timing import Method, Stopwatch, shuffled_turns
 from spanattn.cli.bench.workloads import Workload, causal, neighborhood, packed, workloads
@@ -32,7 +28,6 @@ from spanattn.compat import colossalai, diffusers, flash_attn, flash_attn_interf
 from spanattn.compat.transformers import attention_forward
 
 Call = Callable[[], Any]
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 colo_attention: Callable[..., Tensor] = colossalai.ColoAttention.attention
 
 # Which surfaces each of the benchmark's rows goes through.
@@ -152,87 +147,10 @@ def time_workloads(device: torch.device, method: Method) -> None:
                 print(f"{row:<46}{speed:9.4g}{base:9.4g}{speed / base:9.3f}", flush=True)
 
 
-class AttentionLayer(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.q, self.k, self.v, self.out = (nn.Linear(width, width) for _ in range(4))
-        self.norm_q, self.norm_k = nn.RMSNorm(width), nn.RMSNorm(width)
-
-    def forward(self, x: Tensor, context: Tensor, attend: Attention, turns: Tensor | None = None) -> Any:
-        projections = (self.norm_q(self.q(x)), self.norm_k(self.k(context)), self.v(context))
-        q, k, v = (tensor.unflatten(2, (-1, 128)) for tensor in projections)
-        if turns is not None:
-            pairs = (torch.view_as_complex(tensor.float().unflatten(3, (-1, 2))) for tensor in (q, k))
-            q, k = (torch.view_as_real(pair * turns).flatten(3).to(v.dtype) for pair in pairs)
-        return self.out(attend(q, k, v).reshape(x.shape))
-
-
-class WanBlock(nn.Module):
-    """Modulated self-attention with rotary positions, cross-attention to the text, and a feed-forward layer."""
-
-    def __init__(self, width: int, hidden: int) -> None:
-        super().__init__()
-        self.self_attention, self.cross_attention = AttentionLayer(width), AttentionLayer(width)
-        self.feed_forward = nn.Sequential(nn.Linear(width, hidden), nn.GELU("tanh"), nn.Linear(hidden, width))
-        self.norm = nn.LayerNorm(width)
-        self.modulation = nn.Parameter(torch.randn(6, width) / 2)
-
-    def forward(self, x: Tensor, text: Tensor, turns: Tensor, attend: Attention, attend_to_text: Attention) -> Any:
-        shift, scale, gate, shift_2, scale_2, gate_2 = self.modulation
-        modulated = self.norm(x) * (1 + scale) + shift
-        x = x + gate * self.self_attention(modulated, modulated, attend, turns)
-        x = x + self.cross_attention(self.norm(x), text, attend_to_text)
-        return x + gate_2 * self.feed_forward(self.norm(x) * (1 + scale_2) + shift_2)
-
-
-def pytorch_attention(function: Callable[..., Any], **keywords: Any) -> Attention:
-    def attend(*qkv: Tensor) -> Any:
-        return function(*(tensor.transpose(1, 2) for tensor in qkv), **keywords).transpose(1, 2)
-
-    return attend
-
-
-def pytorch_sparse(problem: Problem) -> Attention:
-    """Compiled FlexAttention on a GPU, and a dense mask on the CPU."""
-    if problem.q.is_cuda:
-        from torch.nn.attention.flex_attention import flex_attention
-
-        return pytorch_attention(torch.compile(flex_attention, dynamic=False), block_mask=block_mask_builder(problem)())
-    mask = problem.pattern.mask()
-    assert mask is not None
-    visible = mask.to_dense(problem.shape.queries, problem.shape.keys)
-    return pytorch_attention(functional.scaled_dot_product_attention, attn_mask=visible)
-
-
-@torch.no_grad()
-def time_block(device: torch.device, method: Method) -> None:
-    tokens, heads, hidden = (32760, 40, 13824) if device.type == "cuda" else (9 * BLOCK, 2, 512)
-    shape = Shape(1, tokens, tokens, heads, heads)
-    problem = Workload("block", shape, neighborhood).build(device)
-    with device:
-        block = WanBlock(heads * 128, hidden).bfloat16()
-        x, text = (torch.randn(1, length, heads * 128).bfloat16() for length in (tokens, 512))
-        angles = torch.arange(tokens)[:, None, None] * 1e4 ** -torch.linspace(0, 1, 64)
-    turns = torch.complex(angles.cos(), angles.sin())
-    theirs, ours = pytorch_attention(functional.scaled_dot_product_attention), lightx2v.DenseAttnWeight().apply
-    sparse = neighborhood_backend(problem)
-
-    print(f"\n{f'ms a block of {shape}':<50}{'PyTorch':>9}{'spanattn':>9}{'ratio':>9}{'error':>9}")
-    for name in ("dense", "sparse"):
-        their_self, our_self = (theirs, ours) if name == "dense" else (pytorch_sparse(problem), sparse.apply)
-        run = partial(block, x, text, turns)
-        calls: dict[str, Call] = {"PyTorch": partial(run, their_self, theirs), "ours": partial(run, our_self, ours)}
-        # The block's output is mostly its input, so the two attentions are compared on their own.
-        expected, got = (attend(problem.q, problem.k, problem.v).flatten().float() for attend in (their_self, our_self))
-        error = float((got - expected).norm() / expected.norm())
-        base, ms = median_ms(calls, device, replace(method, turn_ms=2 * method.turn_ms)).values()
-        print(f"{name:<50}{base:9.1f}{ms:9.1f}{base / ms:9.2f}{error:9.1e}", flush=True)
-
-
 def main() -> None:
-    parts = {"overhead": time_overhead, "workloads": time_workloads, "block": time_block}
+    parts = {"overhead": time_overhead, "workloads": time_workloads}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="default: all three")
+    parser.add_argument("parts", nargs="*", metavar="PART", help="default: both")
     parser.add_argument("--turn-ms", type=positive_int, default=100, help="default: 100")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - parts.keys():

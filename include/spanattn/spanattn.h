@@ -262,6 +262,22 @@ typedef struct spanattn_merging {
   spanattn_tensor out_residual; /* optional: as in spanattn_call */
 } spanattn_merging;
 
+/* For each block of queries of each head, the key blocks whose mean has the highest products with its own mean. NaN is
+ * the highest, and of equal ones the earlier wins. */
+typedef struct spanattn_block_choice {
+  uint32_t size;
+  spanattn_tensor q; /* as in spanattn_call: bfloat16, float16 or float32 */
+  spanattn_tensor k;
+  int64_t block_queries;
+  int64_t block_keys;
+  double share;    /* of the key blocks, above 0 and at most 1; their number is rounded down, but not to 0 */
+  uint8_t* keep;   /* on q's device, contiguous: [batch, heads, query blocks, key blocks], for a BLOCKS term's map */
+  void* workspace; /* on q's device, aligned to 16 bytes */
+  size_t workspace_bytes;
+  void* stream;
+  int64_t threads;
+} spanattn_block_choice;
+
 typedef struct spanattn_dispatch {
   uint32_t size;
   int32_t backend; /* spanattn_backend, never AUTO */
@@ -324,6 +340,10 @@ SPANATTN_API spanattn_status spanattn_merge(const spanattn_merging* merging);
 /* Writes the tokens into the caches, and every element of rotated_q and new_lengths, on appending->stream. */
 SPANATTN_API spanattn_status spanattn_append(const spanattn_appending* appending);
 
+/* The first validates a choice and gives the size of its workspace. The second writes `keep`, on choice->stream. */
+SPANATTN_API spanattn_status spanattn_prepare_top_blocks(const spanattn_block_choice* choice, size_t* workspace_bytes);
+SPANATTN_API spanattn_status spanattn_top_blocks(const spanattn_block_choice* choice);
+
 /* SPANATTN_EARLIER_FAULT, once, if a call on this device has met a bad value by now. It does not wait, so synchronize
  * with the streams in question first. spanattn_forward, _backward, _merge and _append begin with the same test. */
 SPANATTN_API spanattn_status spanattn_check_device(spanattn_device device);
@@ -365,6 +385,10 @@ SPANATTN_API spanattn_status spanattn_neighborhood(int64_t tokens, int64_t frame
  * the host: each span's q_ranges, then its k_ranges. More than 2^27 are refused. A null `ranges` only validates. */
 SPANATTN_API spanattn_status spanattn_neighborhood_spans(int64_t tokens, int64_t frames, const double* coefficient,
                                                          int64_t coefficient_count, double min_width, int32_t* ranges);
+
+/* Writes radial attention's video mask into `keep`, as spanattn_neighborhood does. A map of more than 2^31 bytes is
+ * refused. A null `keep` only validates. */
+SPANATTN_API spanattn_status spanattn_radial(int64_t tokens, int64_t frames, uint8_t* keep);
 
 #ifdef __cplusplus
 }

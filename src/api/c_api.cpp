@@ -13,11 +13,13 @@
 #include "api/merge.hpp"
 #include "api/pages.hpp"
 #include "api/passes.hpp"
+#include "api/top_blocks.hpp"
 #include "api/views.hpp"
 #include "cpu/levels.hpp"
 #include "plan/balance.hpp"
 #include "plan/host_planner.hpp"
 #include "plan/neighborhood.hpp"
+#include "plan/radial.hpp"
 #include "route/plan_limits.hpp"
 
 namespace spanattn::api {
@@ -156,6 +158,17 @@ spanattn_status spanattn_append(const spanattn_appending* appending) {
   return api::guarded([&] { api::append(appending); });
 }
 
+spanattn_status spanattn_prepare_top_blocks(const spanattn_block_choice* choice, size_t* workspace_bytes) {
+  return api::guarded([&] {
+    if (workspace_bytes == nullptr) spanattn::bad_value("workspace_bytes is null");
+    *workspace_bytes = api::prepare_top_blocks(choice);
+  });
+}
+
+spanattn_status spanattn_top_blocks(const spanattn_block_choice* choice) {
+  return api::guarded([&] { api::choose_top_blocks(choice); });
+}
+
 spanattn_status spanattn_check_device(spanattn_device device) {
   return api::guarded([&] { api::report_earlier_fault(device); });
 }
@@ -204,5 +217,16 @@ spanattn_status spanattn_neighborhood_spans(int64_t tokens, int64_t frames, cons
     api::check_neighborhood({tokens, frames}, coefficient, coefficient_count, min_width);
     spanattn::route::check_runs({tokens, frames});
     if (ranges != nullptr) api::neighborhood({tokens, frames}, coefficient, coefficient_count, min_width, ranges);
+  });
+}
+
+spanattn_status spanattn_radial(int64_t tokens, int64_t frames, uint8_t* keep) {
+  return api::guarded([&] {
+    const spanattn::plan::Video video{tokens, frames};
+    api::check_neighborhood(video, nullptr, 0, 1);
+    if (video.blocks() * video.blocks() > int64_t{1} << 31) {
+      spanattn::bad_value("tokens is ", tokens, "; a radial mask may have at most 5.9 million");
+    }
+    if (keep != nullptr) spanattn::plan::radial(video, keep);
   });
 }

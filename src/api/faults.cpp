@@ -31,7 +31,7 @@ Words words_for(Fault::Name name) {
   }
 }
 
-std::string describe(const Fault& fault) {
+std::string message_of(const Fault& fault) {
   using enum Fault::Rule;
   const auto [argument, limit] = words_for(fault.name);
   const std::string entry = join(argument, "[", fault.index, "] is ");
@@ -59,7 +59,7 @@ std::string describe(const Fault& fault) {
 }  // namespace
 
 void refuse(const Fault& fault) {
-  if (fault) bad_value(describe(fault));
+  if (fault) bad_value(message_of(fault));
 }
 
 void refuse_faults(std::span<const Audit> audits) {
@@ -71,7 +71,7 @@ void report_earlier_fault([[maybe_unused]] spanattn_device device) {
   if (device.type != SPANATTN_CUDA) return;
   if (const Fault fault = cuda::take_fault(device.index)) {
     throw Failure(SPANATTN_EARLIER_FAULT, join("an earlier call on ", device_name(device),
-                                               " was at fault, and what that affects is NaN: ", describe(fault)));
+                                               " was at fault, and what that affects is NaN: ", message_of(fault)));
   }
 #endif
 }

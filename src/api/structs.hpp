@@ -32,6 +32,9 @@ constexpr size_t released_size(const spanattn_appending*) {
 constexpr size_t released_size(const spanattn_merging*) {
   return offsetof(spanattn_merging, threads) + sizeof(int64_t);
 }
+constexpr size_t released_size(const spanattn_block_choice*) {
+  return offsetof(spanattn_block_choice, threads) + sizeof(int64_t);
+}
 constexpr size_t released_size(const spanattn_dispatch*) {
   return offsetof(spanattn_dispatch, reason) + sizeof(spanattn_dispatch::reason);
 }

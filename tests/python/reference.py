@@ -5,7 +5,7 @@ lengths that gives its cells: `causal(3, 5)` is a mask, and `packed(cu, cu, t, t
 """
 
 import math
-from itertools import pairwise
+from itertools import pairwise, product
 
 import torch
 
@@ -110,6 +110,62 @@ def current_neighborhood(tokens, frames, coefficient, min_width=1.0):
         width = max(min_width, coefficient[m] * a) if m < len(coefficient) else min_width
         near |= ((x // a + m) * a <= y) & (y <= (x // a + m + 1) * a) & ((y - x - m * a).abs() <= width)
     return (y <= a) | near | near.T
+
+
+def radial(tokens, frames):
+    """The kept blocks of 128 tokens, counted from the cells of each pair of frames."""
+    count, size = math.ceil(tokens / 128), tokens // frames
+    keep, own_blocks = torch.zeros(count, count, dtype=torch.bool), math.ceil(size / 128)
+    for a, b in product(range(frames), repeat=2):
+        decay = 2 ** (size.bit_length() - abs(a - b).bit_length())
+        reach = size if b == 0 or a == b else size // 2 if abs(a - b) == 1 else max(128, decay / 5)
+        if b == 0 or decay >= 128 or abs(a - b) % (128 // decay) == 0:
+            i, j = (torch.arange(128 * own_blocks) - n * size % 128 for n in (a, b))
+            cells = ((i[:, None] - j).abs() <= reach) & ((i >= 0) & (i < size))[:, None] & (j >= 0) & (j < size)
+            readers = cells.view(own_blocks, 128, own_blocks, 128).sum(1)
+            rows, columns = (slice(n * size // 128, n * size // 128 + own_blocks) for n in (a, b))
+            keep[rows, columns] |= 5 * (3 * readers > 128).sum(2) > 3 * (readers > 0).sum(2)
+    keep[~keep.diagonal()] = keep[tokens // 128 :] = keep[:, tokens // 128 :] = True
+    return keep
+
+
+def tiles(grid, window, tile):
+    """The cells, for tokens in their first order."""
+    cells = torch.ones(math.prod(grid), math.prod(grid), dtype=torch.bool)
+    for places, size, width, side in zip(
+        torch.cartesian_prod(*map(torch.arange, grid)).T, grid, window, tile, strict=True
+    ):
+        count, seen = math.ceil(size / side), math.ceil(min(width, size) / side)
+        first = (places // side - seen // 2).clamp(0, count - seen)[:, None]
+        cells &= (first <= places // side) & (places // side < first + seen)
+    return cells
+
+
+def block_scores(q, k, block_queries, block_keys):
+    """The products of the blocks' means in float64, `[(B), H, query blocks, key blocks]`."""
+    queries, keys = (
+        torch.stack([block.mean(-3) for block in tensor.detach().cpu().double().split(size, -3)], -2)
+        for tensor, size in ((q, block_queries), (k, block_keys))
+    )
+    return queries @ keys.repeat_interleave(q.shape[-2] // k.shape[-2], -3).mT
+
+
+def video_cells(name, options, grid, q, k, text_is_first=False):
+    """The cells of a video mask by its name, with dense text beside the video. q and k are `[B, S, H, D]`."""
+    video, tokens = math.prod(grid), q.shape[1]
+    own = slice(tokens - video, None) if text_is_first else slice(video)
+    cells = torch.ones(len(q), q.shape[2], tokens, tokens, dtype=torch.bool)
+    if name == "tiles":
+        cells[..., own, own] = tiles(grid, **options)
+    elif name == "top_blocks":
+        scores = block_scores(q[:, own], k[:, own], 128, 128)
+        best = scores.topk(max(1, int(options.get("keep", 0.2) * scores.shape[-1]))).indices
+        cells[..., own, own] = blocks(torch.zeros_like(scores).scatter(-1, best, 1).bool(), 128, 128, video, video)
+    elif name != "dense":
+        coefficient = list(options.get("coefficient", [1.0, 0.5, 0.056]))
+        keep = radial(video, grid[0]) if name == "radial" else current_neighborhood(video, grid[0], coefficient)
+        cells[..., own, own] = blocks(keep, 128, 128, video, video)
+    return cells
 
 
 def philox(counter, key, rounds=7):

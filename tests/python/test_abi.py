@@ -21,6 +21,7 @@ STRUCTS = {
     "call": abi.Call,
     "appending": abi.Appending,
     "merging": abi.Merging,
+    "block_choice": abi.BlockChoice,
     "dispatch": abi.Dispatch,
     "extent": abi.Extent,
     "tile_counts": abi.TileCounts,

@@ -563,3 +563,11 @@ def test_bad_inputs_are_explained(cli, tmp_path, content, message):
     status, out, err = cli("bench", "--inputs", path)
     assert (status, out) == (2, "")
     assert message in err
+
+
+def test_the_top_blocks_row_is_checked_and_timed_beside_its_attention(run_bench):
+    status, _, document = run_bench("top-blocks")
+    (row,) = document["planning"]
+    assert status == 0
+    assert 0 < row["ours"]["error"] < 3.7e-3
+    assert row["share_of_attention"] == row["ours"]["ms"] / row["attention_ms"]

@@ -15,7 +15,6 @@ import reference
 from checks import assert_identical, assert_l2_close
 from parallel_cases import CASES, TOKENS, check, check_options, inputs, on_all_ranks
 from spanattn import masks
-from spanattn.compat import lightx2v
 from spanattn.distributed import ContextParallel
 from worlds import World
 
@@ -322,65 +321,6 @@ def test_bad_input(worlds, arguments, kind, message):
 def test_it_needs_a_process_group():
     with pytest.raises(RuntimeError, match="call init_process_group first"):
         ContextParallel(12)
-
-
-def sequence_parallel(backend, tensors, text, aux_first, module, keywords, has_text_queries=True):
-    """The video's `out` on this rank, and the text's."""
-    video = [t[text:] if aux_first else t[: len(t) - text] for t in tensors]
-    aux = [t[:text] if aux_first else t[-text:] for t in tensors] if text else [None] * 3
-    own = [tensor.chunk(dist.get_world_size())[dist.get_rank()] for tensor in video]
-    return backend().apply_new(
-        *own,
-        aux[0] if has_text_queries else None,
-        *aux[1:],
-        attention_module=module,
-        seq_p_group=dist.group.WORLD,
-        aux_first=aux_first,
-        attention_kwargs={**keywords, "block_idx": 3},
-    )
-
-
-@pytest.mark.parametrize("backend", [lightx2v.RingAttnWeight, lightx2v.UlyssesAttnWeight])
-@pytest.mark.parametrize(("text", "aux_first"), [(0, False), (21, False), (21, True)])
-@pytest.mark.parametrize("kind", ["dense", "causal", "neighborhood"])
-def test_lightx2v(worlds, backend, text, aux_first, kind):
-    tokens, module, keywords, visible = 1200 + text, lightx2v.DenseAttnWeight(), {}, None
-    if kind == "causal":
-        keywords, visible = {"causal": True, "softmax_scale": 0.1}, reference.causal(tokens, tokens)
-    if kind == "neighborhood":
-        module = lightx2v.OriginalNbhdAttnWeight()
-        module.attnmap_frame_num = 3
-        visible = reference.blocks(reference.original_neighborhood(tokens, 3), 128, 128, tokens, tokens)
-    q, k, v, *_ = inputs(None, tokens, (2, 2))
-    exact = reference.attention(q.double(), k.double(), v.double(), visible, scale=keywords.get("softmax_scale"))[0]
-    videos, texts = zip(
-        *worlds[3].run(sequence_parallel, backend, (q, k, v), text, aux_first, module, keywords), strict=True
-    )
-    for own_text in texts:
-        assert (own_text is None) == (text == 0)
-        pieces = [own_text, *videos] if aux_first else [*videos, own_text]
-        assert_l2_close(torch.cat([piece for piece in pieces if piece is not None]), exact.flatten(1), torch.float32)
-
-
-def test_lightx2v_with_text_that_has_only_keys(worlds):
-    q, k, v, *_ = inputs(None, 130)
-    answers = worlds[2].run(sequence_parallel, lightx2v.RingAttnWeight, (q, k, v), 10, False, None, {}, False)
-    assert [text for _, text in answers] == [None, None]
-    exact, _ = reference.attention(q[:120].double(), k.double(), v.double())
-    assert_l2_close(torch.cat([video for video, _ in answers]), exact.flatten(1), torch.float32)
-
-
-def test_lightx2v_refuses_what_it_would_otherwise_ignore():
-    q = torch.randn(4, 2, 8)
-    backend = lightx2v.RingAttnWeight()
-    with pytest.raises(ValueError, match="quant_scheme is 'fp8'"):
-        backend.apply_new(q, q, q, quant_scheme="fp8")
-    with pytest.raises(ValueError, match="attention_module is a object"):
-        backend.apply_new(q, q, q, attention_module=object())
-    with pytest.raises(ValueError, match="attn_mask"):
-        backend.apply_new(q, q, q, attention_kwargs={"attn_mask": q})
-    with pytest.raises(ValueError, match="aux_k and aux_v"):
-        backend.apply_new(q, q, q, q)
 
 
 TIMEOUT_SECONDS = 3

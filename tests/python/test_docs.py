@@ -97,7 +97,9 @@ def test_cpp_blocks_run(page, tmp_path):
 def test_commands(page, tmp_path, monkeypatch):
     """`spanattn` runs, though a benchmark only chooses its rows. Other tools must find their targets and files."""
     monkeypatch.chdir(tmp_path)
-    save_file({name: torch.zeros(1, 4, 1, 8) for name in "qkv"}, "gpt2.safetensors")
+    for file in ("gpt2.safetensors", "video.safetensors"):
+        save_file({name: torch.zeros(1, 4, 1, 8) for name in "qkv"}, file)
+    Path("path/to/ComfyUI/custom_nodes").mkdir(parents=True)
     for words in commands_of(page.read_text()):
         arguments = words[words.index("spanattn") + 1 :] if "spanattn" in words else []
         if arguments[:1] == ["bench"]:
@@ -106,7 +108,7 @@ def test_commands(page, tmp_path, monkeypatch):
             with mock.patch("os.execve", side_effect=SystemExit) as execute, pytest.raises(SystemExit):
                 main(arguments)
             assert execute.call_args.args[1][1:] == arguments[1:]
-        elif arguments[:1] in (["info"], ["mask"]):
+        elif arguments[:1] in (["info"], ["mask"], ["comfyui"]):
             assert main(arguments) == 0, words
         elif words[0] == "make":
             output_of("make", "--dry-run", *words[1:], folder=ROOT)

@@ -11,7 +11,7 @@ from checks import with_nan
 from parallel_cases import CASES, TOKENS, cases, inputs
 from spanattn._runtime import passes
 from spanattn._runtime.key_sources import CONTIGUOUS, Quantised
-from spanattn.distributed import ContextParallel, _context
+from spanattn.distributed import ContextParallel, _context, _quantised_team, _ulysses
 from worlds import World
 
 
@@ -43,7 +43,9 @@ def on_a_rank(tensors, mask, settings, device, **options):
     with ExitStack() as stack:
         for patch in exact_parcels() if device == "cpu" else ():
             stack.enter_context(patch)
-        post = stack.enter_context(mock.patch.object(_context, "post", wraps=_context.post))
+        post = mock.Mock(wraps=_context.post)
+        for sender in (_context, _quantised_team, _ulysses):
+            stack.enter_context(mock.patch.object(sender, "post", post))
         out, lse = cp.attention(*(cp.shard(tensor.to(device)) for tensor in tensors), return_lse=True, **options)
     sent = sum(tensor.nbytes for call in post.call_args_list for _, tensor in call.args[1])
     return cp.gather(out).cpu(), cp.gather(lse, -2).cpu(), sent
@@ -60,7 +62,7 @@ def check(world, case, settings, bound=1e-5, device="cpu", options=None, **shape
         torch.testing.assert_close(lse.double(), exact_lse, rtol=0, atol=3 * bound)
 
 
-@pytest.mark.parametrize(("ranks", "strategy"), [(2, "ring"), (4, "ring"), (4, "hybrid")])
+@pytest.mark.parametrize(("ranks", "strategy"), [(2, "ring"), (4, "ring"), (4, "hybrid"), (4, "ulysses")])
 @pytest.mark.parametrize("name", CASES)
 def test_each_call_gets_its_own_keys(worlds, ranks, strategy, name):
     check(worlds[ranks], CASES[name], {"strategy": strategy})
@@ -68,7 +70,11 @@ def test_each_call_gets_its_own_keys(worlds, ranks, strategy, name):
 
 def test_uneven_heads_and_empty_shards(worlds):
     check(worlds[4], CASES["causal"], {"strategy": "hybrid"}, heads=(15, 5))
-    check(worlds[4], CASES["window"], {"replicated": range(3), "shard_sizes": [0, 300, 100, 0]})
+    for heads in ((15, 5), (3, 1)):
+        check(worlds[4], CASES["causal"], {"strategy": "ulysses"}, heads=heads)
+    for strategy in ("ring", "ulysses"):
+        settings = {"strategy": strategy, "replicated": range(3), "shard_sizes": [0, 300, 100, 0]}
+        check(worlds[4], CASES["window"], settings)
 
 
 def needing_gradients():
@@ -90,13 +96,17 @@ on_each_backend = pytest.mark.parametrize(
 @on_each_backend
 @pytest.mark.parametrize("name", CASES)
 def test_gpu_masks(worlds, backend, name):
-    check(worlds[2], cases(1203)[name], {}, 0.048, "cuda", {"backend": backend}, **GPU_SHAPES)
+    for strategy in ("ring", "ulysses"):
+        check(worlds[2], cases(1203)[name], {"strategy": strategy}, 0.048, "cuda", {"backend": backend}, **GPU_SHAPES)
 
 
 @pytest.mark.fp8
-def test_gpu_the_traffic_halves(worlds):
-    tensors = inputs(1, **GPU_SHAPES | {"tokens": 8192})[:3]
-    (*_, full), (*_, halved) = (
-        worlds[2].run(on_a_rank, tensors, None, {}, "cuda", precision=precision)[0] for precision in ("full", "8bit")
+@pytest.mark.parametrize("strategy", ["ring", "ulysses"])
+def test_gpu_the_traffic_of_keys_and_values_halves(worlds, strategy):
+    q, k, v = inputs(1, **GPU_SHAPES | {"tokens": 8192})[:3]
+    (*_, full), (*_, less) = (
+        worlds[2].run(on_a_rank, (q, k, v), None, {"strategy": strategy}, "cuda", precision=precision)[0]
+        for precision in ("full", "8bit")
     )
-    assert full / 2 < halved < 0.51 * full
+    keys_and_values = (k.nbytes + v.nbytes) / (2 if strategy == "ring" else 4)
+    assert 0.49 * keys_and_values < full - less < 0.5 * keys_and_values

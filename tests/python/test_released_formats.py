@@ -60,6 +60,8 @@ SCHEMAS = [
     f"paged_attention({QKV}, Tensor? page_table, Tensor? first_slots, {OPTIONS}, {PRECISION}) -> (Tensor, Tensor)",
     f"recorded_attention({QKV}, {OPTIONS}, {PRECISION}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     "neighborhood_spans(SymInt tokens, SymInt frames, float[]? coefficient, float min_width) -> Tensor",
+    "radial(SymInt tokens, SymInt frames) -> Tensor",
+    "top_blocks(Tensor q, Tensor k, float share, SymInt block_queries, SymInt block_keys) -> Tensor",
     "snapshot(Tensor tensor) -> Tensor",
 ]
 

@@ -115,6 +115,22 @@ class Merging(Structure):
     )
 
 
+class BlockChoice(Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("q", View),
+        ("k", View),
+        ("block_queries", c_int64),
+        ("block_keys", c_int64),
+        ("share", c_double),
+        ("keep", c_void_p),
+        ("workspace", c_void_p),
+        ("workspace_bytes", c_size_t),
+        ("stream", c_void_p),
+        ("threads", c_int64),
+    )
+
+
 class Dispatch(Structure):
     _fields_ = (
         ("size", c_uint32),

@@ -1,7 +1,7 @@
 """Loads the library, and turns its statuses into exceptions."""
 
 import ctypes
-from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_void_p
+from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
 from importlib.resources import files
 
 from spanattn._runtime import abi
@@ -19,6 +19,8 @@ library.spanattn_forward.argtypes = (POINTER(abi.Call),)
 library.spanattn_backward.argtypes = (POINTER(abi.Call),)
 library.spanattn_merge.argtypes = (POINTER(abi.Merging),)
 library.spanattn_append.argtypes = (POINTER(abi.Appending),)
+library.spanattn_prepare_top_blocks.argtypes = (POINTER(abi.BlockChoice), POINTER(c_size_t))
+library.spanattn_top_blocks.argtypes = (POINTER(abi.BlockChoice),)
 library.spanattn_check_append.argtypes = (POINTER(abi.Appending),)
 library.spanattn_check_device.argtypes = (abi.Device,)
 library.spanattn_check_pages.argtypes = (POINTER(abi.Call),)
@@ -28,6 +30,7 @@ library.spanattn_count_cells.argtypes = (POINTER(abi.Mask), abi.Extent, POINTER(
 library.spanattn_deal.argtypes = (POINTER(c_double), c_int32, c_int32, POINTER(c_int32))
 library.spanattn_neighborhood.argtypes = (c_int64, c_int64, POINTER(c_double), c_int64, c_double, c_void_p)
 library.spanattn_neighborhood_spans.argtypes = library.spanattn_neighborhood.argtypes
+library.spanattn_radial.argtypes = (c_int64, c_int64, c_void_p)
 
 _EXCEPTIONS = {1: ValueError, 2: TypeError, 3: ValueError, 4: RuntimeError, 5: ValueError}
 

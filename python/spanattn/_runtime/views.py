@@ -33,7 +33,7 @@ _WRITTEN = ("dq", "dk", "dv", "k_cache", "v_cache")
 _CALL_SIZE = sizeof(abi.Call)
 _OFFSETS: dict[type[Structure], dict[str, int]] = {
     struct: {name: getattr(struct, name).offset for name, kind, *_ in struct._fields_ if kind is abi.View}
-    for struct in (abi.Appending, abi.Call, abi.Gradients, abi.Mask, abi.Term)
+    for struct in (abi.Appending, abi.BlockChoice, abi.Call, abi.Gradients, abi.Mask, abi.Term)
 }
 _CALL_OFFSETS = _OFFSETS[abi.Call]
 

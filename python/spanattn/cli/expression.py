@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import math
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ import torch
 from spanattn import masks
 from spanattn.cli.common import UsageError
 
-NAMES = [name for name in masks.__all__ if name != "Mask"]
+# The others are classes, or need tensors.
+NAMES = [name for name in masks.__all__ if name not in ("Mask", "Tiles", "top_blocks")]
 
 Size = tuple[int, int]
 
@@ -46,11 +48,14 @@ def _call(name: str, positional: list[Any], named: dict[str, Any]) -> tuple[mask
     except TypeError as error:
         raise UsageError(f"{name}({', '.join(signature.parameters)}): {error}") from None
     given.apply_defaults()
-    return function(*positional, **named), _stated_size(name, given.arguments)
+    mask = function(*positional, **named)
+    return mask.mask if isinstance(mask, masks.Tiles) else mask, _stated_size(name, given.arguments)
 
 
 def _stated_size(name: str, given: dict[str, Any]) -> Size | None:
-    if name == "neighborhood":
+    if name == "tiles":
+        return math.prod(given["grid"]), math.prod(given["grid"])
+    if name in ("neighborhood", "radial"):
         return given["tokens"], given["tokens"]
     if name == "packed":
         queries, keys = given["cu_seqlens_q"], given["cu_seqlens_k"] or given["cu_seqlens_q"]

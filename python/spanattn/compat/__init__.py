@@ -14,8 +14,8 @@ def install() -> None:
     """Makes FlashAttention, FlashMLA, SageAttention and `magi_attention.functional` import as ours."""
     if sys.path[:1] == [str(ALIASES)]:
         return
-    for alias in ALIASES.glob("[!_]*.py"):
-        module = sys.modules.get(alias.stem)
+    for name in {alias.stem for alias in ALIASES.glob("[!_]*.py")} - {"sitecustomize"}:
+        module = sys.modules.get(name)
         if module is not None and not module.__name__.startswith(__name__):
-            raise RuntimeError(f"{alias.stem} is already imported; call spanattn.compat.install() before that")
+            raise RuntimeError(f"{name} is already imported; call spanattn.compat.install() before that")
     sys.path.insert(0, str(ALIASES))

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from spanattn import attention, masks
+from spanattn._runtime.options import Precision
 from spanattn.compat._masks import both
 from spanattn.masks import Mask
 
@@ -29,6 +30,20 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """Tensors are `[..., H, S, D]`, and their leading axes broadcast. `is_causal` is aligned to the top left."""
     refuse_shards(query, key, value)
+    return attend_as_pytorch(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, "full")
+
+
+def attend_as_pytorch(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    precision: Precision,
+) -> Tensor:
     if query.is_nested:
         raise NotImplementedError("query is a nested tensor; pass its values to spanattn.attention with masks.packed")
     q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
@@ -43,7 +58,7 @@ def scaled_dot_product_attention(
         leading, query, key, value, attn_mask = _with_one_batch_axis(query, key, value, attn_mask, enable_gqa)
     mask = sdpa_mask(attn_mask, is_causal)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    out = attention(q, k, v, mask, scale=scale, dropout_p=dropout_p).transpose(1, 2)
+    out = attention(q, k, v, mask, scale=scale, dropout_p=dropout_p, precision=precision).transpose(1, 2)
     return in_order_of(given_query, out if is_usual else out.reshape(*leading, *out.shape[2:]))
 
 
@@ -55,10 +70,14 @@ def sdpa_mask(attn_mask: Tensor | None, is_causal: bool) -> Mask | None:
     return both(masks.dense(attn_mask) if variant is None else _CAUSAL[variant.name], causal)
 
 
-def refuse_shards(*tensors: Tensor) -> None:
+def is_sharded(*tensors: Tensor) -> bool:
     """torch's `context_parallel` shards the tokens, and replaces torch's own function by one that exchanges them."""
     is_replaced = getattr(functional.scaled_dot_product_attention, "__module__", "").startswith("torch.distributed")
-    if is_replaced or any(type(tensor) is not Tensor and hasattr(tensor, "device_mesh") for tensor in tensors):
+    return is_replaced or any(type(tensor) is not Tensor and hasattr(tensor, "device_mesh") for tensor in tensors)
+
+
+def refuse_shards(*tensors: Tensor) -> None:
+    if is_sharded(*tensors):
         raise NotImplementedError(
             "inside torch's context_parallel, or on a DTensor, this function would see only one rank's shard; "
             "use spanattn.distributed.ContextParallel, or to_local() where only the batch or the heads are sharded"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal, overload
 
 import torch
@@ -23,6 +23,7 @@ from spanattn.distributed._agreement import agreement
 from spanattn.distributed._functions import Attend, Gather, Holding, SumOverRanks, select, spread
 from spanattn.distributed._layout import Layout, cheapest, heads_of, ring_sizes, stretches_of
 from spanattn.distributed._quantised import QuantisedRing, travels_quantised
+from spanattn.distributed._quantised_team import QuantisedTeam
 from spanattn.distributed._ranges import common, count, union
 from spanattn.distributed._ring import Ring
 from spanattn.distributed._schedule import Schedule
@@ -178,8 +179,10 @@ class ContextParallel:
             self._check_inputs(q, k, v, options)
             whole = Extent.of(q, k)._replace(queries=self.tokens, keys=self.tokens)
             placement = place_whole(self._work.mask, whole, q, k, v, options)
-            is_quantised = self.ring_size > 1 and travels_quantised(
-                self.tokens // self.ring_size, q, k, v, placement, Part.all_of(whole), options
+            shard_tokens = self.tokens // self.ring_size
+            parcel_tokens = shard_tokens if self.ring_size > 1 else self.tokens // self._group.size()
+            is_quantised = not self._is_alone and travels_quantised(
+                shard_tokens, parcel_tokens, q, k, v, placement, Part.all_of(whole), options
             )
             claims.update(_claims_of(q, k, v, options), return_lse=bool(return_lse))
             claims["whether its GPU takes K and V in 8 bits"] = is_quantised
@@ -194,7 +197,10 @@ class ContextParallel:
         team_size, key_heads = self._layout.team_size, k.shape[-2]
         shares = [heads_of(member, team_size, whole.heads, key_heads) for member in range(team_size)]
         schedule = self._schedule_by_transfer if is_quantised else self._schedule
-        ring = (QuantisedRing if is_quantised else Ring)(
+        kind: Callable[..., Ring] = QuantisedRing if is_quantised else Ring
+        if is_quantised and self.ring_size == 1 and self._team is not None:
+            kind = partial(QuantisedTeam, team=self._team, shares=shares, owners=self._layout.tokens)
+        ring = kind(
             schedule,
             Traffic(schedule, self._post),
             placement,
@@ -215,6 +221,8 @@ class ContextParallel:
 
     @cached_property
     def _schedule_by_transfer(self) -> Schedule:
+        if self.ring_size == 1:
+            return Schedule.of_team(self._layout.routes, self._layout.tokens, self._member)
         return Schedule(self._layout.routes, self._schedule.index, by_transfer=True)
 
     def _agreement(self, action: str) -> AbstractContextManager[dict[str, object]]:

@@ -39,7 +39,9 @@ class Attend(torch.autograd.Function):
         q, k, v, _sinks = inputs
         heads, key_heads = zip(*shares, strict=True)
         if team is not None:
-            q, k, v = team.to_heads(q, heads), team.to_heads(k, key_heads), team.to_heads(v, key_heads)
+            q = team.to_heads(q, heads)
+            if not ring.trades_keys_itself:
+                k, v = team.to_heads(k, key_heads), team.to_heads(v, key_heads)
         kept = ring.forward(q, k, v, for_gradients)
         ctx.call = ring, team, heads, key_heads
         ctx.save_for_backward(q, k, v, inputs[3], *kept)

@@ -20,16 +20,16 @@ from spanattn.masks._geometry import Part
 from spanattn.masks._placement import Placement
 
 # By the keys and the query heads that read them.
-_Parcels = dict[tuple[range, range], Quantised]
+Parcels = dict[tuple[range, range], Quantised]
 
 
 def travels_quantised(
-    shard_tokens: int, q: Tensor, k: Tensor, v: Tensor, placement: Placement, whole: Part, options: Options
+    queries: int, keys: int, q: Tensor, k: Tensor, v: Tensor, placement: Placement, whole: Part, options: Options
 ) -> bool:
-    """Whether one shard's attention to another takes K and V in 8 bits. All ranks ask about the same call."""
+    """Whether attention to a parcel of so many keys takes K and V in 8 bits. All ranks ask about the same call."""
     if options.precision != "8bit":
         return False
-    part = whole._replace(queries=range(shard_tokens), keys=range(shard_tokens))
+    part = whole._replace(queries=range(queries), keys=range(keys))
     call = call_on(part, *unread(part, q, k, v), placement, options, with_sinks=True)
     return bool(passes.prepare(call).quantised_bytes)
 
@@ -47,14 +47,19 @@ class QuantisedRing(Ring):
         parcels, steps = kept, self.schedule.steps
         for n in range(len(steps)):
             arriving = self._fetch(steps[n + 1], kept, q, k, v) if n + 1 < len(steps) else dict
-            for launch in self._launches(n):
-                part, parcel = launch.part, parcels[launch.part.keys, launch.part.heads]
-                _, *keys = unread(part, launch.of_query(q), *launch.of_keys((k, v)))
-                yield n, launch, self._call_on(launch, q, keys)._replace(key_source=parcel)
+            yield from self._calls_of_step(n, parcels, q, k, v)
             parcels = arriving()
 
-    def _fetch(self, step: Step, kept: _Parcels, q: Tensor, k: Tensor, v: Tensor) -> Callable[[], _Parcels]:
-        parcels: _Parcels = {}
+    def _calls_of_step(
+        self, n: int, parcels: Parcels, q: Tensor, k: Tensor, v: Tensor
+    ) -> Iterator[tuple[int, Launch, PlacedCall]]:
+        for launch in self._launches(n):
+            part, key_heads = launch.part, launch.key_heads
+            _, *keys = unread(part, launch.of_query(q), *(t[:, :, key_heads].transpose(0, 1) for t in (k, v)))
+            yield n, launch, self._call_on(launch, q, keys)._replace(key_source=parcels[part.keys, part.heads])
+
+    def _fetch(self, step: Step, kept: Parcels, q: Tensor, k: Tensor, v: Tensor) -> Callable[[], Parcels]:
+        parcels: Parcels = {}
         sends: list[Message] = []
         receives: list[Message] = []
         for heads in self._head_groups():
@@ -71,7 +76,7 @@ class QuantisedRing(Ring):
                     receives.append((source, parcel.memory))
         wait = self.traffic.post(sends, receives)
 
-        def finish() -> _Parcels:
+        def finish() -> Parcels:
             wait()
             return parcels
 
@@ -79,15 +84,18 @@ class QuantisedRing(Ring):
 
     def _quantise(self, keys: range, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Quantised:
         tokens, key_heads = place_in(self.schedule.tokens, keys), place_in([self.heads.keys], heads.keys)
-        own_k, own_v = (tensor[tokens, :, key_heads].transpose(0, 1) for tensor in (k, v))
-        return passes.quantise(self._unread_call(keys, heads, q, k, v)._replace(k=own_k, v=own_v))
+        return self._parcel_of(keys, heads, q, k[tokens, :, key_heads], v[tokens, :, key_heads])
+
+    def _parcel_of(self, keys: range, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Quantised:
+        """k and v have just those keys and heads."""
+        call = self._unread_call(keys, heads, q, k, v)
+        return passes.quantise(call._replace(k=k.transpose(0, 1), v=v.transpose(0, 1)))
 
     def _unread_call(self, keys: range, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> PlacedCall:
         """With one query, since a parcel is the same for all."""
         part = Part(self.whole, keys[:1], keys, heads.queries)
-        likes = (
-            t[:, :, : len(own)].transpose(0, 1) for t, own in ((q, heads.queries), (k, heads.keys), (v, heads.keys))
-        )
+        shares = ((q, heads.queries), (k, heads.keys), (v, heads.keys))
+        likes = (t.new_empty(()).expand(t.shape[1], 1, len(own), t.shape[3]) for t, own in shares)
         return PlacedCall(*unread(part, *likes), self.placement.narrowed(part), options_of(part, self.options))
 
     def _head_groups(self) -> list[Heads]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,6 +46,8 @@ class Ring:
     group_size: int  # the query heads that read one key head
     options: Options
     spare_processors: int
+
+    trades_keys_itself: ClassVar[bool] = False
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, for_gradients: bool = False) -> Results:
         own = self.schedule.tokens

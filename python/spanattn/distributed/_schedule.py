@@ -35,6 +35,22 @@ class Schedule:
                 keys = sorted((transfer.keys for transfer in incoming), key=attrgetter("start"))
             calls = list(_calls(routes, routes.queries[index][n > 0], keys, by_transfer))
             self.steps.append(Step(keys, incoming, outgoing, calls))
+        self._sort_rows()
+
+    @staticmethod
+    def of_team(routes: Routes, owners: Sequence[Sequence[range]], member: int) -> "Schedule":
+        """For a team that is the whole ring: a step for the member's own keys, and one for the others'."""
+        schedule = Schedule(routes, 0)
+        transfers = [Transfer(other, member, keys) for other, owned in enumerate(owners) for keys in owned]
+        schedule.steps = []
+        for is_own in (True, False):
+            incoming = [transfer for transfer in transfers if (transfer.source == member) == is_own]
+            calls = _calls(routes, schedule.tokens, [transfer.keys for transfer in incoming], keeps_keys=True)
+            schedule.steps.append(Step(schedule.tokens, incoming, [], list(calls)))
+        schedule._sort_rows()
+        return schedule
+
+    def _sort_rows(self) -> None:
         rows = Counter(call.queries for step in self.steps for call in step.calls)
         # Queries of a single call get their final result from it. The others, keyless ones too, are merged.
         once = [queries for queries, calls in rows.items() if calls == 1]

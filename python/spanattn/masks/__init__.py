@@ -4,12 +4,12 @@ import copy
 import operator
 from collections.abc import Sequence
 from types import EllipsisType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from spanattn.masks import _neighborhood, _pytree  # noqa: F401 (importing _pytree registers the mask)
+from spanattn.masks import _neighborhood, _pytree, _radial, _tiles, _top_blocks  # noqa: F401 (importing _pytree registers the mask)
 from spanattn.masks._ambiguity import check_window
 from spanattn.masks._mask import Mask
 from spanattn.masks._terms import (
@@ -27,7 +27,21 @@ from spanattn.masks._terms import (
     Term,
 )
 
-__all__ = ["Mask", "blocks", "causal", "dense", "neighborhood", "packed", "padded", "spans", "window"]
+__all__ = [
+    "Mask",
+    "Tiles",
+    "blocks",
+    "causal",
+    "dense",
+    "neighborhood",
+    "packed",
+    "padded",
+    "radial",
+    "spans",
+    "tiles",
+    "top_blocks",
+    "window",
+]
 
 Values = Tensor | Sequence[Any]
 Align = Literal["bottom_right", "top_left"]
@@ -95,10 +109,7 @@ def blocks(keep: Values, block_size: int | tuple[int, int] = 128) -> Mask:
 
     `block_size` is one number or `(bq, bk)`.
     """
-    sizes = block_size if isinstance(block_size, (tuple, list)) else (block_size, block_size)
-    if len(sizes) != 2:
-        raise ValueError(f"block_size is {block_size}; it must be one number or a pair (queries, keys)")
-    numbers = (_integer("block_size", sizes[0]), _integer("block_size", sizes[1]), 0)
+    numbers = (*_block_size(block_size), 0)
     return _mask(Term(BLOCKS, numbers, (_integers("keep", keep, allow_bool=True),)), keep)
 
 
@@ -120,6 +131,54 @@ def neighborhood(
     tokens, num_frames = _integer("tokens", tokens), _integer("num_frames", num_frames)
     widths = None if coefficient is None else [float(value) for value in coefficient]
     return _mask(_neighborhood.term(tokens, num_frames, widths, float(min_width)))
+
+
+def radial(tokens: int, num_frames: int) -> Mask:
+    """Radial attention's video mask over `tokens` queries and keys: a token sees less of more distant frames."""
+    return _mask(_radial.term(_integer("tokens", tokens), _integer("num_frames", num_frames)))
+
+
+class Tiles(NamedTuple):
+    mask: Mask  # for the tokens `q[order]`
+    order: Tensor
+
+
+def tiles(grid: Sequence[int], window: Sequence[int], tile: Sequence[int]) -> Tiles:
+    """A video cut into tiles, each of which sees the window of tiles around it. All sizes are (frames, height, width).
+
+    The mask is for tokens that are ordered tile by tile, as `q[order]` is.
+    """
+    sizes = _extents("grid", grid), _extents("window", window), _extents("tile", tile)
+    term, order = _tiles.term_and_order(*sizes)
+    return Tiles(_mask(term), order)
+
+
+def top_blocks(
+    q: Tensor, k: Tensor, keep: float = 0.2, block_size: int | tuple[int, int] = 128, always: Mask | None = None
+) -> Mask:
+    """For each block of queries of each head, the share `keep` of the key blocks whose means score highest.
+
+    The blocks are chosen now. What `always` shows is added to them.
+    """
+    if always is not None and not isinstance(always, Mask):
+        raise TypeError(f"always is a {type(always).__name__}; it must be one of spanattn.masks")
+    sizes = _block_size(block_size)
+    chosen = blocks(_top_blocks.choose(q, k, keep, sizes), sizes)
+    return chosen if always is None else chosen | always
+
+
+def _block_size(block_size: int | tuple[int, int]) -> tuple[int, int]:
+    sizes = block_size if isinstance(block_size, (tuple, list)) else (block_size, block_size)
+    if len(sizes) != 2:
+        raise ValueError(f"block_size is {block_size}; it must be one number or a pair (queries, keys)")
+    return _integer("block_size", sizes[0]), _integer("block_size", sizes[1])
+
+
+def _extents(name: str, sizes: Sequence[int]) -> list[int]:
+    numbers = [_integer(name, size) for size in sizes] if hasattr(sizes, "__len__") else []
+    if len(numbers) != 3 or min(numbers) < 1:
+        raise ValueError(f"{name} is {sizes!r}; it must be three positive numbers of tokens: (frames, height, width)")
+    return numbers
 
 
 def _packed(cu_seqlens_q: Values, cu_seqlens_k: Values | None, reading: int) -> Mask:

@@ -42,12 +42,12 @@ def _widths(coefficient: Sequence[float] | None) -> "tuple[Array[c_double] | Non
     return (None, 0) if coefficient is None else ((c_double * len(coefficient))(*coefficient), len(coefficient))
 
 
-def _empty_map(tokens: int, *_: object) -> Tensor:
+def empty_map(tokens: int, *_: object) -> Tensor:
     return torch.empty((_count_blocks(tokens),) * 2, dtype=torch.bool, device="cpu")
 
 
 def _block_map(tokens: int, frames: int, coefficient: Sequence[float] | None, min_width: float) -> Tensor:
-    keep = _empty_map(tokens if tokens < 1 << 31 else 0)  # the library refuses the rest before it writes
+    keep = empty_map(tokens if tokens < 1 << 31 else 0)  # the library refuses the rest before it writes
     check(library.spanattn_neighborhood(tokens, frames, *_widths(coefficient), min_width, keep.data_ptr()))
     return keep
 
@@ -67,5 +67,5 @@ def _spans(tokens: int, frames: int, coefficient: Sequence[float] | None, min_wi
 
 _registry.impl("neighborhood", _block_map, "CompositeExplicitAutograd")
 _registry.impl("neighborhood_spans", _spans, "CompositeExplicitAutograd")
-torch.library.register_fake("spanattn::neighborhood", _empty_map, lib=_registry)
+torch.library.register_fake("spanattn::neighborhood", empty_map, lib=_registry)
 torch.library.register_fake("spanattn::neighborhood_spans", _empty_spans, lib=_registry)

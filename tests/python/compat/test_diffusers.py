@@ -1,25 +1,24 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from diffusers import WanTransformer3DModel
-from diffusers.models.attention_dispatch import _AttentionBackendRegistry, dispatch_attention_fn
+from diffusers.hooks.layer_skip import AttentionScoreSkipFunctionMode
+from diffusers.models.attention_dispatch import dispatch_attention_fn
+from diffusers.models.attention_processor import Attention
 
 import reference
+from diffusers_models import MODELS, counted_calls
 from spanattn.compat import diffusers as ours
+from spanattn.compat.diffusers import _backend
 from surfaces import CPU, check, everywhere
 
 
 @pytest.fixture(autouse=True)
-def calls(monkeypatch):
-    """The key lengths of the calls that reach us. The registry is put back afterwards."""
-    for table in ("_backends", "_constraints", "_supported_arg_names"):
-        monkeypatch.setattr(_AttentionBackendRegistry, table, dict(getattr(_AttentionBackendRegistry, table)))
-    lengths, attention = [], ours.attention
-    monkeypatch.setattr(
-        ours, "attention", lambda q, k, *a, **kw: lengths.append(k.shape[1]) or attention(q, k, *a, **kw)
-    )
-    return lengths
+def calls():
+    with counted_calls() as lengths:
+        yield lengths
 
 
 @everywhere
@@ -62,7 +61,7 @@ def test_causal_is_top_left():
 
 def test_bad_input():
     q, k, v = CPU.inputs(2, 8, 8)
-    with pytest.raises(NotImplementedError, match="_parallel_config"):
+    with pytest.raises(ValueError, match="_parallel_config"):
         ours.attention_backend(q, q, q, _parallel_config=object())
     with pytest.raises(ValueError, match="enable_gqa"):
         ours.attention_backend(q, k, v)
@@ -71,10 +70,56 @@ def test_bad_input():
 
 
 def test_a_back_end_may_have_eight_bits(monkeypatch):
-    monkeypatch.setattr(ours, "attention", lambda *_, precision, **__: precision)
+    monkeypatch.setattr(_backend, "attention", lambda *_, precision, **__: precision)
     ours.register()
     ours.register("_native_math", precision="8bit")
     q = torch.zeros(1, 4, 2, 8)
     assert [dispatch_attention_fn(q, q, q, backend=name) for name in ("native", "_native_math")] == ["full", "8bit"]
     with pytest.raises(ValueError, match="precision is 'fp8'"):
         ours.register(precision="fp8")
+
+
+@pytest.mark.parametrize("name", ["cogvideox", "mochi", "sd3"])
+@torch.no_grad()
+def test_models_that_bypass_the_dispatcher(name, calls):
+    model, inputs = MODELS[name]((2, 3, 4))
+    expected = model(**inputs).sample
+    ours.register("_native_math")
+    assert torch.equal(model(**inputs).sample, expected)
+    assert not calls
+    ours.register()
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", side_effect=AssertionError):
+        torch.testing.assert_close(model(**inputs).sample, expected)
+    assert len(calls) >= 2
+
+
+@pytest.mark.parametrize("name", ["cogvideox", "wan"])
+@torch.no_grad()
+def test_a_registered_model_compiles_as_one_graph(name):
+    model, inputs = MODELS[name]((2, 3, 4))
+    expected, graphs = model(**inputs).sample, []
+    with counted_calls(counts=False):
+        ours.register()
+        compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
+        torch.testing.assert_close(compiled(**inputs).sample, expected)
+    assert "spanattn.attention" in graphs[0]
+
+
+def test_an_autoencoder_s_large_heads_stay_with_pytorch(calls):
+    ours.register()
+    for size in (512, 256):
+        Attention(8, heads=1, dim_head=size)(torch.randn(1, size // 64, 8))
+    assert calls == [4]
+
+
+@pytest.mark.parametrize("name", ["cogvideox", "hunyuan"])
+@pytest.mark.parametrize("switch", [lambda _: ours.register(), ours.accelerate], ids=["register", "accelerate"])
+@torch.no_grad()
+def test_perturbed_attention_guidance_still_skips_the_scores(name, switch):
+    model, inputs = MODELS[name]((2, 3, 4))
+    plain = model(**inputs).sample
+    with AttentionScoreSkipFunctionMode():
+        expected = model(**inputs).sample
+        switch(model)
+        torch.testing.assert_close(model(**inputs).sample, expected)
+    assert not torch.allclose(plain, expected, atol=1e-4)

@@ -15,6 +15,7 @@ IMPORTS = """
 import flash_attn.bert_padding
 import flash_attn_interface, flash_mla
 from flash_attn.flash_attn_interface import _flash_attn_varlen_forward
+from flash_attn_3.flash_attn_interface import flash_attn_varlen_func
 from sageattention import sageattn
 from sageattention.core import sageattn_varlen
 from magi_attention.functional import flex_flash_attn_func
@@ -53,7 +54,8 @@ def test_install_serves_the_imports_and_leaves_transformers_and_diffusers_workin
 def test_nothing_is_shadowed_or_imported_unasked(python):
     script = """
     import importlib.util, sys
-    from spanattn.compat import colossalai, diffusers, flash_attn, flash_mla, lightx2v, magi, sdpa, transformers
+    from spanattn.compat import colossalai, comfyui, diffusers, flash_attn, flash_mla, lightx2v, magi, sdpa
+    from spanattn.compat import transformers
     assert not {"colossalai", "diffusers", "transformers"} & sys.modules.keys()
     assert importlib.util.find_spec("flash_mla") is None
     from flash_attn import is_upstream
@@ -80,6 +82,65 @@ def test_run_passes_arguments_and_status_and_reaches_children(python, program):
     result = python(IMPORTS + dedent(ending), "-m", "spanattn", "run", *program, "--help", "-m", "a b")
     assert result.stdout == "__main__ ['--help', '-m', 'a b'] spanattn.compat.flash_attn\n", result.stderr
     assert result.returncode == 7
+
+
+def test_under_run_the_hosts_find_distributions_and_use_them(python):
+    script = """
+    from importlib.metadata import version
+    from unittest import mock
+
+    import flash_attn, torch, transformers.utils.import_utils as checks
+    from diffusers.models.attention_dispatch import _wrapped_flash_attn_3, attention_backend, dispatch_attention_fn
+
+    assert version("flash-attn") == flash_attn.__version__
+    with mock.patch.object(checks, "is_torch_cuda_available"):
+        assert checks.is_flash_attn_2_available() and checks.is_flash_attn_3_available()
+    _wrapped_flash_attn_3.register_kernel("cpu", _wrapped_flash_attn_3._init_fn)  # it has one only for GPUs
+    qkv = torch.randn(3, 2, 20, 2, 64)
+    for name in ("flash", "flash_varlen", "_flash_3", "_flash_varlen_3", "sage", "sage_varlen"):
+        with attention_backend(name):
+            out = dispatch_attention_fn(*qkv)
+        torch.testing.assert_close(out, dispatch_attention_fn(*qkv), msg=name)
+    """
+    result = python(dedent(script), "-m", "spanattn", "run", "script.py")
+    assert result.returncode == 0, result.stderr
+
+
+LOADS_PLUG_INS = """
+from importlib.metadata import entry_points
+for point in entry_points(group="lightx2v.platform_plugins"):
+    point.load()()
+"""
+
+
+@pytest.mark.parametrize("has_plug_ins", [True, False])
+def test_lightx2v_finds_us_without_any_code(python, tmp_path, has_plug_ins):
+    """LightX2V is not published as a package. These files start up in the order that it does."""
+    files = {
+        "sitecustomize.py": "has_run = True",
+        "lightx2v_platform/registry_factory.py": "PLATFORM_ATTN_WEIGHT_REGISTER = {}",
+        "lightx2v/__init__.py": LOADS_PLUG_INS * has_plug_ins + "import lightx2v.common.ops.attn",
+        "lightx2v/utils/registry_factory.py": """
+            from lightx2v_platform.registry_factory import PLATFORM_ATTN_WEIGHT_REGISTER
+            ATTN_WEIGHT_REGISTER, SPARSE_OPERATOR_REGISTER = dict(PLATFORM_ATTN_WEIGHT_REGISTER), {}""",
+        "lightx2v/common/ops/attn/__init__.py": """
+            from lightx2v.utils.registry_factory import ATTN_WEIGHT_REGISTER
+            ATTN_WEIGHT_REGISTER["dynamic_sparse_attn"] = type("Dynamic", (), {"operator": "", "sparsity_ratio": 0})""",
+    }
+    for name, text in files.items():
+        (path := tmp_path / "site" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(dedent(text))
+    script = f"""
+    import sitecustomize, sys
+    assert sitecustomize.has_run and "torch" not in sys.modules
+    from lightx2v.utils.registry_factory import *
+    assert ("spanattn_8bit" in PLATFORM_ATTN_WEIGHT_REGISTER) == {has_plug_ins}
+    assert ATTN_WEIGHT_REGISTER["spanattn_nbhd"]().name == "spanattn_nbhd"
+    assert SPARSE_OPERATOR_REGISTER["spanattn_operator"]().q_block_size == 128
+    assert ATTN_WEIGHT_REGISTER["dynamic_sparse_attn"]({{"operator": "spanattn"}}).apply_func
+    """
+    result = python(dedent(script), *([] if has_plug_ins else ["-m", "spanattn", "run"]), "script.py")
+    assert result.returncode == 0, result.stderr
 
 
 def test_run_needs_a_script(capsys):

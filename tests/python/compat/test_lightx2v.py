@@ -180,9 +180,8 @@ def registries(monkeypatch):
     """LightX2V is not published as a package, so dictionaries stand in for its registries."""
     registries = SimpleNamespace(ATTN_WEIGHT_REGISTER={}, SPARSE_OPERATOR_REGISTER={})
     monkeypatch.setitem(sys.modules, "lightx2v.utils.registry_factory", registries)
-    for backend in (lightx2v.NbhdAttnWeight, lightx2v.OriginalNbhdAttnWeight):
-        for name in ("_model_config", "coefficient", "min_width"):
-            monkeypatch.setattr(backend, name, getattr(backend, name))
+    for backend in (lightx2v.NbhdAttnWeight, lightx2v.OriginalNbhdAttnWeight, lightx2v.RadialAttnWeight):
+        monkeypatch.setattr(backend, "_model_config", None)
     return registries
 
 
@@ -236,6 +235,45 @@ def test_without_a_grid_the_frames_follow_the_config_and_tensors_as_they_are_now
     assert_frames(backend, 7)
 
 
+def test_the_settings_are_the_call_s_without_any_registering():
+    scheduler = SimpleNamespace(config={**WAN, "target_video_length": 9, "nbhd_attn_setting": {"coefficient": [0.2]}})
+    assert_frames(lightx2v.NbhdAttnWeight(), 7, [0.2], scheduler=scheduler, grid_sizes=(7, 12, 16))
+    assert_frames(lightx2v.NbhdAttnWeight(), 3, [0.2], scheduler=scheduler)
+    scheduler.config["nbhd_attn_setting"] = {"width": 2}
+    with pytest.raises(ValueError, match=r"nbhd_attn_setting holds \['width'\]"):
+        assert_frames(lightx2v.NbhdAttnWeight(), 3, scheduler=scheduler)
+
+
+def test_radial():
+    visible = reference.blocks(reference.radial(1536, 4), 128, 128, 1536, 1536)
+    assert not visible.all()
+    call = unflattened(partial(lightx2v.RadialAttnWeight().apply, grid_sizes=(4, 16, 24)))
+    check(call, *CPU.inputs(None, 1536, 1536, 1, 1, 8), visible)
+
+
+@everywhere
+def test_dynamic_sparse_attention_takes_our_operator(place, registries):
+    class Upstream:
+        sparsity_ratio, operator = 0.8, "triton"
+
+        def __init__(self, config=None):
+            self.apply_func = "upstream's"
+
+    registries.ATTN_WEIGHT_REGISTER["dynamic_sparse_attn"] = Upstream
+    lightx2v.register()
+    dynamic = registries.ATTN_WEIGHT_REGISTER["dynamic_sparse_attn"]
+    lightx2v.register()
+    assert registries.ATTN_WEIGHT_REGISTER["dynamic_sparse_attn"] is dynamic
+    assert dynamic().apply_func == "upstream's"
+    dynamic.operator = "spanattn"
+    q, k, v = place.inputs(None, 1300, 1300, 2, 1)
+    for module, keep in ((dynamic(), 0.19), (dynamic({"sparsity_ratio": 0.5}), 0.5)):
+        visible = reference.video_cells("top_blocks", {"keep": keep}, (1, 1, 1300), q[None], k[None])
+        check(unflattened(partial(module.apply_func, **CONTEXT)), q, k, v, visible)
+    with pytest.raises(ValueError, match="sparsity_ratio is 1"):
+        dynamic(config={"sparsity_ratio": 1})
+
+
 def test_one_sided_lengths_keep_their_meaning():
     q, k, v = CPU._replace(dtype=torch.float16).inputs(2, 16, 16)
     visible = reference.padded([16, 16], [10, 16], 16, 16, reference.causal)
@@ -248,7 +286,7 @@ def test_registering(registries):
 
     assert registries.SPARSE_OPERATOR_REGISTER["spanattn_operator"]({}).q_block_size == 128
     built = {name: backend() for name, backend in registries.ATTN_WEIGHT_REGISTER.items()}
-    names = [f"spanattn{end}" for end in ("", "_nbhd", "_nbhd_original", "_padded", "_ring", "_ulysses")]
+    names = [f"spanattn{end}" for end in ("", "_nbhd", "_nbhd_original", "_radial", "_padded", "_ring", "_ulysses")]
     precisions = dict.fromkeys(names, "full") | {f"{name}_8bit": "8bit" for name in names}
     assert {name: backend.precision for name, backend in built.items()} == precisions
     assert registries.SPARSE_OPERATOR_REGISTER["spanattn_operator_8bit"]({}).precision == "8bit"

@@ -3,6 +3,7 @@
 spanattn bench 'wan-*' nbhd-480p --json results.json --plot results.png
 spanattn bench --pass bwd --peers cudnn,fa2 'gqa*'
 spanattn bench --inputs layers.safetensors --causal --precision 8bit
+spanattn bench --inputs video.safetensors --mask all --plot choices.png
 torchrun --nproc-per-node 8 -m spanattn bench --pass both
 spanattn bench --scaling --link-gbs 50
 """
@@ -19,7 +20,7 @@ from rich.table import Table
 
 import spanattn
 from spanattn._runtime.abi import BACKEND_IDS, PRECISIONS
-from spanattn.cli.bench import inputs, many, plot, record, report
+from spanattn.cli.bench import inputs, many, plot, record, report, tradeoffs
 from spanattn.cli.bench.peers import PEERS, Peer
 from spanattn.cli.bench.planning import PlanningWorkload, planning_workloads
 from spanattn.cli.bench.problem import Problem
@@ -45,6 +46,7 @@ class _Row:
     direction: str
     shape: str
     source: Callable[[], Problem] | PlanningWorkload
+    group: inputs.Group | None = None
 
 
 class _Once(argparse.Action):
@@ -91,6 +93,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     own.add_argument("--causal", action="store_true", default=None, help="aligned to the bottom right")
     own.add_argument("--scale", type=float, help="default: 1 / sqrt(head size)")
     own.add_argument("--dtype", choices=list(inputs.DTYPES), help="cast to this (default: run as stored)")
+    tradeoffs.add_arguments(own)
     many.add_arguments(parser)
 
 
@@ -110,6 +113,10 @@ def run(arguments: argparse.Namespace) -> int:
             raise UsageError(f"--{'backend' if arguments.backend else 'precision'} is for rows on one device")
         by_name = {workload.name: workload for workload in parallel_workloads(device, arguments.tokens)}
         return many.run(arguments, [(by_name[row.name], row.direction == "bwd") for row in rows], device)
+    if arguments.mask:
+        return tradeoffs.run(arguments, [row.group for row in rows if row.group is not None], device)
+    if arguments.grid:
+        raise UsageError("--grid is for the video masks; it needs --mask")
     if arguments.backend:
         _check_backend(arguments.backend, device)
     if arguments.plot:
@@ -176,7 +183,9 @@ def _chosen_rows(arguments: argparse.Namespace, device: torch.device, is_many: b
     directions = ["fwd", "bwd"] if arguments.passes == "both" else [arguments.passes]
     if arguments.inputs:
         rows = list(_file_rows(arguments, directions, device))
-    elif given := [name for name in ("layout", "causal", "scale", "dtype") if getattr(arguments, name) is not None]:
+    elif given := [
+        name for name in ("layout", "causal", "scale", "dtype", "mask", "grid") if getattr(arguments, name) is not None
+    ]:
         raise UsageError(f"--{given[0]} describes your own inputs; it needs --inputs")
     elif is_many:
         rows = list(_workload_rows(parallel_workloads(device, arguments.tokens), directions, device))
@@ -217,7 +226,7 @@ def _file_rows(arguments: argparse.Namespace, directions: list[str], device: tor
         build = partial(group.build, bool(arguments.causal), arguments.scale)
         shape = str(build(torch.device("cpu")).shape)
         for direction in directions:
-            yield _Row(group.name, direction, shape, partial(build, device, direction == "bwd"))
+            yield _Row(group.name, direction, shape, partial(build, device, direction == "bwd"), group)
 
 
 def _chosen_peers(names: str | None) -> list[Peer]:

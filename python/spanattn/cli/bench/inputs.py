@@ -1,5 +1,6 @@
 """A user's own q, k and v, from a safetensors file."""
 
+import argparse
 import math
 import os
 import re
@@ -23,6 +24,7 @@ class Group:
     q: Tensor  # [batch, tokens, heads, head size] on the host, as are k and v
     k: Tensor
     v: Tensor
+    grid: tuple[int, int, int] | None = None  # of a video's tokens, from the file's metadata
 
     def build(self, causal: bool, scale: float | None, device: torch.device, backward: bool = False) -> Problem:
         q, k, v = (t.to(device).detach().requires_grad_(backward) for t in (self.q, self.k, self.v))
@@ -30,15 +32,29 @@ class Group:
         return Problem(q, k, v, band, backward, scale, check_all_rows=True, eight_bit_tolerance=math.inf)
 
 
+def grid_of(text: str) -> tuple[int, int, int]:
+    if not (match := re.fullmatch(r"\s*([1-9]\d*)\s*,\s*([1-9]\d*)\s*,\s*([1-9]\d*)\s*", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not three positive numbers, as in 21,30,52")
+    return int(match[1]), int(match[2]), int(match[3])
+
+
 def read_groups(path: Path, stated_layout: str | None, dtype: torch.dtype | None) -> list[Group]:
     """The tensors named `q`, `k` and `v`, and every `NAME.q`, `NAME.k` and `NAME.v`, all checked at once."""
     require_extra("safetensors", "--inputs")
+    from safetensors import safe_open
     from safetensors.torch import load_file
 
     if not os.path.isfile(path):
         raise UsageError(f"cannot read {path}: {'it is not a file' if os.path.exists(path) else 'no such file'}")
     try:
         tensors = load_file(path)
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+        grids = {
+            key[:-4]: grid_of(text)
+            for key, text in metadata.items()
+            if key[:-4] + "q" in tensors and key.endswith("grid")
+        }
     except Exception as error:  # what a damaged file raises depends on where the damage is
         raise UsageError(f"cannot read {path} as safetensors: {error}") from None
     prefixes = {key[:-1] for key in tensors if key.rpartition(".")[2] in ("q", "k", "v")}
@@ -63,7 +79,7 @@ def read_groups(path: Path, stated_layout: str | None, dtype: torch.dtype | None
             print(f"note: {described}; read with --layout {layout}, {doubt}", file=sys.stderr)
         if problem := _mismatch(q, k, v):
             raise UsageError(f"{described}; read with --layout {layout}, {problem}")
-        groups.append(Group(prefix.removesuffix(".") or path.stem, q, k, v))
+        groups.append(Group(prefix.removesuffix(".") or path.stem, q, k, v, grids.get(prefix)))
     return groups
 
 

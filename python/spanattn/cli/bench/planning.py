@@ -14,7 +14,7 @@ from spanattn.cli.bench.patterns import BLOCK, Blocks, Shape
 from spanattn.cli.bench.reference import Reference
 from spanattn.cli.bench.results import Outcome, Planning
 from spanattn.cli.bench.timing import Method, Stopwatch, shuffled_turns
-from spanattn.cli.bench.workloads import WAN_720P, Workload, neighborhood, shrunk
+from spanattn.cli.bench.workloads import WAN_480P, WAN_720P, Workload, neighborhood, shrunk
 
 _MILLION_TOKENS = Shape(1, 1 << 20, 1 << 20, 1, 1)
 _LIGHTX2V_COEFFICIENT = [1.0, 0.5, 0.056]
@@ -32,6 +32,7 @@ def planning_workloads(device: torch.device) -> list[PlanningWorkload]:
         PlanningWorkload("plan-causal-1m", _MILLION_TOKENS, partial(_plan_alone, masks.causal())),
         PlanningWorkload("plan-window-1m", _MILLION_TOKENS, partial(_plan_alone, masks.window(1023, 0))),
         PlanningWorkload("plan-nbhd-720p", WAN_720P if device.type == "cuda" else shrunk(WAN_720P), _plan_folded_heads),
+        PlanningWorkload("top-blocks", WAN_480P if device.type == "cuda" else shrunk(WAN_480P), _choose_top_blocks),
     ]
 
 
@@ -70,6 +71,26 @@ def _plan_folded_heads(name: str, shape: Shape, device: torch.device, method: Me
     row = Planning(name, Outcome.checked(error, reference.tolerance), str(shape), backend, spans=len(q_ranges))
     if row.passed:
         plan = partial(plan_only, q, k, v, mask)
+        row.plan_bytes = _size(plan())
+        times = _median_times({"plan": plan, "attend": attend}, device, method)
+        row.ours.ms, row.attention_ms = times["plan"], times["attend"]
+    return row
+
+
+def _choose_top_blocks(name: str, shape: Shape, device: torch.device, method: Method) -> Planning:
+    """Choosing a fifth of the blocks from q and k and planning them, beside the attention under that plan."""
+    problem = Workload(name, shape).build(device)
+    q, k, v = problem.q, problem.k, problem.v
+    keep = torch.ops.spanattn.top_blocks(q, k, 0.2, BLOCK, BLOCK)[0]
+    attend = partial(spanattn.attention, q, k, v, masks.top_blocks(q, k, keep=0.2).frozen())
+    reference = Reference(replace(problem, pattern=Blocks(keep)))
+    outcome = Outcome.checked(reference.error([attend()]), reference.tolerance)
+    row = Planning(name, outcome, str(shape), spanattn.explain(q, k, v).backend)
+
+    def plan() -> Tensor | None:
+        return plan_only(q, k, v, masks.top_blocks(q, k, keep=0.2))
+
+    if row.passed:
         row.plan_bytes = _size(plan())
         times = _median_times({"plan": plan, "attend": attend}, device, method)
         row.ours.ms, row.attention_ms = times["plan"], times["attend"]

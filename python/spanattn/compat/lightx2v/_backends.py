@@ -8,8 +8,8 @@ from torch import Tensor
 
 from spanattn import attention, masks
 from spanattn._runtime.options import Precision
-from spanattn.compat._masks import NO_WINDOW, both, flash_band, reused
-from spanattn.masks import Mask, Values, _integer, _lenient
+from spanattn.compat._masks import NO_WINDOW, both, flash_band
+from spanattn.masks import Mask, Values, _lenient
 
 _HALF = (torch.float16, torch.bfloat16)
 
@@ -108,86 +108,6 @@ class DenseAttnWeight(_Weightless):
         """`out [B * S, H * Dv]` and `lse [B * S, H]`."""
         out, lse = attention(q, k, v, scale=softmax_scale, return_lse=True, precision=self.precision)
         return out.flatten(-2).flatten(0, -2), lse.flatten(0, -2)
-
-
-@reused
-def _neighborhood(tokens: int, frames: int, coefficient: Sequence[float] | None, min_width: float) -> Mask:
-    return masks.neighborhood(tokens, frames, coefficient=coefficient, min_width=min_width)
-
-
-def _frames_of_grid(grid_sizes: Any) -> int:
-    """Of one grid, or of one for each batch row."""
-    sizes = grid_sizes.tolist() if hasattr(grid_sizes, "tolist") else grid_sizes
-    is_nested = isinstance(sizes, Sequence) and len(sizes) > 0 and isinstance(sizes[0], Sequence)
-    grids = sizes if is_nested else [sizes]
-    if any(not isinstance(grid, Sequence) or len(grid) != 3 or grid[0] != grids[0][0] for grid in grids):
-        raise ValueError(f"grid_sizes is {sizes!r}; it must be (frames, height, width), with one number of frames")
-    return _integer("grid_sizes[0]", grids[0][0])
-
-
-def _frames_of_config(config: Mapping[str, Any]) -> int | None:
-    length, stride, patch = config.get("target_video_length"), config.get("vae_stride"), config.get("patch_size")
-    if length is None or not isinstance(stride, Sequence):
-        return None
-    # One number is a patch's height and width.
-    patch_frames = patch[0] if isinstance(patch, Sequence) else config.get("patch_size_t") or 1
-    return int(((length - 1) // stride[0] + 1) // patch_frames)
-
-
-class OriginalNbhdAttnWeight(_Weightless):
-    """The original neighbourhood rule. Settings are attributes, of the class or of one instance."""
-
-    name = "spanattn_nbhd_original"
-    attnmap_frame_num: int | None = None
-    coefficient: Sequence[float] | None = None
-    min_width = 1.0
-    _default_frames: int | None = 21
-    _model_config: Mapping[str, Any] | None = None  # read at each call, as LightX2V edits it between requests
-
-    @classmethod
-    def configure(cls, config: Mapping[str, Any]) -> None:
-        cls._model_config = config
-
-    def apply(
-        self, q: Tensor, k: Tensor, v: Tensor, *args: Any, grid_sizes: Values | None = None, **kwargs: Any
-    ) -> Tensor:
-        """As `DenseAttnWeight.apply`, over as many keys as queries. `grid_sizes` is (frames, height, width)."""
-        return attend(self.pattern(q.shape[-3], grid_sizes), self.precision, q, k, v, *args, **kwargs)
-
-    def pattern(self, tokens: int, grid_sizes: Values | None = None) -> Mask:
-        frames = self._frames() if grid_sizes is None else _frames_of_grid(grid_sizes)
-        # A short video has no frames as far apart as the later coefficients are for.
-        coefficient = None if self.coefficient is None else tuple([float(c) for c in self.coefficient][:frames])
-        return _neighborhood(tokens, frames, coefficient, float(self.min_width))
-
-    def _frames(self) -> int:
-        frames = self.attnmap_frame_num
-        if frames is None and self._model_config is not None:
-            frames = _frames_of_config(self._model_config)
-        if frames is None:
-            frames = self._default_frames
-        if frames is None:
-            raise ValueError(
-                "the call has no grid_sizes, and attnmap_frame_num is not set; set it, "
-                "or pass register() a config with target_video_length and vae_stride"
-            )
-        return _integer("attnmap_frame_num", frames)
-
-
-class NbhdAttnWeight(OriginalNbhdAttnWeight):
-    """The current neighbourhood rule."""
-
-    name = "spanattn_nbhd"
-    _default_frames = _model_config = None
-    coefficient = _default_coefficient = (1.0, 0.5, 0.056)
-    min_width = _default_min_width = 1.0
-
-    @classmethod
-    def configure(cls, config: Mapping[str, Any]) -> None:
-        super().configure(config)
-        setting = config.get("nbhd_attn_setting") or {}
-        cls.coefficient = setting.get("coefficient", cls._default_coefficient)
-        cls.min_width = setting.get("min_width", cls._default_min_width)
 
 
 class SparseOperator:
