@@ -123,7 +123,8 @@ __global__ void write_statistics(const __grid_constant__ Sources from, QueryRows
   for (int n = static_cast<int>(threadIdx.x); n < rows.width / 4; n += static_cast<int>(blockDim.x)) sums[n] = {};
   if (at.column != 0) return;
   RowStatistics row = reference_of(from, at);
-  row.delta = from.unit * (delta / (1 + at.number_in(from.weight_excess)) - at.number_in(from.dlse));
+  row.excess = at.number_in(from.weight_excess);
+  row.delta = from.unit * (delta / (1 + row.excess) - at.number_in(from.dlse));
   row.offset -= from.binades;
   // A row that saw no key has no gradient, whatever came for it.
   rows.statistics[rows.index(at.batch, at.head, at.query)] =

@@ -15,7 +15,8 @@ constexpr float probability_unit(int dtype) { return 1.0F / static_cast<float>(1
 struct alignas(16) RowStatistics {
   float offset;  // infinite for a query that saw no key
   float delta;
-  float peak;  // 0 but for scores too large for an lse in one float
+  float peak;    // 0 but for scores too large for an lse in one float
+  float excess;  // spanattn_call::weight_excess
 };
 
 // Brings together the four of each 16 columns that one thread holds of a fragment's row.

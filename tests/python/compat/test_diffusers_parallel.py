@@ -44,7 +44,6 @@ def run_wan(settings, grid, mask):
         ({"ring_degree": 4}, (2, 4, 5), None),
         ({"ulysses_degree": 4}, (2, 4, 5), None),
         ({"ring_degree": 2, "ulysses_degree": 2}, (2, 4, 5), None),
-        ({"ulysses_degree": 4, "ulysses_anything": True}, (3, 3, 5), None),
         ({"ring_degree": 4}, (6, 12, 20), "neighborhood"),
         ({"ring_degree": 2, "ulysses_degree": 2}, (6, 12, 20), "radial"),
     ],
@@ -61,28 +60,31 @@ def test_masks_that_need_the_whole_video_are_refused(world):
 
 def attend_shard(tensors, mask, mask_axis, is_causal):
     mesh = SimpleNamespace(get_group=lambda: dist.group.WORLD)
-    config = SimpleNamespace(context_parallel_config=SimpleNamespace(_flattened_mesh=mesh, ring_degree=4))
-    *own, dout = (tensor.chunk(4, 1)[dist.get_rank()].requires_grad_() for tensor in tensors)
-    mask = mask if mask_axis is None else mask.chunk(4, mask_axis)[dist.get_rank()]
+    settings = SimpleNamespace(_flattened_mesh=mesh, ring_degree=2, ulysses_anything=tensors[1].shape[1] % 4 != 0)
+    config = SimpleNamespace(context_parallel_config=settings)
+    *own, dout = (tensor.tensor_split(4, 1)[dist.get_rank()].requires_grad_() for tensor in tensors)
+    mask = mask if mask_axis is None else mask.tensor_split(4, mask_axis)[dist.get_rank()]
     out = attention_backend(*own, mask, is_causal=is_causal, _parallel_config=config)
     return out.detach(), *torch.autograd.grad(out, own, dout)
 
 
 @pytest.mark.parametrize(
-    ("keys", "mask_shape", "mask_axis", "is_causal"),
+    ("queries", "keys", "mask_shape", "mask_axis", "is_causal"),
     [
-        (40, None, None, True),
-        (24, None, None, True),
-        (40, (2, 40), 1, False),
-        (40, (2, 40), None, False),
-        (24, (2, 1, 40, 24), None, False),
-        (24, (2, 1, 40, 24), 2, False),
+        (40, 40, None, None, True),
+        (41, 41, None, None, True),
+        (40, 24, None, None, True),
+        (40, 40, (2, 40), 1, False),
+        (41, 41, (2, 41), 1, False),
+        (40, 40, (2, 40), None, False),
+        (40, 24, (2, 1, 40, 24), None, False),
+        (40, 24, (2, 1, 40, 24), 2, False),
     ],
 )
-def test_masks_cross_attention_and_gradients(world, keys, mask_shape, mask_axis, is_causal):
-    tensors = [torch.randn(2, tokens, 2, 8) for tokens in (40, keys, keys, 40)]
+def test_masks_uneven_shards_and_gradients(world, queries, keys, mask_shape, mask_axis, is_causal):
+    tensors = [torch.randn(2, tokens, 2, 8) for tokens in (queries, keys, keys, queries)]
     mask = mask_shape and torch.rand(mask_shape) < 0.7
-    visible = reference.causal_top_left(40, keys) if is_causal else mask.view(2, 1, -1, keys)
+    visible = reference.causal_top_left(queries, keys) if is_causal else mask.view(2, 1, -1, keys)
     wide = [tensor.double().requires_grad_() for tensor in tensors[:3]]
     out = reference.attention(*wide, visible)[0]
     answers = world.run(attend_shard, tensors, mask, mask_axis, is_causal)

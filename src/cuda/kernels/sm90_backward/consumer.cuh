@@ -271,12 +271,24 @@ class BackwardConsumer {
     return padding;
   }
 
-  SPANATTN_DEVICE void mend_sink(uint32_t stage, const Scores& ds, const Operand<kQueries>& rounded) {
-    const int own = ptx::lane_afresh();
+  // Under an anchor of zero the forward pass also rounded the sink's weight. That moved delta, which divides the sink's
+  // dS by 1 + excess. The excess comes from global memory, for want of room.
+  SPANATTN_DEVICE void mend_sink(uint32_t stage, Scores& ds, const Operand<kQueries>& rounded) {
 #pragma unroll
     for (int step = 0; step < kQueries / 16; ++step) {
-      cuda::add_remainders(dk_, ds.values + 8 * step, rounded.steps[step], [&](uint32_t (&matrix)[4], int n) {
-        ptx::load_matrix_transposed(matrix, shared_.q[stage].matrix_address(16 * step, n, own));
+      ptx::forget_memory();  // one step's loads at a time
+      const QueryTileVisit& visit = shared_.notes[stage].visit;
+      const int query = 16 * step + ptx::lane_afresh() % 16 - visit.columns.begin;
+      const float lanes_excess = visit.statistics[greater(query, 0)].excess;
+      float* exact = ds.values + 8 * step;
+#pragma unroll
+      for (int n = 0; n < 8; ++n) {
+        const int column = 2 * (ptx::lane_afresh() % 4) + cuda::column_of(n / 4 * 2 + n % 2);
+        exact[n] = fmaf(exact[n], WarpTeam::broadcast(lanes_excess, column), exact[n]);
+        ptx::pin(exact[n]);
+      }
+      cuda::add_remainders(dk_, exact, rounded.steps[step], [&](uint32_t (&matrix)[4], int n) {
+        ptx::load_matrix_transposed(matrix, shared_.q[stage].matrix_address(16 * step, n, ptx::lane_afresh()));
       });
     }
   }
