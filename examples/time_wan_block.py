@@ -62,7 +62,7 @@ class WanBlock(nn.Module):
 def pytorch_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """cuDNN's kernel is PyTorch's fastest on Hopper."""
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if q.is_cuda else SDPBackend.FLASH_ATTENTION):
-        return scaled_dot_product_attention(*(tensor.transpose(1, 2) for tensor in (q, k, v))).transpose(1, 2)
+        return scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
 
 
 def contenders(grid: tuple[int, int, int]) -> dict[str, Attention]:

@@ -10,9 +10,9 @@ namespace spanattn::testing {
 namespace {
 
 TEST(TopBlocks, EveryRowKeepsItsShareInAnyLayout) {
-  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed,cert-msc32-c,cert-msc51-cpp)
-  const Pick pick = [&](int64_t low, int64_t high) { return std::uniform_int_distribution(low, high)(random); };
-  for (int trial = 0; trial < 200; ++trial) {
+  for (int seed = 0; seed < 200; ++seed) {
+    std::mt19937 random(seed);
+    const Pick pick = [&](int64_t low, int64_t high) { return std::uniform_int_distribution(low, high)(random); };
     const auto dtype = static_cast<int>(pick(SPANATTN_BFLOAT16, SPANATTN_FLOAT32));
     const Shape k_shape{pick(1, 2), pick(1, 70), pick(1, 2), pick(1, 9)};
     const Shape q_shape{k_shape[0], pick(1, 70), k_shape[2] * pick(1, 3), k_shape[3]};

@@ -112,6 +112,21 @@ def test_gradients_after_inference():
     torch.testing.assert_close(gradient, expected, rtol=1e-4, atol=1e-4)
 
 
+def test_a_layer_never_takes_the_grid_of_another_call():
+    model, wide = MODELS["wan"]((2, 3, 4))
+    tall = MODELS["wan"]((2, 4, 3))[1]
+    accelerate(model, "tiles")
+    model(**wide)
+    with pytest.raises(RuntimeError, match="outside a call of the model"):
+        model.forward(**tall)
+    model.enable_gradient_checkpointing()
+    with torch.enable_grad():
+        for inputs in (wide, tall):
+            model(**inputs).sample.sum().backward()
+        with pytest.raises(RuntimeError, match="different grids or steps"):
+            (model(**wide).sample.sum() + model(**tall).sample.sum()).backward()
+
+
 def wan_pipeline():
     """With two transformers, as Wan 2.2 has."""
     scheduler = diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)

@@ -82,7 +82,11 @@ def _choose_top_blocks(name: str, shape: Shape, device: torch.device, method: Me
     problem = Workload(name, shape).build(device)
     q, k, v = problem.q, problem.k, problem.v
     keep = torch.ops.spanattn.top_blocks(q, k, 0.2, BLOCK, BLOCK)[0]
-    attend = partial(spanattn.attention, q, k, v, masks.top_blocks(q, k, keep=0.2).frozen())
+    mask = masks.top_blocks(q, k, keep=0.2).frozen()
+
+    def attend() -> Tensor:
+        return spanattn.attention(q, k, v, mask)
+
     reference = Reference(replace(problem, pattern=Blocks(keep)))
     outcome = Outcome.checked(reference.error([attend()]), reference.tolerance)
     row = Planning(name, outcome, str(shape), spanattn.explain(q, k, v).backend)

@@ -24,8 +24,8 @@ def register(backend: str = "native", *, precision: Precision = "full") -> None:
     check_precision(precision)
     name = AttentionBackendName(backend)
     _AttentionBackendRegistry.register(name)(partial(attention_backend, precision=precision))
-    # Versions without context parallelism have no such set.
-    getattr(_AttentionBackendRegistry, "_supports_context_parallel", set()).add(name.value)
+    if hasattr(_AttentionBackendRegistry, "_supports_context_parallel"):
+        _AttentionBackendRegistry._supports_context_parallel.add(name.value)
     if name == AttentionBackendName.NATIVE:
         _stand_ins.install()
         _stand_ins.registered.precision = precision

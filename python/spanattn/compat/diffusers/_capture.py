@@ -38,7 +38,7 @@ def capture(
             missing.remove((place.step, place.layer))
             name, order = f"step{place.step}.layer{place.layer}", _tokens_to_keep(call, place)
             tensors.update(
-                {f"{name}.{role}": t.detach()[:1, order].cpu() for role, t in zip("qkv", call, strict=False)}
+                {f"{name}.{role}": t.detach()[:1, order].cpu() for role, t in zip("qkv", call[:3], strict=True)}
             )
             grids[f"{name}.grid"] = ",".join(map(str, place.video.grid))
 

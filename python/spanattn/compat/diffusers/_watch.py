@@ -74,10 +74,15 @@ class Watch:
         _stand_ins.install()
         self._family, self._pipe, self._listener = family_of(model), pipe, listener
         self._signature = inspect.signature(type(model).forward)
-        self._place: Place | None = None
+        self._place: Place | None = None  # while the model runs
+        self._to_recompute: set[Place] = set()  # of the calls that gradient checkpointing will repeat
+        self._has_recomputed = False
         # Later, a cache may stand in for a layer. Until each has been heard once, silence means that we were bypassed.
         self._unheard: set[int] = set()
-        self._hooks = [model.register_forward_pre_hook(self._begin, with_kwargs=True)]
+        self._hooks = [
+            model.register_forward_pre_hook(self._begin, with_kwargs=True),
+            model.register_forward_hook(self._end, always_call=True),
+        ]
         for number, layer in enumerate(layers_of(model)):
             self._unheard.add(number)
             self._hooks.append(layer.register_forward_pre_hook(partial(self._enter, number)))
@@ -95,9 +100,29 @@ class Watch:
         latents, patch = given["hidden_states"], model.config.patch_size
         if isinstance(patch, int):
             patch = (model.config.get("patch_size_t") or 1, patch, patch)
-        frames, height, width = latents.shape[self._family.frame_axis], *latents.shape[3:]
+        frames, height, width = (latents.shape[axis] for axis in (self._family.frame_axis, 3, 4))
         video = Video((frames // patch[0], height // patch[1], width // patch[2]), self._family.text == "first")
         self._place = Place(video, 0 if self._pipe is None else self._step_of(given["timestep"]), 0)
+        if torch.is_grad_enabled() and model.gradient_checkpointing:
+            self._to_recompute = {self._place} | (set() if self._has_recomputed else self._to_recompute)
+            self._has_recomputed = False
+
+    @_disable_dynamo
+    def _end(self, *_: object) -> None:
+        self._place = None
+
+    def _current_place(self) -> Place:
+        if self._place is not None:
+            return self._place
+        if torch._C._current_graph_task_id() == -1 or not self._to_recompute:
+            raise RuntimeError("a layer runs outside a call of the model; call the model itself, and not its forward")
+        self._has_recomputed = True
+        if len(self._to_recompute) > 1:
+            raise RuntimeError(
+                "gradient checkpointing repeats calls with different grids or steps, which spanattn cannot tell apart; "
+                "run each call's backward pass before the next call"
+            )
+        return next(iter(self._to_recompute))
 
     def _step_of(self, timestep: Tensor) -> int:
         """Guidance calls the model twice a step, so counting calls would not do. Given frames have timestep 0."""
@@ -119,12 +144,11 @@ class Watch:
             )
 
     def _hear(self, number: int, call: Call) -> Tensor | None:
-        if self._place is None:
-            raise RuntimeError("the model's forward method was called directly; call the model, so that its hooks run")
+        place = self._current_place()
         self._unheard.discard(number)
-        video = self._place.video
+        video = place.video
         if self._family.text is None and call.parallel_config is None and call.q.shape[1] != video.tokens:
             raise ValueError(
                 f"self-attention has {call.q.shape[1]} tokens, but the latents have a grid of {video.grid}"
             )
-        return self._listener(call, self._place._replace(layer=number))
+        return self._listener(call, place._replace(layer=number))

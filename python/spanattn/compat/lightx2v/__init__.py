@@ -80,7 +80,7 @@ def register(config: Mapping[str, Any] | None = None) -> None:
     for name, backend in _BACKENDS.items():
         backends[name] = backend
     # Early versions have neither of these.
-    if "dynamic_sparse_attn" in backends:
+    if "dynamic_sparse_attn" in backends and isinstance(backends["dynamic_sparse_attn"], type):
         backends["dynamic_sparse_attn"] = with_our_operators(backends["dynamic_sparse_attn"])
     for name, operator in _OPERATORS.items():
         getattr(registries, "SPARSE_OPERATOR_REGISTER", {})[name] = operator

@@ -27,7 +27,7 @@ def with_our_operators(upstream: type) -> type:
 
         def __init__(self, *arguments: Any, **keywords: Any) -> None:
             """Some models pass their settings, and the others set attributes of the class."""
-            setting: Mapping[str, Any] = next(iter((*arguments, *keywords.values())), None) or {}
+            setting: Mapping[str, Any] = (arguments[0] if arguments else keywords.get("config")) or {}
             precision = _OPERATORS.get(setting.get("operator", type(self).operator))
             if precision is None:
                 super().__init__(*arguments, **keywords)

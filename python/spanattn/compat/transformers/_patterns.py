@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -51,7 +51,7 @@ def create_mask(
     if isinstance(attention_mask, LayerMask):
         return attention_mask
     if getattr(config, "model_type", None) in _NEED_A_TENSOR:
-        cells: tuple[Any, ...] = (batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask)
+        cells = (batch_size, q_length, kv_length, cast(int, q_offset), kv_offset, mask_function, attention_mask)
         return eager_mask(*cells, dtype=dtype, use_vmap=use_vmap, device=device)
     pattern, may_skip = _recognize(mask_function), allow_is_causal_skip or allow_is_bidirectional_skip
     may_be_none = allow_is_bidirectional_skip and pattern is not None and all(field is None for field in pattern)
