@@ -33,7 +33,7 @@ INSTALL := .venv/bin/uv pip install --quiet --python .venv/bin/python
 CONDA_CREATE := mkdir -p .venv && flock .venv micromamba create --quiet --yes --channel conda-forge --prefix
 
 .PHONY: demo test configure library wheel test-install lint lint-python lint-cpp format sanitized emulated fuzz stress \
-  no-slow-kernels test-sass test-cpp test-python test-sanitized test-emulated
+  no-slow-kernels test-sass test-cpp test-python test-sanitized test-sanitized-sweeps test-emulated
 
 demo: library
 	.venv/bin/spanattn demo
@@ -122,7 +122,7 @@ PYTEST := OMP_NUM_THREADS=2 .venv/bin/pytest -q -n $(PYTEST_JOBS) --dist loadfil
 test-python: library .venv/ready
 	$(PYTEST)
 
-stress: library .venv/ready
+stress: library .venv/ready test-sanitized-sweeps
 	OMP_NUM_THREADS=1 .venv/bin/pytest -q -m 'stress and not alone' -n $(STRESS_JOBS) $(PYTEST_ARGS)
 	.venv/bin/pytest -q -m alone $(PYTEST_ARGS)
 
@@ -136,10 +136,16 @@ sanitized: .venv/builds $(CLANG_PREFIX)/bin/clang++
 	.venv/bin/cmake --build build/sanitized --parallel $(JOBS)
 
 # clang's OpenMP runtime leaks when it reads an Intel processor's topology.
-test-sanitized fuzz: export KMP_TOPOLOGY_METHOD := flat
+test-sanitized test-sanitized-sweeps fuzz: export KMP_TOPOLOGY_METHOD := flat
+
+# These are ten times as slow under the sanitizers, where `stress` runs them. `test-cpp` runs them too.
+PLANNER_SWEEPS := ^Planner.(UnionsOf|Combinations|LongRowsOfManySpans)
 
 test-sanitized: sanitized
-	.venv/bin/ctest --test-dir build/sanitized --output-on-failure --parallel $(JOBS)
+	.venv/bin/ctest --test-dir build/sanitized --output-on-failure --parallel $(JOBS) --exclude-regex '$(PLANNER_SWEEPS)'
+
+test-sanitized-sweeps: sanitized
+	.venv/bin/ctest --test-dir build/sanitized --output-on-failure --parallel $(JOBS) --tests-regex '$(PLANNER_SWEEPS)'
 
 fuzz: sanitized
 	mkdir -p build/corpus

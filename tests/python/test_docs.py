@@ -85,8 +85,9 @@ def test_python_blocks_run_as_one_program_and_print_what_is_shown(page, tmp_path
 
 @on_pages_with("cpp")
 def test_cpp_blocks_run(page, tmp_path):
-    package = Path(spanattn.__file__).parent
-    linking = [f"-L{package}", f"-Wl,-rpath,{package}", "-lspanattn"]
+    for name in ("libspanattn.so", "libspanattn.so.0"):  # as installing leaves them; the package has only the first
+        (tmp_path / name).symlink_to(Path(spanattn.__file__).with_name("libspanattn.so"))
+    linking = ["-L.", f"-Wl,-rpath,{tmp_path}", "-lspanattn"]
     for block in blocks_of(page.read_text(), "cpp"):
         (tmp_path / "main.cpp").write_text(block["text"])
         output_of("c++", "-std=c++20", "-Wall", "-Werror", "main.cpp", f"-I{ROOT}/include", *linking, folder=tmp_path)
