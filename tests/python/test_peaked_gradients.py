@@ -99,6 +99,15 @@ def test_a_sink_whose_terms_cancel(native, tokens, size):
 
 
 @pytest.mark.each_cpu_level
+def test_the_first_keys_dv_is_off_only_by_its_own_rounding(cpu):
+    q, k, v = (tensor / 10 for tensor in cpu.inputs(4, 64, 64, 8, 1, dtype=torch.bfloat16))
+    dout = torch.randn_like(q)
+    got = cpu.run(q, k, v, masks.causal(), dout=dout).dv[:, :8]
+    exact = Expected(q, k, v, reference.causal(64, 64), dout).exact.dv[:, :8]
+    assert (got - exact).norm() <= 1.02 * (exact.bfloat16() - exact).norm()
+
+
+@pytest.mark.each_cpu_level
 @pytest.mark.parametrize("has_sinks", [False, True])
 @pytest.mark.parametrize("kind", ["sink+12", "v+10"])
 def test_chunks(target, kind, has_sinks):

@@ -74,8 +74,10 @@ class Backward final : public BackwardKernel {
       add_weighted(queries_.across(reach.begin), reach.size(), dscores_, vectors, problem.q.size, no_decay, dk_[panel],
                    lookahead_);
       if (keeps_remainders(panel, 0)) {
-        add_weighted(queries_.across(reach.begin), reach.size(), remainders_, 1, problem.q.size, no_decay, dk_[panel],
-                     lookahead_);
+        add_weighted(douts_.across(reach.begin), reach.size(), weight_remainders_, 1, problem.v.size, no_decay,
+                     dv_[panel], lookahead_);
+        add_weighted(queries_.across(reach.begin), reach.size(), dscore_remainders_, 1, problem.q.size, no_decay,
+                     dk_[panel], lookahead_);
       }
     }
 
@@ -225,8 +227,8 @@ class Backward final : public BackwardKernel {
     }
   }
 
-  // A language model's queries give much of their weight to a sequence's first key. The terms of its dk then nearly
-  // cancel, so what bfloat16 operands lose of them is added in a second product.
+  // A sequence's first keys get the largest weights, from a language model and under any causal mask. The terms of
+  // their dk and dv can nearly cancel, so what bfloat16 operands lose of them is added in a second product.
   [[nodiscard]] bool keeps_remainders(int panel, int v) const {
     const Rows& rows = rows_.rows();
     return kPerWord == 2 && panel == 0 && v == 0 && rows.tokens.begin == rows.sequence.whole_queries.begin;
@@ -256,7 +258,9 @@ class Backward final : public BackwardKernel {
       dscores_.set_pair(even, v, dscores[0], dscores[1]);
       if (!keeps_remainders(panel, v)) continue;
       for (Floats& dscore : dscores) dscore -= from_bfloat16(to_operands(dscore));
-      remainders_.set_pair(even, v, dscores[0], dscores[1]);
+      for (Floats& weight : weights) weight -= from_bfloat16(to_operands(weight));
+      weight_remainders_.set_pair(even, v, weights[0], weights[1]);
+      dscore_remainders_.set_pair(even, v, dscores[0], dscores[1]);
     }
   }
 
@@ -295,7 +299,8 @@ class Backward final : public BackwardKernel {
   // A panel's cells.
   CellPanel weights_;
   CellPanel dscores_;
-  CellPanel remainders_;
+  CellPanel weight_remainders_;
+  CellPanel dscore_remainders_;
   CellPanel derivatives_;
   CellPanel factors_;
 };
