@@ -6,8 +6,9 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from spanattn._api.arguments import PerHead, read_call
+from spanattn._api.arguments import PerHead, need_tensor, read_call
 from spanattn._ops.attention import attend
+from spanattn._ops.into import attend_into
 from spanattn._runtime import passes
 from spanattn._runtime.calls import Call
 from spanattn._runtime.key_sources import CONTIGUOUS
@@ -24,7 +25,7 @@ def attention(
     first_slots: Values | None = None, scale: float | None = None, bias: Tensor | None = None, softcap: float = 0.0,
     alibi_slopes: PerHead | None = None, sinks: PerHead | None = None, dropout_p: float = 0.0,
     deterministic: bool = False, return_lse: Literal[True], out_dtype: torch.dtype | None = None,
-    backend: str | None = None, precision: Precision = "full",
+    backend: str | None = None, precision: Precision = "full", out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def attention(
@@ -32,7 +33,7 @@ def attention(
     first_slots: Values | None = None, scale: float | None = None, bias: Tensor | None = None, softcap: float = 0.0,
     alibi_slopes: PerHead | None = None, sinks: PerHead | None = None, dropout_p: float = 0.0,
     deterministic: bool = False, return_lse: Literal[False] = False, out_dtype: torch.dtype | None = None,
-    backend: str | None = None, precision: Precision = "full",
+    backend: str | None = None, precision: Precision = "full", out: Tensor | None = None,
 ) -> Tensor: ...
 # fmt: on
 def attention(
@@ -54,6 +55,7 @@ def attention(
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
     precision: Precision = "full",
+    out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Exact attention. A query that sees no key gives zeros, an `lse` of minus infinity and zero gradients.
 
@@ -77,6 +79,7 @@ def attention(
         out_dtype: `q`'s dtype, or float32.
         backend: `"sm90"`, `"sm80"`, `"cpu"` or `"portable"`; raises if that one cannot serve the call.
         precision: `"8bit"` allows faster, approximate 8-bit products, in calls that need no gradients.
+        out: Receives the result, in a call that needs no gradients. It has `q`'s dtype, or float32.
 
     Returns:
         `out` of shape `q.shape[:-1] + (Dv,)`, or `(out, lse)`.
@@ -98,7 +101,12 @@ def attention(
             "backend": backend,
             "precision": precision,
         }
-    out, lse = attend(read_call(q, k, v, mask, page_table, first_slots, keywords), return_lse)
+    call = read_call(q, k, v, mask, page_table, first_slots, keywords)
+    if out is None:
+        out, lse = attend(call, return_lse)
+    else:
+        need_tensor("out", out)
+        out, lse = attend_into(call, out, return_lse)
     return (out, lse) if return_lse else out
 
 

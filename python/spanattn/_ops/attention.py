@@ -11,7 +11,7 @@ from spanattn._ops.operators import through_operator
 from spanattn._runtime import passes
 from spanattn._runtime.calls import Call
 from spanattn._runtime.key_sources import Contiguous
-from spanattn._runtime.modes import needs_operator
+from spanattn._runtime.modes import is_dtensor, needs_operator
 from spanattn._runtime.options import LEARNABLE, Options
 from spanattn._runtime.placing import place
 from spanattn._runtime.results import Wanted
@@ -31,7 +31,7 @@ def attend(
     that is refused does not reach it.
     """
     q, k, v, _, options, source = call
-    learnt = _first_learnt(call) if torch.is_grad_enabled() else None
+    learnt = first_learnt(call) if torch.is_grad_enabled() else None
     if learnt is not None and not isinstance(source, Contiguous):
         raise ValueError(
             f"{learnt} requires a gradient, but a call with page_table or first_slots is forward only; "
@@ -46,6 +46,10 @@ def attend(
         if update is not None:
             q, k = update()
             call = call._replace(q=q, k=k)
+        if is_dtensor(q) or is_dtensor(k) or is_dtensor(v):
+            from spanattn._ops.sharded import attend_shards  # DTensor is slow to import
+
+            return attend_shards(call, attend)
         return through_operator(call)
     if learnt is not None:
         return recorded_forward(place(call, borrows=False), lse_by_head)
@@ -65,7 +69,7 @@ def seeded(options: Options, q: Tensor) -> Options:
     return options._replace(dropout_seed=seed)
 
 
-def _first_learnt(call: Call) -> str | None:
+def first_learnt(call: Call) -> str | None:
     """The name of an argument that requires a gradient."""
     q, k, v, mask, options, _ = call
     if q.requires_grad or k.requires_grad or v.requires_grad:

@@ -31,7 +31,7 @@ def _save(ctx: Any, inputs: Sequence[Any], results: Sequence[Tensor | None]) -> 
     ctx.options = options
 
 
-def _gradients(
+def gradients_of(
     ctx: Any, dout: Tensor | None, dlse: Tensor | None, needs: Sequence[bool], is_eager: bool = False
 ) -> list[Tensor | None]:
     """Those of q, k and v, and one for each of `needs`: the learnable options, and then the mask's tensors."""
@@ -71,7 +71,7 @@ def operator_backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: No
     mask_needs, *option_needs = ctx.needs_input_grad[4:]
     given = _OPTION_NAMES[: len(option_needs)]  # torch leaves out the last ones if they have their defaults
     needs = [option_needs[given.index(name)] for name in LEARNABLE]
-    dq, dk, dv, *others = _gradients(ctx, dout, dlse, [*needs, *(mask_needs or ())])
+    dq, dk, dv, *others = gradients_of(ctx, dout, dlse, [*needs, *(mask_needs or ())])
     doptions = [others[LEARNABLE.index(name)] if name in LEARNABLE else None for name in given]
     return dq, dk, dv, None if ctx.code else [], others[len(LEARNABLE) :], *doptions
 
@@ -98,7 +98,7 @@ class _EagerAttention(torch.autograd.Function):
             None,
             None,
             None,
-            *_gradients(ctx, dout, dlse, ctx.needs_input_grad[6:], not torch.compiler.is_compiling()),
+            *gradients_of(ctx, dout, dlse, ctx.needs_input_grad[6:], not torch.compiler.is_compiling()),
         )
 
 

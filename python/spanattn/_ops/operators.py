@@ -6,9 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spanattn._ops.flops import register_flop_formulas
 from spanattn._ops.gradients import RECORDED_RESULTS, operator_backward, save_for_operator
 from spanattn._ops.negation import implement
 from spanattn._ops.schemas import attention_schemas
+from spanattn._ops.transforms import transformed_attention
+from spanattn._ops.vmap import register_vmap_rules
 from spanattn._runtime import passes
 from spanattn._runtime.calls import Call, learnable_tensors
 from spanattn._runtime.key_sources import CONTIGUOUS, Contiguous, KeySource, read_pages
@@ -76,6 +79,8 @@ def _attention_under_autograd(keyset: torch.DispatchKeySet, *inputs: Any) -> Any
     q, k, v, code, tensors, *options = inputs
     if is_recorded(q, k, v, *tensors, *(option for option in options if isinstance(option, Tensor))):
         Options(*options).need_gradients()
+        if torch._C._are_functorch_transforms_active():
+            return transformed_attention(q, k, v, code, tensors, Options(*options))[:3]
         return torch.ops.spanattn.recorded_attention(q, k, v, code, _snapshots(code, tensors), *options)[:3]
     with torch._C._AutoDispatchBelowAutograd():
         return torch.ops.spanattn.attention.default.redispatch(keyset & torch._C._after_autograd_keyset, *inputs)
@@ -156,3 +161,5 @@ _registry.impl("attention", _attention_under_autograd, "Autograd", with_keyset=T
 torch.library.register_autograd(
     "spanattn::recorded_attention", operator_backward, setup_context=save_for_operator, lib=_registry
 )
+register_vmap_rules(_registry)
+register_flop_formulas()

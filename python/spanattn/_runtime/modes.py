@@ -19,6 +19,10 @@ def needs_operator(q: Tensor, k: Tensor, v: Tensor) -> bool:
     )
 
 
+def is_dtensor(tensor: Tensor) -> bool:
+    return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
+
+
 def is_recorded(*tensors: Tensor | None) -> bool:
     """Whether autograd would record an operation on these."""
     if torch.is_grad_enabled():

@@ -7,7 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from spanattn import attention, masks
+from spanattn._runtime.modes import is_dtensor
 from spanattn._runtime.options import Precision
+from spanattn.compat._jagged import attend_jagged
 from spanattn.compat._masks import both
 from spanattn.masks import Mask
 
@@ -29,7 +31,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """Tensors are `[..., H, S, D]`, and their leading axes broadcast. `is_causal` is aligned to the top left."""
-    refuse_shards(query, key, value)
+    refuse_shards()  # `attention` takes DTensors
     return attend_as_pytorch(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, "full")
 
 
@@ -44,8 +46,11 @@ def attend_as_pytorch(
     enable_gqa: bool,
     precision: Precision,
 ) -> Tensor:
-    if query.is_nested:
-        raise NotImplementedError("query is a nested tensor; pass its values to spanattn.attention with masks.packed")
+    if query.is_nested or key.is_nested or value.is_nested:
+        if attn_mask is not None and not hasattr(attn_mask, "variant"):
+            raise ValueError("attn_mask is given with nested tensors, whose sequences have no common shape")
+        band = sdpa_mask(attn_mask, is_causal)
+        return attend_jagged(query, key, value, band, dropout_p, scale, enable_gqa, precision)
     q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
     is_usual = (
         len(q_shape) == len(k_shape) == len(v_shape) == 4
@@ -73,7 +78,7 @@ def sdpa_mask(attn_mask: Tensor | None, is_causal: bool) -> Mask | None:
 def is_sharded(*tensors: Tensor) -> bool:
     """torch's `context_parallel` shards the tokens, and replaces torch's own function by one that exchanges them."""
     is_replaced = getattr(functional.scaled_dot_product_attention, "__module__", "").startswith("torch.distributed")
-    return is_replaced or any(type(tensor) is not Tensor and hasattr(tensor, "device_mesh") for tensor in tensors)
+    return is_replaced or any(is_dtensor(tensor) for tensor in tensors)
 
 
 def refuse_shards(*tensors: Tensor) -> None:

@@ -11,6 +11,8 @@ from spanattn._runtime.views import need_memory
 
 def snapshot(tensor: Tensor) -> Tensor:
     """Broadcast axes stay broadcast, and gradients reach the original."""
+    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+        return transformed_copy(tensor)
     if tensor.requires_grad or torch.compiler.is_compiling():
         return snapshot_operator(tensor)
     return _checked_copy(tensor)
@@ -19,6 +21,11 @@ def snapshot(tensor: Tensor) -> Tensor:
 def snapshot_operator(tensor: Tensor) -> Tensor:
     copy: Tensor = torch.ops.spanattn.snapshot(tensor)
     return copy
+
+
+def transformed_copy(tensor: Tensor) -> Tensor:
+    """Under `torch.func`, where a tensor does not tell whether an outer transform wants its gradient."""
+    return tensor.clone() if tensor.is_floating_point() else _copy(tensor)
 
 
 def _checked_copy(tensor: Tensor) -> Tensor:

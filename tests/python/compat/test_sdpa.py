@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention as pytorch
 import reference
 from spanattn.compat.diffusers import attention_backend
 from spanattn.compat.sdpa import scaled_dot_product_attention as ours
-from surfaces import CPU, check, everywhere, heads_first
+from surfaces import CPU, CU_K, CU_Q, check, everywhere, heads_first, packed_cells
 
 
 def grouped(**keywords):
@@ -123,10 +123,46 @@ def test_torch_s_context_parallel_is_refused(mesh, monkeypatch, form):
     assert torch.equal(call(q, q, q), before)
 
 
-def test_a_dtensor_is_refused(mesh):
+def test_a_dtensor_may_be_sharded_by_heads_but_not_by_tokens(mesh):
     q = torch.randn(1, 2, 8, 4)
-    with pytest.raises(NotImplementedError, match="DTensor"):
-        ours(q, *[DTensor.from_local(q, mesh, [Shard(2)])] * 2)
+    out = ours(*[DTensor.from_local(q, mesh, [Shard(1)])] * 3, is_causal=True)
+    assert out.placements == (Shard(1),)
+    torch.testing.assert_close(out.to_local(), pytorch(q, q, q, is_causal=True))
+    with pytest.raises(NotImplementedError, match="sharded by tokens"):
+        ours(*[DTensor.from_local(q, mesh, [Shard(2)])] * 3)
+
+
+def jagged(values, offsets):
+    return torch.nested.nested_tensor_from_jagged(values, offsets).transpose(1, 2)
+
+
+@everywhere
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_jagged_tensors(place, is_causal):
+    cu_q, cu_k = place.integers(CU_Q).long(), place.integers(CU_K).long()
+
+    def call(q, k, v):
+        query = jagged(q, cu_q)
+        out = ours(query, jagged(k, cu_k), jagged(v, cu_k), is_causal=is_causal, enable_gqa=True)
+        assert out.shape == query.shape
+        return out.transpose(1, 2).values()
+
+    visible = packed_cells(reference.causal_top_left if is_causal else reference.everything)
+    check(call, *place.inputs(None, CU_Q[-1], CU_K[-1]), visible)
+
+
+def test_jagged_tensors_compile_and_are_refused_in_other_forms():
+    q = jagged(torch.randn(12, 2, 8), torch.tensor([0, 5, 12]))
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(q, q, q).values(), pytorch(q, q, q).values())
+    with pytest.raises(ValueError, match="key is not a nested tensor"):
+        ours(q, *torch.randn(2, 2, 2, 7, 8))
+    with pytest.raises(ValueError, match="attn_mask is given with nested"):
+        ours(q, q, q, torch.ones(7, 7))
+    holes = torch.nested.narrow(torch.randn(2, 9, 2, 8), 1, 0, torch.tensor([5, 7]), layout=torch.jagged)
+    with pytest.raises(NotImplementedError, match="has holes"):
+        ours(*[holes.transpose(1, 2)] * 3)
+    assert ours(*[holes.contiguous().transpose(1, 2)] * 3).values().shape == (2, 12, 8)
 
 
 def test_dropout_always_applies():
