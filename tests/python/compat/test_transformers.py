@@ -9,7 +9,9 @@ from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
     CompileConfig,
+    ContinuousBatchingConfig,
     DynamicCache,
+    GenerationConfig,
     StaticCache,
     masking_utils,
 )
@@ -273,3 +275,36 @@ def test_bad_input():
         called_directly(True, head_mask=torch.ones(4))(*inputs)
     with pytest.raises(ValueError, match="whose padding they may or may not count"):
         called_directly(True, torch.ones(2, 8), cu_seq_lens_q=torch.tensor([0, 5, 16]))(*inputs)
+
+
+@on_each_device
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt_oss"])
+def test_generate_batch_gives_each_request_its_own_tokens(device, name, monkeypatch):
+    """Batches of 16 tokens mix decoding with chunks of a prefill, and the longer prompts outgrow the window."""
+    eager, prompts = build(name, device), [torch.randint(3, 100, (length,)).tolist() for length in (5, 37, 1, 20)]
+    settings = {"max_new_tokens": 6, "do_sample": False}
+    expected = [eager.generate(torch.tensor([p], device=device), **settings)[0, len(p) :].tolist() for p in prompts]
+
+    model, calls, attention = with_ours(eager), [], spanattn.attention
+    monkeypatch.setattr("spanattn.compat.transformers.attention", lambda *a, **k: calls.append(1) or attention(*a, **k))
+    results = model.generate_batch(
+        prompts,
+        GenerationConfig(**settings, eos_token_id=-1, pad_token_id=0),
+        ContinuousBatchingConfig(page_size=8, num_blocks=64, max_batch_tokens=16),
+        progress_bar=False,
+    )
+    got = {tuple(result.prompt_ids): result.generated_tokens for result in results.values()}
+    assert [got[tuple(prompt)] for prompt in prompts] == expected
+    assert len(calls) >= 6
+    assert model.config._attn_implementation == "spanattn"
+
+
+def test_a_layer_that_leaves_its_pages_to_us_is_refused():
+    layer, q, offsets = (
+        with_ours(build("llama", "cpu")).model.layers[0].self_attn,
+        CPU.randn(1, 4, 3, 32),
+        torch.tensor([0, 3]),
+    )
+    batching = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "write_index": [], "cache": object()}
+    with pytest.raises(NotImplementedError, match=r"LlamaAttention .* continuous batching"):
+        attention_forward(layer, q, q, q, None, **batching)

@@ -9,7 +9,8 @@ import os
 import signal
 import sys
 from collections import Counter
-from functools import partial
+from functools import partial, wraps
+from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -228,6 +229,39 @@ def compiled_cases(model, inputs):
         yield "compiled", compiled(run), separated(model, inputs, right)
 
 
+def batched(model, ids):
+    """The logits of every step of continuous batching, whose worker would only log an error."""
+    steps, forward = [], model.forward
+
+    def recorded(*arguments, **keywords):
+        if "write_index" not in keywords:  # a trial that only finds the cache's shapes
+            return forward(*arguments, **keywords)
+        try:
+            steps.append(forward(*arguments, **keywords))
+        except Exception as error:
+            steps.append(error)
+            raise
+        return steps[-1]
+
+    with mock.patch.object(model, "forward", wraps(forward)(recorded)):
+        model.generate_batch(
+            [ids[0].tolist(), ids[1, :3].tolist()],
+            transformers.GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1, pad_token_id=0),
+            transformers.ContinuousBatchingConfig(page_size=8, num_blocks=32, max_batch_tokens=8),
+            progress_bar=False,
+        )
+    for step in steps:
+        if isinstance(step, Exception):
+            raise step
+    assert len(steps) > 3
+    return torch.cat([step.logits.flatten() for step in steps])
+
+
+def batched_cases(model, inputs):
+    if model.can_generate() and "input_ids" in inputs and not model.config.is_encoder_decoder:
+        yield "batched", partial(batched, ids=inputs["input_ids"]), ()
+
+
 def error_of(got, expected):
     """NaN agrees with nothing."""
     if got.shape != expected.shape or expected.isnan().any() or got.isnan().any():
@@ -290,7 +324,7 @@ def report(architecture, case, result, detail):
             file.write(json.dumps([architecture, case, result, detail]) + "\n")
 
 
-@pytest.mark.parametrize("kind", [cases, compiled_cases], ids=["uncompiled", "dynamo"])
+@pytest.mark.parametrize("kind", [cases, compiled_cases, batched_cases], ids=["uncompiled", "dynamo", "batched"])
 @pytest.mark.parametrize("architecture", tiny_models.ARCHITECTURES)
 def test_no_silent_difference(architecture, kind, monkeypatch):
     try:

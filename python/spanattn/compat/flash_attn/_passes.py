@@ -106,7 +106,7 @@ def _flash_attn_backward(
     """
     mask = flash_band(causal, (window_size_left, window_size_right))
     options = read_options(q, flash_keywords(softmax_scale, softcap, alibi_slopes, dropout_p, deterministic))
-    return _backward(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), mask, options, rng_state)
+    return backward_pass(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), mask, options, rng_state)
 
 
 def _flash_attn_varlen_backward(
@@ -137,7 +137,7 @@ def _flash_attn_varlen_backward(
     """The same for packed sequences."""
     mask = flash_packing(cu_seqlens_q, cu_seqlens_k, causal, (window_size_left, window_size_right))
     options = read_options(q, flash_keywords(softmax_scale, softcap, alibi_slopes, dropout_p, deterministic))
-    return _backward(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), mask, options, rng_state)
+    return backward_pass(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), mask, options, rng_state)
 
 
 # The passes are no operators, so they break the graph. The public decorator would load the compiler at import.
@@ -155,7 +155,7 @@ def _forward(
 
 
 @_disable_dynamo
-def _backward(
+def backward_pass(
     dout: Tensor,
     inputs: tuple[Tensor, Tensor, Tensor],
     out: Tensor,

@@ -9,6 +9,7 @@ from spanattn import attention
 from spanattn._runtime.modes import is_recorded
 from spanattn._runtime.options import Precision
 from spanattn.compat.sdpa import refuse_shards
+from spanattn.compat.transformers._batching import admit, is_batching, requests_mask
 from spanattn.compat.transformers._documents import joins_two_texts, reads_text
 from spanattn.compat.transformers._layer_mask import LayerMask
 from spanattn.compat.transformers._patterns import create_mask
@@ -36,6 +37,7 @@ def register() -> None:
     for name in _PRECISIONS:
         AttentionInterface.register(name, attention_forward)
         AttentionMaskInterface.register(name, create_mask)
+    admit(_PRECISIONS)
 
 
 def attention_forward(
@@ -85,6 +87,9 @@ def attention_forward(
         "precision": _PRECISIONS.get(implementation, "full"),
     }
 
+    if is_in_model and is_batching(kwargs):
+        requests = requests_mask(module, attention_mask, cu_seq_lens_q, cu_seq_lens_k, kwargs.get("cache"))
+        return attention(q, k, v, requests, bias=position_bias, **options), None
     if is_in_model and (cu_seq_lens_q is not None or (position_ids is not None and queries > 1)):
         if not reads_text(module):
             position_ids = cu_seq_lens_q = cu_seq_lens_k = None
