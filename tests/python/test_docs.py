@@ -18,7 +18,7 @@ from spanattn.cli import main
 ROOT = Path(__file__).resolve().parents[2]
 README = ROOT / "README.md"
 MANUAL = sorted((ROOT / "docs").rglob("*.md"))
-BESIDE_CODE = sorted(page for folder in ("src", "python") for page in (ROOT / folder).rglob("README.md"))
+BESIDE_CODE = sorted(page for folder in ("src", "python", "tests") for page in (ROOT / folder).rglob("README.md"))
 PAGES = [README, *MANUAL, *BESIDE_CODE]
 # Its examples may be of earlier versions, so only its links are followed.
 CHANGELOG = ROOT / "CHANGELOG.md"
