@@ -124,5 +124,6 @@ def test_derivatives_that_do_not_exist_raise():
     with pytest.raises(ValueError, match="no backward pass"):
         grad(lambda x: vmap(lambda x: spanattn.attention(x, x, x, precision="8bit"))(x).sum())(x[None])
     cache = torch.randn(1, 8, 2, 4)
+    paged = vmap(lambda x: spanattn.attention(x[None], cache, cache, masks.padded(k_lens=[8]), first_slots=[0]))
     with pytest.raises(ValueError, match="forward only"):
-        grad(lambda x: vmap(lambda x: spanattn.attention(x[None], cache, cache, first_slots=[0]))(x).sum())(x[None])
+        grad(lambda x: paged(x).sum())(x[None])
