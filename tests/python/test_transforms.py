@@ -121,9 +121,41 @@ def test_derivatives_that_do_not_exist_raise():
         first(x).sum().backward()
     with pytest.raises(RuntimeError, match="no second derivative"):
         grad(lambda x: first(x).sum())(x)
-    with pytest.raises(ValueError, match="no backward pass"):
-        grad(lambda x: vmap(lambda x: spanattn.attention(x, x, x, precision="8bit"))(x).sum())(x[None])
-    cache = torch.randn(1, 8, 2, 4)
-    paged = vmap(lambda x: spanattn.attention(x[None], cache, cache, masks.padded(k_lens=[8]), first_slots=[0]))
-    with pytest.raises(ValueError, match="forward only"):
-        grad(lambda x: paged(x).sum())(x[None])
+
+
+CACHE, ONES = torch.ones(1, 8, 2, 4), torch.ones(1, 6, 2, 4)
+
+
+def paged(q, bias=None):
+    return spanattn.attention(q, CACHE, CACHE, masks.padded(k_lens=[8]), first_slots=[0], bias=bias)
+
+
+WITHOUT_GRADIENTS = {
+    "8 bits": (lambda x: spanattn.attention(x, x, x, precision="8bit"), "no backward pass"),
+    "pages": (paged, "q requires a gradient"),
+    "pages and a bias": (lambda x: paged(ONES, x[0, 0].flatten()), "bias requires a gradient"),
+    "out": (lambda x: spanattn.attention(x, x, x, out=torch.empty_like(x)), "q requires a gradient"),
+    "slopes": (lambda x: spanattn.attention(x, x, x, alibi_slopes=x[0, 0, :, 0]), "alibi_slopes requires a gradient"),
+    "append": (lambda x: spanattn.append(CACHE.clone(), CACHE.clone(), x, x, [0]), "k requires a gradient"),
+}
+
+
+@pytest.mark.parametrize(("function", "message"), WITHOUT_GRADIENTS.values(), ids=WITHOUT_GRADIENTS)
+def test_vmap_does_not_hide_that_a_gradient_is_needed(function, message):
+    x = torch.randn(3, 1, 6, 2, 4)
+    with pytest.raises(ValueError, match=message):
+        grad(lambda x: vmap(function)(x).sum())(x)
+    with pytest.raises(ValueError, match=message):
+        vmap(function)(x.requires_grad_())
+
+
+def test_an_exported_paged_call_has_no_gradient():
+    class Paged(torch.nn.Module):
+        def forward(self, q):
+            return paged(q)
+
+    program, q = torch.export.export(Paged(), (ONES,)).module(), torch.randn(1, 6, 2, 4, requires_grad=True)
+    out = program(q)
+    assert torch.equal(out, paged(q.detach()))
+    with pytest.raises(RuntimeError, match="forward only"):
+        out.sum().backward()

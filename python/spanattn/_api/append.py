@@ -7,6 +7,7 @@ from torch import Tensor
 
 from spanattn._api.arguments import need_tensor, need_tensors, read_each, read_offsets, read_table
 from spanattn._ops.append import append_tokens
+from spanattn._runtime.modes import requires_gradient
 from spanattn._runtime.new_tokens import NewTokens
 from spanattn.masks import Values
 
@@ -90,6 +91,6 @@ def write(tokens: NewTokens) -> tuple[Tensor, Tensor | None]:
     is_recording = torch.is_grad_enabled()
     for name, tensor in tokens.tensors():
         need_tensor(name, tensor)
-        if is_recording and tensor.requires_grad:
+        if is_recording and requires_gradient(tensor):
             raise ValueError(f"{name} requires a gradient, but appending gives none; do it under torch.no_grad()")
     return append_tokens(tokens)

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from spanattn._runtime.calls import Call
 from spanattn._runtime.integers import read_integers
 from spanattn._runtime.key_sources import CONTIGUOUS, read_pages
+from spanattn._runtime.modes import requires_gradient
 from spanattn._runtime.options import DEFAULT_OPTIONS, FIELDS, LEARNABLE, Axes, Options, lse_dtype
 from spanattn._runtime.streams import to_device
 from spanattn._runtime.views import need_memory
@@ -146,7 +147,7 @@ def _check_input(name: str, tensor: Tensor) -> None:
 
 
 def _constant(name: str, tensor: Tensor | None) -> Tensor | None:
-    if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+    if tensor is not None and torch.is_grad_enabled() and requires_gradient(tensor):
         raise ValueError(f"{name} requires a gradient, but attention gives it none; detach it")
     return tensor
 

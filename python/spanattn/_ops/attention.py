@@ -11,7 +11,7 @@ from spanattn._ops.operators import through_operator
 from spanattn._runtime import passes
 from spanattn._runtime.calls import Call
 from spanattn._runtime.key_sources import Contiguous
-from spanattn._runtime.modes import is_dtensor, needs_operator
+from spanattn._runtime.modes import is_dtensor, needs_operator, requires_gradient
 from spanattn._runtime.options import LEARNABLE, Options
 from spanattn._runtime.placing import place
 from spanattn._runtime.results import Wanted
@@ -72,9 +72,10 @@ def seeded(options: Options, q: Tensor) -> Options:
 def first_learnt(call: Call) -> str | None:
     """The name of an argument that requires a gradient."""
     q, k, v, mask, options, _ = call
-    if q.requires_grad or k.requires_grad or v.requires_grad:
-        return "q" if q.requires_grad else "k" if k.requires_grad else "v"
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        if requires_gradient(tensor):
+            return name
     for name in LEARNABLE:
-        if (tensor := getattr(options, name)) is not None and tensor.requires_grad:
+        if (option := getattr(options, name)) is not None and requires_gradient(option):
             return name
     return "the mask" if mask is not None and mask._is_learnt() else None

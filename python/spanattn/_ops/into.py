@@ -9,7 +9,7 @@ from spanattn._ops.attention import attend, first_learnt, seeded
 from spanattn._runtime import passes
 from spanattn._runtime.calls import Call
 from spanattn._runtime.key_sources import Pages
-from spanattn._runtime.modes import needs_operator
+from spanattn._runtime.modes import needs_operator, requires_gradient
 from spanattn._runtime.options import lse_dtype
 from spanattn._runtime.placing import place
 from spanattn._runtime.results import Results
@@ -35,7 +35,7 @@ def attend_into(call: Call, out: Tensor, need_lse: bool) -> tuple[Tensor, Any]:
 def _fitted_to(call: Call, out: Tensor) -> Call:
     """The call with the dtype of `out`, which must suit it."""
     q, options = call.q, call.options
-    if torch.is_grad_enabled() and (learnt := "out" if out.requires_grad else first_learnt(call)):
+    if torch.is_grad_enabled() and (learnt := "out" if requires_gradient(out) else first_learnt(call)):
         raise ValueError(
             f"{learnt} requires a gradient, but a call with `out` is forward only; make it under torch.no_grad()"
         )

@@ -1,7 +1,7 @@
 """The attention operators, which compiled and traced code calls. A mask travels as integers and tensors."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -72,6 +72,11 @@ def _paged_attention(
 
 def _paged_attention_fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return _attention_fake(q, k, v, *rest[2:])[:2]
+
+
+def _no_paged_backward(*_: Any) -> NoReturn:
+    """An exported program skips the check that `attention` makes, and torch would take the gradient for zero."""
+    raise RuntimeError("a call with page_table or first_slots is forward only; make it under torch.no_grad()")
 
 
 def _attention_under_autograd(keyset: torch.DispatchKeySet, *inputs: Any) -> Any:
@@ -161,5 +166,6 @@ _registry.impl("attention", _attention_under_autograd, "Autograd", with_keyset=T
 torch.library.register_autograd(
     "spanattn::recorded_attention", operator_backward, setup_context=save_for_operator, lib=_registry
 )
+torch.library.register_autograd("spanattn::paged_attention", _no_paged_backward, lib=_registry)
 register_vmap_rules(_registry)
 register_flop_formulas()

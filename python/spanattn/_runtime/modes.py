@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -30,6 +31,15 @@ def is_recorded(*tensors: Tensor | None) -> bool:
             if tensor is not None and tensor.requires_grad:
                 return True
     return False
+
+
+def requires_gradient(tensor: Tensor) -> bool:
+    """At any level of `torch.func`, whose wrappers hide the flag of the tensor inside."""
+    if tensor.requires_grad:
+        return True
+    if torch.compiler.is_compiling() or not is_functorch_wrapped_tensor(tensor):
+        return False
+    return requires_gradient(get_unwrapped(tensor))
 
 
 def refuse_second_derivative(name: str) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from spanattn._runtime.modes import requires_gradient
 from spanattn._runtime.streams import Handoff, to_device
 from spanattn.masks import _picture, _raster
 from spanattn.masks._geometry import Extent, Geometry
@@ -131,7 +132,7 @@ class Mask:
 
     def _is_learnt(self) -> bool:
         for term in self._terms:
-            if term[0] == DENSE and (tensor := term[2][0]) is not None and tensor.requires_grad:
+            if term[0] == DENSE and (tensor := term[2][0]) is not None and requires_gradient(tensor):
                 return True
         return False
 
