@@ -33,12 +33,13 @@ INSTALL := .venv/bin/uv pip install --quiet --python .venv/bin/python
 CONDA_CREATE := mkdir -p .venv && flock .venv micromamba create --quiet --yes --channel conda-forge --prefix
 
 .PHONY: demo test configure library wheel test-install lint lint-python lint-cpp format sanitized emulated fuzz stress \
-  no-slow-kernels test-sass test-cpp test-python test-sanitized test-sanitized-sweeps test-emulated
+  no-slow-kernels test-sass test-cpp test-python test-sanitized test-sanitized-sweeps test-emulated \
+  test-transformers-4
 
 demo: library
 	.venv/bin/spanattn demo
 
-test: lint test-python test-sass test-cpp test-sanitized test-emulated
+test: lint test-python test-transformers-4 test-sass test-cpp test-sanitized test-emulated
 
 # .venv grows in three steps: what builds the library, what runs it, and what tests it.
 .venv/builds:
@@ -55,6 +56,12 @@ test: lint test-python test-sass test-cpp test-sanitized test-emulated
 .venv/ready: .venv/runs requirements-dev.txt tests/python/compat/requirements-no-deps.txt
 	$(INSTALL) --requirement requirements-dev.txt
 	$(INSTALL) --no-deps --requirement tests/python/compat/requirements-no-deps.txt
+	touch $@
+
+# Put first on the path, it hides the transformers of .venv.
+.venv/transformers-4/ready: .venv/builds
+	$(INSTALL) --target $(@D) --no-deps 'transformers==4.57.*' 'huggingface_hub<1' 'tokenizers==0.22.*'
+	$(INSTALL) --target $(@D) requests
 	touch $@
 
 $(CURDIR)/.venv/clang/bin/clang++:
@@ -115,12 +122,17 @@ test-cpp: library
 	.venv/bin/ctest --test-dir build --output-on-failure --parallel $(JOBS)
 
 # The tests ask for more threads than there may be cores.
-test-python test-emulated test-sanitized fuzz: export OMP_WAIT_POLICY := passive
+test-python test-transformers-4 test-emulated test-sanitized fuzz: export OMP_WAIT_POLICY := passive
 # A file's tests share their groups of processes.
 PYTEST := OMP_NUM_THREADS=2 .venv/bin/pytest -q -n $(PYTEST_JOBS) --dist loadfile
 
 test-python: library .venv/ready
 	$(PYTEST)
+
+# The newer huggingface_hub names a plug-in that the older one lacks.
+test-transformers-4: library .venv/ready .venv/transformers-4/ready
+	PYTHONPATH=.venv/transformers-4 OMP_NUM_THREADS=1 .venv/bin/pytest -q -p no:huggingface_hub -m 'not transformers_5' \
+	  -k 'not portable and not pretrained' tests/python/compat/test_transformers*.py
 
 stress: library .venv/ready test-sanitized-sweeps
 	OMP_NUM_THREADS=1 .venv/bin/pytest -q -m 'stress and not alone' -n $(STRESS_JOBS) $(PYTEST_ARGS)

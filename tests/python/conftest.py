@@ -69,6 +69,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "fp8: needs compute capability 8.9 or later, and is deselected without it")
     config.addinivalue_line("markers", "each_cpu_level: runs `cpu` at every instruction-set level that runs here")
     config.addinivalue_line("markers", "two_gpus: needs two such GPUs, and is deselected without them")
+    config.addinivalue_line("markers", "transformers_5: is left out of the run with transformers 4.57")
     config.addinivalue_line("markers", "stress: takes long or much memory, and runs only when -m asks for it")
     config.addinivalue_line("markers", "alone: a stress test that is timed or fills the memory, and so runs by itself")
 

@@ -3,13 +3,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from transformers import (
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
     AutoTokenizer,
     CompileConfig,
-    ContinuousBatchingConfig,
     DynamicCache,
     GenerationConfig,
     StaticCache,
@@ -21,6 +21,7 @@ import spanattn
 from spanattn.compat.transformers import attention_forward, create_mask, register
 from spanattn.masks._terms import BAND, PADDED
 from surfaces import CPU, check, everywhere, on_each_device
+from transformers_versions import EAGER_EXPERTS, from_version_5, models_mask
 
 SIZES = {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 2, "intermediate_size": 64}
 COMMON = {"vocab_size": 100, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None, "initializer_range": 0.1}
@@ -40,7 +41,7 @@ register()
 
 def build(name, device, kind=AutoModelForCausalLM, **settings):
     config = AutoConfig.for_model(name, **SIZES, **COMMON, **{**DECODERS, **ENCODERS}.get(name, {}), **settings)
-    return kind.from_config(config, attn_implementation="eager", experts_implementation="eager").to(device).eval()
+    return kind.from_config(config, attn_implementation="eager", **EAGER_EXPERTS).to(device).eval()
 
 
 def with_ours(model):
@@ -90,6 +91,7 @@ def test_logits_and_gradients(place, name, padding):
 
 @pytest.mark.parametrize("padding", ["none", "holes"])
 @pytest.mark.parametrize("name", ENCODERS)
+@from_version_5
 def test_encoders(name, padding):
     assert_as_eager(build(name, "cpu", AutoModel), batch("cpu", padding))
 
@@ -163,6 +165,7 @@ def test_a_step_of_several_tokens(mode, padding, steps):
 
 
 @torch.inference_mode()
+@from_version_5
 def test_a_model_may_edit_a_steps_dense_mask():
     (q, k, v), valid = CPU.inputs(2, 1, 9), torch.arange(7) >= torch.tensor([[2], [0]])
     function = masking_utils.causal_mask_function
@@ -198,12 +201,11 @@ def test_packed_documents_are_as_if_alone(name, signal):
     assert_as_eager(model, inputs, exact=outputs_and_gradients(model, inputs, alone))
 
 
-@pytest.mark.parametrize("create", ["causal", "sliding_window_causal"])
-def test_padding_and_packing_make_no_dense_mask(create):
-    config, embeds = with_ours(build("mistral", "cpu")).config, torch.zeros(3, TOKENS, 1)
-    create = getattr(masking_utils, f"create_{create}_mask")
+@pytest.mark.parametrize("kind", ["causal", "sliding_window_causal"])
+def test_padding_and_packing_make_no_dense_mask(kind):
+    config = with_ours(build("mistral", "cpu")).config
     for padding, positions in ((batch("cpu")["attention_mask"], None), (None, torch.arange(TOKENS)[None] % 7)):
-        mask = create(config, embeds, padding, None, position_ids=positions)
+        mask = models_mask(kind, config, (3, TOKENS), padding, positions)
         assert mask.to("cpu", non_blocking=True).contiguous() is mask  # as accelerate and `generate` treat it
         assert mask.shape == (3, 1, TOKENS, TOKENS)
         assert mask.sight.dense is None
@@ -279,6 +281,7 @@ def test_bad_input():
 
 @on_each_device
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt_oss"])
+@from_version_5
 def test_generate_batch_gives_each_request_its_own_tokens(device, name, monkeypatch):
     """Batches of 16 tokens mix decoding with chunks of a prefill, and the longer prompts outgrow the window."""
     eager, prompts = build(name, device), [torch.randint(3, 100, (length,)).tolist() for length in (5, 37, 1, 20)]
@@ -290,7 +293,7 @@ def test_generate_batch_gives_each_request_its_own_tokens(device, name, monkeypa
     results = model.generate_batch(
         prompts,
         GenerationConfig(**settings, eos_token_id=-1, pad_token_id=0),
-        ContinuousBatchingConfig(page_size=8, num_blocks=64, max_batch_tokens=16),
+        transformers.ContinuousBatchingConfig(page_size=8, num_blocks=64, max_batch_tokens=16),
         progress_bar=False,
     )
     got = {tuple(result.prompt_ids): result.generated_tokens for result in results.values()}

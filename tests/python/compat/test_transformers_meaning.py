@@ -18,6 +18,7 @@ from transformers import (
 import spanattn
 from spanattn.compat.transformers import attention_forward, register
 from surfaces import on_each_device
+from transformers_versions import EAGER_EXPERTS, IS_VERSION_4, from_version_5, models_mask, positions_for
 
 SIZES = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 32}
 TEXT = {**SIZES, "vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.2}
@@ -41,7 +42,7 @@ def twins(name, kind=AutoModel, device="cpu", **settings):
     config = AutoConfig.for_model(name, **(settings or SETTINGS.get(name, TEXT)))
     build = ClapTextModel._from_config if name == "clap_text_model" else kind.from_config
     eager, ours = (
-        build(copy.deepcopy(config), attn_implementation=attention, experts_implementation="eager")
+        build(copy.deepcopy(config), attn_implementation=attention, **EAGER_EXPERTS)
         for attention in ("eager", "spanattn")
     )
     ours.load_state_dict(eager.state_dict())
@@ -79,7 +80,9 @@ def test_documents_stay_apart_beside_a_mask_or_a_cache(name, given, wrap):
     cache = StaticCache(ours.config, 20) if given == "static" else None
     if cache is not None:
         cache.early_initialization(2, 1, 32, torch.float32, "cpu")
-    got = wrap(ours)(ids, mask, torch.tensor([TWO_DOCUMENTS]), cache, use_cache=mask is None).logits
+    got = wrap(ours)(
+        ids, mask, torch.tensor([TWO_DOCUMENTS]), cache, use_cache=mask is None, **positions_for(12)
+    ).logits
     assert_close(got, torch.stack([apart(eager, row) for row in ids]))
 
 
@@ -103,6 +106,13 @@ def test_positions_that_linger_at_zero_mean_what_they_do_to_eager(given):
     assert_close(ours(ids, **inputs)[0], eager(ids, **inputs)[0])
 
 
+@pytest.mark.parametrize("positions", [[*range(3, 15)], [0, 1, 2, 5, 4, 3, *range(6, 12)]], ids=["late", "shuffled"])
+def test_a_callers_cache_positions_mean_what_they_do_to_eager(positions):
+    (eager, ours), ids = twins("mistral"), tokens()
+    inputs = {"cache_position": torch.tensor(positions), "attention_mask": torch.ones_like(ids), "use_cache": False}
+    assert_close(ours(ids, **inputs)[0], eager(ids, **inputs)[0])
+
+
 def test_positions_that_repeat_after_a_cache_keep_the_cache():
     ids, results = tokens(), []
     for model in twins("llama"):
@@ -122,6 +132,7 @@ def test_offsets_with_a_cache_and_with_chunks(name, is_static):
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, compiled], ids=["uncompiled", "compiled"])
+@from_version_5
 def test_offsets_separate_an_encoders_documents(wrap):
     (eager, ours), ids = twins("modernbert"), tokens()
     assert_close(wrap(ours)(ids, cu_seq_lens_q=OFFSETS, cu_seq_lens_k=OFFSETS)[0][0], apart(eager, ids[0]))
@@ -129,14 +140,14 @@ def test_offsets_separate_an_encoders_documents(wrap):
 
 def test_a_mask_that_is_kept_for_another_pass_follows_its_offsets():
     (eager, ours), ids, offsets = twins("llama"), tokens(), OFFSETS.clone()
-    mask = masking_utils.create_causal_mask(ours.config, torch.zeros(1, 12, 1), None, None)
+    mask = models_mask("causal", ours.config, (1, 12))
     for first in (5, 9):
         offsets[1] = first
         got = ours(ids, mask, use_cache=False, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)[0]
         assert_close(got[0], apart(eager, ids[0], (first, 12 - first)))
 
 
-@pytest.mark.parametrize("name", ["clap_text_model", "splinter"])
+@pytest.mark.parametrize("name", [pytest.param("clap_text_model", marks=from_version_5), "splinter"])
 @pytest.mark.parametrize("ones", [False, True])
 def test_no_mask_shows_every_key_whatever_the_layers_flag(name, ones):
     (eager, ours), ids = twins(name), tokens()
@@ -163,6 +174,7 @@ def test_a_decoder_that_shares_its_image_towers_config_takes_offsets():
     assert_close(ours(ids, cu_seq_lens_q=OFFSETS, cu_seq_lens_k=OFFSETS)[0][0], apart(eager, ids[0]))
 
 
+@from_version_5
 def test_a_model_may_build_a_window_of_no_keys():
     experts = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
     (eager, ours), ids = twins("qwen2_moe", **GROUPED, **experts, shared_expert_intermediate_size=8), tokens()
@@ -195,12 +207,13 @@ def test_a_graph_may_break_at_attention_itself(given, monkeypatch):
     assert_close(torch.compile(ours, backend="eager")(ids, **inputs)[0][0], expected)
 
 
+@from_version_5
 def test_a_model_that_extends_only_a_tensor_gets_one():
     experts = {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
     ranks = {"q_lora_rank": 8, "o_lora_rank": 8, "o_groups": 2, "index_n_heads": 2, "index_head_dim": 32}
     layers = {"layer_types": ["sliding_attention", "compressed_sparse_attention"], "sliding_window": 4}
     (eager, ours), ids = twins("deepseek_v4", **GROUPED, **experts, **ranks, **layers), tokens()
-    assert type(masking_utils.create_causal_mask(ours.config, torch.zeros(1, 12, 1), None, None)) is torch.Tensor
+    assert type(models_mask("causal", ours.config, (1, 12))) is torch.Tensor
     assert_close(ours(ids)[0], eager(ids)[0])
 
 
@@ -221,6 +234,7 @@ def test_padding_that_sees_no_key_leaves_a_row_as_it_is_alone():
     assert got.isfinite().all()
 
 
+@from_version_5
 def test_an_encoder_without_padding_gets_no_mask_as_with_eager():
     for model in twins("splinter"):
         assert masking_utils.create_bidirectional_mask(model.config, torch.zeros(1, 12, 1), torch.ones(1, 12)) is None
@@ -241,6 +255,7 @@ def test_offsets_may_leave_out_only_padding(offsets):
     assert_close(got[0, valid], apart(eager, ids[0, valid], offsets.diff().tolist()))
 
 
+@from_version_5
 def test_offsets_that_may_be_either_sequences_raise():
     with pytest.raises(ValueError, match="BartAttention got cu_seq_lens_q"):
         twins("bart")[1](tokens(), decoder_input_ids=tokens(), cu_seq_lens_q=OFFSETS, cu_seq_lens_k=OFFSETS)
@@ -260,7 +275,7 @@ def test_a_model_with_attention_of_its_own_gets_eagers_mask(wrap):
 
 def test_a_model_that_computes_with_the_mask_gets_eagers():
     eager, ours = twins("mistral")
-    valid, embeds = torch.arange(12) >= torch.tensor([[3], [0]]), torch.zeros(2, 12, 1)
+    valid = torch.arange(12) >= torch.tensor([[3], [0]])
     for use in (
         lambda m: m == 0,
         lambda m: m < -1,
@@ -271,7 +286,7 @@ def test_a_model_that_computes_with_the_mask_gets_eagers():
         lambda m: m.to(torch.bool),
         lambda m: m.masked_fill(mask=m.bool(), value=3),
     ):
-        masks = (masking_utils.create_sliding_window_causal_mask(m.config, embeds, valid, None) for m in (ours, eager))
+        masks = (models_mask("sliding_window_causal", m.config, (2, 12), valid) for m in (ours, eager))
         assert torch.equal(*map(use, masks))
 
 
@@ -302,7 +317,7 @@ def test_layers_share_one_plan_and_one_wait(given, monkeypatch):
     monkeypatch.setattr(spanattn.compat.transformers, "attention", recording)
     with Reads() as reads:
         ours(ids, **inputs[given])
-    assert reads.count == (given != "offsets")
+    assert reads.count == (given != "offsets") + IS_VERSION_4  # which also looks at `cache_position`
     assert placements[0] is placements[1]
 
 

@@ -8,6 +8,8 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from transformers_versions import EAGER_EXPERTS
+
 MOST_PARAMETERS = 15_000_000
 BATCH, TOKENS, VOCABULARY = 2, 12, 128
 
@@ -144,7 +146,7 @@ def configs(architecture):
 def build(architecture, config, attention):
     names = _CLASSES[architecture]
     kind = getattr(transformers, names if isinstance(names, str) else names[0])
-    options = {"attn_implementation": attention, "experts_implementation": "eager", "dtype": torch.float32}
+    options = {"attn_implementation": attention, "dtype": torch.float32, **EAGER_EXPERTS}
     if attention == "eager":
         with torch.device("meta"):
             size = sum(p.numel() for p in kind._from_config(config(), **options).parameters())

@@ -1,5 +1,6 @@
 """An attention implementation for Hugging Face transformers. Only `register` needs transformers."""
 
+import inspect
 from typing import Any, TypedDict
 
 import torch
@@ -10,6 +11,7 @@ from spanattn._runtime.modes import is_recorded
 from spanattn._runtime.options import Precision
 from spanattn.compat.sdpa import refuse_shards
 from spanattn.compat.transformers._batching import admit, is_batching, requests_mask
+from spanattn.compat.transformers._cache_positions import create_mask_at
 from spanattn.compat.transformers._documents import joins_two_texts, reads_text
 from spanattn.compat.transformers._layer_mask import LayerMask
 from spanattn.compat.transformers._patterns import create_mask
@@ -33,10 +35,12 @@ class _Keywords(TypedDict):
 def register() -> None:
     """Makes `attn_implementation="spanattn"` available, and the approximate `"spanattn_8bit"`."""
     from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.masking_utils import sdpa_mask
 
+    has_offsets = "q_offset" in inspect.signature(sdpa_mask).parameters
     for name in _PRECISIONS:
         AttentionInterface.register(name, attention_forward)
-        AttentionMaskInterface.register(name, create_mask)
+        AttentionMaskInterface.register(name, create_mask if has_offsets else create_mask_at)
     admit(_PRECISIONS)
 
 

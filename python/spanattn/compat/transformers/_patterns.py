@@ -43,6 +43,7 @@ def create_mask(
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     config: object = None,
+    cache_position: Tensor | None = None,
     **kwargs: Any,
 ) -> LayerMask | Tensor | None:
     """Eager attention's mask: as geometry for the patterns that we know, and cell by cell for any other."""
@@ -65,7 +66,7 @@ def create_mask(
     elif attention_mask is not None:
         valid = attention_mask[:batch_size, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
         valid = pad(valid, (0, kv_length - valid.shape[1]))  # a static cache is longer than its mask
-    sizes, device = (batch_size, q_length, kv_length), torch.device(device)
+    device = torch.device(device)
     is_step = 0 < q_length <= MOST_QUERIES and kv_length > q_length and can_read(device)
     # Otherwise the first layer looks, in the same wait as for the positions.
     has_looked = valid is not None and may_skip and (is_step or (may_be_none and can_read(device)))
@@ -75,7 +76,10 @@ def create_mask(
         valid = None
     draw = partial(
         sdpa_mask,
-        *sizes,
+        batch_size,
+        q_length=q_length,
+        kv_length=kv_length,
+        cache_position=cache_position,  # which 4.57 reads in place of `q_length` and `q_offset`
         q_offset=q_offset,  # type: ignore[arg-type]  # its own static caches give it a tensor
         kv_offset=kv_offset,
         mask_function=mask_function,
@@ -135,13 +139,15 @@ def _as_cached_keys(pattern: _Pattern, valid: Tensor, end: int) -> CachedKeys | 
 
 def _recognize(function: Callable[..., Any]) -> _Pattern | None:
     """Reads the closures that `transformers.masking_utils` composes. None if any of them is unknown."""
-    from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
+    from transformers.masking_utils import causal_mask_function
 
     if function is causal_mask_function:
         return _Pattern(right=0)
-    if function is bidirectional_mask_function:
+    if getattr(function, "__module__", None) != causal_mask_function.__module__:
+        return None
+    if function.__name__ == "bidirectional_mask_function":  # 4.57 has none to import
         return _Pattern()
-    if torch.compiler.is_compiling() or getattr(function, "__module__", None) != causal_mask_function.__module__:
+    if torch.compiler.is_compiling():
         return None
     match function.__qualname__.partition(".")[0], inspect.getclosurevars(function).nonlocals:
         case "sliding_window_overlay", {"sliding_window": int(width)}:
