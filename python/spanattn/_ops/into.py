@@ -22,7 +22,7 @@ _ALIGNMENT = 16  # bytes, of a kernel's widest store
 def attend_into(call: Call, out: Tensor, need_lse: bool) -> tuple[Tensor, Any]:
     """As `attend`. The kernel writes to `out` itself where it can, and otherwise the result is copied there."""
     call = _fitted_to(call, out)
-    q, k, v = call[:3]
+    q, k, v = call.q, call.k, call.v
     if needs_operator(q, k, v) or needs_operator(out, out, out) or not _kernel_can_write(out, call):
         result, lse = attend(call, need_lse)
         return out.copy_(result), lse

@@ -92,7 +92,9 @@ class _Cut:
             Partial() if own is not None and placement.is_replicate() else placement
             for own, placement in zip(self._divided, wanted, strict=True)
         ]
-        return tensor.redistribute(self.mesh, wanted).to_local(grad_placements=of_gradient)
+        if list(tensor.placements) != wanted:  # torch 2.6 fails in the backward pass of a move to the same place
+            tensor = tensor.redistribute(self.mesh, wanted)
+        return tensor.to_local(grad_placements=of_gradient)
 
     def local_mask(self, mask: Mask | None) -> Mask | None:
         """The mask itself, and so its plans, where every rank has all of it."""
