@@ -154,7 +154,8 @@ def test_an_exported_paged_call_has_no_gradient():
         def forward(self, q):
             return paged(q)
 
-    program, q = torch.export.export(Paged(), (ONES,), strict=False).module(), torch.randn(1, 6, 2, 4, requires_grad=True)
+    program = torch.export.export(Paged(), (ONES,), strict=False).module()
+    q = torch.randn(1, 6, 2, 4, requires_grad=True)
     out = program(q)
     assert torch.equal(out, paged(q.detach()))
     with pytest.raises(RuntimeError, match="forward only"):

@@ -184,9 +184,11 @@ def _read_number(name: str, value: float | Tensor, _q: Tensor) -> float:
 
 def _traced_tensor(value: object) -> Tensor | None:
     """A tensor or a NumPy number, as the compiler sees it."""
-    if isinstance(value, _NUMBERS) or not (torch.compiler.is_compiling() and hasattr(value, "item")):
+    if isinstance(value, _NUMBERS) or not torch.compiler.is_compiling():
         return None
-    return value if isinstance(value, Tensor) else torch.as_tensor(value, device="cpu")
+    if isinstance(value, Tensor):
+        return value
+    return torch.as_tensor(value, device="cpu") if hasattr(value, "item") else None
 
 
 def _is_compiler_constant(tensor: Tensor) -> bool:

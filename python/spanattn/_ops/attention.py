@@ -14,6 +14,7 @@ from spanattn._runtime.key_sources import Contiguous
 from spanattn._runtime.modes import is_dtensor, needs_operator, requires_gradient
 from spanattn._runtime.options import LEARNABLE, Options
 from spanattn._runtime.placing import place
+from spanattn._runtime.records import replaced
 from spanattn._runtime.results import Wanted
 
 _OUT, _WITH_LSE, _WITH_LSE_BY_HEAD = Wanted(), Wanted(lse=True), Wanted(lse=True, lse_by_head=True)
@@ -40,12 +41,12 @@ def attend(
     if learnt is not None:
         options.need_gradients()
     if options.dropout_p > 0:
-        call = call._replace(options=seeded(options, q))
+        call = replaced(call, options=seeded(options, q))
 
     if needs_operator(q, k, v):
         if update is not None:
             q, k = update()
-            call = call._replace(q=q, k=k)
+            call = replaced(call, q=q, k=k)
         if is_dtensor(q) or is_dtensor(k) or is_dtensor(v):
             from spanattn._ops.sharded import attend_shards  # DTensor is slow to import
 
@@ -66,7 +67,7 @@ def seeded(options: Options, q: Tensor) -> Options:
     if not options.dropout_p > 0 or options.dropout_seed is not None:
         return options
     seed = torch.randint(-(1 << 63), (1 << 63) - 1, (1,), dtype=torch.int64, device=q.device)
-    return options._replace(dropout_seed=seed)
+    return replaced(options, dropout_seed=seed)
 
 
 def first_learnt(call: Call) -> str | None:

@@ -12,6 +12,7 @@ from spanattn._runtime.key_sources import Pages
 from spanattn._runtime.modes import needs_operator, requires_gradient
 from spanattn._runtime.options import lse_dtype
 from spanattn._runtime.placing import place
+from spanattn._runtime.records import replaced
 from spanattn._runtime.results import Results
 from spanattn._runtime.views import need_memory
 from spanattn.masks._terms import encode
@@ -49,7 +50,7 @@ def _fitted_to(call: Call, out: Tensor) -> Call:
     if out.dtype not in (q.dtype, torch.float32):
         raise TypeError(f"out is {out.dtype}; it must have q's dtype, {q.dtype}, or be float32")
     need_memory("out", out)
-    return call if out.dtype == q.dtype else call._replace(options=options._replace(out_dtype=out.dtype))
+    return call if out.dtype == q.dtype else replaced(call, options=replaced(options, out_dtype=out.dtype))
 
 
 def _kernel_can_write(out: Tensor, call: Call) -> bool:

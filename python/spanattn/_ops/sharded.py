@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from spanattn._runtime.calls import Call
 from spanattn._runtime.key_sources import Contiguous, Pages
 from spanattn._runtime.options import FIELDS, Axes
+from spanattn._runtime.records import replaced
 from spanattn.masks import Mask
 from spanattn.masks._terms import BLOCKS, DENSE, PADDED, encode, map_tensors
 
@@ -37,7 +38,7 @@ def attend_shards(call: Call, attend: Callable[[Call, bool], tuple[Tensor, Any]]
     if not isinstance(source, Contiguous):
         source = Pages(*[None if tensor is None else cut.local("the pages", tensor, {}) for tensor in source])
     keys = cut.local("k", k, cut.of_keys), cut.local("v", v, cut.of_keys)
-    local = Call(cut.local("q", q, _OF_TOKENS), *keys, cut.local_mask(mask), options._replace(**own), source)
+    local = Call(cut.local("q", q, _OF_TOKENS), *keys, cut.local_mask(mask), replaced(options, **own), source)
     out, lse = attend(local, True)
     placements = cut.placements(q.dim(), _OF_TOKENS)
     return DTensor.from_local(out, cut.mesh, placements), DTensor.from_local(lse, cut.mesh, placements)

@@ -59,7 +59,7 @@ def attend_cache(
     k, v, shape = cache.k, cache.v, q.shape[:-1]
     sequences = shape[0] if cu_q is None else cu_q.shape[0] - 1
 
-    def each(name: str, values: Values | int) -> Tensor:
+    def each(name: str, values: "Values | int") -> Tensor:  # torch 2.6 cannot compile the union
         return need_one_each(name, read_each(name, values, q, cu_q), sequences)
 
     table = cache.table if cache.batch_idx is None else _rows(cache.table, each("cache_batch_idx", cache.batch_idx))

@@ -84,14 +84,16 @@ class Segments(NamedTuple):
             return self
         end = self._position(name, lengths)
         is_bad = (end < self.begin) | (end > self.end)
-        return self._replace(end=flagged(end, is_bad, f"{name} is negative or more than the tokens that it has"))
+        end = flagged(end, is_bad, f"{name} is negative or more than the tokens that it has")
+        return Segments(self.offsets, self.begin, end)
 
     def beginning_at(self, name: str, skipped: Values | None) -> "Segments":
         """Skipping more tokens than are used leaves none."""
         if skipped is None:
             return self
         begin = self._position(name, skipped)
-        return self._replace(begin=flagged(begin.minimum(self.end), begin < self.begin, f"{name} is negative"))
+        begin = flagged(begin.minimum(self.end), begin < self.begin, f"{name} is negative")
+        return Segments(self.offsets, begin, self.end)
 
     def _position(self, name: str, counts: Values) -> Tensor:
         tensor = integers_beside(self.offsets, name, counts)
@@ -125,6 +127,7 @@ def chunks(queries: Segments, keys: Segments, key_tokens: int, size: int) -> Mas
     chunk = torch.arange(min(key_tokens, key_tokens // size + len(counts)) if len(counts) else 0, device=counts.device)
     sequence = torch.searchsorted(totals, chunk, right=True).clamp(max=len(counts) - 1)
     index = chunk - (totals - counts)[sequence]
-    q_begin, q_end, k_begin, k_end = (bound[sequence, None] for bound in (*queries[1:], *keys[1:]))
+    q_begin, q_end = queries.begin[sequence, None], queries.end[sequence, None]
+    k_begin, k_end = keys.begin[sequence, None], keys.end[sequence, None]
     k_ranges = (k_begin + torch.stack([index, index + 1], 1) * size).minimum(k_end)
     return masks.spans((k_ranges - k_end + q_end).maximum(q_begin), k_ranges)

@@ -53,7 +53,7 @@ def flex_flash_attn_func(
     **hints: object,
 ) -> tuple[Tensor, Tensor]:
     """`out [T, H, Dv]` and `lse [T, H]`, which also has the attributes `lse` and `max_logits` (`[H]` or `None`)."""
-    if not _HINTS.issuperset(hints):
+    if any(name not in _HINTS for name in hints):
         raise TypeError(f"flex_flash_attn_func() takes no {', '.join(sorted(hints.keys() - _HINTS))}")
     if index_attn or index_attn_indices is not None:
         raise NotImplementedError("index_attn and index_attn_indices are not supported; give q_ranges and k_ranges")

@@ -6,13 +6,18 @@ import torch
 
 from spanattn.masks._terms import BAND, BOTH_AXES, BOTTOM_RIGHT, LENIENT, PADDED, UNBOUNDED, Term
 
+_COMPILES_MESSAGES = torch.__version__ >= "2.11"
+
 
 def check_window(left: int | None, right: int | None) -> None:
     if left is None:
         return
-    if torch.compiler.is_compiling():  # the bounds may be known only once the graph runs
+    if torch.compiler.is_compiling() and _COMPILES_MESSAGES:  # the bounds may be known only once the graph runs
         torch._check(left != -1, lambda: "left is -1; write None for no bound, or use shift=1 for later keys")
         torch._check(right is None or left + right >= 0, lambda: "the window can show no key; no bound is None")
+    elif torch.compiler.is_compiling():
+        torch._check(left != -1)
+        torch._check(right is None or left + right >= 0)
     elif left == -1:
         other = "" if right is not None and right < 1 else f", or window(0, {_less_one(right)}, shift=1) for later keys"
         raise ValueError(

@@ -73,7 +73,7 @@ def _attend(choices: Choices, call: Call, place: Place) -> Tensor:
     sparsity, precision = choices.sparsity_at(place.step, place.layer), choices.precision
     if call.parallel_config is None:
         return sparsity.attend(
-            *call[:3], place.video, call.cells, scale=call.scale, dropout_p=call.dropout_p, precision=precision
+            *call[:3], place.video, call.cells(), scale=call.scale, dropout_p=call.dropout_p, precision=precision
         )
     if choices.sparsity.name in ("tiles", "top_blocks"):
         raise ValueError(f"{choices.sparsity.name} needs the whole video; under context parallelism use another mask")

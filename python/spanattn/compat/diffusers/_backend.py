@@ -54,7 +54,7 @@ def attention_backend(
     if _parallel_config is not None:
         results = attend_shards(call, precision)
         return results if return_lse else results[0]
-    mask = sdpa_mask(call.cells, is_causal)
+    mask = sdpa_mask(call.cells(), is_causal)
     if return_lse:
         return attention(
             query, key, value, mask, scale=scale, dropout_p=dropout_p, precision=precision, return_lse=True

@@ -59,7 +59,7 @@ def _tokens_to_keep(call: Call, place: Place) -> Tensor:
         raise ValueError("under context parallelism a rank has only some of the tokens; capture on one device")
     text = call.q.shape[1] - place.video.tokens
     order = torch.arange(call.q.shape[1], device=call.q.device).roll(-text if place.video.text_is_first else 0)
-    if (cells := call.cells) is None:
+    if (cells := call.cells()) is None:
         return order
     seen = cells[0, 0, 0] if cells.dtype == torch.bool else cells[0, 0, 0] > torch.finfo(cells.dtype).min
     return order[seen.expand(len(order))[order]]

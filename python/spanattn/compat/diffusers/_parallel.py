@@ -68,7 +68,7 @@ def _attend_gathered_keys(call: Call, shards: Shards, precision: Precision) -> t
         return whole.movedim(0, axis)
 
     mask = masks.window(None, 0, align="top_left", shift=own_queries.start) if call.is_causal else None
-    if (cells := call.cells) is not None:
+    if (cells := call.cells()) is not None:
         if call.attn_mask is not None and call.attn_mask.shape == (len(call.k), all_keys):
             cells = call.attn_mask[:, None, None]
         if cells.shape[2] == sum(shards.queries):

@@ -32,7 +32,6 @@ class Call(NamedTuple):
     parallel_config: Any = None
     is_dispatched: bool = True
 
-    @property
     def cells(self) -> Tensor | None:
         """The mask with four axes. Only the dispatcher takes `[B, Sk]`."""
         mask = self.attn_mask
