@@ -25,7 +25,8 @@ import spanattn.compat.transformers as integration
 
 pytestmark = [pytest.mark.stress, pytest.mark.filterwarnings("ignore")]
 
-SECONDS = 30  # of processor time, to find a tiny model or to run one case
+# Of processor time. Models with linear attention take half a minute to compile, with eager attention too.
+SECONDS_TO_FIND, SECONDS_A_CASE = 30, 120
 LENGTHS = [5, TOKENS - 5]
 POSITIONS = torch.cat([torch.arange(length) for length in LENGTHS]).repeat(BATCH, 1)
 OFFSETS = torch.tensor([0, *LENGTHS * BATCH]).cumsum(0).int()
@@ -39,12 +40,12 @@ class TooSlow(BaseException):
 
 
 @contextlib.contextmanager
-def time_limit():
+def time_limit(seconds=SECONDS_A_CASE):
     def stop(*_):
         raise TooSlow
 
     previous = signal.signal(signal.SIGVTALRM, stop)
-    signal.setitimer(signal.ITIMER_VIRTUAL, SECONDS)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
     try:
         yield
     finally:
@@ -262,9 +263,20 @@ def batched(model, ids):
     return torch.cat([step.logits.flatten() for step in steps])
 
 
+def batched_with_own_attention(model, ids):
+    """Continuous batching swaps the model's eager function for one that leaves out the softcap."""
+
+    def own(module, *arguments, **keywords):
+        return sys.modules[type(module).__module__].eager_attention_forward(module, *arguments, **keywords)
+
+    with mock.patch.dict(transformers.AttentionInterface._global_mapping, {"paged|eager": own}):
+        return batched(model, ids)
+
+
 def batched_cases(model, inputs):
     if model.can_generate() and "input_ids" in inputs and not model.config.is_encoder_decoder:
-        yield "batched", partial(batched, ids=inputs["input_ids"]), ()
+        ids = inputs["input_ids"]
+        yield "batched", partial(batched, ids=ids), [partial(batched_with_own_attention, model, ids)]
 
 
 def error_of(got, expected):
@@ -334,7 +346,7 @@ def report(architecture, case, result, detail):
 @pytest.mark.parametrize("architecture", tiny_models.ARCHITECTURES)
 def test_no_silent_difference(architecture, kind, monkeypatch):
     try:
-        with time_limit():
+        with time_limit(SECONDS_TO_FIND):
             config, path, eager, inputs = tiny(architecture)
     except (Exception, TooSlow) as error:
         report(architecture, "build", "not tiny", one_line(error))
