@@ -376,6 +376,9 @@ def test_no_silent_difference(architecture, kind, monkeypatch):
 if __name__ == "__main__":
     with open(sys.argv[1]) as lines:
         latest = {(architecture, case): result for architecture, case, result, _ in map(json.loads, lines)}
+    for (architecture, case), result in list(latest.items()):
+        if (case, result) == ("plain", "refused"):
+            latest[architecture, "build"] = "refused"
     # A model with attention of its own is run too, but would flatter the counts.
     counts = Counter(
         (case.partition(":")[0], result)
