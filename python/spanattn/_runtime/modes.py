@@ -37,9 +37,9 @@ def requires_gradient(tensor: Tensor) -> bool:
     """At any level of `torch.func`, whose wrappers hide the flag of the tensor inside."""
     if tensor.requires_grad:
         return True
-    if torch.compiler.is_compiling() or not is_functorch_wrapped_tensor(tensor):
+    if not _are_functorch_transforms_active() or torch.compiler.is_compiling():  # the cheaper question first
         return False
-    return requires_gradient(get_unwrapped(tensor))
+    return is_functorch_wrapped_tensor(tensor) and requires_gradient(get_unwrapped(tensor))
 
 
 def refuse_second_derivative(name: str) -> None:
