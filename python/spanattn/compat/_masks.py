@@ -9,6 +9,7 @@ from torch import Tensor
 
 from spanattn import masks
 from spanattn._api.arguments import on_device_of
+from spanattn._runtime.records import replaced
 from spanattn.masks import Mask, Values, _integer, _integers, _lenient
 
 Result = TypeVar("Result")
@@ -84,16 +85,14 @@ class Segments(NamedTuple):
             return self
         end = self._position(name, lengths)
         is_bad = (end < self.begin) | (end > self.end)
-        end = flagged(end, is_bad, f"{name} is negative or more than the tokens that it has")
-        return Segments(self.offsets, self.begin, end)
+        return replaced(self, end=flagged(end, is_bad, f"{name} is negative or more than the tokens that it has"))
 
     def beginning_at(self, name: str, skipped: Values | None) -> "Segments":
         """Skipping more tokens than are used leaves none."""
         if skipped is None:
             return self
         begin = self._position(name, skipped)
-        begin = flagged(begin.minimum(self.end), begin < self.begin, f"{name} is negative")
-        return Segments(self.offsets, begin, self.end)
+        return replaced(self, begin=flagged(begin.minimum(self.end), begin < self.begin, f"{name} is negative"))
 
     def _position(self, name: str, counts: Values) -> Tensor:
         tensor = integers_beside(self.offsets, name, counts)
