@@ -93,14 +93,20 @@ class ScoredGroup {
     const int64_t query_step = q.groups();
     const int64_t key_step = k.pitch();
     float sums[Pooled::kGroup] = {};
-#ifdef __CUDA_ARCH__
-#pragma unroll 8
-#endif
-    for (int channel = 0; channel < q.tensor.size; ++channel) {
-      const Means means = queries[channel * query_step];
-      const float key = keys[channel * key_step];
+    const auto add = [&](float key) {
+      const Means means = *queries;
+      queries += query_step;
       for (int row = 0; row < Pooled::kGroup; ++row) sums[row] += means.of[row] * key;
+    };
+    int left = q.tensor.size;
+    for (; left >= kInFlight; left -= kInFlight) {
+      float loaded[kInFlight];
+      SPANATTN_UNROLL
+      for (int n = 0; n < kInFlight; ++n, keys += key_step) loaded[n] = *keys;
+      SPANATTN_UNROLL
+      for (const float key : loaded) add(key);
     }
+    for (int n = 0; n < left; ++n) add(keys[n * key_step]);
     for (int row = 0; row < Pooled::kGroup; ++row) scores_[int64_t{row} * columns_ + column] = ordered(sums[row]);
   }
 
@@ -108,14 +114,21 @@ class ScoredGroup {
   template <class Team>
   SPANATTN_HD void select(int row, Team& team) const {
     const uint32_t* scores = scores_ + int64_t{row} * columns_;
+    const auto score_at = [&](int64_t first) {
+      return first + team.member() < columns_ ? scores[first + team.member()] : 0;
+    };
+    uint32_t held[kHeld];
+    SPANATTN_UNROLL
+    for (int n = 0; n < kHeld; ++n) held[n] = score_at(n * team.size());
     uint32_t lowest = 0;
     int above = 0;  // the scores that are known to be higher than the lowest kept one
     for (uint32_t bit = 1U << 31; bit != 0 && above < choice_.kept; bit >>= 1) {
+      const auto count_at_least = [&](uint32_t score) { return count_bits(team.ballot(score >= (lowest | bit))); };
       int count = 0;
-      for (int64_t first = 0; first < columns_; first += team.size()) {
-        const int64_t column = first + team.member();
-        count += count_bits(team.ballot(column < columns_ && scores[column] >= (lowest | bit)));
-      }
+      SPANATTN_UNROLL
+      for (const uint32_t score : held) count += count_at_least(score);
+      for (int64_t first = kHeld * team.size(); first < columns_; first += team.size())
+        count += count_at_least(score_at(first));
       if (count > choice_.kept) {
         lowest |= bit;
       } else {
@@ -136,6 +149,9 @@ class ScoredGroup {
   }
 
  private:
+  static constexpr int kInFlight = 16;  // loads of a key block's means, which come from the L2 cache
+  static constexpr int kHeld = 8;       // scores in a thread's registers
+
   const BlockChoice& choice_;
   int64_t flat_head_;
   int first_row_;

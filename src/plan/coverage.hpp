@@ -62,10 +62,20 @@ class LeafCoverage {
     if (leaf.kind == Leaf::Kind::kOpaque) return {~0U, 0};
     if (leaf.kind == Leaf::Kind::kBand) return of(leaf.band.within(sequence_), word);
     if (leaf.kind == Leaf::Kind::kSpans) return of_spans(index, word);
-    return leaf.kind == Leaf::Kind::kDense ? of_map(plan_.dense[leaf.dense], word) : of_map(leaf.blocks, word);
+    return leaf.kind == Leaf::Kind::kDense ? of_map(plan_.dense[leaf.dense], word) : of_blocks(leaf.blocks, word);
   }
 
  private:
+  // The last map that was read, and its byte for the sequence's first tile if its blocks are the tiles.
+  struct TileBlocks {
+    const BlockMap* map = nullptr;
+    const uint8_t* first = nullptr;
+  };
+
+  [[nodiscard]] SPANATTN_HD Interval tiles_in(int word) const {
+    return tiles_ & Interval{0, tiles_.end}.slice(word * kTilesPerWord, kTilesPerWord);
+  }
+
   // Of a change at `key`, which lies past the word's first.
   [[nodiscard]] SPANATTN_HD int until(int key, int word) const {
     return greater(word + 1, (key - grid_.keys.begin) / plan_.word_keys());
@@ -97,10 +107,30 @@ class LeafCoverage {
             team_.min_all(lesser(mine.until, until(next_key, word)))};
   }
 
+  // Most maps have one block for each tile, and then a word takes no division.
+  [[nodiscard]] SPANATTN_HD Coverage of_blocks(const BlockMap& map, int word) const {
+    if (tile_blocks_.map != &map) tile_blocks_ = find_tile_blocks(map);
+    if (tile_blocks_.first == nullptr) return of_map(map, word);
+    const Interval tiles = tiles_in(word);
+    uint32_t kept = 0;
+    for (int tile = tiles.begin + team_.member(); tile < tiles.end; tile += team_.size())
+      kept |= (tile_blocks_.first[tile * map.key_stride] != 0 ? 1U : 0U) << tile % kTilesPerWord;
+    kept = team_.or_all(kept);
+    return {kept, kept, word + 1};
+  }
+
+  [[nodiscard]] SPANATTN_HD TileBlocks find_tile_blocks(const BlockMap& map) const {
+    const int row = map.row_of(rows_.begin);
+    const int column = map.column_of(grid_.keys.begin);
+    const bool are_tiles = map.block.keys == grid_.width && map.key_stride != 0 && row == map.row_of(rows_.end - 1) &&
+                           column * map.block.keys == map.first_key + grid_.keys.begin;
+    return {&map, are_tiles ? map.row(sequence_.batch, head_, row) + column * map.key_stride : nullptr};
+  }
+
   // A thread a tile.
   template <class Map>
   [[nodiscard]] SPANATTN_HD Coverage of_map(const Map& map, int word) const {
-    const Interval tiles = tiles_ & Interval{0, grid_.count()}.slice(word * kTilesPerWord, kTilesPerWord);
+    const Interval tiles = tiles_in(word);
     Coverage mine;
     for (int n = team_.member(); n < tiles.size(); n += team_.size()) {
       const Coverage tile = of(map, grid_.keys_of(tiles.begin + n), 1U << (tiles.begin + n) % kTilesPerWord);
@@ -156,6 +186,7 @@ class LeafCoverage {
   Interval tiles_;
   KeyTiles grid_;
   int head_;
+  mutable TileBlocks tile_blocks_;
 };
 
 }  // namespace spanattn::plan

@@ -68,7 +68,7 @@ void plan_on_host(const Geometry& geometry, const Plan& plan) {
     for (int64_t row = 0; row < rows; ++row) plan_group(plan, geometry.band, geometry.pattern, row, team);
     for (int64_t row = 0; row < rows; ++row) take_strips(plan, geometry.band, row, team);
   }
-  for (int64_t row = 0; row < rows; ++row) order_row(plan, row);
+  for (int64_t row = 0; row < rows; ++row) order_row(plan, row, team);
 }
 
 void for_each_item(const Geometry& geometry, TileShape tile, const std::function<void(const WorkItem&, int)>& visit) {

@@ -177,14 +177,18 @@ SPANATTN_HD void take_strips(const Plan& plan, const Band& band, int64_t index, 
 }
 
 // After every row is planned. Later windows come first, because under causal masks they are the longer.
-SPANATTN_HD void order_row(const Plan& plan, int64_t index) {
+template <class Team>
+SPANATTN_HD void order_row(const Plan& plan, int64_t index, Team& team) {
   with_pattern_row(plan, index, [&](const Segment& segment, int /*head*/, int query_tile) {
     const int64_t first = index - query_tile;
     const int tiles = ceil_div(segment.sequence.queries.size(), plan.tile.queries);
     const Interval window = sort_window(query_tile, tiles);
-    const int ordinal =
-        ordinal_by_cost(query_tile, window, [&](int other) { return plan.rows[first + other].tile_count; });
-    plan.row_order[first + tiles - window.end + ordinal] = query_tile;
+    const int share = kSortWindow / team.size();
+    const int ahead = ordinal_by_cost(query_tile, window.slice(team.member() * share, share),
+                                      [&](int other) { return plan.rows[first + other].tile_count; });
+    uint64_t ordinal = 0;
+    team.exclusive_sum(ahead, ordinal);
+    if (team.member() == 0) plan.row_order[first + tiles - window.end + ordinal] = query_tile;
   });
 }
 

@@ -121,7 +121,9 @@ __global__ void take_strips(const __grid_constant__ Plan plan, plan::Band band) 
 }
 
 __global__ void order_rows(const __grid_constant__ Plan plan) {
-  if (grid_thread() < plan.pattern_heads * plan.pattern_rows) plan::order_row(plan, grid_thread());
+  WarpTeam team;
+  const int64_t row = grid_thread() / kWarpSize;
+  if (row < plan.pattern_heads * plan.pattern_rows) plan::order_row(plan, row, team);
 }
 
 }  // namespace
@@ -171,7 +173,7 @@ void plan_on_device(const Problem& problem, const Plan& plan) {
       plan_groups<<<blocks, kGridThreads, 0, stream>>>(plan, geometry.band, geometry.pattern);
       take_strips<<<blocks, kGridThreads, 0, stream>>>(plan, geometry.band);
     }
-    order_rows<<<blocks_for(rows), kGridThreads, 0, stream>>>(plan);
+    order_rows<<<blocks, kGridThreads, 0, stream>>>(plan);
   }
   check(cudaGetLastError(), "launching the planner");
 }
