@@ -48,9 +48,11 @@ add_library(spanattn_objects OBJECT
   src/api/faults.cpp
   src/api/mask.cpp
   src/api/merge.cpp
+  src/api/option_table.cpp
   src/api/options.cpp
   src/api/pages.cpp
   src/api/passes.cpp
+  src/api/stored_keys.cpp
   src/api/top_blocks.cpp
   src/api/views.cpp
   src/plan/balance.cpp

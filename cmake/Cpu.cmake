@@ -5,7 +5,9 @@ target_sources(spanattn_objects PRIVATE
   src/cpu/append.cpp
   src/cpu/backward.cpp
   src/cpu/forward.cpp
+  src/cpu/key_reader.cpp
   src/cpu/levels.cpp
+  src/cpu/listed.cpp
   src/cpu/merge.cpp
   src/cpu/processor.cpp
   src/cpu/threads.cpp

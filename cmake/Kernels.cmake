@@ -4,7 +4,7 @@
 set(sm90_code --generate-code=arch=compute_90a,code=sm_90a)
 set(sm80_code --gpu-architecture=compute_80 --gpu-code=compute_80,sm_80,sm_90)
 set(sm80_large_code ${sm80_code})  # which no device of compute capability 12 has room for, or needs
-# Those that start early are translated again for the GPUs that can.
+# Those that start early, or add vectors atomically, are translated again for the GPUs that can.
 set(early_code --generate-code=arch=compute_80,code=sm_80 --generate-code=arch=compute_90,code=compute_90
   --generate-code=arch=compute_90,code=sm_90)
 set(fp8_code --gpu-architecture=compute_89 --gpu-code=compute_89,sm_89,sm_90)
@@ -29,13 +29,13 @@ foreach(row IN LISTS rows)
   set(folder ${CMAKE_MATCH_1})
   set(backend ${CMAKE_MATCH_2})
   set(config ${CMAKE_MATCH_3})
-  string(REGEX MATCH "General|Fp8|Int8|Large" kind ${config})
+  string(REGEX MATCH "General|Fp8|Int8|Large|Listed|E4m3" kind ${config})
   set(code ${${backend}_code})
   if(kind MATCHES "Large|Int8")
     set(code ${sm80_large_code})
   elseif(kind STREQUAL "Fp8")
     set(code ${fp8_code})
-  elseif(folder STREQUAL "decode")
+  elseif(folder MATCHES "decode|sm80_latent|listed_backward")
     set(code ${early_code})
   endif()
   foreach(dtype SPANATTN_BFLOAT16 SPANATTN_FLOAT16)
@@ -99,6 +99,7 @@ target_sources(spanattn_objects PRIVATE
   src/cuda/kernels/sm90_backward/launch.cpp
   src/cuda/kernels/sm90_eight_bit/launch.cpp
   src/cuda/kernels/sm90_forward/launch.cpp
+  src/cuda/kernels/sm90_latent/launch.cpp
   src/cuda/support/quantise.cu)
 target_compile_definitions(spanattn_objects PRIVATE SPANATTN_WITH_CUDA)
 target_compile_options(spanattn_objects PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-v;-Xfatbin=-compress-all>")

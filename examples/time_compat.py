@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 import spanattn
 from spanattn import masks
-from spanattn.cli.bench.patterns import BLOCK, Additive, Band, Blocks, Ragged, Shape
+from spanattn.cli.bench.patterns import BLOCK, Additive, Band, Blocks, Listed, Ragged, Shape
 from spanattn.cli.bench.peers.external import magi_slices
 from spanattn.cli.bench.problem import Problem
 from spanattn.cli.bench.timing import Method, Stopwatch, shuffled_turns
@@ -71,6 +71,8 @@ def surfaces(problem: Problem) -> Iterator[tuple[str, Call, Call]]:
             slices = list(magi_slices(problem).values())
             as_spans = partial(spanattn.attention, *flat, return_lse=True)
             yield "magi", partial(magi.flex_flash_attn_func, *flat, *slices), lambda: as_spans(masks.spans(*slices))
+    elif isinstance(pattern, Listed):
+        yield "magi", partial(magi.flex_flash_attn_func, *flat, index_attn_indices=pattern.chosen[0]), with_lse
     elif pattern.packing:
         arguments = (*flat, pattern.packing.q_offsets, pattern.packing.k_offsets, None, None)
         table: list[tuple[str, Callable[..., Any], Call]] = [

@@ -39,7 +39,8 @@ typedef enum spanattn_dtype {
   SPANATTN_INT32 = 5,
   SPANATTN_INT64 = 6,
   SPANATTN_BOOL = 7, /* one byte */
-  SPANATTN_INT8 = 8
+  SPANATTN_INT8 = 8,
+  SPANATTN_FLOAT8_E4M3FN = 9 /* for k and v, in the forward pass */
 } spanattn_dtype;
 
 typedef enum spanattn_device_type {
@@ -60,6 +61,15 @@ typedef enum spanattn_precision {
   SPANATTN_FULL = 0,
   SPANATTN_8BIT = 1 /* allows approximate 8-bit products, in the forward pass only */
 } spanattn_precision;
+
+/* What k and v hold. All but the first are for the forward pass. */
+typedef enum spanattn_cache_layout {
+  SPANATTN_PLAIN = 0,
+  SPANATTN_SPLIT = 1, /* a key is its vector in v, followed by that in k */
+  /* For a bfloat16 q of head size 576 or 512. k is FLOAT8_E4M3FN with one head of 656 or 584 bytes, and v is a view of
+   * its first bytes, as many as out has channels. */
+  SPANATTN_FLASH_MLA = 2
+} spanattn_cache_layout;
 
 typedef struct spanattn_device {
   int32_t type; /* spanattn_device_type */
@@ -82,7 +92,8 @@ typedef enum spanattn_term_kind {
   SPANATTN_BLOCKS = 2,
   SPANATTN_DENSE = 3,
   SPANATTN_AND = 4,
-  SPANATTN_OR = 5
+  SPANATTN_OR = 5,
+  SPANATTN_INDICES = 8 /* at most one, and beside it only BAND and AND */
 } spanattn_term_kind;
 
 typedef enum spanattn_align { SPANATTN_BOTTOM_RIGHT = 0, SPANATTN_TOP_LEFT = 1 } spanattn_align;
@@ -107,12 +118,15 @@ typedef struct spanattn_term {
   int64_t block_keys;
   int64_t tokens; /* BLOCKS and SPANS: unless 0, the number of queries and of keys that the term was made for */
   /* BLOCKS: bool [(batch), (heads), query blocks, key blocks].
-   * DENSE: bool or additive, broadcast to [batch, heads, queries, keys]. */
+   * DENSE: bool or additive, broadcast to [batch, heads, queries, keys].
+   * INDICES: int32 or int64 [(batch), queries, key heads or 1, n], each query's keys. Negative entries are unused, and
+   * a repeated key counts each time. */
   spanattn_tensor map;
   /* SPANS: half-open ranges of the token axis, [n, 2] each, and optional kinds, [n]. int32 or int64. */
   spanattn_tensor q_ranges;
   spanattn_tensor k_ranges;
   spanattn_tensor kinds;
+  int64_t skips_excess; /* INDICES: an entry past the last key is unused too, and no bad value */
 } spanattn_term;
 
 /* A cell is visible if its query and key lie in the same sequence and the expression keeps it. With no tensors, each
@@ -216,6 +230,12 @@ typedef struct spanattn_call {
    */
   void* quantised;
   size_t quantised_bytes;
+  /* Optional, for FLOAT8_E4M3FN: what the stored values are multiplied by. They broadcast to [sequences, key heads]. */
+  spanattn_tensor k_scale;
+  spanattn_tensor v_scale;
+  int64_t cache_layout; /* spanattn_cache_layout */
+  /* Optional, float32 with lse's shape. The forward pass raises each element to its row's highest score. */
+  spanattn_tensor max_scores;
 } spanattn_call;
 
 /* New tokens for a cache. Token t of sequence s becomes its key lengths[s] + t, which lies where spanattn_call says.
@@ -227,7 +247,7 @@ typedef struct spanattn_appending {
   spanattn_tensor v_cache; /* [pages, page size, key heads, value size] */
   spanattn_tensor page_table;
   spanattn_tensor first_slots;
-  spanattn_tensor k;           /* [(batch), tokens, key heads, head size], in the caches' dtype */
+  spanattn_tensor k;           /* [(batch), tokens, key heads, head size], in the caches' dtype unless that is 8-bit */
   spanattn_tensor v;           /* [(batch), tokens, key heads, value size] */
   spanattn_tensor cu_seqlens;  /* optional, for a batch of one: [sequences + 1]; otherwise each row is a sequence */
   spanattn_tensor lengths;     /* [sequences]: the keys that each has so far */
@@ -245,6 +265,9 @@ typedef struct spanattn_appending {
   int32_t queries_share_position; /* all of a sequence's queries turn by row positions[s] */
   void* stream;
   int64_t threads;
+  /* Optional, as in spanattn_call. A token is divided by its scale, and clamped to the largest finite e4m3. */
+  spanattn_tensor k_scale;
+  spanattn_tensor v_scale;
 } spanattn_appending;
 
 #define SPANATTN_MOST_MERGED 40

@@ -32,6 +32,12 @@ class CheckedAppend {
         bad_value("new_lengths is lengths itself, which is read while it is written");
       }
     }
+    for (const Argument& scale : {Argument{"k_scale", call_.k_scale}, Argument{"v_scale", call_.v_scale}}) {
+      if (!is_given(scale.tensor)) continue;
+      scale.need_floating();
+      scale.need_scale_of(call_.k_cache, sequences_);
+      scale.need_data();
+    }
     check_rotary();
     if (is_given(call_.q)) check_queries();
   }
@@ -44,7 +50,9 @@ class CheckedAppend {
                                                                     {"cu_seqlens_q", call_.cu_seqlens_q},
                                                                     {"lengths", call_.lengths},
                                                                     {"new_lengths", call_.new_lengths},
-                                                                    {"positions", call_.positions}}) {
+                                                                    {"positions", call_.positions},
+                                                                    {"k_scale", call_.k_scale},
+                                                                    {"v_scale", call_.v_scale}}) {
       if (is_given(argument.tensor)) argument.need_device(device());
     }
   }
@@ -79,9 +87,17 @@ class CheckedAppend {
     const auto rows = [](const spanattn_tensor& tensor) { return token_tensor(tensor, tensor.rank == 4); };
     const plan::Integers offsets = integers_of(call_.cu_seqlens);
     const int pairs = has_rotary() ? static_cast<int>(call_.rotary_cos.shape[1]) : 0;
-    appending.transfers[0] = {
-        .from = rows(call_.k), .to = rows(call_.k_cache), .offsets = offsets, .pairs = pairs, .is_cached = true};
-    appending.transfers[1] = {.from = rows(call_.v), .to = rows(call_.v_cache), .offsets = offsets, .is_cached = true};
+    appending.transfers[0] = {.from = rows(call_.k),
+                              .to = rows(call_.k_cache),
+                              .offsets = offsets,
+                              .pairs = pairs,
+                              .is_cached = true,
+                              .scale = CacheScale(call_.k_scale)};
+    appending.transfers[1] = {.from = rows(call_.v),
+                              .to = rows(call_.v_cache),
+                              .offsets = offsets,
+                              .is_cached = true,
+                              .scale = CacheScale(call_.v_scale)};
     if (is_given(call_.q)) {
       appending.transfers[2] = {.from = rows(call_.q),
                                 .to = rows(call_.rotated_q),
@@ -128,9 +144,10 @@ class CheckedAppend {
     shape[like.rank - 2] = heads;
     shape[like.rank - 1] = size;
     argument.need_shape(std::span(shape).first(like.rank), layout);
-    if (argument.tensor.dtype != call_.k_cache.dtype) {
-      bad_type(argument.name, " is ", dtype_name(argument.tensor.dtype), " but k_cache is ",
-               dtype_name(call_.k_cache.dtype), "; they must have one dtype");
+    const bool is_like_k = call_.k_cache.dtype == SPANATTN_FLOAT8_E4M3FN && &like != &call_.k_cache;
+    if (const int dtype = (is_like_k ? call_.k : call_.k_cache).dtype; argument.tensor.dtype != dtype) {
+      bad_type(argument.name, " is ", dtype_name(argument.tensor.dtype), is_like_k ? " but k is " : " but k_cache is ",
+               dtype_name(dtype), "; they must have one dtype");
     }
     argument.need_device(device());
     argument.need_data();
@@ -197,9 +214,9 @@ class CheckedAppend {
   CheckedPages pages_;
 };
 
-std::string why_unsupported(const spanattn_tensor& cache) {
-  if (cache.dtype == SPANATTN_FLOAT64) return "it has no float64";
-  return cache.device.type == SPANATTN_HOST ? "" : why_unusable(SPANATTN_SM80, cache.device);
+std::string why_unsupported(const spanattn_tensor& tokens) {
+  if (tokens.dtype == SPANATTN_FLOAT64) return "it has no float64";
+  return tokens.device.type == SPANATTN_HOST ? "" : why_unusable(SPANATTN_SM80, tokens.device);
 }
 
 }  // namespace
@@ -211,7 +228,7 @@ void append(const spanattn_appending* call) {
   const spanattn_device device = given.k_cache.device;
   report_earlier_fault(device);
   if (device.type == SPANATTN_HOST) checked.check_values();
-  if (const std::string why = why_unsupported(given.k_cache); !why.empty()) {
+  if (const std::string why = why_unsupported(given.k); !why.empty()) {
     throw Failure(SPANATTN_UNSUPPORTED, "spanattn_append cannot serve this call: " + why);
   }
   if (device.type == SPANATTN_HOST) cpu::append_on_host(checked.appending(), clamp_to(given.threads, 0, INT32_MAX));

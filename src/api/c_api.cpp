@@ -53,7 +53,10 @@ spanattn_tile_counts count_tiles(const spanattn_mask* mask, spanattn_extent exte
   checked.need_device(kHostDevice);
   const plan::Geometry geometry = checked.geometry();
   route::checked_plan(geometry, tile, nullptr);
-  const plan::TileCounts visited = plan::count_tiles(geometry, tile);
+  const Listing listing = checked.listing();
+  const int64_t list_tiles = extent.batch * extent.heads * extent.queries * ceil_div(listing.length, tile.keys);
+  const plan::TileCounts visited =
+      listing ? plan::TileCounts{.partial = list_tiles} : plan::count_tiles(geometry, tile);
   const int64_t grid = extent.batch * extent.heads * ceil_div<int64_t>(extent.queries, tile.queries) *
                        ceil_div<int64_t>(extent.keys, tile.keys);
   // Each packed sequence starts a tile, so many short ones can visit more tiles than one grid has.

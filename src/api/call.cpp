@@ -5,6 +5,7 @@
 #include "api/mask.hpp"
 #include "api/options.hpp"
 #include "api/pages.hpp"
+#include "api/stored_keys.hpp"
 #include "api/views.hpp"
 #include "plan/arena.hpp"
 #include "plan/plan.hpp"
@@ -12,12 +13,13 @@
 namespace spanattn::api {
 namespace {
 
-TokenTensor check_input(Argument input, const spanattn_tensor& q, bool is_cache = false) {
+// `dtype` is q's, or e4m3.
+TokenTensor check_input(Argument input, const spanattn_tensor& q, int dtype, bool is_cache = false) {
   if (is_cache) need_pages(input);
-  input.need_tokens();
-  if (input.tensor.dtype != q.dtype) {
-    bad_type(input.name, " is ", dtype_name(input.tensor.dtype), " but q is ", dtype_name(q.dtype),
-             "; q, k and v must have one dtype");
+  input.need_tokens(/*may_be_e4m3=*/&input.tensor != &q);
+  if (input.tensor.dtype != dtype) {
+    bad_type(input.name, " is ", dtype_name(input.tensor.dtype), " but ", dtype == q.dtype ? "q" : "k", " is ",
+             dtype_name(dtype), "; q, k and v must have one dtype, unless k and v are both float8_e4m3fn");
   }
   if (!is_cache && (input.tensor.rank != q.rank || (q.rank == 4 && input.tensor.shape[0] != q.shape[0]))) {
     bad_value(input.name, " has shape ", input.shape(), " but q has ", shape_text(shape_of(q)),
@@ -32,7 +34,6 @@ void check_shapes(const Problem& problem) {
   const TokenTensor& q = problem.q;
   const TokenTensor& k = problem.k;
   const TokenTensor& v = problem.v;
-  if (k.size != q.size) bad_value("k has head size ", k.size, " but q has ", q.size, "; they must be equal");
   if (v.batch != k.batch) bad_value("v has ", v.batch, " pages but k has ", k.batch, "; they must be equal");
   if (v.tokens != k.tokens) bad_value("v has ", v.tokens, " tokens but k has ", k.tokens, "; they must be equal");
   if (v.heads != k.heads) bad_value("v has ", v.heads, " heads but k has ", k.heads, "; they must be equal");
@@ -101,7 +102,6 @@ void check_merging(const spanattn_call& call, Problem& problem) {
   const int wide = call.q.dtype == SPANATTN_FLOAT64 ? SPANATTN_FLOAT64 : SPANATTN_FLOAT32;
   if (is_given(call.out)) Argument{"the out to merge into", call.out}.need_dtype({wide});
   problem.out.dtype = wide;
-  problem.merges = true;
 }
 
 void check_gradients(const spanattn_call& call, const spanattn_gradients& gradients, Problem& problem) {
@@ -123,18 +123,18 @@ void check_gradients(const spanattn_call& call, const spanattn_gradients& gradie
 
 }  // namespace
 
-CheckedCall check_call(const spanattn_call* call) {
-  CheckedCall checked{.given = read_struct("call", call)};
-  const spanattn_call& given = checked.given;
-  Problem& problem = checked.problem;
-  problem.backend = given.backend;
+Problem check_call(const spanattn_call* call) {
+  Problem problem{.call = read_struct("call", call)};
+  const spanattn_call& given = problem.call;
   problem.device = given.q.device;
   problem.stream = given.stream;
   problem.is_backward = given.gradients != nullptr;
-  problem.q = check_input({"q", given.q}, given.q);
-  problem.k = check_input({"k", given.k}, given.q, is_paged(given));
-  problem.v = check_input({"v", given.v}, given.q, is_paged(given));
+  const int key_dtype = given.k.dtype == SPANATTN_FLOAT8_E4M3FN ? given.k.dtype : given.q.dtype;
+  problem.q = check_input({"q", given.q}, given.q, given.q.dtype);
+  problem.k = check_input({"k", given.k}, given.q, key_dtype, is_paged(given));
+  problem.v = check_input({"v", given.v}, given.q, key_dtype, is_paged(given));
   check_shapes(problem);
+  check_stored_keys(problem);
   problem.out = problem.q.contiguous(problem.v.size);
   problem.out.dtype = is_given(given.out) ? given.out.dtype : given.q.dtype;
   if (problem.out.dtype != given.q.dtype && problem.out.dtype != SPANATTN_FLOAT32) {
@@ -147,9 +147,13 @@ CheckedCall check_call(const spanattn_call* call) {
                       : spanattn_extent{problem.q.batch, problem.q.tokens, problem.k.tokens, problem.q.heads};
   const CheckedMask mask(given.mask, extent, given.part);
   mask.need_device(problem.device);
-  problem.geometry = problem.is_backward ? mask.geometry().transposed() : mask.geometry();
+  problem.listing = mask.listing();
+  if (const int heads = problem.listing.heads; heads != 1 && heads != problem.k.heads)
+    bad_value("indices has lists for ", heads, " heads; it must have 1, or one for each of k's ", problem.k.heads);
+  problem.geometry = problem.is_backward && !problem.listing ? mask.geometry().transposed() : mask.geometry();
 
   check_options(given, mask, problem);
+  if (is_given(given.max_scores)) problem.max_scores = token_tensor(given.max_scores, given.q.rank == 4);
   if (given.merges != 0) check_merging(given, problem);
   if (given.out.rank > 0 || problem.is_backward) check_results(given, problem);
   if (problem.is_backward) {
@@ -157,7 +161,7 @@ CheckedCall check_call(const spanattn_call* call) {
     check_gradients(given, gradients, problem);
     check_option_gradients(given, gradients, mask, problem);
   }
-  return checked;
+  return problem;
 }
 
 void check_buffer(const char* name, const void* memory, size_t bytes, size_t needed, spanattn_device device) {

@@ -7,12 +7,8 @@
 
 namespace spanattn::api {
 
-struct CheckedCall {
-  spanattn_call given;
-  Problem problem;  // if the call has no `out` yet, a contiguous one without data stands in
-};
-
-CheckedCall check_call(const spanattn_call* call);
+// If the call has no `out` yet, a contiguous one without data stands in.
+Problem check_call(const spanattn_call* call);
 
 // `memory` must be aligned and hold `needed` bytes.
 void check_buffer(const char* name, const void* memory, size_t bytes, size_t needed, spanattn_device device);

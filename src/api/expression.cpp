@@ -25,6 +25,7 @@ struct Node {
 };
 
 Node leaf_of(const spanattn_term& term) {
+  if (term.kind == SPANATTN_INDICES) return {};  // an open band: lists are a source of keys, and no pattern
   Node node{.kind = term.kind, .terms = {&term}};
   if (term.kind == SPANATTN_BAND) {
     (term.align == SPANATTN_TOP_LEFT ? node.band.top_left : node.band.bottom_right) = {

@@ -52,6 +52,9 @@ std::string message_of(const Fault& fault) {
     case kNoPosition:
       return join(entry, fault.value, " and ", fault.other, " tokens turn from there, but rotary_cos has ", fault.limit,
                   " positions");
+    case kNoKey:
+      return join("indices lists ", fault.value, " for query ", fault.index, " of batch row ", fault.other,
+                  ", but there are ", fault.limit, " keys; an unused entry is negative");
     default: return join(entry, fault.value, "; it must lie between 0 and ", limit, fault.limit);
   }
 }
@@ -66,6 +69,15 @@ void refuse_faults(std::span<const Audit> audits) {
   for (const Audit& audit : audits) audit.for_each_fault([](const Fault& fault, const Damage&) { refuse(fault); });
 }
 
+void refuse_faults(const Listing& listing, int rows, int queries) {
+  if (listing.skips_excess) return;
+  for (int list = 0; list < rows * queries; ++list) {
+    for (int head = 0; head < listing.heads; ++head) {
+      for (int n = 0; n < listing.length; ++n) refuse(listing.fault_at(list / queries, list % queries, head, n));
+    }
+  }
+}
+
 void report_earlier_fault([[maybe_unused]] spanattn_device device) {
 #ifdef SPANATTN_WITH_CUDA
   if (device.type != SPANATTN_CUDA) return;
@@ -76,15 +88,16 @@ void report_earlier_fault([[maybe_unused]] spanattn_device device) {
 #endif
 }
 
-std::vector<Audit> audits_of(const CheckedCall& call) {
-  const Problem& problem = call.problem;
+CallAudits audits_of(const Problem& problem) {
+  const spanattn_call& call = problem.call;
   // Paged calls have no backward pass, so their geometry is never transposed.
-  const bool has_cache = is_given(call.given.page_table) || is_given(call.given.first_slots);
-  if (call.given.mask == nullptr && !has_cache) return {};
+  const bool has_cache = is_given(call.page_table) || is_given(call.first_slots);
+  if (call.mask == nullptr && !has_cache) return {};
   const int keys = has_cache ? problem.geometry.batch.keys : problem.k.tokens;
-  const CheckedMask mask(call.given.mask, {problem.q.batch, problem.q.tokens, keys, problem.q.heads}, call.given.part);
+  const CheckedMask mask(call.mask, {problem.q.batch, problem.q.tokens, keys, problem.q.heads}, call.part);
   if (mask.is_validated() && !has_cache) return {};
-  return mask.audits(problem.device, problem.pages, problem.geometry.band);
+  return {mask.audits(problem.device, problem.pages, problem.geometry.band),
+          problem.listing && !problem.listing.skips_excess && !mask.is_validated()};
 }
 
 AuditedResults results_of(const Problem& problem) {

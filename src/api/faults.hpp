@@ -4,7 +4,6 @@
 #include <span>
 #include <vector>
 
-#include "api/call.hpp"
 #include "core/audit.hpp"
 
 namespace spanattn::api {
@@ -13,12 +12,17 @@ namespace spanattn::api {
 void refuse(const Fault& fault);
 // Their values must lie on the host.
 void refuse_faults(std::span<const Audit> audits);
+void refuse_faults(const Listing& listing, int rows, int queries);
 
 // Throws what a kernel of an earlier call has recorded by now, once.
 void report_earlier_fault(spanattn_device device);
 
-// Empty if none of the call's values can be bad.
-std::vector<Audit> audits_of(const CheckedCall& call);
+struct CallAudits {
+  std::vector<Audit> of_mask;  // empty if none of its values can be bad
+  bool has_lists = false;      // that can
+};
+
+CallAudits audits_of(const Problem& problem);
 AuditedResults results_of(const Problem& problem);
 
 }  // namespace spanattn::api

@@ -11,6 +11,7 @@ namespace {
 
 // Each packed sequence and padded row takes up to two of a plan's segments, which an int counts.
 constexpr int64_t kMaxSequences = (int64_t{1} << 30) - 2;
+constexpr int64_t kMaxListLength = 1 << 30;
 
 void check_spans(const spanattn_term& term) {
   Argument{"q_ranges", term.q_ranges}.need_axes(2, 2, "[spans, 2]");
@@ -42,6 +43,30 @@ void check_blocks(const spanattn_term& term, spanattn_extent extent) {
                 ") it must be [(batch), (heads), query blocks, key blocks] = ", shape_text(needed),
                 ", where batch and heads may be 1");
     }
+  }
+}
+
+void check_indices(const spanattn_term& term, spanattn_extent extent) {
+  const Argument indices{"indices", term.map};
+  const char* layout = "[(batch), queries, key heads or 1, n]";
+  indices.need_dtype({SPANATTN_INT32, SPANATTN_INT64});
+  indices.need_axes(3, 4, layout);
+  const int64_t heads = indices.from_end(2);
+  if ((term.map.rank == 4 && term.map.shape[0] != 1 && term.map.shape[0] != extent.batch) ||
+      indices.from_end(3) != extent.queries || (heads == 0 ? extent.heads : extent.heads % heads) != 0 ||
+      std::max(heads, indices.from_end(1)) > kMaxListLength) {
+    bad_value("indices has shape ", indices.shape(), "; it must be ", layout, " for a batch of ", extent.batch,
+              " with ", extent.queries, " queries and ", extent.heads, " heads, and n at most 2^30");
+  }
+}
+
+// Other terms would have to be tested key by key.
+void check_beside_indices(std::span<const spanattn_term> terms) {
+  const auto count = [&](int kind) { return std::ranges::count(terms, kind, &spanattn_term::kind); };
+  if (count(SPANATTN_INDICES) > 0 && 1 + count(SPANATTN_BAND) + count(SPANATTN_AND) != std::ssize(terms)) {
+    bad_value(
+        "indices can be combined only by &, and only with packed, padded, causal and window; "
+        "put -1 in the lists for whatever else is hidden");
   }
 }
 
@@ -107,7 +132,10 @@ void CheckedMask::for_each_tensor(const Visit& visit) const {
   if_given("q_lens", mask_.q_lens);
   if_given("k_lens", mask_.k_lens);
   for (const spanattn_term& term : terms_) {
-    if_given(term.kind == SPANATTN_DENSE ? "the dense mask" : "keep", term.map);
+    if_given(term.kind == SPANATTN_DENSE     ? "the dense mask"
+             : term.kind == SPANATTN_INDICES ? "indices"
+                                             : "keep",
+             term.map);
     if_given("q_ranges", term.q_ranges);
     if_given("k_ranges", term.k_ranges);
     if_given("kinds", term.kinds);
@@ -184,6 +212,10 @@ void CheckedMask::check_terms() const {
         dense.need_broadcast_to_scores(extent_);
         break;
       }
+      case SPANATTN_INDICES:
+        if (is_part()) bad_value("the mask has indices, but such a call cannot be a part");
+        check_indices(term, extent_);
+        break;
       case SPANATTN_AND:
       case SPANATTN_OR: {
         if (holds_dense.size() < 2) bad_value("mask.terms is not postfix: an AND or OR lacks an operand");
@@ -198,13 +230,38 @@ void CheckedMask::check_terms() const {
     holds_dense.push_back(term.kind == SPANATTN_DENSE);
   }
   if (holds_dense.size() > 1) bad_value("mask.terms is not postfix: ", holds_dense.size(), " operands are left over");
+  check_beside_indices(terms_);
 }
 
 void CheckedMask::need_device(spanattn_device device) const {
   for_each_tensor([&](Argument argument) { argument.need_device(device); });
 }
 
-void CheckedMask::check_values() const { refuse_faults(audits(kHostDevice)); }
+void CheckedMask::check_values() const {
+  refuse_faults(audits(kHostDevice));
+  const auto is_readable_list = [](const spanattn_term& term) {
+    return term.kind == SPANATTN_INDICES && is_readable(term.map);
+  };
+  if (std::ranges::any_of(terms_, is_readable_list))
+    refuse_faults(listing(), static_cast<int>(extent_.batch), static_cast<int>(extent_.queries));
+}
+
+Listing CheckedMask::listing() const {
+  const auto term = std::ranges::find(terms_, SPANATTN_INDICES, &spanattn_term::kind);
+  if (term == terms_.end()) return {};
+  const Argument indices{"indices", term->map};
+  const CellTensor axes = cell_tensor(term->map);
+  return {.is_given = true,
+          .skips_excess = term->skips_excess != 0,
+          .heads = static_cast<int>(indices.from_end(2)),
+          .length = static_cast<int>(indices.from_end(1)),
+          .keys = static_cast<int>(extent_.keys),
+          .entries = {axes.data, 1, axes.dtype == SPANATTN_INT64},
+          .batch_stride = axes.batch_stride,
+          .query_stride = axes.head_stride,
+          .head_stride = axes.query_stride,
+          .entry_stride = axes.key_stride};
+}
 
 std::vector<Audit> CheckedMask::audits(spanattn_device reader, const Pages& pages, const plan::Band& band) const {
   using enum Fault::Name;

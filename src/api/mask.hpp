@@ -31,6 +31,8 @@ class CheckedMask {
   [[nodiscard]] int first_head() const { return static_cast<int>(part_.first_head); }
   // In the order of their terms.
   [[nodiscard]] std::vector<spanattn_tensor> dense_masks() const;
+  // The geometry is the rest of the mask.
+  [[nodiscard]] Listing listing() const;
   [[nodiscard]] plan::Geometry geometry() const;
 
  private:

@@ -3,30 +3,21 @@
 #include <cmath>
 #include <numbers>
 
+#include "api/option_table.hpp"
 #include "api/views.hpp"
 
 namespace spanattn::api {
 namespace {
 
 // [heads], or a matrix of such rows.
-HeadTable check_per_head(Argument argument, const Problem& problem, const char* layout) {
-  argument.need_floating();
-  argument.need_axes(1, 2, layout);
-  argument.need_device(problem.device);
-  argument.need_data();
-  const int64_t rows = argument.tensor.rank == 2 ? argument.tensor.shape[0] : 1;
-  if (argument.from_end(1) != problem.q.heads || rows > INT32_MAX) {
-    bad_value(argument.name, " has shape ", argument.shape(), "; it must be ", layout, " with ", problem.q.heads,
-              " heads");
-  }
-  const CellTensor cells = cell_tensor(argument.tensor);
-  return {cells.data, cells.dtype, static_cast<int>(rows), cells.query_stride, cells.key_stride};
+HeadTable head_table(const spanattn_tensor& tensor) {
+  if (!is_given(tensor)) return {};
+  const CellTensor cells = cell_tensor(tensor);
+  const int rows = tensor.rank == 2 ? static_cast<int>(tensor.shape[0]) : 1;
+  return {cells.data, cells.dtype, rows, cells.query_stride, cells.key_stride};
 }
 
 Dropout check_dropout(const spanattn_call& call, spanattn_device device) {
-  if (std::isnan(call.dropout_p) || call.dropout_p < 0 || call.dropout_p >= 1) {
-    bad_value("dropout_p is ", call.dropout_p, "; it must be at least 0 and below 1");
-  }
   if (is_given(call.dropout_seed)) {
     const Argument seed{"dropout_seed", call.dropout_seed};
     seed.need_dtype({SPANATTN_INT64});
@@ -59,15 +50,13 @@ int64_t check_float32_gradient(Argument gradient, const spanattn_tensor& tensor,
 }  // namespace
 
 void check_options(const spanattn_call& call, const CheckedMask& mask, Problem& problem) {
+  problem.options_in_use = check_option_table(problem, mask);
   ScoreOptions& options = problem.options;
   if (call.has_scale != 0 && !std::isfinite(call.scale)) bad_value("scale is ", call.scale, "; it must be finite");
   // Kernels multiply it by log2(e), in float32 unless the inputs are wider.
   if (call.has_scale != 0 && call.q.dtype != SPANATTN_FLOAT64 && std::abs(call.scale) * std::numbers::log2e > FLT_MAX)
     bad_value("scale is ", call.scale, "; its magnitude must be under 2.3e38, to be finite in float32");
   problem.scale = Scale(call.has_scale != 0 ? call.scale : 1 / std::sqrt(std::max(problem.q.size, 1)));
-  if (std::isnan(call.softcap) || call.softcap < 0 || call.softcap > FLT_MAX) {
-    bad_value("softcap is ", call.softcap, "; it must be positive and finite in float32, or 0 for none");
-  }
   // Its reciprocal must be finite too.
   if (call.softcap > 0) options.softcap = std::max(static_cast<float>(call.softcap), FLT_MIN);
   options.dropout = check_dropout(call, problem.device);
@@ -76,36 +65,18 @@ void check_options(const spanattn_call& call, const CheckedMask& mask, Problem& 
   problem.spare_processors = call.spare_processors;
   if (call.threads < 0) bad_value("threads is ", call.threads, "; it must not be negative");
   problem.threads = clamp_to(call.threads, 0, INT32_MAX);
-  problem.is_deterministic = call.deterministic != 0;
   problem.is_part = mask.is_part();
-  if (call.precision != SPANATTN_FULL && call.precision != SPANATTN_8BIT)
-    bad_value("precision is ", call.precision, "; it must be a spanattn_precision");
-  problem.precision = static_cast<spanattn_precision>(call.precision);
-  if (problem.precision == SPANATTN_8BIT && problem.is_backward)
+  if (call.precision == SPANATTN_8BIT && problem.is_backward)
     bad_value("precision is 8bit, which has no backward pass; use full precision where gradients are needed");
-  problem.quantised = call.quantised;
 
-  if (is_given(call.bias)) {
-    const Argument bias{"bias", call.bias};
-    bias.need_floating();
-    bias.need_broadcast_to_scores(mask.extent());
-    bias.need_device(problem.device);
-    bias.need_data();
-    options.addends[options.addend_count++] = {cell_tensor(call.bias)};
-  }
+  if (is_given(call.bias)) options.addends[options.addend_count++] = {cell_tensor(call.bias)};
   const std::vector dense_masks = mask.dense_masks();
   for (const spanattn_tensor& dense : dense_masks) {
     if (dense.dtype != SPANATTN_BOOL && problem.geometry.is_exact)
       options.addends[options.addend_count++] = {.values = cell_tensor(dense), .is_mask = true};
   }
-  if (is_given(call.alibi_slopes)) {
-    options.alibi_slopes =
-        check_per_head({"alibi_slopes", call.alibi_slopes}, problem, "[heads] or [sequences, heads]");
-    if (const int rows = options.alibi_slopes.rows; rows != 1 && rows != mask.sequences()) {
-      bad_value("alibi_slopes has ", rows, " rows; it must have one for each of the ", mask.sequences(), " sequences");
-    }
-  }
-  if (is_given(call.sinks)) options.sinks = check_per_head({"sinks", call.sinks}, problem, "[heads] or [n, heads]");
+  options.alibi_slopes = head_table(call.alibi_slopes);
+  options.sinks = head_table(call.sinks);
 }
 
 void check_option_gradients(const spanattn_call& call, const spanattn_gradients& gradients, const CheckedMask& mask,

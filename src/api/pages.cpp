@@ -21,7 +21,7 @@ int64_t count_sequences(const spanattn_call& call) {
 
 void need_pages(Argument cache) {
   cache.need_axes(4, 4, "[pages, page size, heads, head size]");
-  cache.need_tokens();
+  cache.need_tokens(/*may_be_e4m3=*/true);
 }
 
 CheckedPages::CheckedPages(Argument cache, const spanattn_tensor& table, const spanattn_tensor& first_slots,

@@ -15,11 +15,11 @@ namespace spanattn::api {
 namespace {
 
 // A valid call that a back end serves.
-struct RoutedCall : CheckedCall {
+struct RoutedCall {
   explicit RoutedCall(const spanattn_call* call)
-      : CheckedCall(check_call(call)), info(describe(problem.device)), route(route::route(problem, info)) {
+      : problem(check_call(call)), info(describe(problem.device)), route(route::route(problem, info)) {
     if (route.backend == SPANATTN_AUTO) throw Failure(SPANATTN_UNSUPPORTED, reason());
-    if (problem.quantised != nullptr && route.quantised_bytes == 0)
+    if (problem.call.quantised != nullptr && route.quantised_bytes == 0)
       bad_value("quantised is given, but no kernel that takes both K and V in 8 bits serves this call");
   }
 
@@ -32,7 +32,7 @@ struct RoutedCall : CheckedCall {
                     join("this call needs the portable back end, which only the Python package has: ", reason()));
     }
     check_buffer("plan", given.plan, given.plan_bytes, route.plan_bytes, problem.device);
-    return route.takes_plan() ? plan::Plan(problem.geometry, route.tile, given.plan) : plan::Plan();
+    return route.takes_plan ? plan::Plan(problem.geometry, route.tile, given.plan) : plan::Plan();
   }
 
   void check_memory() const {
@@ -41,6 +41,8 @@ struct RoutedCall : CheckedCall {
       check_buffer("quantised", given.quantised, given.quantised_bytes, route.quantised_bytes, problem.device);
   }
 
+  Problem problem;
+  const spanattn_call& given = problem.call;
   DeviceInfo info;
   route::Route route;
 };
@@ -92,14 +94,16 @@ void run(const spanattn_call* call, bool is_backward) {
   if (given.dropout_p > 0 && !is_given(given.dropout_seed)) bad_value("dropout_seed is absent; dropout_p needs one");
   routed.check_memory();
   report_earlier_fault(problem.device);
-  const std::vector<Audit> audits = audits_of(routed);
+  const CallAudits audits = audits_of(problem);
   if (routed.route.backend == SPANATTN_CPU) {
-    refuse_faults(audits);
+    refuse_faults(audits.of_mask);
+    if (audits.has_lists) refuse_faults(problem.listing, problem.q.batch, problem.q.tokens);
     return is_backward ? cpu::backward(problem, plan, given.workspace) : cpu::forward(problem, plan);
   }
 #ifdef SPANATTN_WITH_CUDA
   (is_backward ? cuda::backward : cuda::forward)(problem, routed.route, plan, given.workspace);
-  for (const Audit& audit : audits) cuda::audit_on_device(audit, results_of(problem), problem);
+  if (audits.has_lists) cuda::audit_lists(results_of(problem), problem);
+  for (const Audit& audit : audits.of_mask) cuda::audit_on_device(audit, results_of(problem), problem);
 #endif
 }
 

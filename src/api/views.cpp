@@ -86,12 +86,23 @@ void Argument::need_data() const {
   }
 }
 
-void Argument::need_tokens() const {
+void Argument::need_tokens(bool may_be_e4m3) const {
   need_axes(3, 4, "[batch, tokens, heads, head size] or [tokens, heads, head size]");
-  need_floating();
+  if (!may_be_e4m3 || tensor.dtype != SPANATTN_FLOAT8_E4M3FN) need_floating();
   if (std::ranges::max(shape_of(tensor)) > INT32_MAX ||
       (tensor.rank == 4 && tensor.shape[0] * tensor.shape[1] > plan::kMaxTokens)) {
     bad_value(name, " has shape ", shape(), "; each size, and its tokens in all, must be under 2^31");
+  }
+}
+
+void Argument::need_scale_of(const spanattn_tensor& cache, int64_t sequences) const {
+  if (cache.dtype != SPANATTN_FLOAT8_E4M3FN)
+    bad_type(name, " is given, but the keys are ", dtype_name(cache.dtype), "; only float8_e4m3fn has scales");
+  need_axes(0, 2, "broadcastable to [sequences, key heads]");
+  const std::array whole{sequences, cache.shape[cache.rank - 2]};
+  for (int axis = 1; axis <= tensor.rank; ++axis) {
+    if (from_end(axis) != 1 && from_end(axis) != whole[2 - axis])
+      bad_value(name, " has shape ", shape(), "; it must broadcast to [sequences, key heads] = ", shape_text(whole));
   }
 }
 

@@ -47,7 +47,9 @@ struct Argument {
   void need_device(spanattn_device device) const;
   void need_data() const;
   // Floating, [(batch), tokens, heads, size], and within the limits.
-  void need_tokens() const;
+  void need_tokens(bool may_be_e4m3 = false) const;
+  // It broadcasts to [sequences, key heads], and the cache is e4m3.
+  void need_scale_of(const spanattn_tensor& cache, int64_t sequences) const;
   // For a tensor that is written.
   void need_own_elements() const;
 

@@ -5,7 +5,7 @@
 
 #include "core/dtypes.hpp"
 #include "core/fault.hpp"
-#include "core/problem.hpp"
+#include "core/stored_keys.hpp"
 #include "plan/numbers.hpp"
 
 namespace spanattn {
@@ -33,6 +33,7 @@ struct Transfer {
   int pairs = 0;           // that are turned
   bool is_cached = false;  // otherwise `to` has the shape of `from`
   bool shares_position = false;
+  CacheScale scale;  // of an e4m3 cache
 };
 
 struct Appending {
@@ -132,6 +133,7 @@ class AppendedRow {
       size_ = from.size;
     } else if (is_valid) {
       find_slot(appending, sequence, index, head);
+      scale_ = transfer->scale.at(sequence, head);
     }
   }
 
@@ -146,6 +148,7 @@ class AppendedRow {
       return *reinterpret_cast<const Numbers*>(element<Number>(transfer_->from, from_, column));
     };
     const auto store = [&](int column, const Numbers& numbers) {
+      if (transfer_->to.dtype == SPANATTN_FLOAT8_E4M3FN) return store_narrowed(column, numbers);
       *reinterpret_cast<Numbers*>(element<Number>(transfer_->to, to_, column)) = numbers;
     };
     const int pair = piece * kWidth;
@@ -171,13 +174,24 @@ class AppendedRow {
 
  private:
   template <class Number, int kWidth>
-  struct alignas(kWidth > 1 ? 16 : alignof(Number)) Pack {
+  struct alignas(lesser<size_t>(kWidth * sizeof(Number), 16)) Pack {
     Number values[kWidth];
   };
 
   template <class Number>
   SPANATTN_HD static Number* element(const TokenTensor& tensor, int64_t offset, int column) {
     return static_cast<Number*>(tensor.data) + (offset + column * tensor.element_stride);
+  }
+
+  template <class Number, int kWidth>
+  SPANATTN_HD void store_narrowed(int column, const Pack<Number, kWidth>& numbers) const {
+    Pack<E4m3, kWidth> bytes;
+    SPANATTN_UNROLL
+    for (int n = 0; n < kWidth; ++n) {
+      const auto value = static_cast<float>(numbers.values[n]);
+      bytes.values[n] = rounded<E4m3>(value == 0 ? value : value / scale_);  // all zeros may have a scale of 0
+    }
+    *reinterpret_cast<Pack<E4m3, kWidth>*>(element<E4m3>(transfer_->to, to_, column)) = bytes;
   }
 
   template <class Number>
@@ -242,6 +256,7 @@ class AppendedRow {
   int64_t to_ = 0;
   int size_ = 0;
   int pairs_ = 0;
+  float scale_ = 1;
   int position_ = -1;  // a token whose position the tables lack turns into NaN
 };
 

@@ -21,6 +21,7 @@ constexpr const char* dtype_name(int dtype) {
     case SPANATTN_INT64: return "int64";
     case SPANATTN_BOOL: return "bool";
     case SPANATTN_INT8: return "int8";
+    case SPANATTN_FLOAT8_E4M3FN: return "float8_e4m3fn";
     default: return "of an unsupported dtype";
   }
 }
@@ -38,8 +39,11 @@ Choice for_dtype(int dtype, std::initializer_list<std::pair<spanattn_dtype, Choi
 }
 
 inline int element_bytes(int dtype) {
-  return for_dtype<int>(dtype,
-                        {{SPANATTN_BFLOAT16, 2}, {SPANATTN_FLOAT16, 2}, {SPANATTN_FLOAT32, 4}, {SPANATTN_INT8, 1}});
+  return for_dtype<int>(dtype, {{SPANATTN_BFLOAT16, 2},
+                                {SPANATTN_FLOAT16, 2},
+                                {SPANATTN_FLOAT32, 4},
+                                {SPANATTN_INT8, 1},
+                                {SPANATTN_FLOAT8_E4M3FN, 1}});
 }
 
 }  // namespace spanattn

@@ -17,6 +17,7 @@ struct Fault {
     kNoRoom,       // sequence index needs value slots from slot other, and has limit
     kNoPage,       // value is in row index and column other, and the cache has limit pages
     kNoPosition,   // other tokens turn from position value, and the tables have limit
+    kNoKey,        // query index of batch row other lists value, and there are limit keys
   };
   enum class Name : uint8_t {
     kCuSeqlensQ,
@@ -32,6 +33,7 @@ struct Fault {
     kPositions,
     kK,
     kKCache,
+    kIndices,
   };
 
   Rule rule = Rule::kNone;

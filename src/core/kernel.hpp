@@ -3,37 +3,37 @@
 
 #include <spanattn/spanattn.h>
 
+#include "core/option_names.hpp"
 #include "core/set.hpp"
 #include "plan/region.hpp"
 
 namespace spanattn {
 
-// What a call can ask for that a kernel may lack.
+// What a call can ask for that a kernel may lack, besides the options.
 enum class Feature : uint8_t {
-  kBias,
-  kSoftcap,
-  kAlibi,
-  kSinks,
-  kDropout,
   kPattern,       // a mask that is more than sequences and a band
   kAdditiveMask,  // a dense mask of floats
   kLongExpression,
   kHugeOutput,
   kNoQueryHeads,
-  kDeterministic,
   kAddendGradient,         // of a bias or an additive mask
   kOrderedAddendGradient,  // its deterministic sum over the axes that the addend is shared over
-  kMerging,                // Problem::merges
   kPart,                   // a call that is a part of a larger problem
 };
 using Features = Set<Feature>;
 
 // The options that change scores or weights whatever the mask holds.
-inline constexpr Features kScoreOptions{Feature::kBias, Feature::kSoftcap, Feature::kAlibi, Feature::kSinks,
-                                        Feature::kDropout};
+inline constexpr OptionNames kScoreOptions{"bias", "softcap", "alibi_slopes", "sinks", "dropout_p"};
 
 // Where keys come from. Only the code that loads K and V knows; plans and the arithmetic do not.
-enum class KeySource : uint8_t { kContiguous, kPaged };
+enum class KeySource : uint8_t {
+  kContiguous,
+  kPaged,
+  kListed,  // by each query, in either of those
+};
+
+// How K and V are stored.
+enum class KeyDtype : uint8_t { kAsQueries, kE4m3 };
 
 enum class Pass : uint8_t {
   kForward,
@@ -66,8 +66,11 @@ struct Kernel {
   int head_size = 0;       // the largest, as is the next
   int value_size = 0;
   Features features;
+  OptionNames options;
   Set<KeySource> key_sources;
-  bool is_general = false;  // it has options, and so is slower than a lean kernel that serves the call too
+  Set<KeyDtype> key_dtypes{KeyDtype::kAsQueries};
+  bool takes_values_from_keys = false;  // so it serves only calls with Problem::values_are_in_keys()
+  bool is_general = false;              // it has options, and so is slower than a lean kernel that serves the call too
   Purpose purpose = Purpose::kAny;
   plan::TileShape tile;
 
@@ -77,6 +80,9 @@ struct Kernel {
   int blocks = 1;             // of a cluster
   int residents = 1;          // blocks on a multiprocessor
   bool starts_early = false;  // and waits for the kernel before it by itself
+
+  // A tile's rows are any queries and heads that share their keys, so one kernel can also decode. See cuda::RowJob.
+  bool has_mixed_rows = false;
 
   // For a GPU's backward pass.
   DqLayout dq_layout = DqLayout::kSlabs;

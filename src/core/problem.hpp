@@ -9,6 +9,8 @@
 #include <cstdint>
 #include <numbers>
 
+#include "core/listing.hpp"
+#include "core/option_names.hpp"
 #include "core/options.hpp"
 #include "core/pages.hpp"
 #include "plan/geometry.hpp"
@@ -61,28 +63,40 @@ struct Scale {
 // A tensor that the call lacks has null data. Those shaped like lse have vectors of size 1. A backward problem without
 // lse_parts may have results that are merged over more keys than it has.
 struct Problem {
-  int backend = SPANATTN_AUTO;                   // the one that the caller asks for
-  spanattn_precision precision = SPANATTN_FULL;  // the lowest that the caller allows
+  spanattn_call call{};        // kernels may read the options that they claim from here
+  OptionNames options_in_use;  // but for hints, which need no claim
   bool is_backward = false;
-  bool is_part = false;  // of a larger problem
-  bool is_deterministic = false;
+  bool is_part = false;               // of a larger problem
   bool accumulates = false;           // adds to every gradient, and all are float32
-  bool merges = false;                // into a float32 out and lse, as spanattn_call::merges says
   bool sums_addend_gradient = false;  // over an axis that the addend is shared over
   TokenTensor q, k, v, out, lse, lse_parts;
-  TokenTensor out_residual, weight_excess, lse_residual;
+  TokenTensor out_residual, weight_excess, lse_residual, max_scores;
   Pages pages;  // where there are any, k and v hold them, and only the geometry counts keys and batch rows
-  void* quantised = nullptr;  // spanattn_call::quantised
+  Listing listing;
   TokenTensor dout, dlse;
   TokenTensor dq, dk, dv;   // each in q's dtype or float32
   float* dsinks = nullptr;  // contiguous, as many as the sinks
   Scale scale;
   ScoreOptions options;
-  plan::Geometry geometry;  // transposed for the backward pass
+  plan::Geometry geometry;  // transposed for the backward pass, unless the keys are listed
   spanattn_device device{};
   void* stream = nullptr;
   int threads = 0;           // on the host; 0 leaves it to OpenMP
   int spare_processors = 0;  // that a persistent kernel leaves free; it may exceed the GPU's
+
+  [[nodiscard]] bool is_deterministic() const { return call.deterministic != 0; }
+  [[nodiscard]] bool merges() const { return call.merges != 0; }
+
+  // Whether each value is the beginning of its key, as in a latent cache.
+  [[nodiscard]] bool values_are_in_keys() const {
+    const auto steps_alike = [&](int size, int64_t TokenTensor::* stride) {
+      return size < 2 || k.*stride == v.*stride;
+    };
+    return call.cache_layout == SPANATTN_SPLIT ||
+           (v.data == k.data && v.size <= k.size && steps_alike(v.batch, &TokenTensor::batch_stride) &&
+            steps_alike(v.tokens, &TokenTensor::token_stride) && steps_alike(v.heads, &TokenTensor::head_stride) &&
+            steps_alike(v.size, &TokenTensor::element_stride));
+  }
 };
 
 }  // namespace spanattn

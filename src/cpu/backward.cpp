@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cpu/levels.hpp"
+#include "cpu/listed.hpp"
 #include "cpu/passes.hpp"
 #include "cpu/threads.hpp"
 #include "cpu/tiles.hpp"
@@ -152,7 +153,6 @@ void backward(const Problem& problem, const plan::Plan& plan, void* workspace) {
   const Kernels& kernels = current_level().kernels_for(problem.q.dtype);
   Arena arena(workspace);
   const QuerySums sums = lay_out(problem, arena);
-  const std::vector segments = segments_of(plan);
 
   const auto for_all_queries = [&](auto step) {
     const plan::KeyTiles tiles{{0, problem.q.tokens}, kTileColumns};
@@ -171,7 +171,7 @@ void backward(const Problem& problem, const plan::Plan& plan, void* workspace) {
   for (const Addend& addend : addends_of(problem)) {
     if (!problem.accumulates) std::fill_n(static_cast<float*>(addend.gradient.data), addend.gradient_size, 0.0F);
   }
-  run_jobs(problem, plan, sums, segments);
+  problem.listing ? listed_gradients(problem, sums) : run_jobs(problem, plan, sums, segments_of(plan));
   for_all_queries(&BackwardKernel::finish_queries);
   if (problem.dsinks != nullptr) differentiate_sinks(problem, sums.statistics);
 }

@@ -1,9 +1,9 @@
 // The forward pass's jobs. How a sequence is cut up follows from its own lengths and mask, never from the threads.
 #include <atomic>
-#include <memory>
 #include <vector>
 
-#include "cpu/levels.hpp"
+#include "cpu/key_reader.hpp"
+#include "cpu/listed.hpp"
 #include "cpu/passes.hpp"
 #include "cpu/threads.hpp"
 #include "cpu/tiles.hpp"
@@ -76,33 +76,34 @@ Interval tiles_of(const ForwardJob& job, Interval tiles) {
 }  // namespace
 
 void forward(const Problem& problem, const plan::Plan& plan) {
-  const Kernels& kernels = current_level().kernels_for(problem.q.dtype);
+  if (problem.listing) return listed_forward(problem);
   const std::vector segments = segments_of(plan);
   const Jobs jobs = list_jobs(problem, plan, segments);
   std::vector<float> partials(jobs.partials_size);
   std::vector<std::atomic<int>> saved_shares(partials.empty() ? 0 : jobs.list.size());  // at each share 0
 
   share_jobs(problem, jobs.list.size(), [&](Tickets& tickets) {
-    const std::unique_ptr<ForwardKernel> kernel(kernels.new_forward(problem));
+    KeyReader keys(problem);
+    ForwardKernel& kernel = keys.kernel();
     TileReader reader(problem, plan);
     while (const std::optional ticket = tickets.take()) {
       const ForwardJob& job = jobs.list[*ticket];
       const plan::WorkItem item = item_at(problem, plan, *job.segment, job.row, job.heads.begin);
       const Rows rows{item.sequence, item.region.queries, job.heads};
-      kernel->begin(rows);
+      kernel.begin(rows);
       reader.start(item, tiles_of(job, item.tiles), TileReader::Order::kRising);
-      while (const std::optional tile = reader.next()) kernel->attend(*tile);
+      while (const std::optional tile = reader.next()) keys.attend(rows, *tile);
       if (job.shares > 1) {
         const auto partial_of = [&](size_t share) {
           return &partials[job.first_partial + share * rows.count() * ForwardKernel::partial_size(problem)];
         };
-        kernel->save(partial_of(job.share));
+        kernel.save(partial_of(job.share));
         // Whichever share ends last merges them all, in their own order.
         if (++saved_shares[*ticket - job.share] < job.shares) continue;
-        kernel->begin(rows);
-        for (int share = 0; share < job.shares; ++share) kernel->merge(partial_of(share));
+        kernel.begin(rows);
+        for (int share = 0; share < job.shares; ++share) kernel.merge(partial_of(share));
       }
-      kernel->finish();
+      kernel.finish();
     }
   });
 }

@@ -10,7 +10,7 @@
 
 namespace spanattn::cpu {
 
-inline constexpr int kMaxHeadSize = 256;
+inline constexpr int kMaxHeadSize = 576;
 inline constexpr int kTileRows = 256;  // each packing of a tile's columns serves this many
 inline constexpr int kTileColumns = 128;
 

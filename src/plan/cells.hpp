@@ -32,6 +32,11 @@ SPANATTN_HD uint32_t column_bits(Interval columns, const TileVisit& tile, int la
   return left_of(columns.end) & ~left_of(columns.begin);
 }
 
+// A lane's eight of the bits of 32 columns. It has two in each byte, which the product gathers in its top byte.
+SPANATTN_HD uint32_t lane_cells(uint32_t columns, int lane) {
+  return (columns >> 2 * (lane % 4) & 0x03030303U) * 0x01041040U >> 24;
+}
+
 // `first_row` is the warp's, counted from the rows that the visit was made for.
 SPANATTN_HD CellBits band_cells(const TileVisit& tile, int first_row, int lane) {
   const auto bits_of = [&](int row) { return column_bits({row + tile.lower, row + tile.upper + 1}, tile, lane); };
@@ -40,29 +45,41 @@ SPANATTN_HD CellBits band_cells(const TileVisit& tile, int first_row, int lane) 
 
 class PatternCells {
  public:
+  // `query_at(n)` is that of the warp's n-th row. It must not fall, and must be one of the item's.
+  template <class QueryAt>
+  SPANATTN_HD PatternCells(const WorkItem& item, const TileVisit& tile, const QueryAt& query_at, int lane)
+      : item_(item),
+        tile_(tile),
+        keys_{tile.first_key, tile.first_key + tile.columns.size()},
+        warp_rows_{query_at(0), query_at(kFragmentRows - 1) + 1},
+        rows_{query_at(lane / 4), query_at(lane / 4 + 8)},
+        lane_(lane) {}
+
   // `first_row` is the warp's, counted from the item's. Rows outside it repeat its nearest, which keeps indices valid.
   SPANATTN_HD PatternCells(const WorkItem& item, const TileVisit& tile, int first_row, int lane)
-      : item_(item), tile_(tile), keys_{tile.first_key, tile.first_key + tile.columns.size()}, lane_(lane) {
-    const Interval queries = item.region.queries;
-    const auto row_at = [&](int offset) {
-      return queries.begin + greater(0, lesser(first_row + offset, queries.size() - 1));
-    };
-    warp_rows_ = {row_at(0), row_at(kFragmentRows - 1) + 1};
-    rows_[0] = row_at(lane / 4);
-    rows_[1] = row_at(lane / 4 + 8);
-  }
+      : PatternCells(item, tile, Consecutive{item.region.queries, first_row}, lane) {}
 
-  template <class Team>
+  // `kIsFrugal` is for a warp with few registers.
+  template <bool kIsFrugal = false, class Team>
   SPANATTN_HD CellBits visible(const Plan& plan, const Pattern& pattern, Team& warp) const {
     return pattern.evaluate([&](const Leaf& leaf, int index) {
-      if (leaf.kind == Leaf::Kind::kBlocks) return of(leaf.blocks);
-      if (leaf.kind == Leaf::Kind::kDense) return of(plan.dense[leaf.dense]);
+      if (leaf.kind == Leaf::Kind::kBlocks) return of<kIsFrugal>(leaf.blocks);
+      if (leaf.kind == Leaf::Kind::kDense) return of<kIsFrugal>(plan.dense[leaf.dense]);
       if (leaf.kind == Leaf::Kind::kSpans) return of(plan, tile_.spans, index, warp);
       return of(leaf.band.within(item_.sequence));
     });
   }
 
  private:
+  struct Consecutive {
+    Interval queries;
+    int first_row;
+
+    SPANATTN_HD int operator()(int row) const {
+      return queries.begin + greater(0, lesser(first_row + row, queries.size() - 1));
+    }
+  };
+
   [[nodiscard]] SPANATTN_HD uint32_t of(Interval keys) const {
     const auto column_of = [&](int key) { return lesser(key, keys_.end) - keys_.begin + tile_.columns.begin; };
     return column_bits({column_of(keys.begin), column_of(keys.end)}, tile_, lane_);
@@ -72,31 +89,45 @@ class PatternCells {
     return {{of(region.full_keys({rows_[0], rows_[0] + 1})), of(region.full_keys({rows_[1], rows_[1] + 1}))}};
   }
 
+  // `step(n)` returns the next n.
+  template <bool kIsFrugal, class Step>
+  SPANATTN_HD static void repeat(int first, int end, const Step& step) {
+    if constexpr (kIsFrugal) {
+      SPANATTN_NO_UNROLL
+      while (first < end) first = step(first);
+    } else {
+      while (first < end) first = step(first);
+    }
+  }
+
+  template <bool kIsFrugal>
   [[nodiscard]] SPANATTN_HD CellBits of(const BlockMap& map) const {
     const uint8_t* first = map.row(item_.sequence.batch, item_.head, map.row_of(rows_[0]));
     const uint8_t* second = map.row(item_.sequence.batch, item_.head, map.row_of(rows_[1]));
     CellBits bits;
     int block = map.column_of(keys_.begin);
-    for (int key = block * map.block.keys - map.first_key; key < keys_.end; ++block) {
+    repeat<kIsFrugal>(block * map.block.keys - map.first_key, keys_.end, [&](int key) {
       const int next = key + lesser(map.block.keys, keys_.end - key);
       const uint32_t columns = of(Interval{key, next});
       if (first[block * map.key_stride] != 0) bits.rows[0] |= columns;
       if (second[block * map.key_stride] != 0) bits.rows[1] |= columns;
-      key = next;
-    }
+      ++block;
+      return next;
+    });
     return bits;
   }
 
+  template <bool kIsFrugal>
   [[nodiscard]] SPANATTN_HD CellBits of(const DenseBits& dense) const {
-    // Of 32 cells the lane has two in each byte; the product gathers those in its top byte.
-    const auto own_cells = [&](uint32_t cells) { return (cells >> 2 * (lane_ % 4) & 0x03030303U) * 0x01041040U >> 24; };
+    const auto own_cells = [&](uint32_t cells) { return lane_cells(cells, lane_); };
     const int64_t plane = dense.plane(item_.sequence.batch, item_.head);
     CellBits bits;
-    for (int column = 0; column < tile_.columns.end; column += kSquareSide) {
+    repeat<kIsFrugal>(0, tile_.columns.end, [&](int column) {
       const int key = keys_.begin - tile_.columns.begin + column;
       bits.rows[0] |= own_cells(dense.cells_from(plane, rows_[0], key)) << column / 4;
       bits.rows[1] |= own_cells(dense.cells_from(plane, rows_[1], key)) << column / 4;
-    }
+      return column + kSquareSide;
+    });
     return bits;
   }
 

@@ -14,6 +14,13 @@ struct DecodingPiece {
   int record = 0;  // where the first piece leaves the split for the merge
 };
 
+// How the lists of a call's queries are cut. A job is one piece of one query's list, for one pack of heads.
+struct ListCut {
+  int pieces = 1;
+  int piece_length = 0;
+  int jobs = 0;
+};
+
 // A block serves one share for one pack of heads. Neighbouring blocks have the same share, so they read neighbouring
 // memory at the same time.
 struct Decoding {
@@ -47,38 +54,55 @@ struct Decoding {
     return clipped(padded_sequence(plan.batch, index), plan.batch);
   }
 
-  // Every thread of the team visits each of the share's pieces.
-  template <class Team, class Visit>
-  SPANATTN_HD void for_each_piece(const Plan& plan, int share, Team& team, const Visit& visit) const {
-    const int count = count_sequences(plan.batch);
-    const auto cost_of = [&](int index) { return index < count ? cost(sequence_of(plan, index)) : 0; };
-    uint64_t total = 0;
-    for (int first = 0; first < count; first += team.size()) team.exclusive_sum(cost_of(first + team.member()), total);
-    const auto quota = greater(ceil_div(static_cast<int>(total), shares), start_cost() + 1);
-    const int own = share * quota;
+  // Where a block stands in its share. Steps count along all the sequences.
+  struct Cursor {
+    int share;
+    int quota;  // of each share
+    int step;   // the first that has yet to be taken
+    int first_sequence = 0;
+    int steps_before = 0;  // that sequence
+  };
 
-    uint64_t passed = 0;
-    for (int first = 0; first < count && static_cast<int>(passed) < own + quota; first += team.size()) {
-      const int size = cost_of(first + team.member());
+  // Every thread of the team makes these two calls, and gets the same answers.
+  template <class Team>
+  SPANATTN_HD Cursor start(const Plan& plan, int share, Team& team) const {
+    const int count = count_sequences(plan.batch);
+    uint64_t total = plan.batch.is_uniform() ? static_cast<uint64_t>(count) * cost_of(plan, 0) : 0;
+    for (int first = 0; first < count && !plan.batch.is_uniform(); first += team.size())
+      team.exclusive_sum(cost_of(plan, first + team.member()), total);
+    const int quota = greater(ceil_div(static_cast<int>(total), shares), start_cost() + 1);
+    return {share, quota, share * quota};
+  }
+
+  template <class Team>
+  SPANATTN_HD bool take_next(const Plan& plan, Cursor& at, Team& team, DecodingPiece& piece) const {
+    const Interval left{at.step, (at.share + 1) * at.quota};
+    while (!left.empty() && at.first_sequence < count_sequences(plan.batch) && at.steps_before < left.end) {
+      uint64_t passed = at.steps_before;
+      const int size = cost_of(plan, at.first_sequence + team.member());
       const int start = static_cast<int>(team.exclusive_sum(size, passed)) + start_cost();
-      const bool is_own = Interval{start, start + size - start_cost()}.overlaps({own, own + quota});
-      for (uint32_t votes = team.ballot(is_own); votes != 0; votes &= votes - 1) {
-        const int index = first + lowest_bit(votes);
-        const int begin = team.broadcast(start, lowest_bit(votes));
-        const int steps = team.broadcast(size, lowest_bit(votes)) - start_cost();
-        const Interval taken = Interval{own - begin, own + quota - begin}.clipped(steps);
-        for (int step = taken.begin; step < taken.end; step = has_fixed_cuts ? step + 1 : taken.end) {
-          const Sequence sequence = sequence_of(plan, index);
-          DecodingPiece piece{.sequence = sequence,
-                              .keys = keys_of(sequence, {step, has_fixed_cuts ? step + 1 : taken.end}),
-                              .split = {sequence.batch, sequence.queries, {0, heads}, steps, begin, begin + 1},
-                              .index = step,
-                              .record = index};
-          if (!has_fixed_cuts) number_by_share(piece, begin / quota, share, (begin + steps - 1) / quota);
-          visit(piece);
-        }
+      const uint32_t votes = team.ballot(Interval{start, start + size - start_cost()}.overlaps(left));
+      if (votes == 0) {
+        at.first_sequence += team.size();
+        at.steps_before = static_cast<int>(passed);
+        continue;
       }
+      const int index = at.first_sequence + lowest_bit(votes);
+      const int begin = team.broadcast(start, lowest_bit(votes));
+      const int steps = team.broadcast(size, lowest_bit(votes)) - start_cost();
+      Interval taken = Interval{left.begin - begin, left.end - begin}.clipped(steps);
+      if (has_fixed_cuts) taken.end = taken.begin + 1;
+      at.step = begin + taken.end;
+      const Sequence sequence = sequence_of(plan, index);
+      piece = {.sequence = sequence,
+               .keys = keys_of(sequence, taken),
+               .split = {sequence.batch, sequence.queries, {0, heads}, steps, begin, begin + 1},
+               .index = taken.begin,
+               .record = index};
+      if (!has_fixed_cuts) number_by_share(piece, begin / at.quota, at.share, (begin + steps - 1) / at.quota);
+      return true;
     }
+    return false;
   }
 
  private:
@@ -96,7 +120,9 @@ struct Decoding {
   }
 
   // A sequence without keys still has a step, which writes its zeros.
-  [[nodiscard]] SPANATTN_HD int cost(const Sequence& sequence) const {
+  [[nodiscard]] SPANATTN_HD int cost_of(const Plan& plan, int index) const {
+    if (index >= count_sequences(plan.batch)) return 0;
+    const Sequence sequence = sequence_of(plan, index);
     if (sequence.queries.empty() || sequence.queries.size() > most_queries) return 0;
     return start_cost() + greater(seen_steps(sequence).size(), 1);
   }

@@ -5,6 +5,7 @@
 
 #include <bit>
 #include <cmath>
+#include <cstring>
 
 #include "plan/host_device.hpp"
 
@@ -44,6 +45,35 @@ struct Float16 {
   }
 };
 
+SPANATTN_HD float float_of(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __uint_as_float(bits);
+#else
+  return std::bit_cast<float>(bits);
+#endif
+}
+
+// It has no infinity, and one NaN of each sign.
+struct E4m3 {
+  static constexpr float kLargest = 448;
+  uint8_t bits;
+
+  SPANATTN_HD explicit operator float() const {
+    const uint32_t magnitude = bits & 0x7FU;
+    const float value = magnitude == 0x7F ? NAN
+                        : magnitude < 8   ? static_cast<float>(magnitude) * 0x1p-9F
+                                          : float_of((magnitude + ((127U - 7) << 3)) << 20);
+    return bits >> 7 == 0 ? value : -value;
+  }
+
+  // From two of them, each in the high byte of a half, to two float16 that are a 256th as large.
+  SPANATTN_HD static uint32_t as_small_halves(uint32_t pair) {
+    const uint32_t magnitudes = pair >> 1 & 0x3F803F80U;
+    const uint32_t of_nan = (magnitudes + 0x00800080U) & 0x40004000U;  // the exponent's highest bit
+    return (pair & 0x80008000U) | magnitudes | of_nan;
+  }
+};
+
 // To the nearest, and ties to even.
 template <class Number>
 SPANATTN_HD Number rounded(float value) {
@@ -73,6 +103,18 @@ SPANATTN_HD Float16 rounded(float value) {
   if (std::isnan(value)) bits = 0x7FFF;
   return {static_cast<uint16_t>((std::signbit(value) ? 0x8000 : 0) | bits)};
 #endif
+}
+
+// Whatever is larger becomes the largest.
+template <>
+SPANATTN_HD E4m3 rounded(float value) {
+  if (value != value) return {0x7F};
+  const float magnitude = fminf(fabsf(value), E4m3::kLargest);
+  uint32_t wide = 0;
+  memcpy(&wide, &magnitude, sizeof(wide));
+  const uint32_t bits = magnitude < 0x1p-6F ? static_cast<uint32_t>(rintf(magnitude * 0x1p9F))
+                                            : (wide - ((127U - 7) << 23) + 0x7FFFF + (wide >> 20 & 1)) >> 20;
+  return {static_cast<uint8_t>((copysignf(1, value) < 0 ? 0x80 : 0) | bits)};
 }
 
 // Calls `visit` with `data` as a pointer to its floating dtype.

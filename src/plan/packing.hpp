@@ -7,6 +7,11 @@
 
 namespace spanattn::plan {
 
+// `queries` are each sequence's, or if they vary their mean.
+inline double count_query_tiles(int queries, bool queries_vary, int tile_queries) {
+  return queries_vary ? greater(1.0 * queries / tile_queries + 0.5, 1.0) : ceil_div(queries, tile_queries);
+}
+
 // Each head has a whole number of fragments, so what works on one fragment sees a single head. The plan is made for
 // tiles of one head's queries.
 struct PackedHeads {
@@ -17,12 +22,9 @@ struct PackedHeads {
   int query_bits = 16;  // a head has 2 to this power of the rows, or all
 
   // Of the counts that divide a key head's query heads, that which takes the fewest tiles, if it saves enough of them.
-  // `queries` are each sequence's, or if they vary their mean.
   static PackedHeads choose(int heads_per_key_head, int queries, bool queries_vary, double least_saving) {
     const auto cost = [&](PackedHeads packed) {
-      const int rows = packed.queries(kRows);
-      const double tiles = queries_vary ? greater(1.0 * queries / rows + 0.5, 1.0) : ceil_div(queries, rows);
-      return tiles / packed.count;
+      return count_query_tiles(queries, queries_vary, packed.queries(kRows)) / packed.count;
     };
     PackedHeads best;
     for (int count = 2; count <= kMost; ++count) {

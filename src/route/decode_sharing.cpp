@@ -31,22 +31,29 @@ bool has_countable_work(const Problem& problem) {
 }
 
 // With deterministic=True, which kernel serves a sequence and how may depend on nothing but its own lengths.
-Decoding pack_rows(const Problem& problem) {
-  const int group = problem.q.heads / problem.k.heads;
-  const auto packs_for = [&](int queries) { return ceil_div(group, Decoding::kRows / queries); };
+Decoding pack_rows(const Problem& problem, const Kernel& kernel) {
+  const int group = std::max(problem.q.heads / std::max(problem.k.heads, 1), 1);
+  const int rows = kernel.tile.queries;
+  const auto packs_for = [&](int queries) { return ceil_div(group, rows / queries); };
   // Each pack reads K and V again, as does each tile of the forward kernel.
-  const plan::PackedHeads forward = pack_heads(problem);
-  const int forward_tiles =
-      group / forward.count * ceil_div(problem.q.tokens, forward.queries(plan::PackedHeads::kRows));
-  const bool spreads = !problem.is_deterministic && !problem.geometry.batch.is_packed &&
-                       problem.q.tokens <= Decoding::kMostQueries && packs_for(problem.q.tokens) <= forward_tiles;
+  const auto forward_tiles = [&] {
+    const plan::PackedHeads forward = pack_heads(problem);
+    return group / forward.count * ceil_div(problem.q.tokens, forward.queries(plan::PackedHeads::kRows));
+  };
+  const bool spreads = !problem.listing && !problem.is_deterministic() && !problem.geometry.batch.is_packed &&
+                       problem.q.tokens <= Decoding::kMostQueries &&
+                       (kernel.pass != Pass::kDecode || packs_for(problem.q.tokens) <= forward_tiles());
   const int packs = packs_for(spreads ? problem.q.tokens : 1);
   const int packed_heads = ceil_div(group, packs);
   return {.band = problem.geometry.band,
           .heads = problem.q.heads,
           .heads_per_key_head = group,
           .packed_heads = packed_heads,
-          .most_queries = std::min({Decoding::kRows / packed_heads, Decoding::kMostQueries, problem.q.tokens})};
+          .most_queries = std::min({rows / packed_heads, Decoding::kMostQueries, problem.q.tokens})};
+}
+
+int count_resident_blocks(const Problem& problem, const Kernel& kernel, const DeviceInfo& info) {
+  return usable_processors(problem, info) * count_residents(kernel, info);
 }
 
 // Only the device knows whether a batch of varying lengths holds a short sequence.
@@ -55,14 +62,14 @@ bool may_mix(const Problem& problem) {
   const int queries = batch.whole_queries.size() / batch.sequences_a_row();
   const int keys = batch.whole_keys.size() / batch.sequences_a_row();
   const bool is_like_a_cache = keys / 4 >= queries && (queries <= 8 || keys >= 1024);
-  return batch.q_bounds && (problem.is_deterministic || problem.pages || is_like_a_cache);
+  return batch.q_bounds && (problem.is_deterministic() || problem.pages || is_like_a_cache);
 }
 
 }  // namespace
 
 std::optional<DecodeSharing> share_decoding(const Problem& problem, const Kernel& kernel, const DeviceInfo& info) {
   if (!has_countable_work(problem)) return std::nullopt;
-  DecodeSharing sharing{.decoding = pack_rows(problem)};
+  DecodeSharing sharing{.decoding = pack_rows(problem, kernel)};
   if (!sharing.serves_all(problem) && !may_mix(problem)) return std::nullopt;
   Decoding& decoding = sharing.decoding;
 
@@ -72,17 +79,39 @@ std::optional<DecodeSharing> share_decoding(const Problem& problem, const Kernel
   const bool keys_are_queries =
       batch.q_bounds && batch.q_bounds == batch.k_bounds && batch.whole_keys.size() == batch.whole_queries.size();
   const int most_keys = keys_are_queries ? decoding.most_queries : batch.keys;
-  decoding.has_fixed_cuts = problem.is_deterministic || most_keys <= kShortKeys;
+  decoding.has_fixed_cuts = problem.is_deterministic() || most_keys <= kShortKeys;
   decoding.step_bits =
       decoding.has_fixed_cuts ? Decoding::kFixedStepBits : static_cast<int>(std::bit_width(kernel.tile.keys - 1U));
 
-  const int residents = std::min(info.processor_shared_bytes / (kernel.shared_kib * 1024), kernel.residents);
-  const int blocks = usable_processors(problem, info) * residents;
+  const int blocks = count_resident_blocks(problem, kernel, info);
   const int64_t steps = count_steps(batch, decoding.step_bits);
   decoding.shares = clamp_to(steps, 1, count_shares(batch, std::max(blocks / decoding.packs(), 1)));
+  sharing.blocks = decoding.shares * decoding.packs();
   if (most_keys > 1 << decoding.step_bits) {
     sharing.piece_count = decoding.has_fixed_cuts ? steps : 2 * decoding.shares;
     sharing.split_count = decoding.has_fixed_cuts ? Decoding::count_sequences(batch) : decoding.shares;
+  }
+  return sharing;
+}
+
+DecodeSharing share_lists(const Problem& problem, const Kernel& kernel, const DeviceInfo& info) {
+  constexpr int kLeastPieceTiles = 2;
+  DecodeSharing sharing{.decoding = pack_rows(problem, kernel)};
+  const plan::Batch& batch = problem.geometry.batch;
+  const int lists = batch.rows * batch.queries;
+  const int whole_jobs = lists * sharing.decoding.packs();
+  const int blocks = count_resident_blocks(problem, kernel, info);
+  const int tiles = ceil_div(problem.listing.length, kernel.tile.keys);
+  const bool can_cut = !problem.is_backward && !problem.is_deterministic();
+  const int most_pieces = clamp_to(blocks / std::max(whole_jobs, 1), 1, can_cut ? tiles / kLeastPieceTiles : 1);
+  const int piece_tiles = std::max(ceil_div(tiles, most_pieces), 1);
+  const int pieces = std::max(ceil_div(tiles, piece_tiles), 1);
+  sharing.list_cut = {pieces, piece_tiles * kernel.tile.keys, whole_jobs * pieces};
+  sharing.blocks = problem.is_backward ? whole_jobs : clamp_to(sharing.list_cut.jobs, 1, blocks);
+  sharing.decoding.most_queries = 1;
+  if (pieces > 1) {
+    sharing.piece_count = int64_t{lists} * pieces;
+    sharing.split_count = lists;
   }
   return sharing;
 }

@@ -15,11 +15,16 @@ struct DecodeSharing {
   // Both are 0 if no sequence can be cut.
   int64_t piece_count = 0;
   int split_count = 0;
+  int blocks = 0;
+  plan::ListCut list_cut;
 
   [[nodiscard]] bool serves_all(const Problem& problem) const { return problem.q.tokens <= decoding.most_queries; }
 };
 
 // Nothing if the call has no sequence of few queries, as far as the host can tell.
 std::optional<DecodeSharing> share_decoding(const Problem& problem, const Kernel& kernel, const DeviceInfo& info);
+
+// For a problem whose keys are listed, in either pass.
+DecodeSharing share_lists(const Problem& problem, const Kernel& kernel, const DeviceInfo& info);
 
 }  // namespace spanattn::route

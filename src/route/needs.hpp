@@ -16,7 +16,7 @@ struct Needs {
   // Whether the only option is an additive mask. Most hold just zeros and minus infinity, and so need no general
   // kernel.
   [[nodiscard]] bool only_masks_add() const {
-    return features.has(Feature::kAdditiveMask) && !features.has_any(kScoreOptions);
+    return features.has(Feature::kAdditiveMask) && !options.has_any(kScoreOptions);
   }
 
   // In a user's words, for a back end none of whose kernels meets them.
@@ -28,7 +28,10 @@ struct Needs {
   int head_size;
   int value_size;
   Features features;
+  OptionNames options;
   KeySource key_source;
+  KeyDtype key_dtype;
+  bool values_are_in_keys;
 };
 
 }  // namespace spanattn::route

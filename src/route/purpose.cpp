@@ -52,9 +52,9 @@ bool gains_from_eight_bits(const Problem& problem) {
   constexpr int64_t kMostRecords = 1 << 30;   // the quantiser has a block for each
   const plan::Batch& batch = problem.geometry.batch;
   const int64_t records = int64_t{batch.rows} * (batch.keys / cuda::kRecordKeys + batch.sequences_a_row());
-  if (problem.precision != SPANATTN_8BIT || problem.k.vectors() == 0 || records > kMostRecords / problem.k.heads)
+  if (problem.call.precision != SPANATTN_8BIT || problem.k.vectors() == 0 || records > kMostRecords / problem.k.heads)
     return false;
-  if (problem.backend != SPANATTN_AUTO || problem.quantised != nullptr) return true;
+  if (problem.call.backend != SPANATTN_AUTO || problem.call.quantised != nullptr) return true;
   const plan::Region band = problem.geometry.band.within(batch.uniform_sequence(0));
   const auto seen = [&](int tokens) {
     return std::min<int64_t>(tokens / batch.sequences_a_row(), int64_t{band.upper} - band.lower + 1);

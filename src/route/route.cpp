@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 #include <tuple>
+#include <utility>
 
 #include "cpu/passes.hpp"
 #include "route/backends.hpp"
@@ -22,12 +23,12 @@ struct Candidates {
   const DeviceInfo& device;
   Purpose purpose;
 
-  // A lean kernel before a general one, then the narrowest, then one with FP8, then by purpose. Null if none meets the
-  // needs.
+  // A lean kernel before a general one, then the narrowest, then one that loads fewer bytes, then by purpose. Null if
+  // none meets the needs.
   [[nodiscard]] const Kernel* best_for(const Needs& needs) const {
     const auto misfit = [&](const Kernel& kernel) {
-      return std::tuple(kernel.is_general, kernel.head_size, !kernel.has_fp8, kernel.purpose != purpose,
-                        kernel.purpose != Purpose::kAny);
+      return std::tuple(kernel.is_general, kernel.head_size, !kernel.has_fp8, !kernel.takes_values_from_keys,
+                        kernel.purpose != purpose, kernel.purpose != Purpose::kAny);
     };
     const Kernel* best = nullptr;
     for (const Kernel& kernel : kernels()) {
@@ -51,7 +52,8 @@ const Kernel* lean_beside(const Kernel& general, const Candidates& candidates, N
 void add_decoding(Route& route, const Problem& problem, const DeviceInfo& info, const Candidates& candidates,
                   Needs needs) {
   needs.pass = Pass::kDecode;
-  const Kernel* decoder = candidates.best_for(needs);
+  const Kernel* own = route.main_kernel();
+  const Kernel* decoder = own->has_mixed_rows && problem.geometry.pattern.empty() ? own : candidates.best_for(needs);
   const std::optional decode = decoder == nullptr ? std::nullopt : share_decoding(problem, *decoder, info);
   if (!decode) return;
   route.decoder = decoder;
@@ -62,9 +64,15 @@ void add_decoding(Route& route, const Problem& problem, const DeviceInfo& info, 
 void share_on_gpu(Route& route, const Problem& problem, const DeviceInfo& info, const Candidates& candidates,
                   const Needs& needs) {
   if (route.general != nullptr) route.lean = lean_beside(*route.general, candidates, needs);
-  if (!problem.is_backward) add_decoding(route, problem, info, candidates, needs);
-  if (route.main_kernel() != nullptr) route.sharing = share_work(problem, *route.main_kernel(), info);
-  route.tile = route.decoder != nullptr ? route.decoder->tile : route.sharing.tile;
+  if (problem.listing) {
+    route.decode = share_lists(problem, *route.general, info);
+    route.tile = {1, route.general->tile.keys};
+    if (!problem.is_backward) route.decoder = std::exchange(route.general, nullptr);
+  } else {
+    if (!problem.is_backward) add_decoding(route, problem, info, candidates, needs);
+    if (route.main_kernel() != nullptr) route.sharing = share_work(problem, *route.main_kernel(), info);
+    route.tile = route.decoder != nullptr ? route.decoder->tile : route.sharing.tile;
+  }
   if (problem.is_backward) {
     route.workspace_bytes = BackwardWorkspace(problem, route, nullptr).bytes();
     return;
@@ -80,7 +88,8 @@ void take(Route& route, const Kernel& kernel, const Problem& problem, const Devi
   (kernel.is_general ? route.general : route.lean) = &kernel;
   route.tile = kernel.tile;
   if (route.backend == SPANATTN_PORTABLE) {
-    route.is_fallback = route.is_fallback || (problem.backend == SPANATTN_AUTO && info.device.type == SPANATTN_CUDA);
+    route.is_fallback =
+        route.is_fallback || (problem.call.backend == SPANATTN_AUTO && info.device.type == SPANATTN_CUDA);
     return;
   }
   if (route.backend != SPANATTN_CPU) {
@@ -88,17 +97,19 @@ void take(Route& route, const Kernel& kernel, const Problem& problem, const Devi
   } else if (problem.is_backward) {
     route.workspace_bytes = cpu::backward_workspace_bytes(problem);
   }
-  if (route.takes_plan()) route.plan_bytes = checked_plan(problem.geometry, route.tile, nullptr).bytes;
+  route.takes_plan = route.decoder == nullptr && !problem.listing;
+  if (route.takes_plan) route.plan_bytes = checked_plan(problem.geometry, route.tile, nullptr).bytes;
 }
 
 }  // namespace
 
 Route route(const Problem& problem, const DeviceInfo& info) {
   Needs needs(problem);
-  const spanattn_precision lowest_precision = gains_from_eight_bits(problem) ? problem.precision : SPANATTN_FULL;
+  const spanattn_precision lowest_precision = gains_from_eight_bits(problem) ? SPANATTN_8BIT : SPANATTN_FULL;
   Route result;
-  for (const Backend& backend : problem.backend == SPANATTN_AUTO ? std::span<const Backend>(kBackends)
-                                                                 : std::span(&backend_by_id(problem.backend), 1)) {
+  for (const Backend& backend : problem.call.backend == SPANATTN_AUTO
+                                    ? std::span<const Backend>(kBackends)
+                                    : std::span(&backend_by_id(problem.call.backend), 1)) {
     if (!backend.runs_on(info)) {
       // Of a GPU that is too old, sm80 has the most to say.
       const bool says_more = backend.id == SPANATTN_SM80 && info.device.type == SPANATTN_CUDA;
@@ -120,7 +131,7 @@ Route route(const Problem& problem, const DeviceInfo& info) {
 }
 
 std::string reason_for(const Route& route, const Problem& problem, const DeviceInfo& info) {
-  const bool is_forced = problem.backend != SPANATTN_AUTO;
+  const bool is_forced = problem.call.backend != SPANATTN_AUTO;
   if (route.backend != SPANATTN_AUTO) {
     if (is_forced) return "it was asked for";
     if (route.backend != SPANATTN_PORTABLE && !route.is_fallback) return "it is the fastest on this device";

@@ -17,7 +17,7 @@ struct Route {
   bool is_fallback = false;                      // see spanattn_dispatch
 
   // Both of the first two run if only the device can tell which is needed; see cuda::Runs. Neither runs if the third
-  // serves every sequence.
+  // serves every sequence, as it does all lists.
   const Kernel* lean = nullptr;
   const Kernel* general = nullptr;
   const Kernel* decoder = nullptr;
@@ -25,6 +25,9 @@ struct Route {
   DecodeSharing decode;
 
   plan::TileShape tile;
+  // Which sequences are decoded depends on the heads, so such a call plans for itself, in the workspace. Lists need no
+  // plan.
+  bool takes_plan = true;
   size_t plan_bytes = 0;
   size_t workspace_bytes = 0;
   size_t quantised_bytes = 0;  // see spanattn_dispatch
@@ -32,8 +35,9 @@ struct Route {
   // Either, if there are two: they have the same tile.
   [[nodiscard]] const Kernel* main_kernel() const { return lean != nullptr ? lean : general; }
   [[nodiscard]] spanattn_precision precision() const { return lean != nullptr ? lean->precision : SPANATTN_FULL; }
-  // Which sequences are decoded depends on the heads, so such a call plans for itself, in the workspace.
-  [[nodiscard]] bool takes_plan() const { return decoder == nullptr; }
+  [[nodiscard]] bool plans_decoding(const Problem& problem) const {
+    return decoder != nullptr && problem.geometry.batch.q_bounds && !problem.listing;
+  }
 };
 
 // Throws only if the plan would be too large.

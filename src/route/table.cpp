@@ -5,32 +5,30 @@
 
 #include "cpu/config.hpp"
 #include "cuda/kernels/decode/config.hpp"
+#include "cuda/kernels/listed_backward/config.hpp"
 #include "cuda/kernels/sm80_backward/config.hpp"
 #include "cuda/kernels/sm80_eight_bit/config.hpp"
 #include "cuda/kernels/sm80_forward/config.hpp"
+#include "cuda/kernels/sm80_latent/config.hpp"
 #include "cuda/kernels/sm90_backward/config.hpp"
 #include "cuda/kernels/sm90_eight_bit/config.hpp"
 #include "cuda/kernels/sm90_forward/config.hpp"
+#include "cuda/kernels/sm90_latent/config.hpp"
 
 namespace spanattn::route {
 namespace {
 
-// What the Python package does with PyTorch's operations.
-constexpr Kernel portable_row(Pass pass) {
+// What the Python package does with PyTorch's operations. It stands in for the CPU's kernels, so it claims what they
+// do.
+constexpr Kernel portable_row(const char* name, Pass pass, bool is_listed) {
   using enum Feature;
-  constexpr Features kBoth{kBias,         kSoftcap,        kAlibi,      kSinks,        kDropout,       kPattern,
-                           kAdditiveMask, kLongExpression, kHugeOutput, kNoQueryHeads, kDeterministic, kPart};
-  const bool is_forward = pass == Pass::kForward;
-  return {.name = is_forward ? "portable::forward" : "portable::backward",
-          .backends = {SPANATTN_PORTABLE},
-          .pass = pass,
-          .dtypes = {SPANATTN_BFLOAT16, SPANATTN_FLOAT16, SPANATTN_FLOAT32, SPANATTN_FLOAT64},
-          .least_head_size = 0,
-          .head_size = INT32_MAX,
-          .value_size = INT32_MAX,
-          .features = kBoth | (is_forward ? Features{kMerging} : Features{kAddendGradient, kOrderedAddendGradient}),
-          .key_sources = is_forward ? Set{KeySource::kContiguous, KeySource::kPaged} : Set{KeySource::kContiguous},
-          .is_general = true};
+  Kernel row = cpu::row(name, pass, is_listed);
+  row.backends = {SPANATTN_PORTABLE};
+  row.dtypes.add(SPANATTN_FLOAT64);
+  row.head_size = row.value_size = INT32_MAX;
+  row.features = row.features | Features{kLongExpression, kHugeOutput};
+  row.tile = {};
+  return row;
 }
 
 constexpr Kernel named(const char* name, Kernel kernel) {
@@ -100,11 +98,29 @@ constexpr std::array kKernels{
     GPU_KERNEL(decode, sm80::kDecode128),
     GPU_KERNEL(decode, sm80::kDecode192),
     GPU_KERNEL(decode, sm80::kDecode256),
+    GPU_KERNEL(decode, sm80::kListed64),
+    GPU_KERNEL(decode, sm80::kListed128),
+    GPU_KERNEL(decode, sm80::kListed256),
+    GPU_KERNEL(decode, sm80::kE4m3Head64),
+    GPU_KERNEL(decode, sm80::kE4m3Head128),
+    GPU_KERNEL(decode, sm80::kE4m3Head256),
 
-    cpu::row(Pass::kForward),
-    cpu::row(Pass::kBackward),
-    portable_row(Pass::kForward),
-    portable_row(Pass::kBackward),
+    GPU_KERNEL(listed_backward, sm80::kListedBackward64),
+    GPU_KERNEL(listed_backward, sm80::kListedBackward128),
+    GPU_KERNEL(listed_backward, sm80::kListedBackward256),
+
+    GPU_KERNEL(sm90_latent, sm90::kLatent),
+    GPU_KERNEL(sm90_latent, sm90::kLatentOwnValues),
+    GPU_KERNEL(sm80_latent, sm80::kLatent),
+
+    cpu::row("cpu::forward", Pass::kForward, /*is_listed=*/false),
+    cpu::row("cpu::backward", Pass::kBackward, false),
+    cpu::row("cpu::listed_forward", Pass::kForward, true),
+    cpu::row("cpu::listed_backward", Pass::kBackward, true),
+    portable_row("portable::forward", Pass::kForward, /*is_listed=*/false),
+    portable_row("portable::backward", Pass::kBackward, false),
+    portable_row("portable::listed_forward", Pass::kForward, true),
+    portable_row("portable::listed_backward", Pass::kBackward, true),
 };
 
 }  // namespace

@@ -14,7 +14,7 @@ bool has_equal_jobs(const plan::Geometry& geometry) { return tiles_are_equal(geo
 
 int heads_per_key_head(const Problem& problem) { return std::max(problem.q.heads / std::max(problem.k.heads, 1), 1); }
 
-bool keeps_order(const Problem& problem) { return problem.is_backward && problem.is_deterministic; }
+bool keeps_order(const Problem& problem) { return problem.is_backward && problem.is_deterministic(); }
 
 int heads_per_ticket(const Problem& problem, const WorkSharing& sharing) {
   return problem.is_backward ? heads_per_key_head(problem) : sharing.packed.count;
@@ -34,7 +34,7 @@ plan::LastWave cut_last_wave(const Problem& problem, const Kernel& kernel, const
   const int clusters = sharing.clusters;
   // Backward, a ticket's heads must be cut alike.
   const bool can_cut = !problem.is_backward || (kernel.can_cut && has_equal_jobs(geometry));
-  if (!can_cut || problem.is_deterministic) return {};
+  if (!can_cut || problem.is_deterministic()) return {};
   const int mean_keys = batch.keys / batch.sequences_a_row();
   const plan::Region band = geometry.band.within(batch.uniform_sequence(0));
   const int64_t band_keys = int64_t{band.upper} - band.lower;
@@ -58,6 +58,22 @@ plan::LastWave cut_last_wave(const Problem& problem, const Kernel& kernel, const
     wave.results = clamp_to(inputs / 104 / std::max(sharing.piece_rows * (problem.v.size + 2), 1), 0, clusters);
   }
   return wave.results < 2 ? plan::LastWave{} : wave;
+}
+
+// Such a kernel's tile can hold any number of heads that divides a key head's.
+int count_mixed_heads(const Problem& problem, int rows) {
+  const plan::Batch& batch = problem.geometry.batch;
+  if (problem.is_deterministic() || plan::Plan(problem.geometry, {rows, 1}, nullptr).pattern_heads > 1) return 1;
+  const auto cost = [&](int heads) {
+    return plan::count_query_tiles(batch.queries / batch.sequences_a_row(), static_cast<bool>(batch.q_bounds),
+                                   rows / heads) /
+           heads;
+  };
+  int best = 1;
+  for (int heads = 2; heads <= rows; ++heads) {
+    if (heads_per_key_head(problem) % heads == 0 && cost(heads) < 0.98 * cost(best)) best = heads;
+  }
+  return best;
 }
 
 // See plan::WorkOrder::sweeping_tickets.
@@ -103,12 +119,16 @@ int usable_processors(const Problem& problem, const DeviceInfo& info) {
   return std::max(info.processors - problem.spare_processors, 0);
 }
 
+int count_residents(const Kernel& kernel, const DeviceInfo& info) {
+  return std::min(info.processor_shared_bytes / (kernel.shared_kib * 1024), kernel.residents);
+}
+
 plan::PackedHeads pack_heads(const Problem& problem) {
   constexpr int kLongSequence = 2048;  // whose last tile hardly counts
   const plan::Geometry& geometry = problem.geometry;
   const int queries = geometry.batch.queries / geometry.batch.sequences_a_row();
   // Packing changes the order of a row's sums, and follows from the whole batch.
-  if (problem.is_backward || problem.is_deterministic || heads_per_key_head(problem) == 1 || queries >= kLongSequence)
+  if (problem.is_backward || problem.is_deterministic() || heads_per_key_head(problem) == 1 || queries >= kLongSequence)
     return {};
   if (plan::Plan(geometry, {plan::PackedHeads::kRows, 1}, nullptr).pattern_heads > 1) return {};
   // At head size 64, sm90 has a faster kernel that does not pack.
@@ -121,10 +141,14 @@ WorkSharing share_work(const Problem& problem, const Kernel& kernel, const Devic
   WorkSharing sharing;
   if (kernel.tile.queries == plan::PackedHeads::kRows) sharing.packed = pack_heads(problem);
   sharing.tile = {sharing.packed.queries(kernel.tile.queries), kernel.tile.keys};
+  if (kernel.has_mixed_rows) {
+    sharing.packed.count = count_mixed_heads(problem, kernel.tile.queries);
+    sharing.tile.queries /= sharing.packed.count;
+  }
   sharing.plan_rows = plan::Plan(problem.geometry, sharing.tile, nullptr).max_rows;
   sharing.most_tickets = sharing.plan_rows * ticket_heads(problem, sharing);
   sharing.piece_rows = std::min(sharing.tile.queries, problem.geometry.batch.queries) * sharing.packed.count;
-  sharing.clusters = std::max(usable_processors(problem, info) * kernel.residents / kernel.blocks, 1);
+  sharing.clusters = std::max(usable_processors(problem, info) * count_residents(kernel, info) / kernel.blocks, 1);
   sharing.last_wave = cut_last_wave(problem, kernel, sharing);
   sharing.clusters =
       static_cast<int>(std::min<int64_t>(sharing.most_tickets * sharing.last_wave.most_pieces, sharing.clusters));

@@ -27,6 +27,7 @@ struct WorkSharing {
 WorkSharing share_work(const Problem& problem, const Kernel& kernel, const DeviceInfo& info);
 
 int usable_processors(const Problem& problem, const DeviceInfo& info);
+int count_residents(const Kernel& kernel, const DeviceInfo& info);
 
 // What would suit a forward kernel that can pack.
 plan::PackedHeads pack_heads(const Problem& problem);

@@ -37,6 +37,17 @@ TokenTensor readable(const TokenTensor& tensor, Arena& arena) {
   return is_aligned(tensor) ? tensor : readable_copy(tensor, arena);
 }
 
+// FlashMLA's layouts are validated instead.
+TokenTensor readable_keys(const Problem& problem, const TokenTensor& tensor, Arena& arena) {
+  return problem.call.cache_layout == SPANATTN_FLASH_MLA ? tensor : readable(tensor, arena);
+}
+
+// Room for float32 sums of a gradient, in vectors of whole fours.
+TokenTensor sums_of(TokenTensor gradient, Arena& arena) {
+  gradient.dtype = SPANATTN_FLOAT32;
+  return take_padded_like(gradient, arena);
+}
+
 // Its vectors must also end on a multiple of 16 bytes, so a stand-in's may be longer.
 TokenTensor writable(const TokenTensor& tensor, Arena& arena) {
   if (tensor.dtype == SPANATTN_ABSENT) return tensor;
@@ -58,8 +69,8 @@ ForwardWorkspace::ForwardWorkspace(const Problem& problem, const Route& route, v
     : arena_(memory),
       // The kernels take a positive scale. Its sign, or its being zero, goes into a copy of q, where it is exact.
       q(problem.scale.sign == 1 ? readable(problem.q, arena_) : readable_copy(problem.q, arena_)),
-      k(readable(problem.k, arena_)),
-      v(readable(problem.v, arena_)),
+      k(readable_keys(problem, problem.k, arena_)),
+      v(readable_keys(problem, problem.v, arena_)),
       out(writable(problem.out, arena_)),
       out_residual(writable(problem.out_residual, arena_)),
       main(problem, route.sharing, arena_) {
@@ -71,8 +82,8 @@ ForwardWorkspace::ForwardWorkspace(const Problem& problem, const Route& route, v
     };
     Arena measuring(nullptr);
     quantised_bytes = lay_out(nullptr, measuring);
-    const bool is_given = problem.quantised != nullptr;
-    lay_out(is_given ? problem.quantised : arena_.take<std::byte>(static_cast<int64_t>(quantised_bytes)), arena_);
+    const bool is_given = problem.call.quantised != nullptr;
+    lay_out(is_given ? problem.call.quantised : arena_.take<std::byte>(static_cast<int64_t>(quantised_bytes)), arena_);
   }
   if (route.decoder == nullptr) return;
   const plan::Decoding& decoding = route.decode.decoding;
@@ -82,7 +93,7 @@ ForwardWorkspace::ForwardWorkspace(const Problem& problem, const Route& route, v
     splits = arena_.take<plan::Split>(route.decode.split_count);
   }
   const plan::TileShape tile = route.main_kernel() != nullptr ? route.sharing.tile : route.decoder->tile;
-  const size_t plan_bytes = problem.geometry.batch.q_bounds ? plan::Plan(problem.geometry, tile, nullptr).bytes : 0;
+  const size_t plan_bytes = route.plans_decoding(problem) ? plan::Plan(problem.geometry, tile, nullptr).bytes : 0;
   own_plan = plan::Plan(problem.geometry, tile, arena_.take<std::byte>(static_cast<int64_t>(plan_bytes)));
   own_plan.decoded_queries = decoding.most_queries;
 }
@@ -97,11 +108,11 @@ BackwardWorkspace::BackwardWorkspace(const Problem& problem, const Route& route,
       out_residual(readable(problem.out_residual, arena_)),
       dout(readable(problem.dout, arena_)),
       dq(writable(problem.dq, arena_)),
-      dk(writable(problem.dk, arena_)),
-      dv(writable(problem.dv, arena_)),
+      dk(problem.listing ? sums_of(problem.dk, arena_) : writable(problem.dk, arena_)),
+      dv(problem.listing ? sums_of(problem.dv, arena_) : writable(problem.dv, arena_)),
       rows(problem.q, route.main_kernel()->head_size, route.main_kernel()->dq_layout, arena_),
-      mark_count(problem.is_deterministic ? route.sharing.plan_rows * problem.q.heads * route.main_kernel()->dq_marks
-                                          : 0),
+      mark_count(problem.is_deterministic() ? route.sharing.plan_rows * problem.q.heads * route.main_kernel()->dq_marks
+                                            : 0),
       dq_marks(mark_count > 0 ? arena_.take<int>(mark_count) : nullptr) {}
 
 }  // namespace spanattn::route

@@ -5,8 +5,8 @@ FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googlet
                      FIND_PACKAGE_ARGS NAMES GTest)
 FetchContent_MakeAvailable(googletest)
 
-add_executable(spanattn_tests api_test.cpp audit_test.cpp cpu_test.cpp dropout_test.cpp planner_test.cpp
-  quantised_test.cpp route_test.cpp splits_test.cpp structs_test.cpp video_masks_test.cpp)
+add_executable(spanattn_tests api_test.cpp audit_test.cpp cpu_test.cpp dropout_test.cpp numbers_test.cpp
+  planner_test.cpp quantised_test.cpp route_test.cpp splits_test.cpp structs_test.cpp video_masks_test.cpp)
 target_compile_definitions(spanattn_tests PRIVATE SPANATTN_DOCS="${PROJECT_SOURCE_DIR}/docs")
 target_link_libraries(spanattn_tests PRIVATE spanattn_objects GTest::gtest_main GTest::gmock)
 # Most of a file's compile time goes to GoogleTest's headers, and optimising further costs more than it saves.

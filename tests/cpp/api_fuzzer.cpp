@@ -9,6 +9,7 @@
 #include <cstdlib>
 
 #include "api/append.hpp"
+#include "api/call.hpp"
 #include "api/faults.hpp"
 #include "core/error.hpp"
 #include "cpu/append.hpp"
@@ -219,10 +220,10 @@ void fuzz_append(const Pick& pick) {
 
 // What a GPU does after the forward pass.
 void audit(const spanattn_call& call) try {
-  const api::CheckedCall checked = api::check_call(&call);
-  for (const Audit& audit : api::audits_of(checked)) {
+  const Problem checked = api::check_call(&call);
+  for (const Audit& audit : api::audits_of(checked).of_mask) {
     FaultRecord record;
-    audit.report(record, api::results_of(checked.problem), 0, 1);
+    audit.report(record, api::results_of(checked), 0, 1);
     require(audit.is_suspect(0, 1) == static_cast<bool>(record.fault), "the quick test finds every fault, and no more");
   }
 } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): no pass follows a refusal

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "api/append.hpp"
+#include "api/call.hpp"
 #include "api/faults.hpp"
 #include "cpu/append.hpp"
 #include "host_call.hpp"
@@ -40,13 +41,13 @@ bool is_suspect(const Audit& audit, int threads) {
 // As the kernel does. Returns the recorded fault's message.
 std::string run_audits(const spanattn_call& call) {
   constexpr int kThreads = 128;
-  const api::CheckedCall checked = api::check_call(&call);
+  const Problem checked = api::check_call(&call);
   FaultRecord record;
-  for (const Audit& audit : api::audits_of(checked)) {
+  for (const Audit& audit : api::audits_of(checked).of_mask) {
     const bool found = is_suspect(audit, kThreads);
     for (const int threads : {1, 5, 1000}) EXPECT_EQ(is_suspect(audit, threads), found);
     for (int thread = 0; thread < kThreads && found; ++thread)
-      audit.report(record, api::results_of(checked.problem), thread, kThreads);
+      audit.report(record, api::results_of(checked), thread, kThreads);
   }
   return message_of(record.fault);
 }
@@ -128,11 +129,11 @@ TEST_F(Audited, ALengthSpoilsItsBatchRow) {
 TEST_F(Audited, AMaskThatIsValidatedNeedsNoAudit) {
   set_shapes(1, 2, 1, 4);
   layout.k_lens = integers({4});
-  EXPECT_EQ(api::audits_of(api::check_call(&problem)).size(), 1);
+  EXPECT_EQ(api::audits_of(api::check_call(&problem)).of_mask.size(), 1);
   layout.is_validated = 1;
-  EXPECT_TRUE(api::audits_of(api::check_call(&problem)).empty());
+  EXPECT_TRUE(api::audits_of(api::check_call(&problem)).of_mask.empty());
   layout.size = offsetof(spanattn_mask, starts_at_zero);  // the released header's, which ends before the flag
-  EXPECT_EQ(api::audits_of(api::check_call(&problem)).size(), 1);
+  EXPECT_EQ(api::audits_of(api::check_call(&problem)).of_mask.size(), 1);
 }
 
 TEST_F(Audited, ASpanOfAnyListSpoilsItsQueries) {

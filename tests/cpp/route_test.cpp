@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "api/call.hpp"
+#include "api/option_table.hpp"
 #include "route/backends.hpp"
 #include "route/needs.hpp"
 #include "route/table.hpp"
@@ -46,7 +47,7 @@ constexpr DeviceInfo without_a_driver_for(int runtime, int driver) {
   return {.device = {SPANATTN_CUDA, 0}, .runtime_version = runtime, .driver_version = driver, .driver_error = "no GPU"};
 }
 
-enum class Mask : uint8_t { kNone, kCausal, kBlocks, kAdditive };
+enum class Mask : uint8_t { kNone, kCausal, kBlocks, kAdditive, kIndices };
 
 struct Request {
   int backend = SPANATTN_AUTO;
@@ -59,11 +60,15 @@ struct Request {
   bool is_paged = false;
   bool is_backward = false;
   int precision = SPANATTN_FULL;
+  int64_t value_size = head_size;
+  bool has_own_values = false;  // or they begin where the keys do
+  bool is_e4m3 = false;
 };
 
 spanattn_tensor described(spanattn_device device, int dtype, const std::vector<int64_t>& shape) {
-  alignas(256) static char address = 0;
-  spanattn_tensor tensor{.data = &address, .dtype = dtype, .rank = static_cast<int>(shape.size()), .device = device};
+  alignas(256) static std::array<char, 256> addresses;
+  spanattn_tensor tensor{
+      .data = addresses.data(), .dtype = dtype, .rank = static_cast<int>(shape.size()), .device = device};
   std::ranges::copy(shape, tensor.shape);
   std::exclusive_scan(shape.rbegin(), shape.rend(), std::reverse_iterator(tensor.strides + tensor.rank), int64_t{1},
                       std::multiplies());
@@ -85,26 +90,34 @@ Problem problem_of(const Request& request, const DeviceInfo& info) {
   } else if (request.mask == Mask::kAdditive) {
     term = {
         .size = sizeof(term), .kind = SPANATTN_DENSE, .map = tensor(request.dtype, {request.queries, request.keys})};
+  } else if (request.mask == Mask::kIndices) {
+    term = {
+        .size = sizeof(term), .kind = SPANATTN_INDICES, .map = tensor(SPANATTN_INT32, {1, request.queries, 1, 512})};
   }
   const spanattn_mask mask{.size = sizeof(mask), .term_count = request.mask == Mask::kNone ? 0 : 1, .terms = &term};
   const spanattn_tensor q = tensor(request.dtype, {1, request.queries, 32, request.head_size});
   const int64_t pages = request.is_paged ? request.keys / 16 : 1;
-  const spanattn_tensor k = tensor(request.dtype, {pages, request.keys / pages, 8, request.head_size});
-  const spanattn_gradients gradients{.size = sizeof(gradients), .dout = q, .dq = q, .dk = k, .dv = k};
+  const spanattn_tensor k = tensor(request.is_e4m3 ? SPANATTN_FLOAT8_E4M3FN : request.dtype,
+                                   {pages, request.keys / pages, 8, request.head_size});
+  spanattn_tensor v = k;
+  v.shape[3] = request.value_size;
+  if (request.has_own_values) v.data = static_cast<char*>(k.data) + 128;
+  const spanattn_tensor out = tensor(request.dtype, {1, request.queries, 32, request.value_size});
+  const spanattn_gradients gradients{.size = sizeof(gradients), .dout = out, .dq = q, .dk = k, .dv = v};
   const spanattn_call call{
       .size = sizeof(call),
       .backend = request.backend,
       .q = q,
       .k = k,
-      .v = k,
-      .out = q,
+      .v = v,
+      .out = out,
       .lse = tensor(request.dtype == SPANATTN_FLOAT64 ? SPANATTN_FLOAT64 : SPANATTN_FLOAT32, {1, request.queries, 32}),
       .mask = &mask,
       .gradients = request.is_backward ? &gradients : nullptr,
       .softcap = request.softcap,
       .page_table = request.is_paged ? tensor(SPANATTN_INT32, {1, pages}) : spanattn_tensor{},
       .precision = request.precision};
-  return api::check_call(&call).problem;
+  return api::check_call(&call);
 }
 
 Route route_of(const Request& request, const DeviceInfo& info) { return route(problem_of(request, info), info); }
@@ -140,6 +153,19 @@ std::vector<Request> every_kind_of_request() {
           requests.end()[-3].precision = SPANATTN_8BIT;
         }
       }
+    }
+  }
+  for (const int queries : {1, 4096}) {
+    for (const Mask mask : {Mask::kCausal, Mask::kBlocks, Mask::kIndices}) {
+      for (const int head_size : {64, 128, 256})
+        requests.push_back({.queries = queries, .head_size = head_size, .mask = mask, .is_e4m3 = true});
+      requests.push_back({.queries = queries, .head_size = 576, .mask = mask, .is_paged = true, .value_size = 512});
+      requests.push_back({.queries = queries, .head_size = 512, .mask = mask, .has_own_values = true});
+    }
+    for (const int head_size : {64, 128, 256}) {
+      for (const bool is_backward : {false, true})
+        requests.push_back(
+            {.queries = queries, .head_size = head_size, .mask = Mask::kIndices, .is_backward = is_backward});
     }
   }
   return requests;
@@ -203,7 +229,7 @@ TEST(Route, EightBitsUseFp8WhereTheGpuHasIt) {
 
 TEST(Route, KeysThatAreQuantisedAlreadyServeAnyQueriesAndNeedNoRoom) {
   Problem problem = problem_of({.queries = 1, .precision = SPANATTN_8BIT}, kH100);
-  problem.quantised = &problem;
+  problem.call.quantised = &problem;
   const Route chosen = route(problem, kH100);
   EXPECT_EQ(chosen.quantised_bytes, route_of({.precision = SPANATTN_8BIT}, kH100).quantised_bytes);
   EXPECT_LT(chosen.workspace_bytes, chosen.quantised_bytes / 4);
@@ -253,14 +279,33 @@ TEST(Route, NoKernelClaimsWhatItsRowDoesNotName) {
     Needs needs = plain;
     needs.pass = kernel.pass;
     needs.precision = kernel.precision;
-    needs.head_size = needs.value_size = 64;
+    needs.head_size = kernel.head_size;
+    needs.value_size = kernel.value_size;
+    if (!kernel.key_sources.has(needs.key_source)) needs.key_source = KeySource::kListed;
+    if (!kernel.key_dtypes.has(needs.key_dtype)) needs.key_dtype = KeyDtype::kE4m3;
     ASSERT_TRUE(needs.are_met_by(kernel)) << kernel.name;
-    std::array novel{needs, needs, needs};
+    std::array novel{needs, needs, needs, needs, needs};
     novel[0].features.add(kNextFeature);
-    novel[1].dtype = SPANATTN_INT8 + 1;
+    novel[1].dtype = SPANATTN_FLOAT8_E4M3FN + 1;
+    novel[3].options.add("a later option");
+    novel[4].key_dtype = static_cast<KeyDtype>(31);
     novel[2].key_source = static_cast<KeySource>(31);
     for (const Needs& each : novel) EXPECT_FALSE(each.are_met_by(kernel)) << kernel.name;
   }
+}
+
+TEST(Route, RowsClaimOnlyOptionsThatExist) {
+  for (const Kernel& kernel : kernels()) EXPECT_TRUE(api::all_options().has_all(kernel.options)) << kernel.name;
+}
+
+TEST(Route, WideHeadsListsAndBytesHaveTheirOwnKernels) {
+  const Request latent{.queries = 1, .head_size = 576, .is_paged = true, .value_size = 512};
+  EXPECT_EQ(kernels_of(latent, kH100), "sm90::kLatent");
+  EXPECT_EQ(kernels_of(latent, kRtx4090), "sm80::kLatent");
+  EXPECT_EQ(kernels_of({.head_size = 512, .has_own_values = true}, kH100), "sm90::kLatentOwnValues");
+  EXPECT_EQ(kernels_of({.mask = Mask::kIndices}, kH100), "sm80::kListed128");
+  EXPECT_EQ(kernels_of({.mask = Mask::kIndices, .is_backward = true}, kA100), "sm80::kListedBackward128");
+  EXPECT_EQ(kernels_of({.queries = 1, .is_e4m3 = true}, kH100), "sm80::kE4m3Head128");
 }
 
 TEST(Route, AnUnclaimedDtypeHasNoBackEnd) {
@@ -336,18 +381,26 @@ TEST(Route, TheManualsTableOfFeaturesIsTrue) {
       return serves(backend, {.dtype = first}) && serves(backend, {.dtype = second}) ? "Yes" : "No";
     });
   };
-  const auto largest_head_size = [&](const Backend& backend) {
-    constexpr int kBeyondAnyKernel = 1024;
-    int size = 0;
-    while (size < kBeyondAnyKernel && serves(backend, {.head_size = size + 1})) ++size;
-    return size == kBeyondAnyKernel ? "Any" : std::to_string(size);
+  const auto largest_head_size = [&](bool is_backward) {
+    return [is_backward](const Backend& backend) {
+      constexpr int kBeyondAnyKernel = 1024;
+      const DeviceInfo& info = backend.id == SPANATTN_CPU ? kHost : kH100;
+      const auto takes = [&](int size) {
+        const Request request{.backend = backend.id, .head_size = size, .is_backward = is_backward, .value_size = 1};
+        return route_of(request, info).backend == backend.id;
+      };
+      int size = 0;
+      while (size < kBeyondAnyKernel && takes(size + 1)) ++size;
+      return size == kBeyondAnyKernel ? "Any" : std::to_string(size);
+    };
   };
   std::ifstream file(SPANATTN_DOCS "/backends.md");
   const std::string page(std::istreambuf_iterator<char>(file), {});
   EXPECT_THAT(page, HasSubstr(dtypes_line("bfloat16 and float16", SPANATTN_BFLOAT16, SPANATTN_FLOAT16) +
                               dtypes_line("float32", SPANATTN_FLOAT32, SPANATTN_FLOAT32) +
                               dtypes_line("float64", SPANATTN_FLOAT64, SPANATTN_FLOAT64) +
-                              line("Largest head size", largest_head_size)));
+                              line("Largest head size", largest_head_size(false)) +
+                              line("With gradients", largest_head_size(true))));
 }
 
 }  // namespace

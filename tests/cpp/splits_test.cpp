@@ -67,11 +67,18 @@ TEST(LastWave, PiecesVisitEachTileOnceAndAreAllMerged) {
   EXPECT_GT(merged_rows, 500U);
 }
 
-std::vector<DecodingPiece> pieces_of(const Decoding& decoding, const Plan& plan) {
+std::vector<DecodingPiece> pieces_of(const Decoding& decoding, const Plan& plan, int share) {
   std::vector<DecodingPiece> pieces;
   SoloTeam team;
+  Decoding::Cursor cursor = decoding.start(plan, share, team);
+  for (DecodingPiece piece; decoding.take_next(plan, cursor, team, piece);) pieces.push_back(piece);
+  return pieces;
+}
+
+std::vector<DecodingPiece> pieces_of(const Decoding& decoding, const Plan& plan) {
+  std::vector<DecodingPiece> pieces;
   for (int share = 0; share < decoding.shares; ++share)
-    decoding.for_each_piece(plan, share, team, [&](const DecodingPiece& piece) { pieces.push_back(piece); });
+    std::ranges::copy(pieces_of(decoding, plan, share), std::back_inserter(pieces));
   return pieces;
 }
 
@@ -143,11 +150,10 @@ TEST(Decoding, SharesOfVeryUnequalSequencesAreEqual) {
                     .whole_queries = {0, 1},
                     .whole_keys = {0, 100000}};
   const Decoding decoding{.heads = 1, .most_queries = 1, .shares = 33, .step_bits = 6};
-  SoloTeam team;
   for (int share = 0; share < decoding.shares; ++share) {
     int keys = 0;
-    decoding.for_each_piece(Plan(geometry, {64, 64}, nullptr), share, team,
-                            [&](const DecodingPiece& piece) { keys += piece.keys.size(); });
+    for (const DecodingPiece& piece : pieces_of(decoding, Plan(geometry, {64, 64}, nullptr), share))
+      keys += piece.keys.size();
     EXPECT_LE(keys, 1.01 * 153270 / 33);
   }
 }

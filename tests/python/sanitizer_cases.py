@@ -61,6 +61,26 @@ def run_paged(q, k, v):
     return calls
 
 
+def run_stored():
+    """Wide heads and 8-bit caches, under each mask, and lists with entries past the keys."""
+    calls = 0
+    for (queries, keys), (size, value_size) in itertools.product(
+        ((3, 700), (70, 131)), ((24, 8), (256, 256), (576, 512))
+    ):
+        q, k = (torch.randn(n, heads, size, device="cuda").bfloat16() for n, heads in ((queries, 2), (keys, 1)))
+        lists = masks.indices(torch.randint(-9, keys + 1, (queries, 1, 77), device="cuda"))
+        for mask, stored in itertools.product([*cases(queries, keys)][:4] + [lists], (k, k.to(torch.float8_e4m3fn))):
+            learns = mask is lists and stored is k and size <= 256
+            for v in (stored[..., :value_size], stored[..., :value_size].clone()):
+                out = spanattn.attention(q.requires_grad_(learns), stored, v, mask, backend=sys.argv[1])
+                assert met_a_bad_value() or out.isfinite().all()
+                if learns:
+                    out.sum().backward()
+                    met_a_bad_value()
+                calls += 1
+    return calls
+
+
 def main():
     shapes = [
         (queries, keys, *sizes)
@@ -69,7 +89,7 @@ def main():
     ]
     shapes.append((2055, 2049, 128, 128))  # long enough for clusters
     shapes += [(13, 4200, 128, 128), (40, 4200, 20, 131)]  # whose keys are cut
-    calls = 0
+    calls = run_stored()
     for (queries, keys, size, value_size), dtype in zip(
         [shapes[int(n)] for n in sys.argv[2:]] or shapes,
         itertools.cycle((torch.bfloat16, torch.float16, torch.bfloat16)),

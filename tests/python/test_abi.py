@@ -1,4 +1,4 @@
-"""Python's copy of the C ABI against the header, as a C compiler reads it."""
+"""Python's reading of the header against a C compiler's."""
 
 import ctypes
 import subprocess
@@ -11,22 +11,6 @@ import spanattn
 from spanattn._runtime import abi, views
 from spanattn.masks import _neighborhood, _terms
 
-STRUCTS = {
-    "device": abi.Device,
-    "tensor": abi.View,
-    "term": abi.Term,
-    "mask": abi.Mask,
-    "gradients": abi.Gradients,
-    "part": abi.Part,
-    "call": abi.Call,
-    "appending": abi.Appending,
-    "merging": abi.Merging,
-    "block_choice": abi.BlockChoice,
-    "dispatch": abi.Dispatch,
-    "extent": abi.Extent,
-    "tile_counts": abi.TileCounts,
-}
-
 
 def assert_holds_in_c(claims):
     source = "#include <spanattn/spanattn.h>\n" + "".join(f'_Static_assert({c}, "{c}");\n' for c in claims)
@@ -38,7 +22,7 @@ def assert_holds_in_c(claims):
 
 def test_structs_have_the_compilers_layout():
     claims = []
-    for name, struct in STRUCTS.items():
+    for name, struct in abi.STRUCTS.items():
         claims.append(f"sizeof(spanattn_{name}) == {ctypes.sizeof(struct)}")
         for field, kind in struct._fields_:
             claims.append(f"offsetof(spanattn_{name}, {field}) == {getattr(struct, field).offset}")

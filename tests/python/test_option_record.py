@@ -1,4 +1,4 @@
-"""All that follows from the fields of `Options`, and what `portable` claims of them."""
+"""All that follows from the fields of `Options`."""
 
 from typing import Annotated, Literal, NamedTuple
 
@@ -6,14 +6,10 @@ import pytest
 import torch
 from torch import Tensor
 
-import spanattn
 from spanattn import portable
 from spanattn._ops.schemas import attention_schemas
-from spanattn._runtime import portable_calls
-from spanattn._runtime.calls import PlacedCall
 from spanattn._runtime.native_options import writer_of
 from spanattn._runtime.options import FIELDS, Axes, Options, fields_of
-from spanattn._runtime.results import Results, Wanted
 from spanattn._runtime.views import view_of
 from spanattn.masks._geometry import Geometry
 from spanattn.masks._terms import Term
@@ -48,22 +44,6 @@ def test_a_tensor_must_say_how_parts_share_it():
         fields_of(Vague)
 
 
-def test_portable_refuses_an_option_that_it_does_not_list(monkeypatch):
-    monkeypatch.setattr(portable._claims, "_OPTIONS", portable._claims._OPTIONS - {"softcap"})
-    spanattn.attention(Q, Q, Q, scale=0.5, backend="portable")
-    with pytest.raises(ValueError, match="portable does not support softcap"):
-        spanattn.attention(Q, Q, Q, softcap=5.0, backend="portable")
-
-
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
-def test_portable_refuses_a_dtype_even_if_the_library_takes_it(dtype):
-    call = PlacedCall(Q, Q.to(dtype), Q, None, Options())
-    with pytest.raises(TypeError, match=f"k is {dtype}; portable supports only"):
-        portable_calls.forward(call, Wanted(), merges=False)
-    with pytest.raises(TypeError, match=f"k is {dtype}; portable supports only"):
-        portable_calls.backward(call, Results(Q, Q[..., 0]), Q, None, [False, False], None, False)
-
-
 def test_portable_does_not_read_an_unknown_term_as_a_dense_mask():
     geometry = Geometry(program=(Term(99, tensors=(torch.ones(4, 4, dtype=torch.bool),)),))
     with pytest.raises(ValueError, match="term of kind 99"):
@@ -71,5 +51,5 @@ def test_portable_does_not_read_an_unknown_term_as_a_dense_mask():
 
 
 def test_a_view_of_an_unknown_dtype_is_refused():
-    with pytest.raises(TypeError, match=r"out is torch\.float8_e4m3fn"):
-        view_of("out", Q.to(torch.float8_e4m3fn))
+    with pytest.raises(TypeError, match=r"out is torch\.float8_e5m2"):
+        view_of("out", Q.to(torch.float8_e5m2))

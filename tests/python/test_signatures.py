@@ -78,8 +78,15 @@ ENTRIES = {
 }
 
 
-@pytest.mark.parametrize("function", ENTRIES, ids=lambda function: function.__qualname__)
-@pytest.mark.parametrize("name", OPTIONS)
+OF_CACHES = {"k_scale", "v_scale", "cache_layout"}
+TAKE_CACHES = {spanattn.attention, spanattn.explain}
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [(function, name) for function in ENTRIES for name in OPTIONS if name not in OF_CACHES or function in TAKE_CACHES],
+    ids=lambda value: getattr(value, "__qualname__", value),
+)
 def test_each_option_has_the_record_s_default_and_is_read_when_given_alone(function, name, monkeypatch):
     def reader(name, value, q):
         raise LookupError(name, value)

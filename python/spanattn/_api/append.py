@@ -5,7 +5,15 @@ from typing import overload
 import torch
 from torch import Tensor
 
-from spanattn._api.arguments import need_tensor, need_tensors, read_each, read_offsets, read_table
+from spanattn._api.arguments import (
+    CacheScale,
+    need_tensor,
+    need_tensors,
+    read_each,
+    read_offsets,
+    read_per_head,
+    read_table,
+)
 from spanattn._ops.append import append_tokens
 from spanattn._runtime.modes import requires_gradient
 from spanattn._runtime.new_tokens import NewTokens
@@ -18,14 +26,14 @@ def append(
     k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, lengths: Values | int, *, cu_seqlens: Values | None = None,
     page_table: Values | None = None, first_slots: Values | None = None, rotary_cos: Tensor | None = None,
     rotary_sin: Tensor | None = None, rotary_interleaved: bool = False, positions: Values | int | None = None,
-    q: Tensor,
+    q: Tensor, k_scale: CacheScale | None = None, v_scale: CacheScale | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def append(
     k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, lengths: Values | int, *, cu_seqlens: Values | None = None,
     page_table: Values | None = None, first_slots: Values | None = None, rotary_cos: Tensor | None = None,
     rotary_sin: Tensor | None = None, rotary_interleaved: bool = False, positions: Values | int | None = None,
-    q: None = None,
+    q: None = None, k_scale: CacheScale | None = None, v_scale: CacheScale | None = None,
 ) -> Tensor: ...
 # fmt: on
 def append(
@@ -43,6 +51,8 @@ def append(
     rotary_interleaved: bool = False,
     positions: Values | int | None = None,
     q: Tensor | None = None,
+    k_scale: CacheScale | None = None,
+    v_scale: CacheScale | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Writes token `t` of each sequence into the caches, in place, as its key `lengths + t`.
 
@@ -60,6 +70,8 @@ def append(
         rotary_interleaved: Pair `m` is elements `2m` and `2m + 1`; otherwise `m` and `m + pairs`.
         positions: Of each sequence's first new token in the rotary tables; `lengths` by default.
         q: The new tokens' queries, to be turned as well.
+        k_scale: For a cache of `float8_e4m3fn`, as in `attention`. The new keys are divided by it, and clamped to 448.
+        v_scale: The same for the values.
 
     Returns:
         The new lengths, on the caches' device; with `q`, those and the turned queries.
@@ -81,6 +93,8 @@ def append(
         q=q,
         cu_seqlens_q=None if q is None else offsets,
         interleaved=bool(rotary_interleaved),
+        k_scale=read_per_head("k_scale", k_scale, k),
+        v_scale=read_per_head("v_scale", v_scale, k),
     )
     new_lengths, rotated = write(tokens)
     return new_lengths if rotated is None else (new_lengths, rotated)

@@ -17,11 +17,12 @@ from spanattn._runtime.views import need_memory
 from spanattn.masks import Mask, Values
 
 PerHead = Tensor | Sequence[Any]
+CacheScale = Tensor | Sequence[Any] | float
 
 _NUMBERS = (float, int)
 _PLAIN = (float, int, str)  # a compiler can compare these
 _DEFAULTS = {field.name: field.default for field in FIELDS}
-_PER_HEAD = tuple(field.name for field in FIELDS if field.axes is Axes.HEADS)
+_PER_HEAD = tuple(field.name for field in FIELDS if field.axes in (Axes.HEADS, Axes.KEY_HEADS))
 _EXPLAINS_GRAPH_BREAKS = torch.__version__ >= "2.9"
 
 
@@ -38,7 +39,9 @@ def read_inputs(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> tuple[Ten
         raise RuntimeError("spanattn.attention has no forward-mode derivative; call it outside jvp and dual_level")
     if torch._C._is_any_autocast_enabled() and not q.is_meta and torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
-        q, k, v = _autocast("q", q, dtype), _autocast("k", k, dtype), _autocast("v", v, dtype)
+        q = _autocast("q", q, dtype)
+        if k.dtype != torch.float8_e4m3fn:
+            k, v = _autocast("k", k, dtype), _autocast("v", v, dtype)
     return q, k, v
 
 
@@ -120,9 +123,11 @@ def read_each(name: str, values: Values | int, tokens: Tensor, offsets: Tensor |
     return torch.full((sequences,), values, dtype=torch.int64, device="cpu")
 
 
-def read_per_head(name: str, values: PerHead | None, q: Tensor) -> Tensor | None:
+def read_per_head(name: str, values: CacheScale | None, q: Tensor) -> Tensor | None:
     if values is None:
         return None
+    if isinstance(values, _NUMBERS):
+        return q.new_full((), values, dtype=lse_dtype(q.dtype))
     if isinstance(values, Tensor):
         return on_device_of(q, values) if values.is_cpu else values
     try:

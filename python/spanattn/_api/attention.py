@@ -6,13 +6,13 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from spanattn._api.arguments import PerHead, need_tensor, read_call
+from spanattn._api.arguments import CacheScale, PerHead, need_tensor, read_call
 from spanattn._ops.attention import attend
 from spanattn._ops.into import attend_into
 from spanattn._runtime import passes
 from spanattn._runtime.calls import Call
 from spanattn._runtime.key_sources import CONTIGUOUS
-from spanattn._runtime.options import Options, Precision
+from spanattn._runtime.options import CacheLayout, Options, Precision
 from spanattn._runtime.placing import place
 from spanattn._runtime.results import Results
 from spanattn.masks import Mask, Values
@@ -26,6 +26,7 @@ def attention(
     alibi_slopes: PerHead | None = None, sinks: PerHead | None = None, dropout_p: float = 0.0,
     deterministic: bool = False, return_lse: Literal[True], out_dtype: torch.dtype | None = None,
     backend: str | None = None, precision: Precision = "full", out: Tensor | None = None,
+    k_scale: CacheScale | None = None, v_scale: CacheScale | None = None, cache_layout: CacheLayout = "plain",
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def attention(
@@ -34,6 +35,7 @@ def attention(
     alibi_slopes: PerHead | None = None, sinks: PerHead | None = None, dropout_p: float = 0.0,
     deterministic: bool = False, return_lse: Literal[False] = False, out_dtype: torch.dtype | None = None,
     backend: str | None = None, precision: Precision = "full", out: Tensor | None = None,
+    k_scale: CacheScale | None = None, v_scale: CacheScale | None = None, cache_layout: CacheLayout = "plain",
 ) -> Tensor: ...
 # fmt: on
 def attention(
@@ -56,6 +58,9 @@ def attention(
     backend: str | None = None,
     precision: Precision = "full",
     out: Tensor | None = None,
+    k_scale: CacheScale | None = None,
+    v_scale: CacheScale | None = None,
+    cache_layout: CacheLayout = "plain",
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Exact attention. A query that sees no key gives zeros, an `lse` of minus infinity and zero gradients.
 
@@ -80,6 +85,10 @@ def attention(
         backend: `"sm90"`, `"sm80"`, `"cpu"` or `"portable"`; raises if that one cannot serve the call.
         precision: `"8bit"` allows faster, approximate 8-bit products, in calls that need no gradients.
         out: Receives the result, in a call that needs no gradients. It has `q`'s dtype, or float32.
+        k_scale: Multiplies keys that are `float8_e4m3fn`; broadcasts to `[sequences, Hk]`.
+        v_scale: The same for the values.
+        cache_layout: `"split"` if each key is its vector in `v` and then that in `k`, or `"flash_mla"` for the bytes
+            of FlashMLA's 8-bit caches.
 
     Returns:
         `out` of shape `q.shape[:-1] + (Dv,)`, or `(out, lse)`.
@@ -88,7 +97,8 @@ def attention(
     keywords: dict[str, object] = {}
     are_none = scale is None and bias is None and alibi_slopes is None and sinks is None and out_dtype is None
     are_zero = isinstance(softcap, float) and isinstance(dropout_p, float) and softcap == 0.0 and dropout_p == 0.0
-    if not (are_none and are_zero and backend is None and precision == "full") or deterministic:
+    is_plain = k_scale is None and v_scale is None and cache_layout == "plain"
+    if not (are_none and are_zero and is_plain and backend is None and precision == "full") or deterministic:
         keywords = {
             "scale": scale,
             "bias": bias,
@@ -100,6 +110,9 @@ def attention(
             "out_dtype": out_dtype,
             "backend": backend,
             "precision": precision,
+            "k_scale": k_scale,
+            "v_scale": v_scale,
+            "cache_layout": cache_layout,
         }
     call = read_call(q, k, v, mask, page_table, first_slots, keywords)
     if out is None:

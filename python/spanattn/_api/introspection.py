@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from spanattn._api.arguments import PerHead, read_call
+from spanattn._api.arguments import CacheScale, PerHead, read_call
 from spanattn._runtime import abi, passes
 from spanattn._runtime.calls import PlacedCall
 from spanattn._runtime.key_sources import Contiguous
 from spanattn._runtime.library import check, last_error, library
-from spanattn._runtime.options import Precision, lse_dtype
+from spanattn._runtime.options import PRECISIONS, CacheLayout, Precision, lse_dtype
 from spanattn._runtime.placing import place
 from spanattn._runtime.results import Results
 from spanattn._runtime.views import device_code
@@ -21,7 +21,7 @@ from spanattn.masks._native_mask import native_mask
 # What the tiles are counted in for a back end that has no plans of its own.
 _NOMINAL_TILE = (128, 128)
 _BACKEND_NAMES = {backend: name for name, backend in abi.BACKEND_IDS.items()}
-_PRECISION_NAMES = {precision: name for name, precision in abi.PRECISIONS.items()}
+_PRECISION_NAMES = {precision: name for name, precision in PRECISIONS.items()}
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,9 @@ def explain(
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
     precision: Precision = "full",
+    k_scale: CacheScale | None = None,
+    v_scale: CacheScale | None = None,
+    cache_layout: CacheLayout = "plain",
 ) -> Explanation:
     """What `attention` would do with the same arguments. Waits for the device if the mask's tensors lie there."""
     keywords: dict[str, object] = {
@@ -102,6 +105,9 @@ def explain(
         "out_dtype": out_dtype,
         "backend": backend,
         "precision": precision,
+        "k_scale": k_scale,
+        "v_scale": v_scale,
+        "cache_layout": cache_layout,
     }
     call = place(read_call(q, k, v, mask, page_table, first_slots, keywords))
     dispatch, placement = passes.prepare(call), call.placement
@@ -132,6 +138,8 @@ def _backward_choice(call: PlacedCall) -> tuple[str, str]:
         return "none", "paged calls are forward only"
     if call.options.precision == "8bit":
         return "none", "8-bit calls are forward only"
+    if call.k.dtype != call.q.dtype or call.options.cache_layout != "plain":
+        return "none", "calls with float8 keys or a cache_layout are forward only"
     q, v = call.q, call.v
     # Broadcast stand-ins: the library reads none of them.
     out, lse, parts = (

@@ -31,7 +31,8 @@ _registry = torch.library.Library("spanattn", "FRAGMENT")
 _registry.define(
     "append(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor lengths, Tensor? cu_seqlens, "
     "Tensor? page_table, Tensor? first_slots, Tensor? rotary_cos, Tensor? rotary_sin, Tensor? positions, Tensor? q, "
-    "Tensor? cu_seqlens_q, bool interleaved, bool queries_share_position) -> (Tensor, Tensor)"
+    "Tensor? cu_seqlens_q, bool interleaved, bool queries_share_position, Tensor? k_scale=None, "
+    "Tensor? v_scale=None) -> (Tensor, Tensor)"
 )
 _registry.impl("append", _append, "CompositeExplicitAutograd")
 # See negation.py. The runtime resolves what it reads, and refuses a negated cache.

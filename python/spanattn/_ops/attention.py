@@ -39,7 +39,7 @@ def attend(
             "make it under torch.no_grad()"
         )
     if learnt is not None:
-        options.need_gradients()
+        options.need_gradients(k)
     if options.dropout_p > 0:
         call = replaced(call, options=seeded(options, q))
 

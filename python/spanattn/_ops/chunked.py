@@ -35,7 +35,7 @@ def attend_chunks(
     inputs = (q, *ks, *vs, options.sinks, options.bias)
     for_gradients = is_recorded(*inputs, *(() if mask is None else mask._dense_masks()))
     if for_gradients:
-        options.need_gradients()
+        options.need_gradients(ks[0])
     placement = place_whole(mask, whole, q, ks[0], vs[0], options, borrows=not for_gradients)
     options = seeded(options, q)
     cuts = pairwise(accumulate((k.shape[-3] for k in ks), initial=0))

@@ -1,6 +1,7 @@
 """What `FlopCounterMode` counts for the operators.
 
 As for PyTorch's attention, that is the products of every query with every key of its sequence, whatever is masked.
+A query that lists its keys counts the length of its list.
 """
 
 from collections.abc import Sequence
@@ -12,12 +13,15 @@ from torch.utils.flop_counter import register_flop_formula
 
 from spanattn._runtime.key_sources import CONTIGUOUS, KeySource, Pages
 from spanattn.masks._geometry import Geometry
-from spanattn.masks._terms import LAYOUTS, decode, map_tensors
+from spanattn.masks._terms import LAYOUTS, decode, lists_of, map_tensors
 
 
 def _cells(q: Tensor, k: Tensor, source: KeySource, code: Sequence[int], tensors: Sequence[Tensor]) -> int:
     """Of all heads. Where the offsets have no values, as in a compiler, the whole axes count."""
-    layouts = [term for term in decode(code, tensors) if term.kind in LAYOUTS]
+    terms = decode(code, tensors)
+    if (lists := lists_of(terms)) is not None:
+        return q.shape[:-1].numel() * lists.shape[-1]
+    layouts = [term for term in terms if term.kind in LAYOUTS]
     batch, queries, keys, heads = source.extent(q, k, layouts)
     given = [tensor for term in layouts for tensor in term.tensors if tensor is not None]
     if all(type(tensor) is Tensor and not tensor.is_meta for tensor in given):

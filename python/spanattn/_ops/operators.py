@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from spanattn._ops import max_scores  # noqa: F401 (an exported program may call its operator)
 from spanattn._ops.flops import register_flop_formulas
 from spanattn._ops.gradients import RECORDED_RESULTS, operator_backward, save_for_operator
 from spanattn._ops.negation import implement
@@ -83,7 +84,7 @@ def _attention_under_autograd(keyset: torch.DispatchKeySet, *inputs: Any) -> Any
     """Chosen at each run, so that inference keeps nothing, however the program was exported."""
     q, k, v, code, tensors, *options = inputs
     if is_recorded(q, k, v, *tensors, *(option for option in options if isinstance(option, Tensor))):
-        Options(*options).need_gradients()
+        Options(*options).need_gradients(k)
         if torch._C._are_functorch_transforms_active():
             return transformed_attention(q, k, v, code, tensors, Options(*options))[:3]
         return torch.ops.spanattn.recorded_attention(q, k, v, code, _snapshots(code, tensors), *options)[:3]

@@ -11,13 +11,14 @@ from spanattn._runtime.key_sources import Contiguous, Pages
 from spanattn._runtime.options import FIELDS, Axes
 from spanattn._runtime.records import replaced
 from spanattn.masks import Mask
-from spanattn.masks._terms import BLOCKS, DENSE, PADDED, encode, map_tensors
+from spanattn.masks._terms import BLOCKS, DENSE, INDICES, PADDED, encode, map_tensors
 
 BATCH, HEADS = "batch", "heads"
 # Where a tensor has those axes, counted from its end.
 _OF_TOKENS, _OF_CELLS = {BATCH: -4, HEADS: -2}, {BATCH: -4, HEADS: -3}
-_OF_TERMS = {PADDED: {BATCH: -1}, BLOCKS: _OF_CELLS, DENSE: _OF_CELLS}
-_OF_OPTIONS = {Axes.CELLS: _OF_CELLS, Axes.HEADS: {HEADS: -1}, Axes.NONE: {}}
+_OF_TERMS = {PADDED: {BATCH: -1}, BLOCKS: _OF_CELLS, DENSE: _OF_CELLS, INDICES: _OF_TOKENS}
+_OF_OPTIONS = {Axes.CELLS: _OF_CELLS, Axes.HEADS: {HEADS: -1}, Axes.KEY_HEADS: {BATCH: -2, HEADS: -1}, Axes.NONE: {}}
+_BY_KEY_HEAD = ("k", "v", "k_scale", "v_scale", "indices")
 
 
 def attend_shards(call: Call, attend: Callable[[Call, bool], tuple[Tensor, Any]]) -> tuple[Tensor, Tensor]:
@@ -78,7 +79,7 @@ class _Cut:
         axes = {own: at for own, at in axes.items() if own in self._divided and tensor.dim() >= -at}
         axes = {own: at for own, at in axes.items() if tensor.shape[at] != 1}
         for own, at in axes.items():
-            if tensor.shape[at] != self._sizes[own] and not (name in ("k", "v") and own == HEADS):
+            if tensor.shape[at] != self._sizes[own] and not (name in _BY_KEY_HEAD and own == HEADS):
                 raise ValueError(
                     f"{name} has shape {list(tensor.shape)}, but the DTensor q has {self._sizes[own]} along its {own}; "
                     "describe the whole problem, and not one rank's shard"
@@ -102,7 +103,11 @@ class _Cut:
         if mask is None:
             return None
         mask._receive()
-        terms = map_tensors(mask._terms, lambda kind, t: self.local("a mask's tensor", t, _OF_TERMS.get(kind, {})))
+
+        def own(kind: int, tensor: Tensor) -> Tensor:
+            return self.local("indices" if kind == INDICES else "a mask's tensor", tensor, _OF_TERMS.get(kind, {}))
+
+        terms = map_tensors(mask._terms, own)
         tensors = encode(terms)[1]
         if all(new is old for new, old in zip(tensors, encode(mask._terms)[1], strict=True)):
             return mask

@@ -9,7 +9,7 @@ from torch._functorch.autograd_function import custom_function_call_vmap_helper
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.utils._pytree import tree_leaves, tree_map
 
-from spanattn.masks._terms import BLOCKS, DENSE, decode
+from spanattn.masks._terms import HEAD_AXES, decode
 
 Arguments = dict[str, Any]
 
@@ -48,11 +48,14 @@ def _batched(name: str, *values: Any, **keywords: Any) -> Any:
 def _can_fold(arguments: Arguments, dims: Arguments) -> bool:
     """Whether all samples and heads have one mask, and no option has a value or a gradient for each."""
     terms = decode(arguments["mask_code"], arguments["mask_tensors"])
-    maps = [tensor for term in terms if term.kind in (BLOCKS, DENSE) for tensor in term.tensors if tensor is not None]
+    heads = [
+        (t, HEAD_AXES[term.kind]) for term in terms if term.kind in HEAD_AXES for t in term.tensors if t is not None
+    ]
     return not (
         any(isinstance(value, Tensor) for name, value in arguments.items() if name not in _ARGUMENT_HEADS)
         or any(dim is not None for dim in tree_leaves(dims["mask_tensors"]))
-        or any(tensor.dim() > 2 and tensor.shape[-3] != 1 for tensor in maps)
+        or any(tensor.dim() >= -axis and tensor.shape[axis] != 1 for tensor, axis in heads)
+        or arguments.get("cache_layout") == "flash_mla"
         or any(arguments.get("wanted", ()))
     )
 

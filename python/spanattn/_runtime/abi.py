@@ -1,154 +1,96 @@
-"""The structs and constants of spanattn.h. A test compares their layouts with the compiler's."""
+"""The structs and constants of spanattn.h, read from that file. A test compares their layouts with the compiler's."""
 
+import re
+from collections.abc import Iterable
 from ctypes import POINTER, Structure, c_char, c_double, c_int32, c_int64, c_size_t, c_uint32, c_void_p
+from pathlib import Path
+from typing import Any
 
-HOST, CUDA, OTHER_DEVICE = range(3)
-UNSUPPORTED = 3  # a status
-BACKEND_IDS = {"sm90": 1, "sm80": 4, "cpu": 3, "portable": 2}
-PRECISIONS = {"full": 0, "8bit": 1}
-
-
-class Device(Structure):
-    _fields_ = (("type", c_int32), ("index", c_int32))
-
-
-class View(Structure):
-    _fields_ = (
-        ("data", c_void_p),
-        ("dtype", c_int32),
-        ("rank", c_int32),
-        ("device", Device),
-        ("shape", c_int64 * 4),
-        ("strides", c_int64 * 4),
-    )
+_HEADER = re.sub(r"/\*.*?\*/", "", Path(__file__).with_name("spanattn.h").read_text(encoding="utf-8"), flags=re.DOTALL)
+_BODIES = dict(re.findall(r"typedef struct spanattn_(\w+) \{(.*?)\}", _HEADER, re.DOTALL))
+_CONSTANTS = {name.lower(): int(value) for name, value in re.findall(r"SPANATTN_(\w+) =\s+(\d+)", _HEADER)}
+_TYPES: dict[str, Any] = {
+    "char": c_char,
+    "double": c_double,
+    "int32_t": c_int32,
+    "int64_t": c_int64,
+    "size_t": c_size_t,
+    "uint32_t": c_uint32,
+    **dict.fromkeys(("void*", "uint8_t*", "spanattn_mask*"), c_void_p),  # these are given as addresses
+}
 
 
-class Term(Structure):
-    _fields_ = (
-        ("size", c_uint32),
-        ("kind", c_int32),
-        *((name, c_int64) for name in ("lower", "upper", "align", "block_queries", "block_keys", "tokens")),
-        *((name, View) for name in ("map", "q_ranges", "k_ranges", "kinds")),
-    )
+def constants(names: Iterable[str]) -> dict[str, int]:
+    """By their names in lower case, without the prefix."""
+    return {name: _CONSTANTS[name] for name in names}
 
 
-class Mask(Structure):
-    _fields_ = (
-        ("size", c_uint32),
-        ("term_count", c_int32),
-        ("terms", POINTER(Term)),
-        *((name, View) for name in ("cu_seqlens_q", "cu_seqlens_k", "q_lens", "k_lens")),
-        ("starts_at_zero", c_int32),
-        ("is_validated", c_int32),
-    )
+HOST, CUDA, OTHER_DEVICE, UNSUPPORTED = constants(("host", "cuda", "other_device", "unsupported")).values()
+BACKEND_IDS = constants(("sm90", "sm80", "cpu", "portable"))
 
 
-class Gradients(Structure):
-    _fields_ = (
-        ("size", c_uint32),
-        *((name, View) for name in ("dout", "dlse", "dq", "dk", "dv", "dbias", "dsinks")),
-        ("dmasks", POINTER(View)),
-        ("dmask_count", c_int32),
-        ("accumulate", c_int32),
-    )
+class Device(Structure): ...
 
 
-class Part(Structure):
-    _fields_ = (
-        ("size", c_uint32),
-        *((name, c_int64) for name in ("first_query", "first_key", "first_head")),
-        *((name, c_int64) for name in ("total_queries", "total_keys", "total_heads")),
-    )
+class View(Structure): ...
 
 
-class Call(Structure):
-    _fields_ = (
-        ("size", c_uint32),
-        ("backend", c_int32),
-        *((name, View) for name in ("q", "k", "v", "out", "lse", "lse_parts", "bias", "alibi_slopes", "sinks")),
-        ("mask", c_void_p),
-        ("gradients", POINTER(Gradients)),
-        *((name, c_double) for name in ("scale", "softcap", "dropout_p")),
-        ("has_scale", c_int32),
-        ("deterministic", c_int32),
-        ("stream", c_void_p),
-        ("plan", c_void_p),
-        ("plan_bytes", c_size_t),
-        ("workspace", c_void_p),
-        ("workspace_bytes", c_size_t),
-        ("dropout_seed", View),
-        ("threads", c_int64),
-        ("part", POINTER(Part)),
-        ("merges", c_int32),
-        ("spare_processors", c_int32),
-        *((name, View) for name in ("page_table", "first_slots", "out_residual", "weight_excess", "lse_residual")),
-        ("precision", c_int64),
-        ("quantised", c_void_p),
-        ("quantised_bytes", c_size_t),
-    )
+class Term(Structure): ...
 
 
-class Appending(Structure):
-    _fields_ = (
-        ("size", c_uint32),
-        *((name, View) for name in ("k_cache", "v_cache", "page_table", "first_slots", "k", "v", "cu_seqlens")),
-        *((name, View) for name in ("lengths", "new_lengths", "rotary_cos", "rotary_sin", "positions")),
-        *((name, View) for name in ("q", "rotated_q", "cu_seqlens_q")),
-        ("interleaved", c_int32),
-        ("queries_share_position", c_int32),
-        ("stream", c_void_p),
-        ("threads", c_int64),
-    )
+class Mask(Structure): ...
 
 
-class Merging(Structure):
-    _fields_ = (
-        ("size", c_uint32),
-        ("count", c_int32),
-        ("outs", POINTER(View)),
-        ("lses", POINTER(View)),
-        ("out", View),
-        ("lse", View),
-        ("stream", c_void_p),
-        ("threads", c_int64),
-        ("out_residual", View),
-    )
+class Gradients(Structure): ...
 
 
-class BlockChoice(Structure):
-    _fields_ = (
-        ("size", c_uint32),
-        ("q", View),
-        ("k", View),
-        ("block_queries", c_int64),
-        ("block_keys", c_int64),
-        ("share", c_double),
-        ("keep", c_void_p),
-        ("workspace", c_void_p),
-        ("workspace_bytes", c_size_t),
-        ("stream", c_void_p),
-        ("threads", c_int64),
-    )
+class Part(Structure): ...
 
 
-class Dispatch(Structure):
-    _fields_ = (
-        ("size", c_uint32),
-        ("backend", c_int32),
-        ("tile_queries", c_int32),
-        ("tile_keys", c_int32),
-        ("plan_bytes", c_size_t),
-        ("workspace_bytes", c_size_t),
-        ("is_fallback", c_int32),
-        ("reason", c_char * 252),
-        ("precision", c_int64),
-        ("quantised_bytes", c_size_t),
-    )
+class Call(Structure): ...
 
 
-class Extent(Structure):
-    _fields_ = tuple((name, c_int64) for name in ("batch", "queries", "keys", "heads"))
+class Appending(Structure): ...
 
 
-class TileCounts(Structure):
-    _fields_ = tuple((name, c_int64) for name in ("full", "partial", "skipped"))
+class Merging(Structure): ...
+
+
+class BlockChoice(Structure): ...
+
+
+class Dispatch(Structure): ...
+
+
+class Extent(Structure): ...
+
+
+class TileCounts(Structure): ...
+
+
+STRUCTS: dict[str, type[Structure]] = {
+    "device": Device,
+    "tensor": View,
+    "term": Term,
+    "mask": Mask,
+    "gradients": Gradients,
+    "part": Part,
+    "call": Call,
+    "appending": Appending,
+    "merging": Merging,
+    "block_choice": BlockChoice,
+    "dispatch": Dispatch,
+    "extent": Extent,
+    "tile_counts": TileCounts,
+}
+_TYPES |= {f"spanattn_{name}": struct for name, struct in STRUCTS.items()}
+
+
+def _field(declaration: str) -> tuple[str, Any]:
+    kind, name, *length = declaration.replace("const ", "").replace("[", " ").rstrip("]").split()
+    element = _TYPES.get(kind) or POINTER(_TYPES[kind.removesuffix("*")])
+    return name, element * int(length[0]) if length else element
+
+
+for _name, _body in _BODIES.items():
+    STRUCTS[_name]._fields_ = [_field(declaration) for declaration in _body.split(";")[:-1]]

@@ -45,7 +45,6 @@ def append(tokens: NewTokens) -> tuple[Tensor, Tensor | None]:
     else:
         call.threads = torch.get_num_threads()
     if (status := library.spanattn_append(call)) == abi.UNSUPPORTED:
-        portable.need_dtypes(k_cache=tokens.k_cache, v_cache=tokens.v_cache, k=tokens.k, v=tokens.v)
         tokens = tokens._replace(**placed)  # type: ignore[arg-type]
         with torch.no_grad():
             if device.type != "cpu":

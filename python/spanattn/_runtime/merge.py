@@ -30,7 +30,6 @@ def merge_into(
         merging.out_residual = view_of("out_residual", out_residual)
     if (status := library.spanattn_merge(merging)) != abi.UNSUPPORTED:
         return check(status)
-    portable.need_dtypes(outs=outs[0], out=out)
     with torch.no_grad():
         wide, merged_lse = portable.merge(outs, lses)
         out.copy_(wide)

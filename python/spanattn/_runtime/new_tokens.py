@@ -23,6 +23,8 @@ class NewTokens(NamedTuple):
     cu_seqlens_q: Tensor | None = None
     interleaved: bool = False
     queries_share_position: bool = False
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
 
     def tensors(self) -> list[tuple[str, Tensor]]:
         """Those that are given, by name."""
@@ -30,4 +32,4 @@ class NewTokens(NamedTuple):
 
 
 # Older compilers can neither slice a named tuple nor read its fields' names.
-_TENSOR_FIELDS = NewTokens._fields[:-2]
+_TENSOR_FIELDS = tuple(name for name in NewTokens._fields if NewTokens._field_defaults.get(name) is None)

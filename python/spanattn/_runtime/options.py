@@ -11,9 +11,11 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, ge
 import torch
 from torch import Tensor
 
-from spanattn._runtime.abi import BACKEND_IDS, PRECISIONS
+from spanattn._runtime.abi import BACKEND_IDS, constants
 
 Precision = Literal["full", "8bit"]
+PRECISIONS = constants(get_args(Precision))
+CacheLayout = Literal["plain", "split", "flash_mla"]
 
 
 class Axes(Enum):
@@ -21,6 +23,7 @@ class Axes(Enum):
 
     CELLS = auto()  # it broadcasts to [B, H, Sq, Sk]
     HEADS = auto()  # its last axis is the query heads; callers may give a list, or a tensor on the host
+    KEY_HEADS = auto()  # it broadcasts to [sequences, Hk]; callers may give the same, or a number
     NONE = auto()
 
 
@@ -43,9 +46,17 @@ class Options(NamedTuple):
     # Compiled code cannot read a tensor, so it passes this one on the host in place of `scale`.
     scale_tensor: Annotated[Tensor | None, Axes.NONE] = None
     precision: Annotated[Precision, PRECISIONS] = "full"
+    k_scale: Annotated[Tensor | None, Axes.KEY_HEADS] = None
+    v_scale: Annotated[Tensor | None, Axes.KEY_HEADS] = None
+    cache_layout: Annotated[CacheLayout, constants(get_args(CacheLayout))] = "plain"
 
-    def need_gradients(self) -> None:
+    def need_gradients(self, k: Tensor) -> None:
         """For a call that autograd records."""
+        if k.dtype == torch.float8_e4m3fn or self.cache_layout != "plain":
+            raise ValueError(
+                "an input requires gradients, but a call with float8 keys or a cache_layout is forward only; "
+                "make it under torch.no_grad()"
+            )
         if self.precision == "8bit":
             raise ValueError(
                 'precision is "8bit", which has no backward pass, but an input requires gradients; '

@@ -15,6 +15,7 @@ from spanattn._runtime.results import Results
 from spanattn.masks import Mask
 from spanattn.masks._geometry import Extent, Part
 from spanattn.masks._placement import Placement
+from spanattn.masks._terms import lists_of
 from spanattn.portable._residuals import Lse, delta_of
 from spanattn.portable._softmax import head_table
 
@@ -30,6 +31,8 @@ def place_whole(
     mask: Mask | None, whole: Extent, q: Tensor, k: Tensor, v: Tensor, options: Options, borrows: bool = False
 ) -> Placement:
     """Validates the whole problem, of which q, k and v hold some tokens, and places its mask."""
+    if mask is not None and lists_of(mask._terms) is not None:
+        raise ValueError("the mask holds masks.indices, which only spanattn.attention takes")
     placement = (_NO_MASK if mask is None else mask)._placement_at(whole, q.device, borrows)
     passes.prepare(PlacedCall(*unread(Part.all_of(whole), q, k, v), placement, options))
     return placement

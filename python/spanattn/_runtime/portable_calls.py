@@ -74,9 +74,7 @@ def backward(
 
 
 def _inputs(call: PlacedCall) -> tuple[Tensor, Tensor, Tensor, Geometry, Pages | None]:
-    q, k, v, placement, options, source = call
-    portable.need_dtypes(q=q, k=k, v=v)
-    portable.need_options(options)
+    q, k, v, placement, _, source = call
     pages = None if isinstance(source, Contiguous) else source
     if q.dim() == 3:
         q, k, v = (q[None], k[None], v[None]) if pages is None else (q[None], k, v)

@@ -18,6 +18,7 @@ class Results(NamedTuple):
     out_residual: Tensor | None = None
     weight_excess: Tensor | None = None
     lse_residual: Tensor | None = None
+    max_scores: Tensor | None = None
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Results:
         return Results(function(self.out), *(None if tensor is None else function(tensor) for tensor in self[1:]))

@@ -19,6 +19,7 @@ _DTYPES = {
     torch.int64: 6,
     torch.bool: 7,
     torch.int8: 8,
+    torch.float8_e4m3fn: 9,
 }
 _MOST_DIMENSIONS = 4
 # Setting ctypes fields one by one would be most of a small call's time, so a view is written as bytes.

@@ -1,6 +1,5 @@
 """What both versions of FlashAttention say about a cache, as an append and a paged call."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,9 @@ from spanattn._runtime.calls import Call
 from spanattn._runtime.key_sources import CONTIGUOUS, Pages
 from spanattn._runtime.new_tokens import NewTokens
 from spanattn._runtime.options import Options
+from spanattn._runtime.records import replaced
 from spanattn.compat._masks import Segments, both, chunks, flagged
+from spanattn.compat._qv import check_qv, joined
 from spanattn.masks import Mask, Values, _lenient
 
 
@@ -40,6 +41,8 @@ class Step(NamedTuple):
     rotary_seqlens: Values | None = None
     cu_seqlens_q: Values | None = None
     cu_seqlens_k_new: Values | None = None
+    k_scale: Tensor | None = None
+    v_scale: Tensor | None = None
 
 
 def attend_cache(
@@ -50,12 +53,14 @@ def attend_cache(
     options: Options,
     need_lse: bool,
     chunk: int = 0,
-    widen: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None,
+    qv: Tensor | None = None,
 ) -> tuple[Tensor, Any]:
-    """Appends, and attends. `widen` makes the q and k of the scores from q, k and v. Call it with gradients off."""
+    """Appends, and attends. Call it with gradients off."""
     cu_q = read_offsets("cu_seqlens_q", step.cu_seqlens_q)
     _check_dimensions(q, cache, cu_q)
     q, _, _ = read_inputs(q, q, q, None)
+    if qv is not None:
+        check_qv(qv, q, cache.v)
     k, v, shape = cache.k, cache.v, q.shape[:-1]
     sequences = shape[0] if cu_q is None else cu_q.shape[0] - 1
 
@@ -87,14 +92,20 @@ def attend_cache(
             segments = Segments.of(q, "cu_seqlens_q", cu_q), Segments.of(q, "cache_seqlens", cu_k)
             mask = both(mask, chunks(*segments, pages.keys(k, is_packed=True), chunk))
 
+    keys = None if qv is None else joined(q, k, v, is_cache=True)
+    if keys is not None:
+        k, options = keys.k, replaced(options, cache_layout=keys.cache_layout)
+
+    def longer(queries: Tensor) -> Tensor:
+        return queries if keys is None or qv is None else keys.queries(queries, qv)
+
     def update() -> tuple[Tensor, Tensor]:
         rotated = None if new is None else write(new)[1]
-        queries = q if rotated is None else rotated if rotated.dim() == q.dim() else rotated.flatten(0, 1)
-        return (queries, k) if widen is None else widen(queries, k, v)
+        return call.q if rotated is None else longer(rotated if rotated.dim() == q.dim() else rotated.flatten(0, 1)), k
 
     source = CONTIGUOUS if pages.table is None and pages.first_slots is None else pages
-    call = Call(q, k, v, both(mask, band), options, source)
-    out, lse = attend(call, need_lse, update=None if new is None and widen is None else update)
+    call = Call(longer(q), k, v, both(mask, band), options, source)
+    out, lse = attend(call, need_lse, update=None if new is None else update)
     if q.dim() == len(shape) + 1:
         return out, lse
     return out.unflatten(0, shape[:2]), None if lse is None else lse.unflatten(0, shape[:2])
@@ -187,4 +198,6 @@ def _new_tokens(
         cu_seqlens_q=cu_q if is_turned else None,
         interleaved=bool(step.rotary_interleaved),
         queries_share_position=shares_position,
+        k_scale=step.k_scale,
+        v_scale=step.v_scale,
     )

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from spanattn import attention, masks
-from spanattn._runtime.abi import PRECISIONS
-from spanattn._runtime.options import Precision
+from spanattn._runtime.options import PRECISIONS, Precision
 from spanattn.compat._masks import both
 from spanattn.masks import Mask, _integer
 from spanattn.masks._dense_tail import with_dense_tail

@@ -8,8 +8,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from spanattn import attention, masks
-from spanattn._runtime.abi import PRECISIONS
-from spanattn._runtime.options import Precision
+from spanattn._runtime.options import PRECISIONS, Precision
 from spanattn.compat._video import LARGEST_HEAD, MASKS, Choices, Sparsity, Video
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"]

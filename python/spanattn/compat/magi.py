@@ -55,14 +55,19 @@ def flex_flash_attn_func(
     """`out [T, H, Dv]` and `lse [T, H]`, which also has the attributes `lse` and `max_logits` (`[H]` or `None`)."""
     if any(name not in _HINTS for name in hints):
         raise TypeError(f"flex_flash_attn_func() takes no {', '.join(sorted(hints.keys() - _HINTS))}")
-    if index_attn or index_attn_indices is not None:
-        raise NotImplementedError("index_attn and index_attn_indices are not supported; give q_ranges and k_ranges")
-    if q_ranges is None or k_ranges is None:
-        raise TypeError("q_ranges and k_ranges are both needed, each [N, 2]")
     if sink_layout not in ("sh", "ssh"):
         raise ValueError(f"sink_layout is {sink_layout!r}; it must be 'sh' or 'ssh'")
 
-    mask = masks.spans(q_ranges, k_ranges, attn_type_map)
+    if index_attn or index_attn_indices is not None:
+        if index_attn_indices is None or q_ranges is not None or k_ranges is not None:
+            raise TypeError("index_attn needs index_attn_indices, and takes no q_ranges or k_ranges")
+        if hints.get("q_block_size", 1) != 1 or hints.get("k_block_size", 1) != 1:
+            raise NotImplementedError("with index_attn_indices, q_block_size and k_block_size must be 1")
+        mask = masks.indices(index_attn_indices)
+    elif q_ranges is None or k_ranges is None:
+        raise TypeError("q_ranges and k_ranges are both needed, each [N, 2]")
+    else:
+        mask = masks.spans(q_ranges, k_ranges, attn_type_map)
     is_by_token = sink_layout == "ssh"
     sinks = None if is_by_token else sink
     out, lse = attention(

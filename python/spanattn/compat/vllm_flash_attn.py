@@ -12,11 +12,11 @@ from spanattn._ops.into import attend_into
 from spanattn._runtime.integers import read_integers
 from spanattn.compat._kvcache import need_one_each
 from spanattn.compat._masks import NO_WINDOW, flash_band, flash_packing
+from spanattn.compat._qv import check_qv, joined
 from spanattn.compat.flash_attn._layouts import flash_lse
 from spanattn.compat.flash_attn._passes import flash_keywords
-from spanattn.compat.flash_attn_interface._float8 import Descales, is_float8, refuse_float8_cache
+from spanattn.compat.flash_attn_interface._float8 import Descales, for_cache, is_float8
 from spanattn.compat.flash_attn_interface._functions import attend_as_upstream, copied_to, get_scheduler_metadata
-from spanattn.compat.flash_attn_interface._qv import check_qv, with_qv
 from spanattn.masks import Values
 
 __all__ = [
@@ -81,9 +81,11 @@ def flash_attn_varlen_func(
             f"cp_world_size is {cp_world_size}, so each rank holds interleaved keys; "
             "spanattn takes those only without causal, window_size and alibi_slopes"
         )
-    first_slots = None
+    first_slots, descales = None, Descales(q_descale, k_descale, v_descale)
+    keywords = {**flash_keywords(softmax_scale, softcap, alibi_slopes, dropout_p, deterministic), "sinks": s_aux}
     if seqused_k is not None and cu_seqlens_k is None:
-        refuse_float8_cache(q, k, v)
+        q, scales = for_cache(q, k, descales, q_v is not None)
+        keywords.update(scales)
         sequences = len(read_integers("cu_seqlens_q", cu_seqlens_q, 1, "[sequences + 1]")) - 1
         lengths = need_one_each("seqused_k", read_integers("seqused_k", seqused_k, 1, "[sequences]"), sequences)
         cu_seqlens_k = pad(lengths.cumsum(0), (1, 0))
@@ -92,17 +94,16 @@ def flash_attn_varlen_func(
     elif cu_seqlens_k is None or seqused_k is not None or block_table is not None:
         raise ValueError("pass either cu_seqlens_k for packed keys, or seqused_k for a cache; block_table needs that")
     mask = flash_packing(cu_seqlens_q, cu_seqlens_k, causal, window)
-    keywords = {**flash_keywords(softmax_scale, softcap, alibi_slopes, dropout_p, deterministic), "sinks": s_aux}
 
     with torch.no_grad():
-        if is_float8(q) or is_float8(k) or is_float8(v):
-            descales = Descales(q_descale, k_descale, v_descale)
+        if seqused_k is None and (is_float8(q) or is_float8(k) or is_float8(v)):
             result, by_head = attend_as_upstream(q, k, v, q_v, mask, descales, cu_seqlens_q, keywords, return_lse=True)
             out, lse = copied_to(out, result), by_head.mT
         else:
             if q_v is not None:
                 check_qv(q_v, q, v)
-                q, k = with_qv(q_v, q, k, v)
+                keys = joined(q, k, v, is_cache=seqused_k is not None)
+                q, k, keywords["cache_layout"] = keys.queries(q, q_v), keys.k, keys.cache_layout
             call = read_call(q, k, v, mask, block_table, first_slots, keywords)
             out, lse = attend(call, return_softmax_lse) if out is None else attend_into(call, out, return_softmax_lse)
     if not return_softmax_lse:

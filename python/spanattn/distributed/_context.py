@@ -232,7 +232,7 @@ class ContextParallel:
         if options.bias is not None:
             raise ValueError("bias is given, but it grows with the square of the tokens; ContextParallel takes none")
         if is_recorded(q, k, v, options.sinks):
-            options.need_gradients()
+            options.need_gradients(k)
         for name, tensor in (("q", q), ("k", k), ("v", v)):
             _check_tokens(name, tensor, -3, self.local_tokens)
             if tensor.device != q.device:

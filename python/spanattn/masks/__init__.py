@@ -18,6 +18,7 @@ from spanattn.masks._terms import (
     BOTH_AXES,
     BOTTOM_RIGHT,
     DENSE,
+    INDICES,
     PACKED,
     PADDED,
     SPANS,
@@ -33,6 +34,7 @@ __all__ = [
     "blocks",
     "causal",
     "dense",
+    "indices",
     "neighborhood",
     "packed",
     "padded",
@@ -124,6 +126,14 @@ def dense(mask: Values) -> Mask:
     return _mask(Term(DENSE, tensors=(tensor,)), mask)
 
 
+def indices(chosen: Values) -> Mask:
+    """Each query sees the keys that it lists in `chosen`, `[(B), Sq, Hk or 1, n]`, by their places on the token axis.
+
+    Negative entries are unused, and a repeated key counts each time.
+    """
+    return _indices(chosen, 0)
+
+
 def neighborhood(
     tokens: int, num_frames: int, *, coefficient: Sequence[float] | None = None, min_width: float = 1.0
 ) -> Mask:
@@ -191,6 +201,13 @@ def _padded(q_lens: Values | None, k_lens: Values | None, reading: int) -> Mask:
     q_lengths = None if q_lens is None else _integers("q_lens", q_lens)
     k_lengths = None if k_lens is None else _integers("k_lens", k_lens)
     return _mask(Term(PADDED, (reading, 0, 0), (q_lengths, k_lengths)), q_lens, k_lens)
+
+
+def _indices(chosen: Values, reading: int) -> Mask:
+    lists = _integers("indices", chosen)
+    if lists.dim() not in (3, 4):
+        raise ValueError(f"indices has shape {list(lists.shape)}; it must be [(batch), queries, key heads or 1, n]")
+    return _mask(Term(INDICES, (reading, 0, 0), (lists,)), chosen)
 
 
 def _mask(term: Term, *arguments: object) -> Mask:

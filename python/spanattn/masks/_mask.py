@@ -12,7 +12,20 @@ from spanattn.masks import _picture, _raster
 from spanattn.masks._geometry import Extent, Geometry
 from spanattn.masks._placement import KeptPlacements, Placement
 from spanattn.masks._snapshot import snapshot
-from spanattn.masks._terms import AND, BLOCKS, DENSE, LAYOUTS, OR, OWNED, PACKED, PADDED, Term, encode, map_tensors
+from spanattn.masks._terms import (
+    AND,
+    DENSE,
+    HEAD_AXES,
+    INDICES,
+    LAYOUTS,
+    OR,
+    OWNED,
+    PACKED,
+    PADDED,
+    Term,
+    encode,
+    map_tensors,
+)
 
 _AND = (Term(AND),)
 
@@ -47,7 +60,7 @@ class Mask:
         if not isinstance(other, Mask):
             return NotImplemented
         terms = self._terms + other._terms
-        for kind, name in ((PACKED, "packed"), (PADDED, "padded"), (DENSE, "dense")):
+        for kind, name in ((PACKED, "packed"), (PADDED, "padded"), (DENSE, "dense"), (INDICES, "indices")):
             if any(term.kind == kind for term in terms):
                 raise ValueError(f"an operand of | holds masks.{name}; apply that outside, as in {name}(...) & (a | b)")
         return Mask((*terms, Term(OR)), self._borrowed + other._borrowed, self._sources + other._sources)
@@ -178,7 +191,8 @@ class Mask:
             for tensor in term.tensors:
                 if tensor is not None and term.kind == PADDED:
                     leading.append((tensor.numel(), 1))
-                elif tensor is not None and term.kind in (BLOCKS, DENSE):
-                    leading.append((1, 1, 1, 1, *tensor.shape)[-4:-2])  # type: ignore[arg-type]
+                elif tensor is not None and term.kind in HEAD_AXES:
+                    shape = (1, 1, 1, 1, *tensor.shape)
+                    leading.append((shape[-4], shape[HEAD_AXES[term.kind]]))
         batch, heads = (next((size for size in sizes if size != 1), 1) for sizes in zip(*leading, strict=True))
         return Extent(batch, q_len, k_len, heads)

@@ -11,7 +11,7 @@ import torch
 from spanattn._runtime import abi
 from spanattn._runtime.views import SURELY_MEMORY, has_memory, set_view
 from spanattn.masks._geometry import Geometry, Part
-from spanattn.masks._terms import BAND, BLOCKS, DENSE, LAYOUTS, PACKED, PADDED, SPANS, Term
+from spanattn.masks._terms import BAND, BLOCKS, DENSE, INDICES, LAYOUTS, PACKED, PADDED, SPANS, Term
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 
@@ -25,6 +25,7 @@ _FIELDS = {
     SPANS: ("q_ranges", "k_ranges", "kinds"),
     BLOCKS: ("map",),
     DENSE: ("map",),
+    INDICES: ("map",),
 }
 _KEPT_FORMS = 1024
 
@@ -118,6 +119,8 @@ def _native_terms(program: tuple[Term, ...]) -> "Array[abi.Term]":
             native.lower, native.upper, native.align = term.numbers
         elif term.kind in (BLOCKS, SPANS):
             native.block_queries, native.block_keys, native.tokens = term.numbers
+        elif term.kind == INDICES:
+            native.skips_excess = term.numbers[0]
         for field, tensor in zip(_FIELDS.get(term.kind, ()), term.tensors, strict=True):
             if tensor is not None:
                 set_view(native, field, tensor)

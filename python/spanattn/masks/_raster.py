@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from spanattn.masks._geometry import Extent, Geometry, Part
-from spanattn.masks._terms import AND, BAND, BLOCKS, DENSE, OR, SPANS, TOP_LEFT, Term
+from spanattn.masks._terms import AND, BAND, BLOCKS, DENSE, INDICES, OR, SPANS, TOP_LEFT, Term
 
 T = TypeVar("T")
 
@@ -69,9 +69,9 @@ class Raster:
 
         def cells(index: int, term: Term) -> Tensor:
             if term.kind == BAND:
-                lower, upper, align = term.numbers
-                diagonal = rows.key_origin + rows.position if align == TOP_LEFT else rows.diagonal
-                return (key >= diagonal + lower) & (key <= diagonal + upper)
+                return in_band(term, rows, key)
+            if term.kind == INDICES:
+                return _listed(crop(map_of(term), strip.batch, strip.queries).transpose(1, 2).long(), keys)
             if term.kind == SPANS:
                 return _cover(self.spans[index], strip.queries, keys, has_kinds=term.tensors[2] is not None)
             if term.kind == BLOCKS:
@@ -143,6 +143,19 @@ def evaluate(
     return stack.pop()
 
 
+def in_band(band: Term, rows: Rows, key: Tensor) -> Tensor:
+    lower, upper, align = band.numbers
+    diagonal = rows.key_origin + rows.position if align == TOP_LEFT else rows.diagonal
+    return (key >= diagonal + lower) & (key <= diagonal + upper)
+
+
+def _listed(lists: Tensor, keys: range) -> Tensor:
+    """Entries that are none of the keys go to a spare column."""
+    offset = lists - keys.start
+    column = torch.where((offset >= 0) & (offset % keys.step == 0), offset // keys.step, len(keys)).clamp(max=len(keys))
+    return lists.new_zeros((*lists.shape[:3], len(keys) + 1), dtype=torch.bool).scatter_(3, column, True)[..., :-1]
+
+
 def shifted(indices: range, by: int) -> range:
     return range(indices.start + by, indices.stop + by, indices.step)
 
@@ -152,7 +165,7 @@ def four_axes(tensor: Tensor) -> Tensor:
 
 
 def map_of(term: Term) -> Tensor:
-    """The tensor of a blocks or dense term, with four axes."""
+    """The tensor of a blocks, dense or indices term, with four axes."""
     (tensor,) = term.tensors
     assert tensor is not None
     return four_axes(tensor)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-# The kinds of term. The first six are those of the C ABI.
+# The kinds of term. All but the layouts are those of the C ABI.
 BAND = 0  # numbers (lower, upper, align): keeps lower <= j - i - shift <= upper inside each sequence
 SPANS = 1  # numbers (0, 0, tokens they were made for or 0); tensors (q_ranges, k_ranges, kinds or None)
 BLOCKS = 2  # numbers (block queries, block keys, tokens the map was made for or 0); tensors (keep,)
@@ -19,8 +19,11 @@ AND = 4
 OR = 5
 PACKED = 6  # numbers (LENIENT or STRICT, 0, 0); tensors (q offsets, k offsets)
 PADDED = 7  # numbers (LENIENT, STRICT or BOTH_AXES, 0, 0); tensors (q lengths or None, k lengths or None)
+INDICES = 8  # numbers (SKIPS_EXCESS or 0, 0, 0); tensors (lists,)
 # These cut the batch into sequences; the others form the expression.
 LAYOUTS = (PACKED, PADDED)
+# Of the tensors that may differ between heads, counted from their ends.
+HEAD_AXES = {BLOCKS: -3, DENSE: -3, INDICES: -2}
 
 # How a layout was written.
 LENIENT = 0  # offsets may start past 0, and the lengths of one axis are never ambiguous
@@ -29,6 +32,9 @@ BOTH_AXES = 2  # one tensor of lengths, for axes that must be equally long
 
 # Tells an operator that nobody writes to a dense mask, so that the backward pass needs no copy of it.
 OWNED = 1
+
+# An entry past the last key is unused, and no bad value.
+SKIPS_EXCESS = 1
 
 # A band's shift is a sequence's keys less its queries, or zero.
 BOTTOM_RIGHT = 0
@@ -42,6 +48,13 @@ class Term(NamedTuple):
     kind: int
     numbers: tuple[int, int, int] = (0, 0, 0)
     tensors: tuple[Tensor | None, ...] = ()
+
+
+def lists_of(terms: Sequence[Term]) -> Tensor | None:
+    for term in terms:
+        if term[0] == INDICES:
+            return term[2][0]
+    return None
 
 
 def map_tensors(terms: Sequence[Term], convert: Callable[[int, Tensor], Tensor]) -> tuple[Term, ...]:

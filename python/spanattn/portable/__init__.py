@@ -7,7 +7,6 @@ q, k and v as `[batch, tokens, heads, size]`.
 
 from spanattn.portable._append import append
 from spanattn.portable._backward import Gradients, backward
-from spanattn.portable._claims import need_dtypes, need_options
 from spanattn.portable._forward import forward, forward_into, merge_forward
 from spanattn.portable._merge import merge, merge_backward
 
@@ -20,6 +19,4 @@ __all__ = [
     "merge",
     "merge_backward",
     "merge_forward",
-    "need_dtypes",
-    "need_options",
 ]

@@ -9,6 +9,7 @@ from spanattn._runtime.key_sources import Pages
 from spanattn._runtime.new_tokens import NewTokens
 from spanattn._runtime.options import lse_dtype
 from spanattn.portable._findings import Finding, of_offsets, of_pages, of_slots, outside
+from spanattn.portable._stored import scales_at
 
 # Past any slot or position, and safe to add to.
 _FAR = 1 << 40
@@ -55,8 +56,20 @@ def append(new: NewTokens, new_lengths: Tensor, rotated_q: Tensor | None) -> Non
     # A token without a place repeats one that has one; if none has, each writes back what is there.
     source = torch.where(is_valid, torch.arange(len(slot), device=slot.device), is_valid.int().argmax())
     place = (page[source].clamp(0, count - 1), slot[source] % size)
-    for cache, values in ((new.k_cache, k), (new.v_cache, new.v.flatten(0, -3))):
+    for cache, values, scale in ((new.k_cache, k, new.k_scale), (new.v_cache, new.v.flatten(0, -3), new.v_scale)):
+        if cache.dtype == torch.float8_e4m3fn:
+            cache, values = cache.view(torch.uint8), _narrowed(values, scale, keys.sequence)
         cache[place] = torch.where(is_valid.any(), values[source], cache[place])
+
+
+def _narrowed(values: Tensor, scale: Tensor | None, sequence: Tensor) -> Tensor:
+    """The bytes of e4m3. Values that are all zero may have a scale of 0."""
+    values = values.float()
+    if scale is not None:
+        factors = scales_at(scale, sequence[:, None], torch.arange(values.shape[1], device=values.device))
+        values = torch.where(values == 0, values, values / factors[..., None].float())
+    largest = torch.finfo(torch.float8_e4m3fn).max
+    return values.clamp(-largest, largest).to(torch.float8_e4m3fn).view(torch.uint8)
 
 
 def findings_of(new: NewTokens) -> list[Finding]:

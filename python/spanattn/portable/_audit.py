@@ -8,8 +8,8 @@ from torch.nn.functional import pad
 
 from spanattn._runtime.key_sources import Pages
 from spanattn.masks._geometry import Extent, Geometry, Part
-from spanattn.masks._raster import evaluate
-from spanattn.masks._terms import BAND, SPANS, TOP_LEFT, Term
+from spanattn.masks._raster import evaluate, map_of
+from spanattn.masks._terms import BAND, INDICES, SKIPS_EXCESS, SPANS, TOP_LEFT, Term
 from spanattn.portable._findings import Finding, any_of, of_offsets, of_pages, of_slots, outside, rising
 
 _FAR = 1 << 40  # past any token, and safe to add to
@@ -36,6 +36,10 @@ class Audit:
         for term in geometry.program:
             if term.kind == SPANS:
                 self._add_spans(term)
+            elif term.kind == INDICES and term.numbers[0] != SKIPS_EXCESS and map_of(term).numel():
+                highest = map_of(term).amax((2, 3)).long()
+                self.findings.append(Finding("no key", "indices", keys <= highest.T, keys, highest.T))
+                self._spoil(0, highest >= keys)
 
     def spoil(self, of_queries: Sequence[Tensor | None], of_keys: Sequence[Tensor] = ()) -> None:
         """Overwrites the affected tokens with NaN, in tensors that are `[batch, tokens, ...]`."""

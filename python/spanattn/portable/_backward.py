@@ -62,7 +62,7 @@ def backward(
 
     for tile in tiling:
         tile_q, tile_k = tile.load_queries(q).mul_(scale), tile.load_keys(k)
-        weights, softcap_derivative, lse, keyless, sink_weight = softmax(
+        weights, softcap_derivative, lse, keyless, sink_weight, _ = softmax(
             tile, tile_q, tile_k, options, with_derivative=True
         )
         if merged is not None:

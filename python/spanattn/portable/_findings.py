@@ -20,13 +20,15 @@ _RULES = {
     "no page": "page_table[{index}, {other}] is {value} and is in use; {name} has pages 0 to {last}",
     "no position": "{name}[{index}] is {value} and {other} tokens turn from there, but rotary_cos has {limit} "
     "positions",
+    "no key": "{name} lists {value} for query {index} of batch row {other}, but there are {limit} keys; an unused "
+    "entry is negative",
 }
 _LIMIT_OF = {
     **dict.fromkeys(("cu_seqlens_q", "q_lens"), "the number of queries, "),
     **dict.fromkeys(("cu_seqlens_k", "k_lens"), "the number of keys, "),
     **dict.fromkeys(("first_slots", "lengths"), "a sequence's capacity, "),
     "cu_seqlens": "the number of new tokens, ",
-    **dict.fromkeys(("q_ranges", "k_ranges", "kinds", "positions", "k", "k_cache"), ""),
+    **dict.fromkeys(("q_ranges", "k_ranges", "kinds", "positions", "k", "k_cache", "indices"), ""),
 }
 
 

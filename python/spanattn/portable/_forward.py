@@ -12,9 +12,9 @@ from spanattn.masks._geometry import Geometry
 from spanattn.portable._dropout import drop, dropped_cells
 from spanattn.portable._fused import fused_forward
 from spanattn.portable._isolation import sum_visible
-from spanattn.portable._paged import PagedKeys
 from spanattn.portable._residuals import Lse, residual_of
 from spanattn.portable._softmax import Softmax, scale_of, softmax
+from spanattn.portable._stored import load_keys_and_values
 from spanattn.portable._tile import Tile
 from spanattn.portable._tiling import Tiling
 
@@ -42,13 +42,14 @@ def forward_into(
     q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: Options, results: Results, pages: Pages | None = None
 ) -> None:
     # Queries that no tile holds see no key, and no weight is rounded.
-    results.map(lambda tensor: tensor.fill_(-torch.inf if tensor is results.lse else 0))
+    results._replace(max_scores=None).map(lambda tensor: tensor.fill_(-torch.inf if tensor is results.lse else 0))
     for tile, values, result in _tile_results(q, k, v, geometry, options, pages):
         own = tile.results_of(results)
         own.out.copy_(values)
         if own.out_residual is not None:
             own.out_residual.copy_(residual_of(values, own.out))
         _store_lse(own, result.lse)
+        _raise_max_scores(own, result)
 
 
 def merge_forward(
@@ -65,6 +66,12 @@ def merge_forward(
         if held.weight_excess is not None:
             held.weight_excess.mul_(held_share).masked_fill_(holds_none, 0)
         _store_lse(held, result.lse.merged_with(held_lse))
+        _raise_max_scores(held, result)
+
+
+def _raise_max_scores(results: Results, result: Softmax) -> None:
+    if results.max_scores is not None:
+        results.max_scores.clamp_(min=result.highest)
 
 
 def _store_lse(results: Results, lse: Lse) -> None:
@@ -78,8 +85,8 @@ def _tile_results(
 ) -> Iterator[tuple[Tile, Tensor, Softmax]]:
     keys = None if pages is None else pages.keys(k, is_packed=geometry.k_offsets is not None)
     for tile in Tiling(q, v, geometry, options, keys):
-        source = tile if pages is None else PagedKeys(tile, pages, k)
-        result = softmax(tile, tile.load_queries(q).mul_(scale_of(q, options)), source.load_keys(k), options)
+        tile_k, tile_v = load_keys_and_values(tile, k, v, options, pages)
+        result = softmax(tile, tile.load_queries(q).mul_(scale_of(q, options)), tile_k, options)
         weights = drop(result.weights, dropped_cells(tile, options), options)
-        values = sum_visible(tile, tile.sum_over_keys, weights, source.load_keys(v))
+        values = sum_visible(tile, tile.sum_over_keys, weights, tile_v)
         yield tile, values.masked_fill_(result.keyless, 0), result

@@ -32,6 +32,7 @@ def fused_forward(q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: 
         not q.is_cuda
         or geometry.part is not None
         or q.dtype not in (torch.bfloat16, torch.float16)
+        or k.dtype != q.dtype
         or (geometry.program and not is_causal)
         or any(tensor is not None for tensor in layout)
         or not options.in_use() <= _OPTIONS

@@ -20,6 +20,7 @@ class Softmax(NamedTuple):
     lse: Lse
     keyless: Tensor
     sink_weight: Tensor | None  # of a head's sinks together
+    highest: Tensor  # score
 
 
 def scale_of(q: Tensor, options: Options) -> float:
@@ -37,14 +38,14 @@ def softmax(tile: Tile, scaled_q: Tensor, k: Tensor, options: Options, with_deri
     if tile.hidden is not None:
         scores.masked_fill_(tile.hidden, -torch.inf)
 
-    peak = scores.amax(3, keepdim=True)
+    peak = highest = scores.amax(3, keepdim=True)
     keyless = peak == -torch.inf
     sink = None
     if options.sinks is not None:
         sink = crop(head_table(options.sinks, tile.dtype).logsumexp(0), tile.strip.heads).view(1, -1, 1, 1)
         sink = torch.where(keyless, -torch.inf, sink)
         peak = peak.maximum(sink)
-    peak.masked_fill_(keyless, 0)
+    peak = peak.masked_fill(keyless, 0)
 
     weights = scores.sub_(peak).exp_()
     total = weights.sum(3, keepdim=True)
@@ -54,7 +55,9 @@ def softmax(tile: Tile, scaled_q: Tensor, k: Tensor, options: Options, with_deri
     lse = Lse.of_sum(peak, total.log())
     total.masked_fill_(keyless, 1)
     zero_hidden(tile, weights.div_(total))
-    return Softmax(weights, softcap_derivative, lse, keyless, None if sink_weight is None else sink_weight / total)
+    return Softmax(
+        weights, softcap_derivative, lse, keyless, None if sink_weight is None else sink_weight / total, highest
+    )
 
 
 def head_table(values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,12 +1,23 @@
 """A tile, and how tensors move into and out of it."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from spanattn._runtime.results import Results
 from spanattn.masks._raster import Raster, Strip, crop
+
+
+class KeyPlaces(NamedTuple):
+    """Of a tile's keys. They broadcast to the shape of its loaded keys, without the last axis."""
+
+    batch: Tensor
+    head: Tensor
+    key: Tensor  # on the token axis
+    sequence: Tensor
+    origin: Tensor  # the sequence's first key
 
 
 class Tile:
@@ -26,6 +37,20 @@ class Tile:
 
     def key_indices(self) -> Tensor:
         return _side_by_side([self.raster.arange(run) for run in self.runs])
+
+    def key_places(self) -> KeyPlaces:
+        raster, key = self.raster, self.key_indices().view(1, 1, -1)
+        batch, head = raster.arange(self.strip.batch).view(-1, 1, 1), raster.arange(self.key_heads).view(1, -1, 1)
+        if raster.k_offsets is None:
+            return KeyPlaces(batch, head, key, batch, torch.zeros_like(batch))
+        sequence = torch.searchsorted(raster.k_offsets[1:-1], key + raster.part.keys.start, right=True)
+        return KeyPlaces(batch, head, key, sequence, raster.k_offsets[sequence])
+
+    def without_unseen(self, of_keys: Tensor) -> Tensor:
+        """With a layout, sums keep NaN in hidden cells out anyway."""
+        if self.hidden is None or self.raster.has_layout:
+            return of_keys
+        return of_keys.masked_fill(self.hidden.flatten(1, 2).all(1)[:, None, :, None], 0)
 
     def queries_of(self, tensor: Tensor) -> Tensor:
         """A view of the tile's part of `[B, Sq, H, size]`."""

@@ -1,7 +1,7 @@
 """Cuts a call into tiles of bounded size, and chooses their dtype."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor
 from spanattn._runtime.options import Options
 from spanattn.masks._geometry import Extent, Geometry
 from spanattn.masks._raster import Raster, Strip
+from spanattn.masks._terms import lists_of
+from spanattn.portable._listed_tile import ListedTile
 from spanattn.portable._reach import key_runs
 from spanattn.portable._tile import Tile
 
@@ -43,8 +45,11 @@ class Tiling:
 
     def __iter__(self) -> Iterator[Tile]:
         heads, step = range(self.raster.extent.heads), self._limits.queries
+        lists = lists_of(self.raster.geometry.program)
         for batch, queries in self._independent_parts():
-            if batch and heads:
+            if lists is not None:
+                yield from self._listed_tiles(Strip(batch, heads, queries), lists)
+            elif batch and heads:
                 for start in range(0, len(queries), step):
                     yield from self._tiles(Strip(batch, heads, queries[start : start + step]))
 
@@ -61,6 +66,17 @@ class Tiling:
             lengths = (raster.geometry.q_lengths - raster.part.queries.start).clamp(min=0)
             return [(batch[b : b + 1], queries[:length]) for b, length in enumerate(lengths.tolist())]
         return [(batch[b : b + 1], queries) for b in batch]
+
+    def _listed_tiles(self, whole: Strip, lists: Tensor) -> Iterator[Tile]:
+        if not (whole.heads and whole.queries and lists.shape[-1] and self.raster.extent.keys):
+            return
+        key_heads = range(len(whole.heads) // self._group)
+        of_query = lists.shape[-1] * (len(whole.heads) + len(key_heads) * self._token_elements)
+        queries = max(self._limits.elements // (of_query + len(whole.heads) * self._token_elements), 1)
+        rows = max(queries // len(whole.queries), 1)
+        for row, query in product(range(0, len(whole.batch), rows), range(0, len(whole.queries), queries)):
+            strip = Strip(whole.batch[row : row + rows], whole.heads, whole.queries[query : query + queries])
+            yield ListedTile(self.raster, strip, key_heads, lists, self.dtype)
 
     def _tiles(self, strip: Strip) -> Iterator[Tile]:
         runs = key_runs(self.raster, strip)

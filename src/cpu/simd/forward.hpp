@@ -86,7 +86,11 @@ class Forward final : public ForwardKernel {
   void finish() override {
     rows_.for_each([&](int panel, int v, const Lanes& lanes) {
       Softmax& softmax = softmax_[panel][v];
-      if (problem_.merges) return merge_into_results(lanes, v, softmax, sums_[panel]);
+      for (int lane = 0; lane < lanes.count && problem_.max_scores.data != nullptr; ++lane) {
+        const Line held = lanes.lines_of(problem_.max_scores)(lane);
+        held.write(0, at_least(held.read(0), broadcast(softmax.peak[lane])), false);
+      }
+      if (problem_.merges()) return merge_into_results(lanes, v, softmax, sums_[panel]);
       const Ints is_keyless = softmax.total == 0;
       const Floats decay = add_sinks(lanes, softmax);
       const Floats factors = is_keyless ? Floats{} : decay / softmax.total;

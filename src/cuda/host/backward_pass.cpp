@@ -20,8 +20,13 @@ PeakFactor peak_factor(const Problem& problem, const route::Route& route, const 
 
 void clear_sums(const Problem& problem, const route::BackwardWorkspace& workspace) {
   clear(workspace.dq_marks, workspace.mark_count, problem.stream);
+  if (problem.accumulates) copy_unless_same(problem.dq, workspace.dq, problem.stream);
+  if (problem.listing) {
+    for (const TokenTensor& sums : {workspace.dk, workspace.dv})
+      clear(static_cast<float*>(sums.data), sums.vectors() * sums.size, problem.stream);
+    return;
+  }
   if (problem.accumulates) {
-    copy_unless_same(problem.dq, workspace.dq, problem.stream);
     copy_unless_same(problem.dk, workspace.dk, problem.stream);
     copy_unless_same(problem.dv, workspace.dv, problem.stream);
     return;
@@ -56,12 +61,16 @@ void backward(const Problem& problem, const route::Route& route, const plan::Pla
                                 .dq_marks = workspace.dq_marks,
                                 .dk_scale = problem.scale.with_sign(),
                                 .accumulates = problem.accumulates};
-    launch_main(problem, route, plan, workspace.main, params);
+    problem.listing ? launch_listed(problem, route, params) : launch_main(problem, route, plan, workspace.main, params);
   }
   finish_dq(problem, workspace.rows, workspace.dq);
   write_dsinks(problem, workspace.rows);
 
   copy_unless_same(workspace.dq, problem.dq, problem.stream);
+  if (problem.listing) {
+    write_sums(workspace.dk, problem.dk, problem.scale.with_sign(), problem.accumulates, problem.stream);
+    return write_sums(workspace.dv, problem.dv, 1, problem.accumulates, problem.stream);
+  }
   copy_unless_same(workspace.dk, problem.dk, problem.stream);
   copy_unless_same(workspace.dv, problem.dv, problem.stream);
 }

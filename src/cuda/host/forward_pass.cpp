@@ -27,8 +27,8 @@ void forward(const Problem& problem, const route::Route& route, const plan::Plan
   const DeviceScope scope(problem.device.index);
   const route::ForwardWorkspace workspace(problem, route, memory);
   copy_unless_same(problem.q, workspace.q, problem.stream, problem.scale.sign);
-  if (problem.quantised == nullptr) prepare_keys(problem, route, plan, workspace);
-  if (problem.merges) copy_unless_same(problem.out, workspace.out, problem.stream);
+  if (problem.call.quantised == nullptr) prepare_keys(problem, route, plan, workspace);
+  if (problem.merges()) copy_unless_same(problem.out, workspace.out, problem.stream);
   const ForwardParams params{.q = workspace.q,
                              .k = workspace.k,
                              .v = workspace.v,
@@ -38,16 +38,16 @@ void forward(const Problem& problem, const route::Route& route, const plan::Plan
                              .out_residual = workspace.out_residual,
                              .weight_excess = problem.weight_excess,
                              .lse_residual = problem.lse_residual,
-                             .merges = problem.merges,
+                             .merges = problem.merges(),
                              .pages = problem.pages};
   if (route.decoder != nullptr) {
-    if (problem.geometry.batch.q_bounds) plan_on_device(problem, workspace.own_plan);
+    if (route.plans_decoding(problem)) plan_on_device(problem, workspace.own_plan);
     launch_decoder(problem, route, workspace, params);
   }
   if (route.precision() == SPANATTN_8BIT) {
     launch_main(problem, route, plan, workspace.main, EightBitParams{params, workspace.quantised});
   } else if (route.main_kernel() != nullptr) {
-    launch_main(problem, route, route.takes_plan() ? plan : workspace.own_plan, workspace.main, params);
+    launch_main(problem, route, route.takes_plan ? plan : workspace.own_plan, workspace.main, params);
   }
   copy_unless_same(workspace.out, problem.out, problem.stream);
   copy_unless_same(workspace.out_residual, problem.out_residual, problem.stream);

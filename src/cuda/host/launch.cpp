@@ -51,6 +51,15 @@ void launch_variants(const Problem& problem, const route::Route& route, const pl
   }
 }
 
+MixedParams mixed_params(const Problem& problem, const ForwardParams& common, Walk walk) {
+  MixedParams params{common, walk};
+  params.listing = problem.listing;
+  params.stored = StoredKeys(problem);
+  params.max_scores = problem.max_scores;
+  if (const char* tuning = getenv("SPANATTN_TUNE")) params.tuning = atoi(tuning);
+  return params;
+}
+
 TokenTensor columns_of(const PieceResults& results, int first, int size) {
   return {.data = results.values + first,
           .dtype = SPANATTN_FLOAT32,
@@ -64,7 +73,9 @@ TokenTensor columns_of(const PieceResults& results, int first, int size) {
 void launch_main(const Problem& problem, const route::Route& route, const plan::Plan& plan,
                  const route::MainScratch& scratch, ForwardParams params) {
   params.results = scratch.results;
-  launch_variants(problem, route, plan, scratch.taken_tickets, params);
+  if (!route.main_kernel()->has_mixed_rows) return launch_variants(problem, route, plan, scratch.taken_tickets, params);
+  MixedParams mixed = mixed_params(problem, params, Walk::kTickets);
+  launch_variants(problem, route, plan, scratch.taken_tickets, mixed);
 }
 
 void launch_main(const Problem& problem, const route::Route& route, const plan::Plan& plan,
@@ -86,7 +97,11 @@ void launch_main(const Problem& problem, const route::Route& route, const plan::
 void launch_decoder(const Problem& problem, const route::Route& route, const route::ForwardWorkspace& workspace,
                     const ForwardParams& common) {
   const plan::Decoding& decoding = route.decode.decoding;
-  DecodeParams params{common, decoding, workspace.splits, route.decode.split_count};
+  MixedParams params = mixed_params(problem, common, problem.listing ? Walk::kLists : Walk::kShares);
+  params.decoding = decoding;
+  params.splits = workspace.splits;
+  params.split_count = route.decode.split_count;
+  params.list_cut = route.decode.list_cut;
   params.schedule.plan = workspace.own_plan;
   params.results = workspace.decoded;
   params.changes = ScoreChanges(problem);
@@ -94,8 +109,16 @@ void launch_decoder(const Problem& problem, const route::Route& route, const rou
   // No block visits the sequences that are left to the forward kernel.
   if (decoding.has_fixed_cuts && problem.geometry.batch.q_bounds)
     clear(params.splits, params.split_count, problem.stream);
-  launch(*route.decoder, decoding.shares * decoding.packs(), params, problem);
+  launch(*route.decoder, route.decode.blocks, params, problem);
   if (params.split_count > 0) merge_decoded(params, problem);
+}
+
+void launch_listed(const Problem& problem, const route::Route& route, const BackwardParams& common) {
+  ListedBackwardParams params{common, route.decode.decoding, problem.listing};
+  params.schedule.plan.batch = problem.geometry.batch;
+  params.changes = ScoreChanges(problem);
+  params.scale = params.changes.scale_after(problem.scale);
+  if (route.decode.blocks > 0) launch(*route.general, route.decode.blocks, params, problem);
 }
 
 }  // namespace spanattn::cuda

@@ -19,4 +19,6 @@ void launch_main(const Problem& problem, const route::Route& route, const plan::
 void launch_decoder(const Problem& problem, const route::Route& route, const route::ForwardWorkspace& workspace,
                     const ForwardParams& common);
 
+void launch_listed(const Problem& problem, const route::Route& route, const BackwardParams& common);
+
 }  // namespace spanattn::cuda

@@ -10,20 +10,49 @@ inline constexpr Set<int> kHalfDtypes{SPANATTN_BFLOAT16, SPANATTN_FLOAT16};
 
 constexpr Features forward_features(bool is_general) {
   using enum Feature;
-  constexpr Features kLean{kPattern, kNoQueryHeads, kDeterministic, kMerging, kPart};
-  return is_general ? kLean | Features{kBias, kSoftcap, kAlibi, kSinks, kDropout, kAdditiveMask} : kLean;
+  constexpr Features kLean{kPattern, kNoQueryHeads, kPart};
+  return is_general ? kLean | Features{kAdditiveMask} : kLean;
+}
+
+constexpr OptionNames forward_options(bool is_general) {
+  return OptionNames{"deterministic", "merges"} | (is_general ? kScoreOptions : OptionNames{});
 }
 
 constexpr Features backward_features(bool is_general) {
   using enum Feature;
-  constexpr Features kLean{kPattern, kDeterministic, kPart, kSinks};  // sinks are in the lse
-  return is_general ? kLean | Features{kBias, kSoftcap, kAlibi, kDropout, kAdditiveMask, kAddendGradient} : kLean;
+  constexpr Features kLean{kPattern, kPart};
+  return is_general ? kLean | Features{kAdditiveMask, kAddendGradient} : kLean;
+}
+
+constexpr OptionNames backward_options(bool is_general) {
+  return OptionNames{"deterministic"} | (is_general ? kScoreOptions : OptionNames{"sinks"});  // those are in the lse
 }
 
 constexpr Set<KeySource> key_sources(bool reads_pages) {
   Set<KeySource> sources{KeySource::kContiguous};
   sources.add(KeySource::kPaged, reads_pages);
   return sources;
+}
+
+inline constexpr int kLatentHeadSize = 576;
+inline constexpr int kLatentValueSize = 512;
+
+constexpr Kernel latent_row(spanattn_backend backend, plan::TileShape tile) {
+  using enum Feature;
+  return {.backends = {backend},
+          .pass = Pass::kForward,
+          .dtypes = kHalfDtypes,
+          .head_size_unit = 8,
+          .head_size = kLatentHeadSize,
+          .value_size = kLatentValueSize,
+          .features = {kPattern, kPart},
+          .options = {"softcap", "sinks", "deterministic", "k_scale", "v_scale", "cache_layout", "max_scores"},
+          .key_sources = {KeySource::kContiguous, KeySource::kPaged, KeySource::kListed},
+          .key_dtypes = {KeyDtype::kAsQueries, KeyDtype::kE4m3},
+          .is_general = true,
+          .tile = tile,
+          .starts_early = true,
+          .has_mixed_rows = true};
 }
 
 constexpr Kernel eight_bit_row(spanattn_backend backend, int head_size, bool has_fp8) {
@@ -36,7 +65,8 @@ constexpr Kernel eight_bit_row(spanattn_backend backend, int head_size, bool has
           .head_size_unit = 8,
           .head_size = head_size,
           .value_size = head_size,
-          .features = {kPattern, kMerging, kPart},
+          .features = {kPattern, kPart},
+          .options = {"merges"},
           .key_sources = {KeySource::kContiguous},
           .tile = {128, kRecordKeys}};
 }

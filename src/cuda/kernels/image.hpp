@@ -23,7 +23,8 @@ void launch_as_given(const Kernel& /*kernel*/, const Grid& grid, const Params& p
 struct KernelImage {
   const void* function;
   int shared_bytes;
-  std::variant<Launcher<ForwardParams>, Launcher<DecodeParams>, Launcher<EightBitParams>, Launcher<BackwardParams>>
+  std::variant<Launcher<ForwardParams>, Launcher<MixedParams>, Launcher<EightBitParams>, Launcher<BackwardParams>,
+               Launcher<ListedBackwardParams>>
       launcher;
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/problem.hpp"
+#include "core/stored_keys.hpp"
 #include "cuda/kernels/quantised.hpp"
 #include "cuda/kernels/score_changes.hpp"
 #include "cuda/pipeline/schedule.hpp"
@@ -44,11 +45,24 @@ struct ForwardParams {
   ScoreChanges changes;
 };
 
-// Of the schedule it has only the plan.
-struct DecodeParams : ForwardParams {
-  plan::Decoding decoding;
-  plan::Split* splits;  // null if no sequence can be cut
+// Where a kernel with mixed rows finds its jobs.
+enum class Walk : uint8_t {
+  kShares,  // of plan::Decoding
+  kTickets,
+  kLists,
+};
+
+// Unless it takes tickets, it has only the plan of the schedule.
+struct MixedParams : ForwardParams {
+  Walk walk;
+  plan::Decoding decoding;  // with lists, for its packs of heads
+  plan::Split* splits;      // null if no sequence or list can be cut
   int split_count;
+  Listing listing;
+  plan::ListCut list_cut;
+  StoredKeys stored;
+  TokenTensor max_scores;
+  int tuning;
 };
 
 // Of k and v it reads only these.
@@ -69,6 +83,12 @@ struct BackwardParams {
   Scale scale;
   Schedule schedule;
   ScoreChanges changes;
+};
+
+// Its dk and dv are contiguous float32 sums, and not yet scaled. Of the schedule it has only the plan's batch.
+struct ListedBackwardParams : BackwardParams {
+  plan::Decoding decoding;  // for its band and its packs of heads
+  Listing listing;
 };
 
 }  // namespace spanattn::cuda

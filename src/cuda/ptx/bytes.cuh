@@ -1,7 +1,8 @@
-// Conversions to eight bits. Each gives four values in a word, the first in its lowest byte.
+// Conversions to and from eight bits. A word holds four values, the first in its lowest byte.
 #pragma once
 
 #include "cuda/ptx/basic.cuh"
+#include "plan/numbers.hpp"
 
 namespace spanattn::ptx {
 
@@ -33,6 +34,19 @@ SPANATTN_DEVICE uint32_t pack_e4m3(const float (&values)[4]) {
       : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
 #endif
   return word;
+}
+
+// A word's first or last two e4m3, as float16.
+SPANATTN_DEVICE uint32_t widen_e4m3(uint32_t word, bool last) {
+  uint32_t pair = 0;
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 890
+  constexpr uint32_t kBoth256 = 0x5C005C00;
+  const uint32_t small = E4m3::as_small_halves(__byte_perm(word, 0, last ? 0x3424 : 0x1404));
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(small), "r"(kBoth256));
+#else
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<uint16_t>(last ? word >> 16 : word)));
+#endif
+  return pair;
 }
 
 }  // namespace spanattn::ptx

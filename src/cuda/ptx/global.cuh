@@ -15,13 +15,6 @@ SPANATTN_DEVICE void store_release(int* to, int value) {
   asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(__cvta_generic_to_global(to)), "r"(value) : "memory");
 }
 
-SPANATTN_DEVICE void add_if(bool condition, float* sums, float4 values) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.s32 p, %0, 0; @p red.global.add.v4.f32 [%1], {%2, %3, %4, %5}; }" ::"r"(int{condition}),
-      "l"(__cvta_generic_to_global(sums)), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w)
-      : "memory");
-}
-
 SPANATTN_DEVICE void add(float* sum, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(__cvta_generic_to_global(sum)), "f"(value));
 }
@@ -29,6 +22,18 @@ SPANATTN_DEVICE void add(float* sum, float value) {
 SPANATTN_DEVICE void add_if(bool condition, float* sum, float value) {
   asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; @p red.global.add.f32 [%1], %2; }" ::"r"(int{condition}),
                "l"(__cvta_generic_to_global(sum)), "f"(value));
+}
+
+SPANATTN_DEVICE void add_if(bool condition, float* sums, float4 values) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+  const float each[] = {values.x, values.y, values.z, values.w};
+  for (int n = 0; n < 4; ++n) add_if(condition, sums + n, each[n]);
+#else
+  asm volatile(
+      "{ .reg .pred p; setp.ne.s32 p, %0, 0; @p red.global.add.v4.f32 [%1], {%2, %3, %4, %5}; }" ::"r"(int{condition}),
+      "l"(__cvta_generic_to_global(sums)), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w)
+      : "memory");
+#endif
 }
 
 // To an aligned pair (sm90).

@@ -55,6 +55,26 @@ SPANATTN_DEVICE void copy_chunk(uint32_t to, const void* from, int given = 16) {
                : "memory");
 }
 
+// Unless `is_given`, it reads nothing and writes zeros.
+SPANATTN_DEVICE void copy_chunk_if(bool is_given, uint32_t to, const void* from) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.s32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(to),
+      "l"(__cvta_generic_to_global(from)), "r"(int{is_given})
+      : "memory");
+}
+
+SPANATTN_DEVICE void store_shared(uint32_t address, uint4 chunk) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z),
+               "r"(chunk.w)
+               : "memory");
+}
+
+// Each 8 x 8 matrix of 16-bit values is one register of every lane.
+SPANATTN_DEVICE uint32_t transposed(uint32_t matrix) {
+  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+
 SPANATTN_DEVICE void copy_word(uint32_t to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(__cvta_generic_to_global(from)) : "memory");
 }

@@ -3,7 +3,7 @@
 #include "cuda/host/fault_records.hpp"
 #include "cuda/host/grid.hpp"
 #include "cuda/host/runtime.hpp"
-#include "cuda/ptx/basic.cuh"
+#include "cuda/tile/teams.cuh"
 
 namespace spanattn::cuda {
 namespace {
@@ -28,7 +28,51 @@ __global__ void __launch_bounds__(kThreads) audit_values(const __grid_constant__
   if (__syncthreads_or(is_suspect ? 1 : 0) != 0) params.audit.report(*params.record, params.results, thread, kThreads);
 }
 
+struct ListAuditParams {
+  Listing listing;
+  int rows;
+  int queries;
+  AuditedResults results;
+  FaultRecord* record;
+};
+
+// A warp a query.
+__global__ void __launch_bounds__(kThreads) audit_entries(const __grid_constant__ ListAuditParams params) {
+  const Listing& listing = params.listing;
+  const int lane = WarpTeam::member();
+  const int64_t list = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kWarpSize;
+  const auto row = static_cast<int>(list / params.queries);
+  const auto query = static_cast<int>(list % params.queries);
+  const auto for_own_entries = [&](const auto& visit) {
+    for (int head = 0; head < listing.heads && row < params.rows; ++head) {
+#pragma unroll 8
+      for (int n = lane; n < listing.length; n += kWarpSize) visit(listing.fault_at(row, query, head, n));
+    }
+  };
+  bool is_suspect = false;
+  for_own_entries([&](const Fault& fault) { is_suspect |= static_cast<bool>(fault); });
+  ptx::await_previous_kernel();
+  if (!WarpTeam::any(is_suspect)) return;
+  Fault first;
+  for_own_entries([&](const Fault& fault) { first = first | fault; });
+  if (lane == lowest_bit(WarpTeam::ballot(is_suspect))) params.record->keep_first(first);
+  params.results.spoil({.rows = {row, row + 1}, .queries = {query, query + 1}}, lane, kWarpSize);
+}
+
 }  // namespace
+
+void audit_lists(const AuditedResults& results, const Problem& problem) {
+  if (problem.q.vectors() == 0) return;
+  const DeviceScope scope(problem.device.index);
+  const TokenTensor& q = problem.q;
+  const ListAuditParams params{problem.listing, q.batch, q.tokens, results, fault_record(problem.device.index)};
+  const Grid grid{.problem = problem,
+                  .function = reinterpret_cast<const void*>(audit_entries),
+                  .clusters = ceil_div(q.batch * q.tokens, kThreads / kWarpSize),
+                  .threads = kThreads,
+                  .starts_early = true};
+  grid.launch(&params);
+}
 
 void audit_on_device(const Audit& audit, const AuditedResults& results, const Problem& problem) {
   const DeviceScope scope(problem.device.index);

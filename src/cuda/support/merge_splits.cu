@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kThreads) add_wave_rows(const __grid_constant_
 
 // Where a row has many pieces, each of kRowWarps merges some, and the first their results.
 template <int kColumns, int kRowWarps>
-__global__ void __launch_bounds__(kThreads) merge_decoded_rows(const __grid_constant__ DecodeParams params) {
+__global__ void __launch_bounds__(kThreads) merge_decoded_rows(const __grid_constant__ MixedParams params) {
   __shared__ __align__(16) float values[kRowWarps][kColumns];
   __shared__ PieceTotals totals[kRowWarps];
   const auto of_warp = [&](int warp) { return PieceRow{values[warp], &totals[warp]}; };
@@ -97,11 +97,17 @@ void launch(void (*function)(Params), int blocks, Params params, const Problem& 
   grid.launch(&params);
 }
 
+template <class Function>
+Function by_width(const PieceResults& results, Function to_128, Function to_256, Function to_512) {
+  return results.width > 256 ? to_512 : results.width > 128 ? to_256 : to_128;
+}
+
 }  // namespace
 
 void merge_last_wave(const ForwardParams& params, const Problem& problem) {
   const int blocks = params.schedule.last_wave.results / 2 * ceil_div(params.results.rows, kWarps);
-  launch(params.results.width > 128 ? merge_wave_rows<256> : merge_wave_rows<128>, blocks, params, problem);
+  launch(by_width(params.results, merge_wave_rows<128>, merge_wave_rows<256>, merge_wave_rows<512>), blocks, params,
+         problem);
 }
 
 void merge_last_wave(const BackwardParams& params, const Problem& problem) {
@@ -109,20 +115,21 @@ void merge_last_wave(const BackwardParams& params, const Problem& problem) {
   launch(add_wave_rows, splits * 2 * params.schedule.plan.tile.queries / kWarps, params, problem);
 }
 
-void merge_decoded(const DecodeParams& params, const Problem& problem) {
+void merge_decoded(const MixedParams& params, const Problem& problem) {
   const plan::Batch& batch = params.schedule.plan.batch;
   const int sequences = batch.rows * batch.sequences_a_row();
   const int mean_queries = batch.queries / batch.sequences_a_row();
   const int rows = clamp_to(mean_queries, 1, params.decoding.most_queries) * params.decoding.heads;
-  const bool is_wide = params.results.width > 128;
   // The order of the sums follows from this, so with fixed cuts it must not depend on the batch.
-  const bool has_many_pieces = !params.decoding.has_fixed_cuts && params.decoding.shares / sequences > 6;
+  const bool has_many_pieces =
+      !params.decoding.has_fixed_cuts && std::max(params.decoding.shares / sequences, params.list_cut.pieces) > 6;
   if (has_many_pieces && rows * params.split_count <= 16384) {
-    return launch(is_wide ? merge_decoded_rows<256, kWarps> : merge_decoded_rows<128, kWarps>,
+    return launch(by_width(params.results, merge_decoded_rows<128, kWarps>, merge_decoded_rows<256, kWarps>,
+                           merge_decoded_rows<512, kWarps>),
                   params.split_count * rows, params, problem);
   }
-  launch(is_wide ? merge_decoded_rows<256, 1> : merge_decoded_rows<128, 1>, params.split_count * ceil_div(rows, kWarps),
-         params, problem);
+  launch(by_width(params.results, merge_decoded_rows<128, 1>, merge_decoded_rows<256, 1>, merge_decoded_rows<512, 1>),
+         params.split_count * ceil_div(rows, kWarps), params, problem);
 }
 
 }  // namespace spanattn::cuda

@@ -8,6 +8,6 @@ namespace spanattn::cuda {
 // The parameters are those of the kernel before. The device must be current.
 void merge_last_wave(const ForwardParams& params, const Problem& problem);
 void merge_last_wave(const BackwardParams& params, const Problem& problem);
-void merge_decoded(const DecodeParams& params, const Problem& problem);
+void merge_decoded(const MixedParams& params, const Problem& problem);
 
 }  // namespace spanattn::cuda

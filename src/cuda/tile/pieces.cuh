@@ -161,7 +161,7 @@ class MergedPieces {
     });
   }
 
-  int lane_ = static_cast<int>(threadIdx.x % kLanes);
+  int lane_ = ptx::thread_afresh() % kLanes;  // or its offsets would be kept through a whole job
   float values_[kRounds][4] = {};
   PieceTotals totals_{-FLT_MAX, -INFINITY};
 };

@@ -79,6 +79,34 @@ class RowSoftmax {
     return rescale;
   }
 
+  // For warps that take turns at the tiles of the same rows: each adopts the other's reference after its turn, and at
+  // the end adds its sums.
+  SPANATTN_DEVICE float4 reference() const { return {anchor_[0], anchor_[1], peak_[0], peak_[1]}; }
+  SPANATTN_DEVICE float4 sums() const { return {sum_[0], sum_[1], rounded_sum_[0], rounded_sum_[1]}; }
+
+  SPANATTN_DEVICE Rescale adopt(float4 reference, Scale scale) {
+    const RowValues anchors{reference.x, reference.y};
+    const RowValues peaks{reference.z, reference.w};
+    const auto has_moved = [&](int row) { return (anchors[row] != anchor_[row]) | (peaks[row] != peak_[row]); };
+    Rescale rescale;
+    if (!WarpTeam::any(has_moved(0) | has_moved(1))) return rescale;
+    for (int row = 0; row < 2; ++row) {
+      const float anchor = anchor_[row];
+      const float peak = peak_[row];
+      anchor_[row] = anchors[row];
+      peak_[row] = peaks[row];
+      rescale.factor[row] = rescale_from(anchor, peak, row, scale);
+    }
+    rescale.is_needed = WarpTeam::any(rescale.factor[0] != 1 || rescale.factor[1] != 1);
+    review();
+    return rescale;
+  }
+
+  SPANATTN_DEVICE void add_sums(float4 sums) {
+    sum_ = {sum_[0] + sums.x, sum_[1] + sums.y};
+    rounded_sum_ = {rounded_sum_[0] + sums.z, rounded_sum_[1] + sums.w};
+  }
+
   // Turns a tile's scores into unnormalised probabilities. `kAtZero` changes no bit, and needs is_at_zero().
   template <bool kAtZero = false, int kColumns>
   SPANATTN_DEVICE TileSums exponentiate(Accumulator<kColumns>& scores, Scale scale) const {
@@ -184,6 +212,10 @@ class RowSoftmax {
     const float anchor = anchor_[row];
     const float peak = peak_[row];
     refer_to(score, row, scale);
+    return rescale_from(anchor, peak, row, scale);
+  }
+
+  SPANATTN_DEVICE float rescale_from(float anchor, float peak, int row, Scale scale) {
     const float factor =
         anchor == kNoAnchor ? 1 : ptx::exp2(fmaf(peak - peak_[row], scale.base2, anchor - anchor_[row]));
     sum_[row] *= factor;

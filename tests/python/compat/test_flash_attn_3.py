@@ -4,6 +4,7 @@ import torch
 import reference
 from checks import Expected, Results, Target, assert_l2_close, assert_lse_close
 from paged_cache import Cache
+from spanattn.compat._qv import joined
 from spanattn.compat.flash_attn_interface import (
     _flash_attn_backward,
     _flash_attn_forward,
@@ -14,7 +15,6 @@ from spanattn.compat.flash_attn_interface import (
     flash_attn_with_kvcache,
     get_scheduler_metadata,
 )
-from spanattn.compat.flash_attn_interface._qv import with_qv
 from surfaces import CPU, CU_K, CU_Q, Place, check, everywhere, on_each_device, packed_cells, used_cells
 
 
@@ -80,7 +80,7 @@ def test_qv_adds_to_the_scores_and_to_the_default_scale():
 def test_qv_reads_a_latent_cache_where_it_lies(value_first):
     latent, q, qv = CPU.randn(2, 30, 1, 64), CPU.randn(2, 3, 4, 16), CPU.randn(2, 3, 4, 48)
     v, k = latent.split([48, 16], -1) if value_first else latent.split([16, 48], -1)[::-1]
-    assert with_qv(qv, q, k, v)[1].data_ptr() == latent.data_ptr()
+    assert joined(q, k, v, is_cache=True).k.data_ptr() == latent.data_ptr()
     got, copied = (flash_attn_with_kvcache(q, *cache, qv=qv) for cache in ((k, v), (k.clone(), v.clone())))
     torch.testing.assert_close(got, copied)
 
@@ -169,13 +169,46 @@ def test_private_forward_appends_to_pages_and_fills_out():
     assert_lse_close(lse.mT, expected[1])
 
 
+@everywhere
+@pytest.mark.parametrize("has_narrow_queries", [True, False])
+def test_a_float8_cache_with_descales(place, has_narrow_queries):
+    q, k, v = (tensor.to(torch.float8_e4m3fn) for tensor in place.inputs(2, 3, 150))
+    scales = [torch.rand(2, 2, device=place.device) + 0.5 for _ in range(3)]
+    scales[0] = scales[0] if has_narrow_queries else torch.ones_like(scales[0])
+    plain = [
+        t.double() * s.repeat_interleave(t.shape[2] // 2, 1)[:, None, :, None]
+        for t, s in zip((q, k, v), scales, strict=True)
+    ]
+    out = flash_attn_with_kvcache(
+        q if has_narrow_queries else q.bfloat16(),
+        k,
+        v,
+        cache_seqlens=place.integers([150, 70]),
+        causal=True,
+        **dict(zip(("q_descale", "k_descale", "v_descale"), scales, strict=True)),
+    )
+    visible = reference.padded([3, 3], [150, 70], 3, 150, reference.causal)
+    assert out.dtype == torch.bfloat16
+    assert_l2_close(out, reference.attention(*plain, visible)[0], out.dtype)
+
+
+@everywhere
+def test_qv_reads_the_two_caches_where_they_lie(place):
+    q, k, v = place.inputs(2, 1, 3000)
+    qv = place.randn(*q.shape)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        out = flash_attn_with_kvcache(q, k, v, qv=qv)
+    made = [max(event.cpu_memory_usage, event.device_memory_usage) for event in profile.events() if "cat" in event.name]
+    assert 0 < max(made) < k.nbytes / 10
+    exact = reference.attention(torch.cat([q, qv], -1).double(), torch.cat([k, v], -1).double(), v.double())
+    assert_l2_close(out, exact[0], out.dtype)
+
+
 def test_bad_input():
     q, k, v = CPU.inputs(1, 8, 8)
     eight = [tensor.to(torch.float8_e4m3fn) for tensor in (q, k, v)]
     with pytest.raises(ValueError, match=r"k_descale has shape \[2\]; it must be \[1, 2\]"):
         flash_attn_func(*eight, k_descale=torch.ones(2))
-    with pytest.raises(NotImplementedError, match="cache cannot take float8"):
-        flash_attn_with_kvcache(*eight)
     with pytest.raises(ValueError, match="num_heads_q is None"):
         flash_attn_qkvpacked_func(q)
     with pytest.raises(TypeError, match="window is given twice"):

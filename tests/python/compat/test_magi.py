@@ -7,6 +7,7 @@ import torch
 import reference
 from checks import Expected, assert_l2_close, assert_lse_close
 from spanattn.compat.magi import flex_flash_attn_func
+from stored_keys import as_plain, random_lists
 from surfaces import CPU, check, everywhere
 
 # Unsorted, unaligned and overlapping. The last is bicausal and taller than wide, and so empty.
@@ -75,6 +76,13 @@ def test_the_second_result_serves_old_and_new_callers(place, softcap):
     assert flex(place, q, k, v)[1].max_logits is None
 
 
+@everywhere
+def test_listed_keys(place):
+    lists = random_lists(40, 2, 50, keys=90, device=place.device)
+    plain = as_plain(lists, 90, 4)
+    check(lambda *qkv: flex_flash_attn_func(*qkv, index_attn_indices=lists), *place.inputs(None, 40, 90), **plain)
+
+
 def test_the_second_result_is_freed_at_once():
     meta = weakref.ref(flex(CPU, *CPU.inputs(None, 200, 250))[1])
     assert meta() is None
@@ -83,7 +91,7 @@ def test_the_second_result_is_freed_at_once():
 @pytest.mark.parametrize(
     ("keywords", "error", "message"),
     [
-        ({"index_attn_indices": torch.zeros(200, 2, 1)}, NotImplementedError, "index_attn_indices"),
+        ({"index_attn_indices": torch.zeros(200, 2, 1)}, TypeError, "takes no q_ranges"),
         ({"causal": True}, TypeError, "takes no causal"),
         ({"sink_layout": "shd"}, ValueError, "sink_layout"),
         ({"sink": torch.zeros(3, 4), "sink_layout": "ssh"}, ValueError, "sink has shape"),

@@ -73,6 +73,16 @@ def test_float8_packed_keys():
     assert_l2_close(out, reference.attention(*(t.double() for t in stored), scale=0.25)[0], torch.bfloat16)
 
 
+@everywhere
+def test_a_float8_cache(place):
+    q, cache, arguments = step(place)
+    k, v = (tensor.to(torch.float8_e4m3fn) for tensor in (cache.k, cache.v))
+    cache.keys, cache.values = (t.to(k.dtype).to(t.dtype) * by for t, by in ((cache.keys, 0.5), (cache.values, 4)))
+    k_descale, v_descale = (torch.tensor(by, device=q.device).expand(4, 2) for by in (0.5, 4.0))
+    out = flash_attn_varlen_func(q, k, v, **arguments, causal=True, k_descale=k_descale, v_descale=v_descale)
+    assert_l2_close(out, expected_of(q, cache, reference.causal).exact.out, out.dtype)
+
+
 def test_a_rank_s_share_of_the_keys_is_right_or_raises():
     q, cache, arguments = step(CPU)
     arguments |= {"cp_world_size": 2, "cp_rank": 1, "cp_tot_seqused_k": 2 * arguments["seqused_k"]}

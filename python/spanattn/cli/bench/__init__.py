@@ -19,7 +19,8 @@ import torch
 from rich.table import Table
 
 import spanattn
-from spanattn._runtime.abi import BACKEND_IDS, PRECISIONS
+from spanattn._runtime.abi import BACKEND_IDS
+from spanattn._runtime.options import PRECISIONS
 from spanattn.cli.bench import inputs, many, plot, record, report, tradeoffs
 from spanattn.cli.bench.peers import PEERS, Peer
 from spanattn.cli.bench.planning import PlanningWorkload, planning_workloads

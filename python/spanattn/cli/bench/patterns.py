@@ -125,4 +125,20 @@ class Ragged:
         return int(self.lengths.sum()) * shape.queries * shape.heads
 
 
-Pattern = Band | Blocks | Additive | Ragged
+@dataclass(frozen=True)
+class Listed:
+    chosen: Tensor  # [batch, queries, 1, n], without repeats
+
+    def mask(self) -> masks.Mask:
+        return masks.indices(self.chosen)
+
+    def visible(self, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        """`key` is the whole axis."""
+        lists = self.chosen[batch, query, 0].squeeze(-2).long()
+        return lists.new_zeros((*lists.shape[:-1], len(key)), dtype=torch.bool).scatter_(-1, lists, True)
+
+    def cells(self, shape: Shape) -> int:
+        return self.chosen.numel() * shape.heads
+
+
+Pattern = Band | Blocks | Additive | Ragged | Listed

@@ -3,30 +3,16 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
-import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from spanattn._runtime.options import Precision
 from spanattn.cli.bench.patterns import Pattern, Ragged, Shape
+from spanattn.cli.bench.stored import Stored, is_latent
 from spanattn.masks import Mask
 
 Unit = Literal["TFLOP/s", "GFLOP/s", "GB/s", "µs"]
-
-
-class Paged(NamedTuple):
-    k: Tensor  # [pages, page size, heads, head size], as is v
-    v: Tensor
-    table: Tensor
-
-    @staticmethod
-    def of(k: Tensor, v: Tensor, page_size: int) -> "Paged":
-        """A copy, with the pages shuffled."""
-        k, v = (pad(t, (0, 0, 0, 0, 0, -t.shape[1] % page_size)).unflatten(1, (-1, page_size)) for t in (k, v))
-        order = torch.randperm(k.shape[0] * k.shape[1], device=k.device)
-        return Paged(k.flatten(0, 1)[order], v.flatten(0, 1)[order], order.argsort().int().view(k.shape[:2]))
 
 
 @dataclass(frozen=True)
@@ -43,7 +29,7 @@ class Problem:
     precision: Precision = "full"  # with "8bit", spanattn is timed in both
     replans: bool = False  # the mask is built inside every timed call
     chunks: int = 1  # of the keys, which then have no mask
-    paged: Paged | None = None  # what spanattn reads in place of k and v
+    stored: Stored | None = None
     unit: Unit | None = None  # where it is not operations a second
     check_all_rows: bool = False  # if they are few enough
     eight_bit_tolerance: float = 0.048  # what is promised on unit-normal inputs
@@ -66,7 +52,8 @@ class Problem:
     def cache_bytes(self) -> int:
         """Of the keys and values in use."""
         keys = int(self.pattern.lengths.sum()) if isinstance(self.pattern, Ragged) else self.k.shape[:2].numel()
-        return keys * (self.k[0, 0].nbytes + self.v[0, 0].nbytes)
+        cache = self.stored or self
+        return keys * (cache.k[0, 0].nbytes + (0 if is_latent(cache.k, cache.v) else cache.v[0, 0].nbytes))
 
     def operations(self) -> int:
         shape = self.shape

@@ -101,13 +101,13 @@ def _ours(problem: Problem, precision: Precision = "full") -> Contender:
 
 
 def _inputs(problem: Problem) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    cache = problem.paged or problem
+    cache = problem.stored or problem
     return problem.q, cache.k, cache.v
 
 
 def _options(problem: Problem) -> dict[str, Any]:
     options = {name: getattr(problem, name) for name in ("scale", "dropout_p", "deterministic", "backend")}
-    return options if problem.paged is None else options | {"page_table": problem.paged.table}
+    return options if problem.stored is None else options | problem.stored.keywords
 
 
 def _explain(problem: Problem, precision: Precision) -> spanattn.Explanation:

@@ -8,9 +8,9 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from spanattn.cli.bench import scores
-from spanattn.cli.bench.patterns import BLOCK, Additive, Band, Blocks, Packing, Pattern, Ragged, Shape
-from spanattn.cli.bench.problem import Paged, Problem, Unit
+from spanattn.cli.bench import scores, stored
+from spanattn.cli.bench.patterns import BLOCK, Additive, Band, Blocks, Listed, Packing, Pattern, Ragged, Shape
+from spanattn.cli.bench.problem import Problem, Unit
 
 PatternMaker = Callable[[Shape, torch.device], Pattern]
 
@@ -68,6 +68,12 @@ def top_k(shape: Shape, device: torch.device) -> Blocks:
     return Blocks(order < max(1, columns * 51 // 256))
 
 
+def listed(shape: Shape, device: torch.device) -> Listed:
+    """2,048 random keys for each query, or a quarter of them."""
+    draws = torch.rand(shape.batch, shape.queries, 1, shape.keys, device=device)
+    return Listed(draws.topk(max(1, min(2048, shape.keys // 4))).indices.int())
+
+
 def halves_and_quarters(shape: Shape, device: torch.device) -> Additive:
     """Even batch rows hold two sequences of equal length; odd ones use the first quarter of the keys."""
     query, key = torch.arange(shape.queries, device=device)[:, None], torch.arange(shape.keys, device=device)
@@ -89,7 +95,8 @@ class Workload:
     deterministic: bool = False
     replans: bool = False
     chunks: int = 1
-    page_size: int | None = None
+    is_latent: bool = False  # v is a view of k
+    store: Callable[[torch.Tensor, torch.Tensor], stored.Stored] | None = None
     unit: Unit | None = None
     reshape_scores: scores.Scores | None = None
 
@@ -98,7 +105,8 @@ class Workload:
         shape = self.shape
         normal = partial(torch.randn, dtype=self.dtype, device=device, requires_grad=backward)
         q = normal(shape.batch, shape.queries, shape.heads, shape.head_size)
-        k, v = (normal(shape.batch, shape.keys, shape.kv_heads, size) for size in (shape.head_size, shape.value_size))
+        k = normal(shape.batch, shape.keys, shape.kv_heads, shape.head_size)
+        v = k[..., : shape.value_size] if self.is_latent else normal(*k.shape[:3], shape.value_size)
         problem = Problem(
             q,
             k,
@@ -109,7 +117,7 @@ class Workload:
             deterministic=self.deterministic,
             replans=self.replans,
             chunks=self.chunks,
-            paged=None if self.page_size is None else Paged.of(k, v, self.page_size),
+            stored=None if self.store is None else self.store(k, v),
             unit=self.unit,
         )
         if self.reshape_scores is None:
@@ -194,11 +202,31 @@ def _gpu_workloads() -> Iterator[Workload]:
     causal_cache = partial(cache, is_causal=True)
     yield decode
     yield replace(decode, name="decode-long", shape=Shape(1, 1, 131072, 32, 8))
-    yield replace(decode, name="decode-paged", page_size=16)
+    yield replace(decode, name="decode-paged", store=partial(stored.in_pages, 16))
     yield replace(decode, name="decode-mixed", shape=replace(decode.shape, keys=100_000), pattern=mixed_lengths)
     yield replace(decode, name="decode-4", shape=replace(decode.shape, queries=4), pattern=causal_cache)
-    yield Workload("prefill-paged", Shape(1, 2048, 32768, 32, 8), causal_cache, forward, replans=True, page_size=16)
+    yield Workload(
+        "prefill-paged",
+        Shape(1, 2048, 32768, 32, 8),
+        causal_cache,
+        forward,
+        replans=True,
+        store=partial(stored.in_pages, 16),
+    )
+    yield replace(decode, name="decode-fp8", store=stored.in_e4m3)
+    yield from _latent_workloads()
     yield from _score_workloads()
+
+
+def _latent_workloads() -> Iterator[Workload]:
+    latent = partial(Workload, passes=("fwd",), replans=True, is_latent=True)
+    shape, paged = Shape(128, 2, 8192, 128, 1, 576, 512), partial(stored.in_pages, 64)
+    yield latent("latent-memory", replace(shape, queries=1, heads=16), cache, store=paged, unit="GB/s")
+    yield latent("latent-products", shape, partial(cache, is_causal=True), store=paged)
+    yield latent("listed-prefill", replace(shape, batch=1, queries=4096, keys=32768), listed)
+    yield latent("listed-decode", shape, listed, store=stored.in_flash_mla_bytes)
+    yield Workload("listed-gqa", Shape(1, 4096, 32768, 64, 4), listed, replans=True)
+    yield Workload("d512-causal", Shape(1, 8192, 8192, 16, 2, 512, 512), causal, ("fwd",))
 
 
 def _score_workloads() -> Iterator[Workload]:

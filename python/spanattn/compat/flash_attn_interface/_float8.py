@@ -1,4 +1,4 @@
-"""Inputs in float8. They are widened to bfloat16, which holds them exactly, and their descales go round the call."""
+"""Inputs in float8. A cache is read in place. Others are widened to bfloat16, which holds them exactly."""
 
 from typing import NamedTuple
 
@@ -22,9 +22,18 @@ def is_float8(tensor: object) -> bool:
     return isinstance(tensor, Tensor) and tensor.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
-def refuse_float8_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
-    if is_float8(q) or is_float8(k_cache) or is_float8(v_cache):
-        raise NotImplementedError("a call with a cache cannot take float8; keep q and the cache in 16 bits")
+def for_cache(q: Tensor, k_cache: Tensor, descales: Descales, has_qv: bool) -> tuple[Tensor, dict[str, object]]:
+    """q in 16 bits, and the keywords that give a cache its scales. That of q joins that of the keys."""
+    if not is_float8(k_cache):
+        if is_float8(q):
+            raise TypeError(f"q is {q.dtype} but the cache is {k_cache.dtype}; a float8 q needs a float8 cache")
+        return q, {}
+    if has_qv:
+        raise NotImplementedError("qv cannot be combined with float8 inputs")
+    k_scale = descales.k
+    if is_float8(q) and descales.q is not None:
+        k_scale = descales.q if k_scale is None else on_device_of(q, descales.q) * on_device_of(q, k_scale)
+    return q.bfloat16() if is_float8(q) else q, {"k_scale": k_scale, "v_scale": descales.v}
 
 
 def widened(

@@ -1,20 +1,20 @@
 """FlashAttention 3's public functions."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from spanattn import merge
-from spanattn._api.arguments import need_tensor, read_call, read_options, read_table
+from spanattn._api.arguments import need_tensor, need_tensors, read_call, read_options, read_per_head, read_table
 from spanattn._ops.attention import attend
+from spanattn._runtime.records import replaced
 from spanattn.compat._kvcache import Cache, Step, attend_cache
 from spanattn.compat._masks import NO_WINDOW, flash_band
+from spanattn.compat._qv import check_qv, joined
 from spanattn.compat.flash_attn._layouts import unpack
 from spanattn.compat.flash_attn._passes import flash_keywords
-from spanattn.compat.flash_attn_interface._float8 import Descales, is_float8, refuse_float8_cache, widened
-from spanattn.compat.flash_attn_interface._qv import check_qv, with_qv
+from spanattn.compat.flash_attn_interface._float8 import Descales, for_cache, is_float8, widened
 from spanattn.compat.flash_attn_interface._sequences import Sequences
 from spanattn.masks import Mask, Values
 
@@ -148,15 +148,20 @@ def flash_attn_with_kvcache(
 
     q is `[B, S, H, D]`, or with `cu_seqlens_q` `[T, H, D]`; so are `k` and `v`, with `cu_seqlens_k_new`.
     """
-    refuse_float8_cache(q, k_cache, v_cache)
-    if qv is not None:
-        check_qv(qv, q, v_cache)
+    need_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
+    q, scales = for_cache(q, k_cache, Descales(q_descale, k_descale, v_descale), qv is not None)
     cache = Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, read_table("page_table", page_table))
     step = Step(k, v, rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens, cu_seqlens_q, cu_seqlens_k_new)
-    band, widen = flash_band(causal, window_size), None if qv is None else partial(with_qv, qv)
+    if k is not None and v is not None and is_float8(k) and is_float8(k_cache):  # they are stored as they are
+        step = replaced(step, k=k.to(q.dtype), v=v.to(q.dtype))
+    elif scales:
+        step = replaced(
+            step, k_scale=read_per_head("k_descale", k_descale, q), v_scale=read_per_head("v_descale", v_descale, q)
+        )
     with torch.no_grad():
-        options = read_options(q, {"scale": softmax_scale, "softcap": softcap})
-        out, lse = attend_cache(q, cache, step, band, options, return_softmax_lse, attention_chunk, widen)
+        options = read_options(q, {"scale": softmax_scale, "softcap": softcap, **scales})
+        band = flash_band(causal, window_size)
+        out, lse = attend_cache(q, cache, step, band, options, return_softmax_lse, attention_chunk, qv)
     return (out, lse.mT.contiguous()) if return_softmax_lse else out
 
 
@@ -193,7 +198,8 @@ def attend_as_upstream(
         q, k, v, out_factor = widened(q, k, v, descales, cu_seqlens_q)
     if qv is not None:
         check_qv(qv, q, v)
-        q, k = with_qv(qv, q, k, v)
+        keys = joined(q, k, v, is_cache=False)
+        q, k = keys.queries(q, qv), keys.k
     if out_factor is not None:  # so that the result is rounded once
         keywords = {**keywords, "out_dtype": torch.float32}
     out, lse = attend(read_call(q, k, v, mask, None, None, keywords), return_lse)

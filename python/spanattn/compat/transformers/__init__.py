@@ -15,13 +15,14 @@ from spanattn.compat.transformers._cache_positions import create_mask_at
 from spanattn.compat.transformers._documents import joins_two_texts, reads_text
 from spanattn.compat.transformers._layer_mask import LayerMask
 from spanattn.compat.transformers._patterns import create_mask
+from spanattn.compat.transformers._selection import keep_padding_in_blocks, selected_keys, within
 from spanattn.compat.transformers._sight import Call, Sight, UnclearOffsets, from_flags, layout_of
 
 __all__ = ["attention_forward", "register"]
 
 _PRECISIONS: dict[str, Precision] = {"spanattn": "full", "spanattn_8bit": "8bit"}
 # Keywords by which a few models change the scores, in ways that only their own kernels know.
-_REFUSED = frozenset({"block_indices", "head_mask", "indices", "sinks"})
+_REFUSED = frozenset({"head_mask", "sinks"})
 
 
 class _Keywords(TypedDict):
@@ -42,6 +43,7 @@ def register() -> None:
         AttentionInterface.register(name, attention_forward)
         AttentionMaskInterface.register(name, create_mask if has_offsets else create_mask_at)
     admit(_PRECISIONS)
+    keep_padding_in_blocks(_PRECISIONS)
 
 
 def attention_forward(
@@ -61,6 +63,8 @@ def attention_forward(
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     deterministic: bool | None = None,
+    indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """From `[B, H, S, D]` to `[B, S, H, Dv]`, and no weights.
@@ -91,6 +95,10 @@ def attention_forward(
         "precision": _PRECISIONS.get(implementation, "full"),
     }
 
+    if (selected := selected_keys(module, q, keys, indices, block_indices, attention_mask is not None)) is not None:
+        if not is_in_model:
+            raise NotImplementedError(f'{layer} passes indices, which need a model with attn_implementation="spanattn"')
+        attention_mask = within(selected, attention_mask)
     if is_in_model and is_batching(kwargs):
         requests = requests_mask(module, attention_mask, cu_seq_lens_q, cu_seq_lens_k, kwargs.get("cache"))
         return attention(q, k, v, requests, bias=position_bias, **options), None

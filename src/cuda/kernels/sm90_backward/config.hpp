@@ -35,6 +35,7 @@ struct BackwardConfig {
             .head_size = head_size,
             .value_size = value_size,
             .features = cuda::backward_features(is_general),
+            .options = cuda::backward_options(is_general),
             .key_sources = {KeySource::kContiguous},
             .is_general = is_general,
             .tile = tile(),

@@ -38,6 +38,7 @@ struct ForwardConfig {
             .head_size = head_size,
             .value_size = value_size,
             .features = cuda::forward_features(is_general),
+            .options = cuda::forward_options(is_general),
             .key_sources = cuda::key_sources(/*reads_pages=*/blocks == 1),
             .is_general = is_general,
             .purpose = purpose,

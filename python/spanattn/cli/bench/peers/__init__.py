@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from spanattn.cli.bench.patterns import Listed
 from spanattn.cli.bench.peers import chunks, external, flex, pytorch
 from spanattn.cli.bench.problem import Contender, Problem, Unsupported
 
@@ -16,14 +17,15 @@ class Peer:
     function: str  # what must import, by its dotted name
     prepare: Callable[[Problem], Contender]  # raises Unsupported
     in_chunks: Callable[[Problem], Contender] = chunks.untimed
+    reads_caches: bool = False
 
     @property
     def in_pytorch(self) -> bool:
         return self.function.startswith("torch.")
 
     def preparer_of(self, problem: Problem) -> Callable[[Problem], Contender]:
-        if problem.paged is not None:
-            return _untimed_on_pages
+        if not self.reads_caches and (problem.stored is not None or isinstance(problem.pattern, Listed)):
+            return _untimed_on_caches
         return self.in_chunks if problem.chunks > 1 else self.prepare
 
     def missing(self) -> str | None:
@@ -36,8 +38,8 @@ class Peer:
         return None
 
 
-def _untimed_on_pages(problem: Problem) -> Contender:
-    raise Unsupported("is not timed on paged keys")
+def _untimed_on_caches(problem: Problem) -> Contender:
+    raise Unsupported("is not timed on paged, 8-bit or listed keys")
 
 
 _SDPA = "torch.nn.functional.scaled_dot_product_attention"
@@ -63,4 +65,5 @@ PEERS = (
     ),
     Peer("fa4", "FlashAttention-4", "flash_attn.cute.flash_attn_func", external.flash_attention_4),
     Peer("magi", "MagiAttention", "magi_attention.functional.flex_flash_attn_func", external.magi),
+    Peer("flash_mla", "FlashMLA", "flash_mla.flash_mla_with_kvcache", external.flash_mla, reads_caches=True),
 )

@@ -1,6 +1,7 @@
 """Peers that are installed apart from PyTorch."""
 
 import importlib
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanattn.cli.bench.patterns import BLOCK, Band, Blocks
+from spanattn.cli.bench.patterns import BLOCK, Band, Blocks, Listed
 from spanattn.cli.bench.peers.limits import refuse_if, require_band, require_half_on_gpu, require_one_length
 from spanattn.cli.bench.problem import Contender, Problem, Unsupported
+from spanattn.cli.bench.stored import is_latent
 
 _FULL, _CAUSAL, _BICAUSAL = 0, 1, 3  # MagiAttention's kinds of slice
 
@@ -44,6 +46,32 @@ def magi(problem: Problem) -> Contender:
         auto_range_merge=isinstance(problem.pattern, Blocks),
     )
     return Contender(_output_of(call), lambda out: out.unflatten(0, (shape.batch, -1)))
+
+
+def flash_mla(problem: Problem) -> Contender:
+    q, pattern, stored, shape = problem.q, problem.pattern, problem.stored, problem.shape
+    refuse_if(not is_latent(problem.k, problem.v), "is timed on latent keys only")
+    module = importlib.import_module("flash_mla")
+    if stored is None:
+        if not isinstance(pattern, Listed) or shape.batch != 1:
+            raise Unsupported("needs a cache, or lists in one sequence")
+        arguments = (q[0], problem.k[0], pattern.chosen[0], problem.scale or shape.head_size**-0.5, shape.value_size)
+        return Contender(_output_of(partial(module.flash_mla_sparse_fwd, *arguments)), lambda out: out[None])
+    decode = partial(
+        module.flash_mla_with_kvcache,
+        q,
+        head_dim_v=shape.value_size,
+        tile_scheduler_metadata=module.get_mla_metadata()[0],
+        softmax_scale=problem.scale,
+    )
+    if isinstance(pattern, Listed):
+        slots = pattern.chosen[:, :, 0] + shape.keys * torch.arange(shape.batch, device=q.device).int()[:, None, None]
+        pages = stored.k.view(-1, math.gcd(shape.keys, 64), *stored.k.shape[2:])
+        return Contender(_output_of(partial(decode, pages, None, None, is_fp8_kvcache=True, indices=slots)))
+    band = require_band(problem)
+    return Contender(
+        _output_of(partial(decode, stored.k, stored.keywords["page_table"], band.cache_lengths, causal=band.causal))
+    )
 
 
 def magi_slices(problem: Problem) -> dict[str, Tensor]:

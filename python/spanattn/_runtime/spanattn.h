@@ -1,0 +1,1 @@
+../../../include/spanattn/spanattn.h
