@@ -51,7 +51,8 @@ struct ListingQuery {
 
  private:
   SPANATTN_HD static plan::Sequence packed(const plan::Batch& batch, int query) {
-    const int index = first_that(batch.packed_sequences, [&](int s) { return batch.q_bounds[s + 1] > query; });
+    const int index = first_that(batch.packed_sequences,
+                                 [&](int s) { return clamp_to(batch.q_bounds[s + 1], 0, batch.queries) > query; });
     if (index == batch.packed_sequences) return {};
     const auto range = [&](plan::Interval axis, const plan::Integers& offsets) {
       return plan::Interval{axis.at(offsets[index]), axis.at(offsets[index + 1])};

@@ -43,8 +43,9 @@ struct MlaToken {
 
   // Of e4m3.
   [[nodiscard]] SPANATTN_HD int channels() const { return has_exponents ? 448 : 512; }
-  [[nodiscard]] SPANATTN_HD const Bfloat16* tail() const {
-    return reinterpret_cast<const Bfloat16*>(bytes + (has_exponents ? 448 : 528));
+  SPANATTN_HD static int tail_offset(bool has_exponents) { return has_exponents ? 448 : 528; }
+  [[nodiscard]] const Bfloat16* tail() const {
+    return reinterpret_cast<const Bfloat16*>(bytes + tail_offset(has_exponents));
   }
 
   // Of the n-th 64 channels.

@@ -36,7 +36,8 @@ struct Decoding {
   int shares = 1;
   // Keys are counted in steps from each sequence's first. With fixed cuts each step is a piece, whatever the shares.
   bool has_fixed_cuts = false;
-  int step_bits = 0;  // a step is 2 to this power
+  int step_bits = 0;                          // a step is 2 to this power
+  bool records_by_sequence = has_fixed_cuts;  // or else by the share of its first piece
 
   [[nodiscard]] SPANATTN_HD int packs_per_key_head() const { return ceil_div(heads_per_key_head, packed_heads); }
   [[nodiscard]] SPANATTN_HD int packs() const { return heads / heads_per_key_head * packs_per_key_head(); }
@@ -140,7 +141,7 @@ struct Decoding {
     piece.split.first_result = shares + first_share;
     piece.split.second_result = first_share + 1;
     piece.index = share - first_share;
-    piece.record = share;
+    if (!records_by_sequence) piece.record = share;
   }
 };
 

@@ -16,6 +16,9 @@ struct Integers {
 
   bool operator==(const Integers&) const = default;
   SPANATTN_HD explicit operator bool() const { return data != nullptr; }
+  [[nodiscard]] SPANATTN_HD const void* address(int64_t index) const {
+    return static_cast<const int32_t*>(data) + index * stride * (is_wide ? 2 : 1);
+  }
   SPANATTN_HD int64_t operator[](int64_t index) const {
     return is_wide ? static_cast<const int64_t*>(data)[index * stride]
                    : static_cast<const int32_t*>(data)[index * stride];

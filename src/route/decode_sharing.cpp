@@ -87,9 +87,11 @@ std::optional<DecodeSharing> share_decoding(const Problem& problem, const Kernel
   const int64_t steps = count_steps(batch, decoding.step_bits);
   decoding.shares = clamp_to(steps, 1, count_shares(batch, std::max(blocks / decoding.packs(), 1)));
   sharing.blocks = decoding.shares * decoding.packs();
+  // The merge has blocks for each record. Where queries have lengths, some sequences would write none.
+  decoding.records_by_sequence = decoding.has_fixed_cuts || (!batch.q_bounds && batch.rows <= decoding.shares);
   if (most_keys > 1 << decoding.step_bits) {
     sharing.piece_count = decoding.has_fixed_cuts ? steps : 2 * decoding.shares;
-    sharing.split_count = decoding.has_fixed_cuts ? Decoding::count_sequences(batch) : decoding.shares;
+    sharing.split_count = decoding.records_by_sequence ? Decoding::count_sequences(batch) : decoding.shares;
   }
   return sharing;
 }

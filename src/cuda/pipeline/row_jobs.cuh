@@ -3,6 +3,7 @@
 
 #include "cuda/kernels/params.hpp"
 #include "cuda/pipeline/tickets.cuh"
+#include "cuda/ptx/mma.cuh"
 
 namespace spanattn::cuda {
 
@@ -53,7 +54,7 @@ class JobFinder {
       const int packs = params.decoding.packs();
       const plan::Decoding::Cursor cursor = params.decoding.start(schedule.plan, block / packs, warp);
       if (is_writer()) cursor_ = cursor;
-      if (is_writer() && params.splits != nullptr && !params.decoding.has_fixed_cuts && block % packs == 0)
+      if (is_writer() && params.splits != nullptr && !params.decoding.records_by_sequence && block % packs == 0)
         params.splits[cursor.share].count = 0;
     }
     __syncwarp();
@@ -151,6 +152,7 @@ class JobFinder {
     const int index = result % cut.pieces;
     const plan::Interval all =
         plan::Interval{0, params.listing.length}.slice(index * cut.piece_length, cut.piece_length);
+    prefetch_entries(params.listing, start, all);
     const plan::Interval entries = without_unused_end(params.listing, start, own.seen, all);
     __syncwarp();
     if (is_writer()) {
@@ -162,6 +164,13 @@ class JobFinder {
       job.list = start;
     }
     return true;
+  }
+
+  SPANATTN_DEVICE static void prefetch_entries(const Listing& listing, int64_t start, plan::Interval entries) {
+    constexpr int kLineEntries = 16;  // or twice as many
+#pragma unroll 1
+    for (int n = entries.begin + WarpTeam::member() * kLineEntries; n < entries.end; n += kWarpSize * kLineEntries)
+      ptx::prefetch_line(listing.entries.address(start + n * listing.entry_stride));
   }
 
   // Lists are often padded to one length, which should cost nothing.
@@ -187,18 +196,30 @@ class JobFinder {
   int ticket_;
 };
 
-// For a block all of whose warps run each job together.
-template <class T, class Run>
-SPANATTN_DEVICE void for_each_job(const MixedParams& params, JobFinder<T>& finder, RowJob& job, const Run& run) {
-  if (threadIdx.x < kWarpSize) finder.start(params);
+// For a block all of whose warps run each job together. It lies in shared memory.
+template <class T>
+struct BlockJobs {
+  // The next job is found between a job's `start()` and `finish()`, while its first loads are on their way.
+  template <class Start, class Finish>
+  SPANATTN_DEVICE void run_each(const MixedParams& params, const Start& start, const Finish& finish) {
+    constexpr int kWords = sizeof(RowJob) / 4;
+    static_assert(kWords <= 2 * kWarpSize);
+    if (threadIdx.x < kWarpSize) finder.start(params);
 #pragma unroll 1
-  for (;;) {
-    if (threadIdx.x < kWarpSize) finder.find_next(params, job);
-    __syncthreads();
-    if (job.rows == 0) return;
-    run();
-    __syncthreads();
+    for (bool has_job = false;; has_job = true) {
+      if (has_job) start();
+      if (threadIdx.x < kWarpSize) finder.find_next(params, next);
+      if (has_job) finish();
+      __syncthreads();
+      if (next.rows == 0) return;
+      if (const int n = ptx::thread_afresh(); n < kWords)
+        reinterpret_cast<uint32_t*>(&current)[n] = reinterpret_cast<const uint32_t*>(&next)[n];
+      __syncthreads();
+    }
   }
-}
+
+  RowJob current, next;
+  JobFinder<T> finder;
+};
 
 }  // namespace spanattn::cuda

@@ -17,7 +17,7 @@ class TileCursor {
   SPANATTN_DEVICE RowTile tile(const RowJob& job, int n) {
     const plan::WorkItem& item = job.item;
     if (!T::kWalksTickets) return {job.origin + n * T::kTileKeys};
-    if (item.strips == nullptr) return {job.origin + (item.tiles.begin + n) * T::kTileKeys};
+    if (!T::kHasPatterns || item.strips == nullptr) return {job.origin + (item.tiles.begin + n) * T::kTileKeys};
     next_ = greater(next_, item.tiles.begin);
     for (;;) {
       const plan::Strip& strip = item.strips[strip_];
@@ -78,7 +78,7 @@ SPANATTN_DEVICE plan::CellBits visible_cells(const MixedParams& params, const Ro
     return plan::column_bits({seen.begin - tile.first, seen.end - tile.first}, visit, lane);
   };
   const plan::CellBits bits{{in_band(query_at(lane / 4)), in_band(query_at(lane / 4 + 8))}};
-  if (!T::kWalksTickets || tile.strip < 0) return bits;
+  if (!T::kHasPatterns || tile.strip < 0) return bits;
   visit.spans = item.strips[tile.strip].spans;
   WarpTeam warp;
   return bits & plan::PatternCells(item, visit, query_at, lane)

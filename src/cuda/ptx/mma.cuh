@@ -55,6 +55,10 @@ SPANATTN_DEVICE void copy_chunk(uint32_t to, const void* from, int given = 16) {
                : "memory");
 }
 
+SPANATTN_DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
 // Unless `is_given`, it reads nothing and writes zeros.
 SPANATTN_DEVICE void copy_chunk_if(bool is_given, uint32_t to, const void* from) {
   asm volatile(

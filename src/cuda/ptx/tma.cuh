@@ -72,11 +72,6 @@ SPANATTN_DEVICE void bulk_add(float* to, uint32_t from, uint32_t bytes) {
       : "memory");
 }
 
-// Into L2. Both are multiples of 16.
-SPANATTN_DEVICE void bulk_prefetch(const void* from, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(from)), "r"(bytes));
-}
-
 SPANATTN_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }

@@ -17,7 +17,7 @@ struct DecodeConfig {
   int head_size;  // smaller ones are filled with zeros on load
   int value_size;
   Keys keys = Keys::kInOrder;
-  int tile_keys;   // as many as fill 99 KB
+  int tile_keys;   // as many as fill 99 KB, up to 128
   int shared_kib;  // the kernel asserts it
 
   [[nodiscard]] constexpr plan::TileShape tile() const { return {plan::Decoding::kRows, tile_keys}; }
@@ -41,7 +41,7 @@ struct DecodeConfig {
                .has_mixed_rows = true};
     if (keys == Keys::kInOrder) row.options.add("alibi_slopes");
     if (keys == Keys::kE4m3) {
-      row.features.add(Feature::kPattern);
+      if (value_size <= 128) row.features.add(Feature::kPattern);  // wider heads have no registers for it
       row.options = row.options | OptionNames{"k_scale", "v_scale"};
       row.key_sources.add(kListed);
       row.key_dtypes = {KeyDtype::kE4m3};
@@ -50,7 +50,7 @@ struct DecodeConfig {
   }
 
   [[nodiscard]] constexpr DecodeConfig with(Keys other) const {
-    return {head_size, value_size, other, tile_keys, shared_kib};
+    return {head_size, value_size, other, other == Keys::kE4m3 ? lesser(2 * tile_keys, 128) : tile_keys, shared_kib};
   }
 };
 

@@ -4,7 +4,7 @@
 
 #include <type_traits>
 
-#include "cuda/kernels/decode/stream.cuh"
+#include "cuda/kernels/decode/byte_tiles.cuh"
 #include "cuda/tile/fragment_options.cuh"
 #include "cuda/tile/pieces.cuh"
 #include "cuda/tile/softmax.cuh"
@@ -18,7 +18,8 @@ struct alignas(8) AlibiRow {
 
 template <class T>
 struct DecodeShared {
-  using Stream = std::conditional_t<T::kHasBytes, ByteStream<T>, HalfStream<T>>;
+  using Tiles = std::conditional_t<T::kHasBytes, ByteTiles<T>, HalfTiles<T>>;
+  using Stream = KeyStream<T, Tiles>;
   struct Results {
     float values[T::kWarps * kWarpRows][T::kValueSize + 8];  // the padding spreads a fragment's rows over the banks
     cuda::PieceTotals totals[T::kWarps * kWarpRows];
@@ -28,45 +29,21 @@ struct DecodeShared {
     Stream stream;
     Results results;  // at a job's end
   };
-  AlibiRow alibi[plan::Decoding::kRows];
-  cuda::TileCursor<T> loading[T::kWarps], computing[T::kWarps];  // for want of registers
-  cuda::RowJob job;
-  cuda::JobFinder<T> finder;
+  union {
+    AlibiRow alibi[plan::Decoding::kRows];
+    float2 score_scales[T::kThreads / 4];  // with bytes, of a thread's two rows
+  };
+  cuda::BlockJobs<T> jobs;
 };
 
 template <class T>
 class DecodedJob {
  public:
-  SPANATTN_DEVICE DecodedJob(const cuda::MixedParams& params, DecodeShared<T>& shared)
-      : params_(params), shared_(shared), job_(shared.job) {}
-
-  SPANATTN_DEVICE void run() {
-    start_loads();
-    if (T::kHasAlibi && params_.changes.is_needed) find_slopes();
-    ptx::await_copies<kAhead - 1>();
-    __syncthreads();
-    const auto queries = part(shared_.stream.queries(), first_row()).left();
-    unrolled<T::kHeadSize / 16>([&](int deep) { queries(q_[0].steps[deep], 0, deep); });
-    softmax_.start();
-
-#pragma unroll 1
-    for (int n = 0; n < job_.item.tile_count; ++n) {
-      const KeyStage<T>& stage = shared_.stream.await(n, [&] { load_tile(n + kAhead); });
-      const cuda::RowTile tile = tile_of(shared_.computing, n);
-      const plan::CellBits visible = cuda::visible_cells<T>(params_, job_, tile, first_row());
-      const int keys = lesser(job_.entries.end - tile.first, +T::kTileKeys);
-#pragma unroll 1
-      for (int first = (warp() >> row_shift_) * kStepKeys; first < keys; first += key_warps() * kStepKeys)
-        step(stage, first, n * T::kTileKeys + first, {{visible.rows[0] >> first / 4, visible.rows[1] >> first / 4}});
-    }
-    finish();
-  }
-
- private:
-  static constexpr int kStepKeys = 16;
-  static constexpr int kAhead = DecodeShared<T>::Stream::kAhead;
+  SPANATTN_DEVICE DecodedJob(const cuda::MixedParams& params, DecodeShared<T>& shared, cuda::TileCursor<T>& loading)
+      : params_(params), shared_(shared), job_(shared.jobs.current), loading_(loading) {}
 
   SPANATTN_DEVICE void start_loads() {
+    loading_ = {};
     const TokenTensor& q = params_.q;
     start_gather<T::kThreads>(shared_.stream.queries(), q, {0, job_.rows}, T::thread(), [&](int row) {
       return q.offset(job_.item.sequence.batch, job_.query_of(row), job_.head_of(row));
@@ -75,19 +52,57 @@ class DecodedJob {
     for (int n = 0; n < kAhead; ++n) load_tile(n);
   }
 
-  SPANATTN_DEVICE cuda::RowTile tile_of(cuda::TileCursor<T> (&cursors)[T::kWarps], int n) const {
-    cuda::TileCursor<T> cursor = T::kWalksTickets && n > 0 ? cursors[warp()] : cuda::TileCursor<T>{};
-    const cuda::RowTile tile = cursor.tile(job_, n);
-    if constexpr (T::kWalksTickets) {
-      __syncwarp();
-      if (lane() == 0) cursors[warp()] = cursor;
-      __syncwarp();
+  SPANATTN_DEVICE void run() {
+    if (T::kHasAlibi && params_.changes.is_needed) find_slopes();
+    await_tile();
+    if constexpr (T::kHasBytes) {
+      const cuda::RowValues inverse = Tiles::read_queries(shared_.stream.queries(), first_row(), q_[0]);
+      if (lane() % 4 == 0)
+        shared_.score_scales[T::thread() / 4] = {inverse[0] * job_.k_scale, inverse[1] * job_.k_scale};
+    } else {
+      Tiles::read_queries(shared_.stream.queries(), first_row(), q_[0]);
     }
-    return tile;
+    softmax_.start();
+    cuda::TileCursor<T> computing;
+
+#pragma unroll 1
+    for (int n = 0; n < job_.item.tile_count; ++n) {
+      await_tile();
+      load_tile(n + kAhead);
+      if (kPrefetchesNextJob && n + kAhead >= job_.item.tile_count) prefetch_next_job(job_.item.tile_count - 1 - n);
+      const cuda::RowTile tile = computing.tile(job_, n);
+      const plan::CellBits visible = cuda::visible_cells<T>(params_, job_, tile, first_row());
+      const int keys = lesser(job_.entries.end - tile.first, +T::kTileKeys);
+#pragma unroll 1
+      for (int first = (warp() >> row_shift()) * kStepKeys; first < keys; first += key_warps() * kStepKeys)
+        step(shared_.stream.tiles(n), first, n * T::kTileKeys + first,
+             {{visible.rows[0] >> first / 4, visible.rows[1] >> first / 4}});
+    }
+    finish();
+  }
+
+ private:
+  using Tiles = typename DecodeShared<T>::Tiles;
+  static constexpr int kStepKeys = 16;
+  static constexpr bool kPrefetchesNextJob = !T::kWalksLists && T::kValueSize <= 128;
+  static constexpr int kAhead = DecodeShared<T>::Stream::kAhead;
+
+  SPANATTN_DEVICE static void await_tile() {
+    ptx::await_copies<kAhead - 1>();
+    __syncthreads();
+  }
+
+  // Blocks with equal jobs end them together, and would leave the memory idle meanwhile.
+  SPANATTN_DEVICE void prefetch_next_job(int n) const {
+    const cuda::RowJob& next = shared_.jobs.next;
+    if (next.rows == 0 || n >= next.item.tile_count || (params_.tuning & 2) != 0) return;
+    const auto rows = T::rows_of(params_, next, {next.origin + n * T::kTileKeys});
+    rows.prefetch(rows.template own_vector<uint16_t>(params_.k), 2 * params_.k.size);
+    rows.prefetch(rows.template own_vector<uint16_t>(params_.v), 2 * params_.v.size);
   }
 
   SPANATTN_DEVICE void load_tile(int n) {
-    if (n < job_.item.tile_count) shared_.stream.load(params_, job_, tile_of(shared_.loading, n), n);
+    if (n < job_.item.tile_count) shared_.stream.tiles(n).load(params_, job_, loading_.tile(job_, n));
     ptx::commit_copies();
   }
 
@@ -101,10 +116,13 @@ class DecodedJob {
   }
 
   // `first` counts in the tile, and `passed` in the job.
-  SPANATTN_DEVICE void step(const KeyStage<T>& stage, int first, int passed, plan::CellBits visible) {
+  SPANATTN_DEVICE void step(const Tiles& stage, int first, int passed, plan::CellBits visible) {
     Accumulator<kStepKeys> scores[1] = {};
-    multiply<T::kElement, T::kHeadSize>(scores, left_of(q_), part(stage.k, first).right_transposed());
-    if constexpr (T::kHasScales) scores[0].scale_rows({job_.k_scale, job_.k_scale});
+    stage.add_scores(scores, q_, first);
+    if constexpr (T::kHasBytes) {
+      const float2 scales = shared_.score_scales[T::thread() / 4];
+      scores[0].scale_rows({scales.x, scales.y});
+    }
     if (params_.changes.is_needed) {
       cuda::scale_and_cap(params_.changes, scores[0], [](int, const auto&) {});
       if constexpr (T::kHasAlibi) add_alibi(scores[0], passed);
@@ -114,9 +132,10 @@ class DecodedJob {
     if (rescale.is_needed) out_[0].scale_rows(rescale.factor);
     softmax_.add(softmax_.exponentiate(scores[0], params_.scale));
     cuda::Operand<kStepKeys> probabilities[1];
-    scores[0].template round_into<T::kElement>(probabilities[0]);
-    multiply<T::kElement, kStepKeys>(out_, left_of(probabilities), part(stage.v, first).right());
-    if (params_.weight_excess.data != nullptr) softmax_.add_rounded(probabilities[0]);
+    if constexpr (T::kHasBytes) scores[0].scale_rows({Tiles::kProbabilityUnit, Tiles::kProbabilityUnit});
+    scores[0].template round_into<Tiles::kElement>(probabilities[0]);
+    stage.add_values(out_, probabilities, first);
+    if (!T::kHasBytes && params_.weight_excess.data != nullptr) softmax_.add_rounded(probabilities[0]);
   }
 
   SPANATTN_DEVICE void add_alibi(Accumulator<kStepKeys>& scores, int passed) const {
@@ -128,8 +147,9 @@ class DecodedJob {
   }
 
   SPANATTN_DEVICE void finish() {
-    const cuda::RowTotals totals = softmax_.totals();
-    const float v_scale = T::kHasScales ? job_.v_scale : 1;
+    const cuda::RowTotals totals = softmax_.template totals</*kHasExcess=*/!T::kHasBytes>();
+    float v_scale = 1;
+    if constexpr (T::kHasBytes) v_scale = job_.v_scale * (1 / Tiles::kProbabilityUnit);
     out_[0].scale_rows({totals.inverse_sum[0] * v_scale, totals.inverse_sum[1] * v_scale});
     const auto result = [&](int row) {
       return cuda::PieceRow{shared_.results.values[row], &shared_.results.totals[row]};
@@ -137,7 +157,7 @@ class DecodedJob {
     __syncthreads();
     unrolled<2>([&](int own) {
       const cuda::PieceRow to = result(warp() * kWarpRows + lane() / 4 + 8 * own);
-      out_[0].store_row(own, lane(), reinterpret_cast<float2*>(to.values), T::kValueSize, make_float2);
+      Tiles::store_row(out_[0], own, to.values);
       if (lane() % 4 == 0) *to.totals = {totals.peak[own], totals.log_sum[own], totals.excess[own]};
     });
     __syncthreads();
@@ -146,7 +166,7 @@ class DecodedJob {
     for (int row = T::thread() / kLanes; row < job_.rows; row += T::kThreads / kLanes) {
       cuda::MergedPieces<T::kValueSize, kLanes> merged;
       merged.template merge<T::kWarps>(key_warps(), T::kValueSize, params_.scale,
-                                       [&](int n) { return result((n * kWarpRows << row_shift_) + row); });
+                                       [&](int n) { return result((n * kWarpRows << row_shift()) + row); });
       if (job_.item.result < 0) {
         merged.finish(params_, job_.item.sequence.batch, job_.query_of(row), job_.head_of(row));
       } else {
@@ -155,21 +175,17 @@ class DecodedJob {
     }
   }
 
-  template <class SomeTile>
-  SPANATTN_DEVICE static TilePart<SomeTile> part(const SomeTile& tile, int row) {
-    return {tile, row, 0, lane()};
-  }
-
-  SPANATTN_DEVICE int first_row() const { return (warp() & ((1 << row_shift_) - 1)) * kWarpRows; }
-  SPANATTN_DEVICE int key_warps() const { return T::kWarps >> row_shift_; }
+  // 2 to this power of the warps hold different rows.
+  SPANATTN_DEVICE int row_shift() const { return lesser((job_.rows - 1) >> 4, 2); }
+  SPANATTN_DEVICE int first_row() const { return (warp() & ((1 << row_shift()) - 1)) * kWarpRows; }
+  SPANATTN_DEVICE int key_warps() const { return T::kWarps >> row_shift(); }
   SPANATTN_DEVICE static int warp() { return T::thread() >> 5; }
-  SPANATTN_DEVICE static int lane() { return T::thread() & (cuda::kWarpSize - 1); }
+  SPANATTN_DEVICE static int lane() { return T::lane(); }
 
   const cuda::MixedParams& params_;
   DecodeShared<T>& shared_;
   const cuda::RowJob& job_;
-  // 2 to this power of the warps hold different rows.
-  int row_shift_ = lesser((job_.rows - 1) / kWarpRows, 2);
+  cuda::TileCursor<T>& loading_;
 
   cuda::Operand<T::kHeadSize> q_[1];
   Accumulator<T::kValueSize> out_[1] = {};
@@ -181,7 +197,10 @@ __global__ void __launch_bounds__(T::kThreads, 2) decode_attention(const __grid_
   extern __shared__ __align__(128) std::byte memory[];
   auto& shared = *reinterpret_cast<DecodeShared<T>*>(memory);
   ptx::await_previous_kernel();
-  cuda::for_each_job(params, shared.finder, shared.job, [&] { DecodedJob<T>(params, shared).run(); });
+  cuda::TileCursor<T> loading;
+  shared.jobs.run_each(
+      params, [&] { DecodedJob<T>(params, shared, loading).start_loads(); },
+      [&] { DecodedJob<T>(params, shared, loading).run(); });
 }
 
 template <spanattn_dtype kDtype, const DecodeConfig& kConfig>

@@ -176,7 +176,10 @@ class ListedBackwardWarp {
     return {tile, row, 0, ptx::lane_afresh()};
   }
 
-  SPANATTN_DEVICE static int thread() { return static_cast<int>(threadIdx.x); }
+  // The widest head has no registers for what would be worked out once.
+  SPANATTN_DEVICE static int thread() {
+    return T::kHeadSize > 128 ? ptx::thread_afresh() : static_cast<int>(threadIdx.x);
+  }
   SPANATTN_DEVICE static int lane() { return thread() % cuda::kWarpSize; }
   SPANATTN_DEVICE static int first_key() { return thread() / cuda::kWarpSize * kWarpRows; }
 

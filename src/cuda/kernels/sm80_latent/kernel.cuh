@@ -8,31 +8,31 @@
 #include "cuda/kernels/sm80_latent/config.hpp"
 #include "cuda/kernels/traits.cuh"
 #include "cuda/pipeline/row_tiles.cuh"
-#include "cuda/tile/gathered_rows.cuh"
 #include "cuda/tile/latent_rows.cuh"
 #include "cuda/tile/mma_tiles.cuh"
+#include "cuda/tile/stored_rows.cuh"
 
 namespace spanattn::sm80 {
 
 template <spanattn_dtype kDtype, const LatentConfig& kConfig>
 struct LatentTraits : cuda::KernelTraits<kDtype, kConfig> {
   static constexpr int kTileKeys = LatentConfig::kTileKeys;
-  static constexpr bool kWalksShares = true, kWalksTickets = true, kWalksLists = true, kHasScales = true;
+  static constexpr bool kWalksShares = true, kWalksTickets = true, kWalksLists = true;
+  static constexpr bool kHasScales = true, kHasPatterns = true;
 };
 
 template <class T>
 struct LatentShared {
   SwizzledTile<T::kTileKeys, T::kHeadSize> buffers[2];  // the second has Q, on its way to registers
   float4 scores[T::kTileKeys / 8][LatentConfig::kThreads];
-  cuda::RowJob job;
-  cuda::JobFinder<T> finder;
+  cuda::BlockJobs<T> jobs;
 };
 
 template <class T>
 class LatentWarp {
  public:
   SPANATTN_DEVICE LatentWarp(const cuda::MixedParams& params, LatentShared<T>& shared)
-      : params_(params), shared_(shared), job_(shared.job) {}
+      : params_(params), shared_(shared), job_(shared.jobs.current) {}
 
   SPANATTN_DEVICE void run() {
     rows_.start();
@@ -87,14 +87,15 @@ class LatentWarp {
   }
 
   SPANATTN_DEVICE void load(int buffer, Pages::Place place, const TokenTensor& tensor) const {
-    cuda::load_stored<T::kElement, 0, Tile::kPanels>(Rows{place, job_.key_head, thread()}, shared_.buffers[buffer],
-                                                     params_.stored.format, tensor, params_.v, [] {});
+    const auto nothing = [](int) {};
+    cuda::load_stored<T::kElement>(Rows{place, job_.key_head, thread()}, shared_.buffers[buffer], params_.stored.format,
+                                   tensor, params_.v, nothing, nothing);
   }
 
   SPANATTN_DEVICE void load_queries() {
     const int row = Rows::own_row(thread());
     const Rows rows{{row < job_.rows ? job_.item.sequence.batch : -1, job_.query_of(row)}, job_.head_of(row), thread()};
-    rows.template copy_panels<0, Tile::kPanels>(shared_.buffers[1], params_.q);
+    rows.template copy_panels<0, Tile::kPanels>(shared_.buffers[1], params_.q.size, rows.vectors(params_.q));
     ptx::await_copies();
     __syncthreads();
     const auto queries = TilePart<Tile, kShares>{shared_.buffers[1], first_row(), share(), lane()}.left();
@@ -140,7 +141,7 @@ __global__ void __launch_bounds__(LatentConfig::kThreads, 1)
   extern __shared__ __align__(128) std::byte memory[];
   auto& shared = *reinterpret_cast<LatentShared<T>*>(memory);
   ptx::await_previous_kernel();
-  cuda::for_each_job(params, shared.finder, shared.job, [&] { LatentWarp<T>(params, shared).run(); });
+  shared.jobs.run_each(params, [] {}, [&] { LatentWarp<T>(params, shared).run(); });
 }
 
 template <spanattn_dtype kDtype, const LatentConfig& kConfig>

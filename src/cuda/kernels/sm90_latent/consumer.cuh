@@ -62,8 +62,20 @@ class LatentConsumer {
 
   SPANATTN_DEVICE void follow(const cuda::RowJob& job, int tiles) {
     shared_.q_channel.release(0, tiles == 1);
+    int left = tiles;
 #pragma unroll 1
-    for (int left = tiles; left > 1; left -= 2) {
+    for (; left > 1 && params_.frees_early; left -= 2) {
+      receive(kFromFirst);
+      add_values<0, 1>();
+      const plan::CellBits visible = issue_scores<1>();
+      ptx::wgmma_wait<0>();
+      release_keys(left <= 3);
+      rows_.apply(rows_.exponentiate(params_, job, scores_, visible));
+      send(kFromSecond);
+      add_values<1, 1>();
+    }
+#pragma unroll 1
+    for (; left > 1; left -= 2) {
       const plan::CellBits visible = issue_scores<1>();
       receive(kFromFirst);
       issue_values<0, 1>();

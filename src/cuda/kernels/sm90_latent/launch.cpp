@@ -7,6 +7,8 @@ void launch_latent(const Kernel& kernel, const cuda::Grid& grid, const cuda::Mix
   LatentParams params{common};
   params.has_maps = params.stored.format == KeyFormat::kPlain && !params.listing && params.k.batch > 0 &&
                     params.k.tokens >= kernel.tile.keys && (params.tuning & 1) == 0;
+  params.prefetches = (params.tuning & 2) != 0;
+  params.frees_early = (params.tuning & 4) != 0;
   if (params.has_maps) {
     params.k_map = make_plain_map(params.k, kernel.tile.keys);
     if (!kernel.takes_values_from_keys) params.v_map = make_plain_map(params.v, kernel.tile.keys);

@@ -11,6 +11,8 @@ namespace spanattn::sm90 {
 struct LatentParams : cuda::MixedParams {
   // For tiles whose keys follow each other in one page.
   bool has_maps;
+  bool prefetches;
+  bool frees_early;
   CUtensorMap k_map, v_map;
 };
 

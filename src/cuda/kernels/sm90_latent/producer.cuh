@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/kernels/sm90_latent/shared.cuh"
-#include "cuda/tile/gathered_rows.cuh"
 
 namespace spanattn::sm90 {
 
@@ -24,8 +23,8 @@ class LatentProducer {
         shared_.jobs.filled[shared_.jobs.stage(count)].arrive_if(thread() == 0);
       }
       shared_.jobs.await(count);
-      if (job.rows == 0) return ptx::await_copies();
-      if (job.item.tile_count > 0) load_job(job);
+      if (WarpTeam::any(job.rows == 0)) return ptx::await_copies();
+      if (const int tiles = WarpTeam::uniform(job.item.tile_count); tiles > 0) load_job(job, tiles);
       __syncwarp();
       shared_.jobs.release(count);
     }
@@ -42,23 +41,24 @@ class LatentProducer {
   // Of the thread's own row. For a tile that is one box it is that of the first row, with the token's bits inverted.
   using Found = Pages::Place;
 
-  // Each tile is looked up, and fetched into L2, one turn ahead: a buffer is free too briefly to hide a trip to memory.
-  SPANATTN_DEVICE void load_job(const cuda::RowJob& job) {
+  // The two buffers become free soon after each other, and then not for long. So both tiles are looked up beforehand.
+  SPANATTN_DEVICE void load_job(const cuda::RowJob& job, int tiles) {
     cuda::TileCursor<T> cursor;
+    const Rows queries = query_rows(job);
+    queries.prefetch(queries.template own_vector<uint16_t>(params_.q), 2 * params_.q.size);
     Found next{};
 #pragma unroll 1
-    for (int n = -1; n < job.item.tile_count; ++n) {
-      const Found own = next;
-      if (n + 1 < job.item.tile_count) {
-        const cuda::RowTile tile = cursor.tile(job, n + 1);
-        note_visible(job, tile, (n + 1) & 1);
+    for (int n = 0; n < tiles; ++n) {
+      Found own = next;
+#pragma unroll 1
+      for (int owner = 0; n % 2 == 0 && owner < lesser(tiles - n, 2); ++owner) {
+        const cuda::RowTile tile = cursor.tile(job, n + owner);
         next = find(job, tile);
+        if (owner == 0) own = next;
+        note_visible(job, tile, owner);
       }
-      if (n < 0) {
-        load_queries(job);
-      } else {
-        load_tile(job, own, n & 1);
-      }
+      if (n == 0) load_queries(job);
+      load_tile(job, own, n % 2);
     }
   }
 
@@ -75,11 +75,7 @@ class LatentProducer {
       const bool is_keys = part == 0;
       const int buffer = is_keys ? T::key_buffer(owner) : T::value_buffer(owner);
       ptx::Barrier* filled = is_keys ? shared_.keys_filled[owner] : shared_.values_filled;
-      load_panels<0, kHalfPanels>(job, found, is_keys, buffer, filled[0]);
-      signal(filled[0]);
-      load_panels<kHalfPanels, 2 * kHalfPanels>(job, found, is_keys, buffer, filled[1]);
-      if (is_keys) load_panels<2 * kHalfPanels, Tile::kPanels>(job, found, is_keys, buffer, filled[1]);
-      signal(filled[1]);
+      fill(job, found, is_keys, buffer, filled);
       phases_.advance(buffer);
     }
   }
@@ -93,12 +89,7 @@ class LatentProducer {
     }
     const int key = cuda::key_in<T>(params_, job, tile, is_box ? 0 : Rows::own_row(thread()));
     const Pages::Place place = cuda::place_of(params_, job, key);
-    const bool prefetches = (params_.tuning & 2) == 0 && ((params_.tuning & 4) == 0 || job.first_result_head == 0);
-    if (prefetches && is_box) {
-      if (thread() == 0) Tile::prefetch(params_.k_map, {place.page, job.key_head, place.token});
-    } else if (prefetches && place.page >= 0 && (thread() & 7) < Rows::kPasses) {
-      prefetch_key(job, place);
-    }
+    if (params_.prefetches) prefetch_key(job, {place.page, place.token + (is_box ? Rows::own_row(thread()) : 0)});
     return {place.page, is_box ? ~place.token : place.token};
   }
 
@@ -109,40 +100,45 @@ class LatentProducer {
     const auto* bytes =
         static_cast<const uint8_t*>(keys.data) + width * keys.offset(place.page, place.token, job.key_head);
     if (stored.format == KeyFormat::kMla584) bytes = MlaToken(keys, true, place).bytes;
-    if (width * keys.size >= 16) ptx::bulk_prefetch(bytes, width * keys.size & ~15);
+    Rows{place, job.key_head, thread()}.prefetch(bytes, width * keys.size);
+  }
+
+  SPANATTN_DEVICE static Rows query_rows(const cuda::RowJob& job) {
+    const int row = Rows::own_row(thread());
+    return {{row < job.rows ? job.item.sequence.batch : -1, job.query_of(row)}, job.head_of(row), thread()};
   }
 
   SPANATTN_DEVICE void load_queries(const cuda::RowJob& job) {
-    const int row = Rows::own_row(thread());
-    const Rows rows{{row < job.rows ? job.item.sequence.batch : -1, job.query_of(row)}, job.head_of(row), thread()};
-    if (row < job.rows && (thread() & 7) < Rows::kPasses && (params_.tuning & 8) == 0)
-      ptx::bulk_prefetch(rows.template own_vector<uint16_t>(params_.q), 2 * params_.q.size);
+    const Rows rows = query_rows(job);
+    const auto from = rows.vectors(params_.q);
     shared_.q_channel.await_room(phases_.of(kQueryPhase));
     phases_.advance(kQueryPhase);
-    rows.template copy_panels<0, Tile::kPanels>(shared_.q, params_.q);
+    rows.template copy_panels<0, Tile::kPanels>(shared_.q, params_.q.size, from);
     signal(shared_.q_channel.filled[0]);
   }
 
-  template <int kFirst, int kEnd>
-  SPANATTN_DEVICE void load_panels(const cuda::RowJob& job, Found found, bool is_keys, int buffer,
-                                   ptx::Barrier& filled) {
+  SPANATTN_DEVICE void fill(const cuda::RowJob& job, Found found, bool is_keys, int buffer, ptx::Barrier* filled) {
     Tile& tile = shared_.buffers[buffer];
-    const auto await_room = [&] {
-      if constexpr (kFirst <= kHalfPanels) shared_.emptied[buffer][kFirst / kHalfPanels].wait(phases_.of(buffer) ^ 1);
-    };
+    const auto await_room = [&](int half) { shared_.emptied[buffer][half].wait(phases_.of(buffer) ^ 1); };
+    const int head = job.key_head;
     if (!WarpTeam::any(found.token < 0)) {
-      const Rows rows{found, job.key_head, thread()};
-      cuda::load_stored<T::kElement, kFirst, kEnd>(rows, tile, params_.stored.format, is_keys ? params_.k : params_.v,
-                                                   params_.v, await_room);
-      return;
+      return cuda::load_stored<T::kElement>(Rows{found, head, thread()}, tile, params_.stored.format,
+                                            is_keys ? params_.k : params_.v, params_.v, await_room,
+                                            [&](int half) { signal(filled[half]); });
     }
-    await_room();
-    if (thread() != 0) return;
-    const TilePosition from{found.page, job.key_head, ~found.token};
-    filled.expect((kEnd - kFirst) * tile.kPanelBytes);
+    const TilePosition from{found.page, head, ~found.token};
 #pragma unroll
-    for (int panel = kFirst; panel < kEnd; ++panel)
-      ptx::tma_load(is_keys ? params_.k_map : params_.v_map, from.box(panel), tile.address(panel), filled);
+    for (int half = 0; half < 2; ++half) {
+      const int end = half == 0 ? kHalfPanels : is_keys ? Tile::kPanels : 2 * kHalfPanels;
+      await_room(half);
+      if (thread() == 0) {
+        filled[half].expect((end - half * kHalfPanels) * tile.kPanelBytes);
+#pragma unroll
+        for (int panel = half * kHalfPanels; panel < end; ++panel)
+          ptx::tma_load(is_keys ? params_.k_map : params_.v_map, from.box(panel), tile.address(panel), filled[half]);
+      }
+      filled[half].arrive_if(ptx::lane_afresh() == 0);
+    }
   }
 
   // Once all that the warp has stored or started to copy has landed.

@@ -5,6 +5,7 @@
 #include "cuda/kernels/traits.cuh"
 #include "cuda/pipeline/channel.cuh"
 #include "cuda/pipeline/row_tiles.cuh"
+#include "cuda/tile/stored_rows.cuh"
 #include "cuda/tile/wgmma_tiles.cuh"
 
 namespace spanattn::sm90 {
@@ -13,7 +14,8 @@ template <spanattn_dtype kDtype, const LatentConfig& kConfig>
 struct LatentTraits : cuda::KernelTraits<kDtype, kConfig> {
   static constexpr int kTileKeys = LatentConfig::kTileKeys;
   static constexpr bool kSharesValues = kConfig.takes_values_from_keys;
-  static constexpr bool kWalksShares = true, kWalksTickets = true, kWalksLists = true, kHasScales = true;
+  static constexpr bool kWalksShares = true, kWalksTickets = true, kWalksLists = true;
+  static constexpr bool kHasScales = true, kHasPatterns = true;
 
   // Two tiles in turn, or else K and V.
   SPANATTN_DEVICE static constexpr int key_buffer(int owner) { return kSharesValues ? owner : 0; }
@@ -22,9 +24,9 @@ struct LatentTraits : cuda::KernelTraits<kDtype, kConfig> {
 
 inline constexpr int kGroupThreads = 128;
 inline constexpr int kGroupWarps = kGroupThreads / cuda::kWarpSize;
-// A buffer is loaded and emptied in two halves, which are the two consumers' columns of V. The second has the rest of
-// K.
-inline constexpr int kHalfPanels = cuda::kLatentValueSize / 2 / kPanelColumns;
+// A buffer is loaded and emptied in two halves, which are the two consumers' columns of V.
+using cuda::kHalfPanels;
+static_assert(2 * kHalfPanels * kPanelColumns == cuda::kLatentValueSize);
 
 // A job's tiles belong to the two consumers in turn, and the owner computes the tile's probabilities.
 template <class T>
