@@ -83,6 +83,7 @@ struct Kernel {
 
   // A tile's rows are any queries and heads that share their keys, so one kernel can also decode. See cuda::RowJob.
   bool has_mixed_rows = false;
+  bool can_cut_evenly = false;  // when it decodes; see plan::EvenCut
 
   // For a GPU's backward pass.
   DqLayout dq_layout = DqLayout::kSlabs;

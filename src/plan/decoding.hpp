@@ -14,10 +14,10 @@ struct DecodingPiece {
   int record = 0;  // where the first piece leaves the split for the merge
 };
 
-// How the lists of a call's queries are cut. A job is one piece of one query's list, for one pack of heads.
-struct ListCut {
+// Each query's list, or each batch row's keys, cut into as many pieces. A job is one piece, for one pack of heads.
+struct EvenCut {
   int pieces = 1;
-  int piece_length = 0;
+  int piece_length = 0;  // of a list
   int jobs = 0;
 };
 
@@ -104,6 +104,20 @@ struct Decoding {
       return true;
     }
     return false;
+  }
+
+  // In place of shares, whose search takes longer than a short cache does. A piece may have no keys.
+  [[nodiscard]] SPANATTN_HD DecodingPiece even_piece(const Batch& batch, int row, int index, int pieces) const {
+    const Sequence sequence = clipped(padded_sequence(batch, row), batch);
+    const Interval seen = seen_keys(sequence);
+    const int steps = seen.empty() ? 0 : ((seen.size() - 1) >> step_bits) + 1;
+    const int64_t length = int64_t{ceil_div(steps, pieces)} << step_bits;
+    const Interval keys{seen.at(index * length), seen.at((index + 1) * length)};
+    return {.sequence = sequence,
+            .keys = steps == 0 || keys.empty() ? Interval{} : keys,
+            .split = {row, sequence.queries, {0, heads}, pieces, row * pieces, row * pieces + 1},
+            .index = index,
+            .record = row};
   }
 
  private:

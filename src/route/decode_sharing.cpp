@@ -65,6 +65,28 @@ bool may_mix(const Problem& problem) {
   return batch.q_bounds && (problem.is_deterministic() || problem.pages || is_like_a_cache);
 }
 
+// Short caches and equal ones need no shares.
+bool cut_evenly(const Problem& problem, int blocks, DecodeSharing& sharing) {
+  constexpr int kShortRowKeys = 1024;
+  constexpr int kSmallBatchKeys = 1 << 16;  // over all packs; these take about as long to read as a launch
+  const plan::Batch& batch = problem.geometry.batch;
+  const plan::Decoding& decoding = sharing.decoding;
+  const int whole_jobs = batch.rows * decoding.packs();
+  const int steps = std::max(ceil_div(batch.keys, 1 << decoding.step_bits), 1);
+  const int pieces = ceil_div(steps, ceil_div(steps, std::max(blocks / whole_jobs, 1)));
+  const bool fills_one_wave = whole_jobs <= blocks && 5 * whole_jobs * pieces >= 4 * blocks;
+  if (batch.keys > kShortRowKeys && int64_t{whole_jobs} * batch.keys > kSmallBatchKeys &&
+      !(fills_one_wave && (batch.is_uniform() || batch.rows == 1)))
+    return false;
+  sharing.even_cut = {.pieces = pieces, .jobs = whole_jobs * pieces};
+  sharing.blocks = sharing.even_cut.jobs;
+  if (pieces > 1) {
+    sharing.piece_count = int64_t{batch.rows} * pieces;
+    sharing.split_count = batch.rows;
+  }
+  return true;
+}
+
 }  // namespace
 
 std::optional<DecodeSharing> share_decoding(const Problem& problem, const Kernel& kernel, const DeviceInfo& info) {
@@ -84,6 +106,8 @@ std::optional<DecodeSharing> share_decoding(const Problem& problem, const Kernel
       decoding.has_fixed_cuts ? Decoding::kFixedStepBits : static_cast<int>(std::bit_width(kernel.tile.keys - 1U));
 
   const int blocks = count_resident_blocks(problem, kernel, info);
+  const bool is_plain_batch = !batch.q_bounds && !batch.is_packed && !decoding.has_fixed_cuts;
+  if (kernel.can_cut_evenly && is_plain_batch && cut_evenly(problem, blocks, sharing)) return sharing;
   const int64_t steps = count_steps(batch, decoding.step_bits);
   decoding.shares = clamp_to(steps, 1, count_shares(batch, std::max(blocks / decoding.packs(), 1)));
   sharing.blocks = decoding.shares * decoding.packs();
@@ -108,8 +132,8 @@ DecodeSharing share_lists(const Problem& problem, const Kernel& kernel, const De
   const int most_pieces = clamp_to(blocks / std::max(whole_jobs, 1), 1, can_cut ? tiles / kLeastPieceTiles : 1);
   const int piece_tiles = std::max(ceil_div(tiles, most_pieces), 1);
   const int pieces = std::max(ceil_div(tiles, piece_tiles), 1);
-  sharing.list_cut = {pieces, piece_tiles * kernel.tile.keys, whole_jobs * pieces};
-  sharing.blocks = problem.is_backward ? whole_jobs : clamp_to(sharing.list_cut.jobs, 1, blocks);
+  sharing.even_cut = {pieces, piece_tiles * kernel.tile.keys, whole_jobs * pieces};
+  sharing.blocks = problem.is_backward ? whole_jobs : clamp_to(sharing.even_cut.jobs, 1, blocks);
   sharing.decoding.most_queries = 1;
   if (pieces > 1) {
     sharing.piece_count = int64_t{lists} * pieces;

@@ -16,7 +16,7 @@ struct DecodeSharing {
   int64_t piece_count = 0;
   int split_count = 0;
   int blocks = 0;
-  plan::ListCut list_cut;
+  plan::EvenCut even_cut;  // it has no jobs if the blocks take shares
 
   [[nodiscard]] bool serves_all(const Problem& problem) const { return problem.q.tokens <= decoding.most_queries; }
 };

@@ -140,6 +140,29 @@ TEST(Decoding, EachQueryIsServedOnceWithEachOfItsKeysOnce) {
   EXPECT_GT(all_results, 1000U);
 }
 
+TEST(Decoding, EvenPiecesHoldEachSeenKeyOnce) {
+  const std::vector<int32_t> lengths{0, 1, 64, 65, 1000, 4000, -5, 9000};
+  const plan::Batch batch{.rows = 8,
+                          .queries = 3,
+                          .keys = 4000,
+                          .k_bounds = {lengths.data(), 1},
+                          .whole_queries = {0, 3},
+                          .whole_keys = {0, 4000}};
+  const Decoding decoding{.heads = 1, .most_queries = 3, .step_bits = 6};
+  for (const int pieces : {1, 2, 7, 63}) {
+    for (int row = 0; row < batch.rows; ++row) {
+      int next = 0;
+      for (int index = 0; index < pieces; ++index) {
+        const DecodingPiece piece = decoding.even_piece(batch, row, index, pieces);
+        EXPECT_EQ(piece.split.result(index), row * pieces + index);
+        EXPECT_TRUE(piece.keys.empty() || piece.keys.begin == next);
+        next += piece.keys.size();
+      }
+      EXPECT_EQ(next, std::clamp(lengths[row], 0, 4000));
+    }
+  }
+}
+
 TEST(Decoding, SharesOfVeryUnequalSequencesAreEqual) {
   std::vector<int32_t> lengths{100, 100000, 3000, 170, 41000, 9000};
   Geometry geometry;

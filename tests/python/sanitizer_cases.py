@@ -69,7 +69,9 @@ def run_stored():
     ):
         q, k = (torch.randn(n, heads, size, device="cuda").bfloat16() for n, heads in ((queries, 2), (keys, 1)))
         lists = masks.indices(torch.randint(-9, keys + 1, (queries, 1, 77), device="cuda"))
-        for mask, stored in itertools.product([*cases(queries, keys)][:4] + [lists], (k, k.to(torch.float8_e4m3fn))):
+        for mask, stored in itertools.product(
+            [*itertools.islice(cases(queries, keys), 4), lists], (k, k.to(torch.float8_e4m3fn))
+        ):
             learns = mask is lists and stored is k and size <= 256
             for v in (stored[..., :value_size], stored[..., :value_size].clone()):
                 out = spanattn.attention(q.requires_grad_(learns), stored, v, mask, backend=sys.argv[1])

@@ -73,10 +73,10 @@ def test_the_newest_kernels_are_the_default():
 
 
 def test_falling_back_warns_once_with_the_reason(native):
-    q = torch.zeros(1, 4, 1, 304, dtype=torch.bfloat16, device=native.device)
+    q = torch.zeros(1, 4, 1, 584, dtype=torch.bfloat16, device=native.device)
     explanation = spanattn.explain(q, q, q)
     assert explanation.backend == "portable"
-    assert f"{spanattn.explain(*[q[..., :8]] * 3).backend} does not support head size 304" in explanation.reason
+    assert f"{spanattn.explain(*[q[..., :8]] * 3).backend} does not support head size 584" in explanation.reason
     with mock.patch.object(passes, "_warned", set()), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for backend in ("portable", None, None):

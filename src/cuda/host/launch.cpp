@@ -56,7 +56,6 @@ MixedParams mixed_params(const Problem& problem, const ForwardParams& common, Wa
   params.listing = problem.listing;
   params.stored = StoredKeys(problem);
   params.max_scores = problem.max_scores;
-  if (const char* tuning = getenv("SPANATTN_TUNE")) params.tuning = atoi(tuning);
   return params;
 }
 
@@ -97,11 +96,12 @@ void launch_main(const Problem& problem, const route::Route& route, const plan::
 void launch_decoder(const Problem& problem, const route::Route& route, const route::ForwardWorkspace& workspace,
                     const ForwardParams& common) {
   const plan::Decoding& decoding = route.decode.decoding;
-  MixedParams params = mixed_params(problem, common, problem.listing ? Walk::kLists : Walk::kShares);
+  const Walk walk = problem.listing ? Walk::kLists : route.decode.even_cut.jobs > 0 ? Walk::kRows : Walk::kShares;
+  MixedParams params = mixed_params(problem, common, walk);
   params.decoding = decoding;
   params.splits = workspace.splits;
   params.split_count = route.decode.split_count;
-  params.list_cut = route.decode.list_cut;
+  params.even_cut = route.decode.even_cut;
   params.schedule.plan = workspace.own_plan;
   params.results = workspace.decoded;
   params.changes = ScoreChanges(problem);

@@ -48,6 +48,7 @@ struct ForwardParams {
 // Where a kernel with mixed rows finds its jobs.
 enum class Walk : uint8_t {
   kShares,  // of plan::Decoding
+  kRows,    // of a batch, each cut alike
   kTickets,
   kLists,
 };
@@ -59,10 +60,9 @@ struct MixedParams : ForwardParams {
   plan::Split* splits;      // null if no sequence or list can be cut
   int split_count;
   Listing listing;
-  plan::ListCut list_cut;
+  plan::EvenCut even_cut;
   StoredKeys stored;
   TokenTensor max_scores;
-  int tuning;
 };
 
 // Of k and v it reads only these.

@@ -39,6 +39,11 @@ SPANATTN_DEVICE bool walks_tickets(const MixedParams& params) {
   return T::kWalksTickets && params.walk == Walk::kTickets;
 }
 
+template <class T>
+SPANATTN_DEVICE bool walks_rows(const MixedParams& params) {
+  return T::kWalksRows && params.walk == Walk::kRows;
+}
+
 // It lies in shared memory, and one whole warp calls it.
 template <class T>
 class JobFinder {
@@ -46,7 +51,7 @@ class JobFinder {
   SPANATTN_DEVICE void start(const MixedParams& params) {
     const Schedule& schedule = params.schedule;
     const auto block = static_cast<int>(blockIdx.x);
-    if (walks_lists<T>(params) || walks_tickets<T>(params)) {
+    if (walks_rows<T>(params) || walks_lists<T>(params) || walks_tickets<T>(params)) {
       if (is_writer()) ticket_ = -1;
       if (is_writer() && walks_tickets<T>(params)) cut_ = schedule.last_wave.cut(count_tickets(schedule));
     } else {
@@ -61,7 +66,8 @@ class JobFinder {
   }
 
   SPANATTN_DEVICE void find_next(const MixedParams& params, RowJob& job) {
-    const bool is_found = walks_lists<T>(params)     ? take_list(params, job)
+    const bool is_found = walks_rows<T>(params)      ? take_row(params, job)
+                          : walks_lists<T>(params)   ? take_list(params, job)
                           : walks_tickets<T>(params) ? take_ticket(params, job)
                                                      : take_piece(params, job);
     if (is_writer()) {
@@ -116,6 +122,21 @@ class JobFinder {
     return true;
   }
 
+  // Each block has one job.
+  SPANATTN_DEVICE bool take_row(const MixedParams& params, RowJob& job) {
+    if (ticket_ >= 0) return false;
+    const auto block = static_cast<int>(blockIdx.x);
+    const int pieces = params.even_cut.pieces;
+    const int result = block / params.decoding.packs();
+    __syncwarp();
+    if (is_writer()) {
+      ticket_ = block;
+      describe(params, params.decoding.even_piece(params.schedule.plan.batch, result / pieces, result % pieces, pieces),
+               block % params.decoding.packs(), job);
+    }
+    return true;
+  }
+
   SPANATTN_DEVICE bool take_ticket(const MixedParams& params, RowJob& job) {
     if (is_writer()) {
       const Schedule& schedule = params.schedule;
@@ -138,7 +159,7 @@ class JobFinder {
 
   // Neighbouring blocks read the same list, for different heads.
   SPANATTN_DEVICE bool take_list(const MixedParams& params, RowJob& job) {
-    const plan::ListCut cut = params.list_cut;
+    const plan::EvenCut cut = params.even_cut;
     const plan::Batch& batch = params.schedule.plan.batch;
     const int ticket = ticket_ < 0 ? static_cast<int>(blockIdx.x) : ticket_ + static_cast<int>(gridDim.x);
     if (ticket >= cut.jobs) return false;

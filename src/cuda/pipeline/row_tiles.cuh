@@ -53,23 +53,14 @@ SPANATTN_DEVICE Pages::Place place_of(const MixedParams& params, const RowJob& j
   return params.pages.place(job.item.sequence.index, job.zero_slot + key);
 }
 
-// By a whole warp, for the 16 rows from `first_row`.
+// These are by a whole warp, for the 16 rows from `first_row`. The first is for keys that are not listed.
 template <class T>
-SPANATTN_DEVICE plan::CellBits visible_cells(const MixedParams& params, const RowJob& job, RowTile tile,
-                                             int first_row) {
-  const int lane = ptx::lane_afresh();
-  if (walks_lists<T>(params)) {
-    uint32_t bits = T::kTileKeys < plan::kMaxFragmentColumns ? ~low_bits(T::kTileKeys / 4) : 0;
-#pragma unroll
-    for (int column = 0; column < T::kTileKeys; column += kWarpSize) {
-      const bool is_used = key_in<T>(params, job, tile, column + lane) != Listing::kUnused;
-      bits |= plan::lane_cells(WarpTeam::ballot(is_used), lane) << column / 4;
-    }
-    return {{bits, bits}};
-  }
+SPANATTN_DEVICE plan::CellBits cells_in_order(const MixedParams& params, const RowJob& job, RowTile tile,
+                                              int first_row) {
   if (tile.strip < 0 && job.common.begin <= tile.first && job.common.end - tile.first >= T::kTileKeys)
     return plan::CellBits::all();
 
+  const int lane = ptx::lane_afresh();
   const plan::WorkItem& item = job.item;
   plan::TileVisit visit{.columns = {0, lesser(job.entries.end - tile.first, +T::kTileKeys)}, .first_key = tile.first};
   const auto query_at = [&](int row) { return job.query_of(first_row + row); };
@@ -83,6 +74,20 @@ SPANATTN_DEVICE plan::CellBits visible_cells(const MixedParams& params, const Ro
   WarpTeam warp;
   return bits & plan::PatternCells(item, visit, query_at, lane)
                     .visible</*kIsFrugal=*/true>(params.schedule.plan, params.schedule.pattern, warp);
+}
+
+template <class T>
+SPANATTN_DEVICE plan::CellBits visible_cells(const MixedParams& params, const RowJob& job, RowTile tile,
+                                             int first_row) {
+  if (!walks_lists<T>(params)) return cells_in_order<T>(params, job, tile, first_row);
+  const int lane = ptx::lane_afresh();
+  uint32_t bits = T::kTileKeys < plan::kMaxFragmentColumns ? ~low_bits(T::kTileKeys / 4) : 0;
+#pragma unroll
+  for (int column = 0; column < T::kTileKeys; column += kWarpSize) {
+    const bool is_used = key_in<T>(params, job, tile, column + lane) != Listing::kUnused;
+    bits |= plan::lane_cells(WarpTeam::ballot(is_used), lane) << column / 4;
+  }
+  return {{bits, bits}};
 }
 
 }  // namespace spanattn::cuda

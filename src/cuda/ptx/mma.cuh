@@ -67,6 +67,15 @@ SPANATTN_DEVICE void copy_chunk_if(bool is_given, uint32_t to, const void* from)
       : "memory");
 }
 
+SPANATTN_DEVICE uint4 load_shared(uint32_t address) {
+  uint4 chunk;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w)
+               : "r"(address)
+               : "memory");
+  return chunk;
+}
+
 SPANATTN_DEVICE void store_shared(uint32_t address, uint4 chunk) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z),
                "r"(chunk.w)

@@ -22,6 +22,16 @@ SPANATTN_DEVICE void tma_load(const CUtensorMap& map, Coordinates at, uint32_t t
       : "memory");
 }
 
+// L2 gives these lines up before any others.
+SPANATTN_DEVICE void tma_load_once(const CUtensorMap& map, Coordinates at, uint32_t to, Barrier& landed) {
+  asm volatile(
+      "{ .reg .b64 p; createpolicy.fractional.L2::evict_first.b64 p;"
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%6], [%5, {%0, %1, %2, %3, %4}], [%7], p; }" ::SPANATTN_COORDINATES(at),
+      "l"(&map), "r"(to), "r"(landed.address())
+      : "memory");
+}
+
 // To the same address and barrier in each block whose bit is set.
 SPANATTN_DEVICE void tma_multicast(const CUtensorMap& map, Coordinates at, uint32_t to, Barrier& landed,
                                    uint16_t blocks) {

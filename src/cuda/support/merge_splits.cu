@@ -8,6 +8,7 @@ namespace spanattn::cuda {
 namespace {
 
 constexpr int kWarps = 8;
+constexpr int kWarpsOfManyPieces = 16;
 constexpr int kThreads = kWarps * kWarpSize;
 
 SPANATTN_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / kWarpSize); }
@@ -60,39 +61,45 @@ __global__ void __launch_bounds__(kThreads) add_wave_rows(const __grid_constant_
 
 // Where a row has many pieces, each of kRowWarps merges some, and the first their results.
 template <int kColumns, int kRowWarps>
-__global__ void __launch_bounds__(kThreads) merge_decoded_rows(const __grid_constant__ MixedParams params) {
+__global__ void __launch_bounds__(greater(kWarps, kRowWarps) * kWarpSize, 1)
+    merge_decoded_rows(const __grid_constant__ MixedParams params) {
   __shared__ __align__(16) float values[kRowWarps][kColumns];
   __shared__ PieceTotals totals[kRowWarps];
   const auto of_warp = [&](int warp) { return PieceRow{values[warp], &totals[warp]}; };
-  constexpr int kBlockRows = kWarps / kRowWarps;
+  constexpr int kBlockRows = greater(kWarps / kRowWarps, 1);
+  constexpr int kInFlight = kRowWarps == kWarpsOfManyPieces ? 9 : 4;
   const int heads = params.decoding.heads;
   const int blocks_a_split = static_cast<int>(gridDim.x) / params.split_count;
   const int first_row = static_cast<int>(blockIdx.x) % blocks_a_split * kBlockRows + warp_index() / kRowWarps;
   const int own = warp_index() % kRowWarps;
+  const int record = static_cast<int>(blockIdx.x) / blocks_a_split;
+  const int pieces = params.even_cut.pieces;
+  plan::Split split{record, {0, params.q.tokens}, {0, heads}, pieces, record * pieces, record * pieces + 1};
   ptx::await_previous_kernel();
-  const plan::Split split = params.splits[static_cast<int>(blockIdx.x) / blocks_a_split];
+  if (params.walk != Walk::kRows) split = params.splits[record];
   if (split.count < 2) return;
   for (int row = first_row; row < split.queries.size() * heads; row += blocks_a_split * kBlockRows) {
     MergedPieces<kColumns> merged;
-    merged.template merge<6>(ceil_div(split.count - own, kRowWarps), params.results.width, params.scale,
-                             [&](int n) { return piece_row(params.results, split.result(own + n * kRowWarps), row); });
+    merged.template merge<kInFlight>(
+        ceil_div(split.count - own, kRowWarps), params.results.width, params.scale,
+        [&](int n) { return piece_row(params.results, split.result(own + n * kRowWarps), row); });
     if constexpr (kRowWarps > 1) {
       __syncthreads();
       merged.store(of_warp(own), kColumns);
       __syncthreads();
       merged = {};
-      if (own == 0) merged.template merge<kRowWarps>(kRowWarps, kColumns, params.scale, of_warp);
+      if (own == 0) merged.template merge<kColumns == 128 ? 8 : 4>(kRowWarps, kColumns, params.scale, of_warp);
     }
     if (own == 0) merged.finish(params, split.batch, split.queries.begin + row / heads, row % heads);
   }
 }
 
 template <class Params>
-void launch(void (*function)(Params), int blocks, Params params, const Problem& problem) {
+void launch(void (*function)(Params), int blocks, Params params, const Problem& problem, int warps = kWarps) {
   const Grid grid{.problem = problem,
                   .function = reinterpret_cast<const void*>(function),
                   .clusters = blocks,
-                  .threads = kThreads,
+                  .threads = warps * kWarpSize,
                   .starts_early = true};
   grid.launch(&params);
 }
@@ -121,9 +128,12 @@ void merge_decoded(const MixedParams& params, const Problem& problem) {
   const int mean_queries = batch.queries / batch.sequences_a_row();
   const int rows = clamp_to(mean_queries, 1, params.decoding.most_queries) * params.decoding.heads;
   // The order of the sums follows from this, so with fixed cuts it must not depend on the batch.
-  const bool has_many_pieces =
-      !params.decoding.has_fixed_cuts && std::max(params.decoding.shares / sequences, params.list_cut.pieces) > 6;
-  if (has_many_pieces && rows * params.split_count <= 16384) {
+  const int pieces =
+      params.decoding.has_fixed_cuts ? 1 : std::max(params.decoding.shares / sequences, params.even_cut.pieces);
+  if (pieces > 4 && rows * params.split_count <= 16384) {
+    if (pieces > 8 * kWarps && params.results.width <= 128)
+      return launch(merge_decoded_rows<128, kWarpsOfManyPieces>, params.split_count * rows, params, problem,
+                    kWarpsOfManyPieces);
     return launch(by_width(params.results, merge_decoded_rows<128, kWarps>, merge_decoded_rows<256, kWarps>,
                            merge_decoded_rows<512, kWarps>),
                   params.split_count * rows, params, problem);

@@ -44,13 +44,13 @@ struct PagedRows {
 };
 
 // These are by a whole block; await_copies() and a barrier must follow. The other rows and columns become zeros.
-// `offset_of(row)` is asked only for the given rows.
+// `offset_of(row)` is asked only for the given rows, and those from `end_row` on are left as they are.
 template <int kThreads, int kRows, int kColumns, class OffsetOf>
 SPANATTN_DEVICE void start_gather(SwizzledTile<kRows, kColumns>& tile, const TokenTensor& tensor, Interval rows,
-                                  int thread, const OffsetOf& offset_of) {
+                                  int thread, const OffsetOf& offset_of, int end_row = kRows) {
   const int column = (thread & 7) * 8;
 #pragma unroll 1
-  for (int row = thread >> 3; row < kRows; row += kThreads / 8) {
+  for (int row = thread >> 3; row < end_row; row += kThreads / 8) {
     const bool is_given = rows.contains({row, row + 1});
     const uint16_t* values = static_cast<const uint16_t*>(tensor.data) + (is_given ? offset_of(row) : 0);
     const int size = is_given ? tensor.size - column : 0;

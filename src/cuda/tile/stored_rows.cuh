@@ -10,13 +10,13 @@ namespace spanattn::cuda {
 // A tile is filled in two halves. The first has this many panels, and the second all the rest.
 inline constexpr int kHalfPanels = 4;
 
-// An 8-bit cache's rows, on their way through registers. In a round, a row's eight threads take two panels. Each
-// register is loaded again as soon as it has been stored, so that memory's latency hides behind the widening.
-template <ptx::Element kElement, class Rows>
+// An 8-bit cache's rows. In a round, a row's eight threads take two panels. Each copies 16 bytes to where the first of
+// their two chunks belongs, so that all are in flight together, and later widens them there.
+template <ptx::Element kElement, class Rows, class Tile>
 class NarrowRows {
  public:
-  SPANATTN_DEVICE NarrowRows(const Rows& rows, const TokenTensor& tensor, KeyFormat format)
-      : tensor_(tensor), format_(format) {
+  SPANATTN_DEVICE NarrowRows(const Rows& rows, Tile& tile, const TokenTensor& tensor, KeyFormat format)
+      : rows_(rows), tile_(tile), size_(tensor.size), format_(format) {
     const bool has_exponents = format == KeyFormat::kMla584;
 #pragma unroll
     for (int pass = 0; pass < Rows::kPasses; ++pass) {
@@ -26,68 +26,76 @@ class NarrowRows {
       if (format != KeyFormat::kE4m3) {
         const MlaToken token(tensor, has_exponents, place);
         bytes_[pass] = token.bytes;
+        size_ = token.channels();
         if (place.page >= 0) scales_[pass] = token.scale(lesser(rows.thread & 7, has_exponents ? 6 : 7));
       }
       bytes_[pass] = place.page < 0 ? nullptr : bytes_[pass] + 2 * rows.column();
     }
-#pragma unroll
-    for (int n = 0; n < kHeld; ++n) fetch(n);
   }
 
-  template <int kHalf, class Tile>
-  SPANATTN_DEVICE void store(Tile& tile) {
-    static_assert(Tile::kPanels == 2 * kRounds - 1);
-    const Rows rows{.thread = thread()};
-    const int tail = format_ == KeyFormat::kMla656 ? 8 : format_ == KeyFormat::kMla584 ? 7 : -1;
+  template <int kHalf>
+  SPANATTN_DEVICE void copy() const {
 #pragma unroll
     for (int pass = 0; pass < Rows::kPasses; ++pass) {
-      if (kHalf == 0 || tail < 0) break;
-      ptx::copy_chunk_if(bytes_[pass] != nullptr, rows.address(tile, pass, tail),
-                         bytes_[pass] + MlaToken::tail_offset(tail == 7));
-    }
-    // The second panel's threads store their second chunk first, so that a row's eight fill different banks.
-    const int second = rows.thread >> 2 & 1;
-    const uint32_t first_chunk = rows.address(tile, 0, second, 2 * rows.thread + second);
+      const int size = bytes_[pass] == nullptr ? 0 : size_ - 2 * rows_.column();
 #pragma unroll
-    for (int round = 2 * kHalf; round < (kHalf == 0 ? 2 : kRounds); ++round) {
-      if (round == kRounds - 1 && format_ == KeyFormat::kMla656) break;
-      const int panel = 2 * round + second;
+      for (int round = 2 * kHalf; round < 2 + 3 * kHalf; ++round) {
+        const int channel = 2 * round * kPanelColumns;
+        if (is_own(round))
+          ptx::copy_chunk(first_chunk() + offset(round, pass), bytes_[pass] + channel,
+                          greater(0, lesser(size - channel, 16)));
+      }
+      if (kHalf == 1 && tail() >= 0) {
+        ptx::copy_chunk_if(bytes_[pass] != nullptr, rows_.address(tile_, pass, tail()),
+                           bytes_[pass] + MlaToken::tail_offset(format_ == KeyFormat::kMla584));
+      }
+    }
+    ptx::commit_copies();
+  }
+
+  template <int kHalf>
+  SPANATTN_DEVICE void widen() const {
+    ptx::await_copies<1 - kHalf>();
+#pragma unroll 1
+    for (int round = 2 * kHalf; round < (kHalf == 0 ? 2 : format_ == KeyFormat::kMla656 ? 4 : 5); ++round) {
+      uint4 own[Rows::kPasses];
+      float scales[Rows::kPasses];
+#pragma unroll
+      for (int pass = 0; pass < Rows::kPasses; ++pass)
+        scales[pass] = __shfl_sync(kAllLanes, scales_[pass], lesser(2 * round + second(), 7), 8);
+      if (!is_own(round)) continue;
+      const uint32_t first = first_chunk() + offset(round, 0);
+#pragma unroll
+      for (int pass = 0; pass < Rows::kPasses; ++pass) own[pass] = ptx::load_shared(first + offset(0, pass));
 #pragma unroll
       for (int pass = 0; pass < Rows::kPasses; ++pass) {
-        uint4 own = held_[(round * Rows::kPasses + pass) % kHeld];
-        const float scale = __shfl_sync(kAllLanes, scales_[pass], lesser(panel, 7), 8);
-        if (given(round) <= 8) own.z = own.w = 0;
-        if (second != 0) own = {own.z, own.w, own.x, own.y};
-        const uint32_t offset = 2 * round * Tile::kPanelBytes + pass * Rows::kRowsAPass * Tile::kRowBytes;
-        if (round < 3 || (panel != tail && panel != Tile::kPanels)) {
-          ptx::store_shared(first_chunk + offset, widened(own.x, own.y, scale));
-          ptx::store_shared((first_chunk ^ 16) + offset, widened(own.z, own.w, scale));
-        }
-        fetch(round * Rows::kPasses + pass + kHeld);
+        const uint4 four = second() == 0 ? own[pass] : uint4{own[pass].z, own[pass].w, own[pass].x, own[pass].y};
+        ptx::store_shared(first + offset(0, pass), widened(four.x, four.y, scales[pass]));
+        ptx::store_shared((first ^ 16) + offset(0, pass), widened(four.z, four.w, scales[pass]));
       }
     }
   }
 
  private:
-  static constexpr int kRounds = 5;
-  static constexpr int kHeld = 4;  // as many as there are registers for
-  static constexpr int kRoundChannels = 2 * kPanelColumns;
+  static_assert(Tile::kPanels == 2 * kHalfPanels + 1);
 
-  SPANATTN_DEVICE static int thread() { return ptx::thread_afresh() % (8 * Rows::kRowsAPass); }
+  // The panel that holds bfloat16, if any.
+  SPANATTN_DEVICE int tail() const {
+    return format_ == KeyFormat::kMla656 ? 8 : format_ == KeyFormat::kMla584 ? 7 : -1;
+  }
+  SPANATTN_DEVICE int second() const { return rows_.thread >> 2 & 1; }
 
-  // The channels from the thread's first of the round on.
-  SPANATTN_DEVICE int given(int round) const {
-    const int size = format_ == KeyFormat::kE4m3 ? tensor_.size : format_ == KeyFormat::kMla656 ? 512 : 448;
-    return size - round * kRoundChannels - 16 * static_cast<int>(threadIdx.x & 7);
+  SPANATTN_DEVICE bool is_own(int round) const {
+    return round < 3 || (2 * round + second() != tail() && 2 * round + second() < Tile::kPanels);
   }
 
-  // The thread's n-th 16 bytes.
-  SPANATTN_DEVICE void fetch(int n) {
-    const int round = n / Rows::kPasses;
-    const uint8_t* bytes = bytes_[n % Rows::kPasses];
-    if (round >= kRounds) return;
-    const auto* chunk = reinterpret_cast<const uint4*>(bytes + round * kRoundChannels);
-    held_[n % kHeld] = bytes != nullptr && given(round) > 0 ? __ldcg(chunk) : uint4{};
+  // The second panel's threads begin with their second chunk, so that a row's eight fill different banks.
+  SPANATTN_DEVICE uint32_t first_chunk() const {
+    return rows_.address(tile_, 0, second(), 2 * rows_.thread + second());
+  }
+
+  SPANATTN_DEVICE static uint32_t offset(int round, int pass) {
+    return 2 * round * Tile::kPanelBytes + pass * Rows::kRowsAPass * Tile::kRowBytes;
   }
 
   SPANATTN_DEVICE static uint4 widened(uint32_t first, uint32_t second, float scale) {
@@ -99,11 +107,12 @@ class NarrowRows {
     return {pair(first, false), pair(first, true), pair(second, false), pair(second, true)};
   }
 
-  const TokenTensor& tensor_;
+  const Rows& rows_;
+  Tile& tile_;
+  int size_;
   KeyFormat format_;
   const uint8_t* bytes_[Rows::kPasses];
   float scales_[Rows::kPasses];  // a thread has that of the panel with its number among the eight
-  uint4 held_[kHeld];
 };
 
 // K or V. Calls `await_room(half)` before it writes to a half of the tile, and `signal(half)` after. All that needs no
@@ -127,8 +136,15 @@ SPANATTN_DEVICE void load_stored(const Rows& rows, Tile& tile, KeyFormat format,
     in_halves([&] { rows.template copy_joined<0, kHalfPanels>(tile, values, tensor); },
               [&] { rows.template copy_joined<kHalfPanels, Tile::kPanels>(tile, values, tensor); });
   } else {
-    NarrowRows<kElement, Rows> from(rows, tensor, format);
-    in_halves([&] { from.template store<0>(tile); }, [&] { from.template store<1>(tile); });
+    const NarrowRows<kElement, Rows, Tile> from(rows, tile, tensor, format);
+    await_room(0);
+    from.template copy<0>();
+    await_room(1);
+    from.template copy<1>();
+    from.template widen<0>();
+    signal(0);
+    from.template widen<1>();
+    signal(1);
   }
 }
 

@@ -282,6 +282,9 @@ def test_bad_input():
 @on_each_device
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "gpt_oss"])
 @from_version_5
+@pytest.mark.skipif(
+    not hasattr(getattr(transformers, "ContinuousBatchingConfig", None), "page_size"), reason="5.17 is refused"
+)
 def test_generate_batch_gives_each_request_its_own_tokens(device, name, monkeypatch):
     """Batches of 16 tokens mix decoding with chunks of a prefill, and the longer prompts outgrow the window."""
     eager, prompts = build(name, device), [torch.randint(3, 100, (length,)).tolist() for length in (5, 37, 1, 20)]

@@ -11,9 +11,10 @@ from surfaces import CPU, on_each_device
 from test_transformers_meaning import GROUPED, TEXT, assert_close, twins
 from transformers_versions import from_version_5
 
-INDEXER = {"index_n_heads": 2, "index_head_dim": 32, "mlp_layer_types": ["dense"] * 2}
+# One layer, since 5.17's indexer also scores the padding, where eager attention leaves other values than ours.
+INDEXER = {"num_hidden_layers": 1, "index_n_heads": 2, "index_head_dim": 32, "mlp_layer_types": ["dense"]}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
-BLOCKS = {"index_block_size": 4, "index_topk_blocks": 3, "layer_types": ["indexed_attention"] * 2}
+BLOCKS = {"index_block_size": 4, "index_topk_blocks": 3, "sparse_attention_config": {"sparse_attention_freq": [1]}}
 MODELS = {
     "deepseek_v32": {**TEXT, **INDEXER, **LATENT, "num_key_value_heads": 2, "head_dim": 16, "index_topk": 7},
     "minimax_m3_vl_text": {**GROUPED, **INDEXER, **BLOCKS, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -35,6 +36,7 @@ def test_a_padded_prompt_and_the_next_step(name, device):
         return torch.cat([prompt.logits, step.logits], 1)[valid]
 
     eager, ours = twins(name, AutoModelForCausalLM, device, **MODELS[name])
+    assert ours.model.layers[0].self_attn.indexer is not None
     assert_close(logits(ours), logits(eager))
 
 

@@ -38,7 +38,8 @@ struct DecodeConfig {
                .threads = plan::Decoding::kRows / cuda::kWarpRows * cuda::kWarpSize,
                .residents = 2,
                .starts_early = true,
-               .has_mixed_rows = true};
+               .has_mixed_rows = true,
+               .can_cut_evenly = keys != Keys::kListed};
     if (keys == Keys::kInOrder) row.options.add("alibi_slopes");
     if (keys == Keys::kE4m3) {
       if (value_size <= 128) row.features.add(Feature::kPattern);  // wider heads have no registers for it

@@ -45,9 +45,10 @@ class DecodedJob {
   SPANATTN_DEVICE void start_loads() {
     loading_ = {};
     const TokenTensor& q = params_.q;
-    start_gather<T::kThreads>(shared_.stream.queries(), q, {0, job_.rows}, T::thread(), [&](int row) {
-      return q.offset(job_.item.sequence.batch, job_.query_of(row), job_.head_of(row));
-    });
+    start_gather<T::kThreads>(
+        shared_.stream.queries(), q, {0, job_.rows}, T::thread(),
+        [&](int row) { return q.offset(job_.item.sequence.batch, job_.query_of(row), job_.head_of(row)); },
+        kWarpRows << row_shift());
 #pragma unroll 1
     for (int n = 0; n < kAhead; ++n) load_tile(n);
   }
@@ -69,7 +70,6 @@ class DecodedJob {
     for (int n = 0; n < job_.item.tile_count; ++n) {
       await_tile();
       load_tile(n + kAhead);
-      if (kPrefetchesNextJob && n + kAhead >= job_.item.tile_count) prefetch_next_job(job_.item.tile_count - 1 - n);
       const cuda::RowTile tile = computing.tile(job_, n);
       const plan::CellBits visible = cuda::visible_cells<T>(params_, job_, tile, first_row());
       const int keys = lesser(job_.entries.end - tile.first, +T::kTileKeys);
@@ -84,21 +84,11 @@ class DecodedJob {
  private:
   using Tiles = typename DecodeShared<T>::Tiles;
   static constexpr int kStepKeys = 16;
-  static constexpr bool kPrefetchesNextJob = !T::kWalksLists && T::kValueSize <= 128;
   static constexpr int kAhead = DecodeShared<T>::Stream::kAhead;
 
   SPANATTN_DEVICE static void await_tile() {
     ptx::await_copies<kAhead - 1>();
     __syncthreads();
-  }
-
-  // Blocks with equal jobs end them together, and would leave the memory idle meanwhile.
-  SPANATTN_DEVICE void prefetch_next_job(int n) const {
-    const cuda::RowJob& next = shared_.jobs.next;
-    if (next.rows == 0 || n >= next.item.tile_count || (params_.tuning & 2) != 0) return;
-    const auto rows = T::rows_of(params_, next, {next.origin + n * T::kTileKeys});
-    rows.prefetch(rows.template own_vector<uint16_t>(params_.k), 2 * params_.k.size);
-    rows.prefetch(rows.template own_vector<uint16_t>(params_.v), 2 * params_.v.size);
   }
 
   SPANATTN_DEVICE void load_tile(int n) {

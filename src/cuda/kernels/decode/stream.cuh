@@ -18,6 +18,7 @@ struct DecodeTraits : cuda::KernelTraits<kDtype, kConfig> {
   static constexpr bool kHasScales = kHasBytes;
   static constexpr bool kHasAlibi = kConfig.keys == DecodeConfig::Keys::kInOrder;
   static constexpr bool kWalksShares = kConfig.keys != DecodeConfig::Keys::kListed;
+  static constexpr bool kWalksRows = kConfig.row().can_cut_evenly;
   static constexpr bool kWalksTickets = kHasBytes;
   static constexpr bool kHasPatterns = kConfig.row().features.has(Feature::kPattern);
   static constexpr bool kWalksLists = kConfig.keys != DecodeConfig::Keys::kInOrder;

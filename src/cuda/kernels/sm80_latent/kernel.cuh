@@ -18,7 +18,7 @@ template <spanattn_dtype kDtype, const LatentConfig& kConfig>
 struct LatentTraits : cuda::KernelTraits<kDtype, kConfig> {
   static constexpr int kTileKeys = LatentConfig::kTileKeys;
   static constexpr bool kWalksShares = true, kWalksTickets = true, kWalksLists = true;
-  static constexpr bool kHasScales = true, kHasPatterns = true;
+  static constexpr bool kWalksRows = false, kHasScales = true, kHasPatterns = true;
 };
 
 template <class T>

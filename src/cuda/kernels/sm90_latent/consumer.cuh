@@ -62,20 +62,8 @@ class LatentConsumer {
 
   SPANATTN_DEVICE void follow(const cuda::RowJob& job, int tiles) {
     shared_.q_channel.release(0, tiles == 1);
-    int left = tiles;
 #pragma unroll 1
-    for (; left > 1 && params_.frees_early; left -= 2) {
-      receive(kFromFirst);
-      add_values<0, 1>();
-      const plan::CellBits visible = issue_scores<1>();
-      ptx::wgmma_wait<0>();
-      release_keys(left <= 3);
-      rows_.apply(rows_.exponentiate(params_, job, scores_, visible));
-      send(kFromSecond);
-      add_values<1, 1>();
-    }
-#pragma unroll 1
-    for (; left > 1; left -= 2) {
+    for (int left = tiles; left > 1; left -= 2) {
       const plan::CellBits visible = issue_scores<1>();
       receive(kFromFirst);
       issue_values<0, 1>();
@@ -150,7 +138,9 @@ class LatentConsumer {
     ptx::wgmma_wait<0>();
     ptx::pin(rows_.out.values);
     ptx::pin(probabilities_.steps);
-    shared_.emptied[T::value_buffer(kOwner)][kHalf].arrive_if(ptx::lane_afresh() == 0);
+    const int lane = ptx::lane_afresh();
+    const int blocks = params_.cluster_blocks;
+    shared_.emptied[T::value_buffer(kOwner)][kHalf].arrive_at_if(lane & (blocks - 1), lane < blocks);
   }
 
   template <int kOwner, int kHalf>

@@ -1,7 +1,7 @@
 // The producer warpgroup finds jobs, and gathers their queries and keys.
 #pragma once
 
-#include "cuda/kernels/sm90_latent/shared.cuh"
+#include "cuda/kernels/sm90_latent/lookup.cuh"
 
 namespace spanattn::sm90 {
 
@@ -36,9 +36,9 @@ class LatentProducer {
   // After those of the buffers.
   static constexpr int kQueryPhase = 2;
   static constexpr int kOwnerPhases = 3;
-  static_assert(LatentConfig::kRows == T::kTileKeys);
+  static_assert(LatentConfig::kRows == T::kTileKeys && kGroupWarps == kHalfPanels);
 
-  // Of the thread's own row. For a tile that is one box it is that of the first row, with the token's bits inverted.
+  // Of the thread's own row. For a tile that is one box, the token is the first row's with its bits inverted.
   using Found = Pages::Place;
 
   // The two buffers become free soon after each other, and then not for long. So both tiles are looked up beforehand.
@@ -50,23 +50,22 @@ class LatentProducer {
 #pragma unroll 1
     for (int n = 0; n < tiles; ++n) {
       Found own = next;
-#pragma unroll 1
-      for (int owner = 0; n % 2 == 0 && owner < lesser(tiles - n, 2); ++owner) {
-        const cuda::RowTile tile = cursor.tile(job, n + owner);
-        next = find(job, tile);
-        if (owner == 0) own = next;
-        note_visible(job, tile, owner);
+      if (n % 2 == 0) {
+        const int count = lesser(tiles - n, 2);
+        const PairLookup<T> pair(params_, job, cursor, n, count);
+        own = take(pair, 0);
+        if (count > 1) next = take(pair, 1);
       }
       if (n == 0) load_queries(job);
       load_tile(job, own, n % 2);
     }
   }
 
-  SPANATTN_DEVICE void note_visible(const cuda::RowJob& job, cuda::RowTile tile, int owner) {
-    const plan::CellBits cells = cuda::visible_cells<T>(params_, job, tile, thread() / cuda::kWarpSize * kWarpRows);
-    shared_.visible[owner][phases_.of(kOwnerPhases + owner)][thread()] =
-        __byte_perm(cells.rows[0], cells.rows[1], 0x5410);
+  SPANATTN_DEVICE Found take(const PairLookup<T>& pair, int owner) {
+    shared_.visible[owner][phases_.of(kOwnerPhases + owner)][thread()] = pair.visible[owner];
     phases_.advance(kOwnerPhases + owner);
+    const Pages::Place place = pair.places[owner];
+    return {place.page, pair.is_box(owner) ? ~(place.token - Rows::own_row(thread())) : place.token};
   }
 
   SPANATTN_DEVICE void load_tile(const cuda::RowJob& job, Found found, int owner) {
@@ -78,29 +77,6 @@ class LatentProducer {
       fill(job, found, is_keys, buffer, filled);
       phases_.advance(buffer);
     }
-  }
-
-  SPANATTN_DEVICE Found find(const cuda::RowJob& job, cuda::RowTile tile) const {
-    bool is_box = params_.has_maps && job.entries.begin <= tile.first && job.entries.end - tile.first >= T::kTileKeys;
-    if (is_box && params_.pages) {
-      const Pages& pages = params_.pages;
-      const auto slot = static_cast<int>(lesser<uint32_t>(job.zero_slot + tile.first, pages.capacity - 1));
-      is_box = (pages.size.divide(slot) + 1) * pages.size.value() - slot >= T::kTileKeys;
-    }
-    const int key = cuda::key_in<T>(params_, job, tile, is_box ? 0 : Rows::own_row(thread()));
-    const Pages::Place place = cuda::place_of(params_, job, key);
-    if (params_.prefetches) prefetch_key(job, {place.page, place.token + (is_box ? Rows::own_row(thread()) : 0)});
-    return {place.page, is_box ? ~place.token : place.token};
-  }
-
-  SPANATTN_DEVICE void prefetch_key(const cuda::RowJob& job, Pages::Place place) const {
-    const StoredKeys& stored = params_.stored;
-    const TokenTensor& keys = stored.format == KeyFormat::kSplit ? params_.v : params_.k;
-    const int width = stored.has_bytes() ? 1 : 2;
-    const auto* bytes =
-        static_cast<const uint8_t*>(keys.data) + width * keys.offset(place.page, place.token, job.key_head);
-    if (stored.format == KeyFormat::kMla584) bytes = MlaToken(keys, true, place).bytes;
-    Rows{place, job.key_head, thread()}.prefetch(bytes, width * keys.size);
   }
 
   SPANATTN_DEVICE static Rows query_rows(const cuda::RowJob& job) {
@@ -126,18 +102,31 @@ class LatentProducer {
                                             is_keys ? params_.k : params_.v, params_.v, await_room,
                                             [&](int half) { signal(filled[half]); });
     }
+    // Issuing a load takes long too, so each warp has its own panels.
     const TilePosition from{found.page, head, ~found.token};
+    const int warp = thread() / cuda::kWarpSize;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int end = half == 0 ? kHalfPanels : is_keys ? Tile::kPanels : 2 * kHalfPanels;
+      const bool has_last = half == 1 && is_keys && warp == 0;
+      const auto load = [&](int panel) {
+        const CUtensorMap& map = is_keys ? params_.k_map : params_.v_map;
+        if (params_.cluster_blocks > 1) {
+          if ((panel + buffer + blockIdx.x) % 2 == 0)
+            ptx::tma_multicast(map, from.box(panel), tile.address(panel), filled[half], 0b11);
+        } else if (params_.reads_once) {
+          ptx::tma_load_once(map, from.box(panel), tile.address(panel), filled[half]);
+        } else {
+          ptx::tma_load(map, from.box(panel), tile.address(panel), filled[half]);
+        }
+      };
       await_room(half);
-      if (thread() == 0) {
-        filled[half].expect((end - half * kHalfPanels) * tile.kPanelBytes);
-#pragma unroll
-        for (int panel = half * kHalfPanels; panel < end; ++panel)
-          ptx::tma_load(is_keys ? params_.k_map : params_.v_map, from.box(panel), tile.address(panel), filled[half]);
+      if (ptx::lane_afresh() == 0) {
+        filled[half].expect((has_last ? 2 : 1) * tile.kPanelBytes);
+        load(half * kHalfPanels + warp);
+        if (has_last) load(2 * kHalfPanels);
+        filled[half].arrive_if(true);
       }
-      filled[half].arrive_if(ptx::lane_afresh() == 0);
+      __syncwarp();
     }
   }
 
