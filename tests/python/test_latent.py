@@ -49,10 +49,11 @@ def test_the_widest_heads_have_gradients(cpu, dtype):
 
 @pytest.mark.parametrize("is_latent", [True, False])
 @pytest.mark.parametrize(("page_size", "first"), [(64, None), (16, None), (128, [5, 0, 70]), (1, None)])
-def test_pages_among_nan(target, page_size, first, is_latent):
+@pytest.mark.parametrize("heads", [16, 40])
+def test_pages_among_nan(target, page_size, first, is_latent, heads):
     cache = Cache(target, [1, 330, 129], page_size, 1, 576, 512, first=first)
     v, values = (cache.k[..., :512], cache.keys[..., :512]) if is_latent else (cache.v, cache.values)
-    q, mask = target.randn(3, 2, 16, 576), masks.padded(k_lens=target.tensor(cache.lengths)) & masks.window(200, 0)
+    q, mask = target.randn(3, 2, heads, 576), masks.padded(k_lens=target.tensor(cache.lengths)) & masks.window(200, 0)
     expected = Expected(q, cache.keys, values, cache.visible(2, reference.window(200, 0)))
     expected.assert_matches(target.run(q, cache.k, v, mask, **cache.arguments))
 

@@ -138,9 +138,7 @@ class LatentConsumer {
     ptx::wgmma_wait<0>();
     ptx::pin(rows_.out.values);
     ptx::pin(probabilities_.steps);
-    const int lane = ptx::lane_afresh();
-    const int blocks = params_.cluster_blocks;
-    shared_.emptied[T::value_buffer(kOwner)][kHalf].arrive_at_if(lane & (blocks - 1), lane < blocks);
+    shared_.emptied[T::value_buffer(kOwner)][kHalf].arrive_if(ptx::lane_afresh() == 0);
   }
 
   template <int kOwner, int kHalf>

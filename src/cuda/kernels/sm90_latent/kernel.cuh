@@ -11,23 +11,19 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1) latent_attention(const _
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<LatentShared<T>*>(memory);
   if (threadIdx.x == 0) {
-    shared.init(params.cluster_blocks);
+    shared.init();
     ptx::fence_barrier_init();
   }
   __syncthreads();
-  // No block may start before, or leave while, the other can signal its barriers.
-  if (params.cluster_blocks > 1) ptx::sync_cluster();
   ptx::await_previous_kernel();
 
   const int group = WarpTeam::uniform(static_cast<int>(threadIdx.x / kGroupThreads));
   if (group == 0) {
     ptx::give_up_registers<88>();
     LatentProducer<T>(params, shared).run();
-    if (params.cluster_blocks > 1) ptx::sync_cluster();
   } else {
     ptx::claim_registers<208>();
     LatentConsumer<T>(params, shared, group - 1).run();
-    if (params.cluster_blocks > 1) ptx::sync_cluster();
   }
 }
 

@@ -11,8 +11,7 @@ namespace spanattn::sm90 {
 struct LatentParams : cuda::MixedParams {
   // For tiles whose keys follow each other in one page.
   bool has_maps;
-  bool reads_once;
-  int cluster_blocks;  // 2 if neighbouring blocks have the same tiles, and so load half of each for both
+  bool reads_once;  // no other block needs the same keys
   CUtensorMap k_map, v_map;
 };
 

@@ -110,10 +110,7 @@ class LatentProducer {
       const bool has_last = half == 1 && is_keys && warp == 0;
       const auto load = [&](int panel) {
         const CUtensorMap& map = is_keys ? params_.k_map : params_.v_map;
-        if (params_.cluster_blocks > 1) {
-          if ((panel + buffer + blockIdx.x) % 2 == 0)
-            ptx::tma_multicast(map, from.box(panel), tile.address(panel), filled[half], 0b11);
-        } else if (params_.reads_once) {
+        if (params_.reads_once) {
           ptx::tma_load_once(map, from.box(panel), tile.address(panel), filled[half]);
         } else {
           ptx::tma_load(map, from.box(panel), tile.address(panel), filled[half]);

@@ -49,16 +49,16 @@ struct LatentShared {
   // The producers fill these. Each consumer waits for every phase of those that it uses, so K's are by owner.
   ptx::Barrier keys_filled[2][2];
   ptx::Barrier values_filled[2];
-  ptx::Barrier emptied[2][2];  // by buffer and half; its last reader in each block of the cluster signals it
+  ptx::Barrier emptied[2][2];  // by buffer and half; its last reader signals it
 
-  SPANATTN_DEVICE void init(int cluster_blocks) {
+  SPANATTN_DEVICE void init() {
     jobs.init(3 * kGroupWarps);
     q_channel.init(2 * kGroupWarps, kGroupWarps);
     for (int half = 0; half < 2; ++half) {
       values_filled[half].init(kGroupWarps);
       for (int n = 0; n < 2; ++n) {
         keys_filled[n][half].init(kGroupWarps);
-        emptied[n][half].init(cluster_blocks * kGroupWarps);
+        emptied[n][half].init(kGroupWarps);
       }
     }
   }
