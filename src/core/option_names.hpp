@@ -20,12 +20,12 @@ class OptionNames {
   [[nodiscard]] constexpr const std::string_view* begin() const { return names_.data(); }
   [[nodiscard]] constexpr const std::string_view* end() const { return names_.data() + count_; }
 
-  [[nodiscard]] bool has(std::string_view name) const { return std::find(begin(), end(), name) != end(); }
+  [[nodiscard]] bool has(std::string_view name) const { return std::ranges::find(*this, name) != end(); }
   [[nodiscard]] bool has_all(const OptionNames& other) const {
-    return std::all_of(other.begin(), other.end(), [&](std::string_view name) { return has(name); });
+    return std::ranges::all_of(other, [&](std::string_view name) { return has(name); });
   }
   [[nodiscard]] bool has_any(const OptionNames& other) const {
-    return std::find_first_of(begin(), end(), other.begin(), other.end()) != end();
+    return std::ranges::find_first_of(*this, other) != end();
   }
 
   constexpr OptionNames operator|(OptionNames other) const {

@@ -92,7 +92,7 @@ class PatternCells {
   // `step(n)` returns the next n.
   template <bool kIsFrugal, class Step>
   SPANATTN_HD static void repeat(int first, int end, const Step& step) {
-    if constexpr (kIsFrugal) {
+    if constexpr (kIsFrugal) {  // NOLINT(bugprone-branch-clone): the pragma differs
       SPANATTN_NO_UNROLL
       while (first < end) first = step(first);
     } else {

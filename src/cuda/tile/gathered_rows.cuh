@@ -27,6 +27,7 @@ struct GatheredRows {
   template <class Value>
   SPANATTN_DEVICE static const Value* of_pass(const Value* own, int pass) {
     if (kPasses == 1) return own;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): only integers can be shuffled
     return reinterpret_cast<const Value*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own), pass, 8));
   }
 
@@ -49,7 +50,7 @@ struct GatheredRows {
   // Of any head size.
   template <class Tile>
   SPANATTN_DEVICE void copy(Tile& tile, const TokenTensor& tensor) const {
-    const uint16_t* own = own_vector<uint16_t>(tensor);
+    const auto* own = own_vector<uint16_t>(tensor);
     if (tensor.size % 8 == 0)
       return copy_panels<0, Tile::kPanels>(tile, tensor.size, [&](int pass) { return of_pass(own, pass); });
 #pragma unroll 1
@@ -82,7 +83,7 @@ struct GatheredRows {
 
   SPANATTN_DEVICE Vectors vectors(const TokenTensor& tensor) const {
     Vectors result;
-    const uint16_t* own = own_vector<uint16_t>(tensor);
+    const auto* own = own_vector<uint16_t>(tensor);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) result.in_pass[pass] = of_pass(own, pass);
     return result;
@@ -104,8 +105,8 @@ struct GatheredRows {
   // Each row is its vector in `first`, and then that in `second`.
   template <int kFirst, int kEnd, class Tile>
   SPANATTN_DEVICE void copy_joined(Tile& tile, const TokenTensor& first, const TokenTensor& second) const {
-    const uint16_t* own_first = own_vector<uint16_t>(first);
-    const uint16_t* own_second = own_vector<uint16_t>(second);
+    const auto* own_first = own_vector<uint16_t>(first);
+    const auto* own_second = own_vector<uint16_t>(second);
 #pragma unroll 1
     for (int pass = 0; pass < kPasses; ++pass) {
       const uint16_t* front = of_pass(own_first, pass);

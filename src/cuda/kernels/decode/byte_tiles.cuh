@@ -17,8 +17,8 @@ struct ByteTiles {
 
   SPANATTN_DEVICE void load(const cuda::MixedParams& params, const cuda::RowJob& job, cuda::RowTile tile) {
     const Rows rows = T::rows_of(params, job, tile);
-    const uint8_t* own_key = rows.template own_vector<uint8_t>(params.k);
-    const uint8_t* own_value = rows.template own_vector<uint8_t>(params.v);
+    const auto* own_key = rows.template own_vector<uint8_t>(params.k);
+    const auto* own_value = rows.template own_vector<uint8_t>(params.v);
     unrolled<Rows::kPasses>([&](int pass) {
       const uint8_t* key = Rows::of_pass(own_key, pass);
       const uint8_t* value = Rows::of_pass(own_value, pass);
