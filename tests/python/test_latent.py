@@ -7,7 +7,7 @@ import torch
 
 import reference
 import spanattn
-from checks import Expected, assert_identical
+from checks import Expected, Results, assert_identical
 from paged_cache import Cache, cumulative
 from spanattn import masks
 
@@ -131,7 +131,10 @@ def test_cut_keys_and_many_jobs_for_each_block(gpu, sizes, batch, queries, keys,
     lengths = [keys - 7 * row % keys for row in range(batch)]
     mask = masks.padded([queries] * batch, gpu.tensor(lengths)) & masks.causal()
     visible = reference.padded([queries] * batch, lengths, queries, keys, reference.causal)
-    first = check(gpu, q, k, v, mask, visible)
+    first = gpu.run(q, k, v, mask)
+    for row in range(0, batch, 10):  # the reference copies the keys for every head
+        rows = slice(row, row + 10)
+        Expected(q[rows], k[rows], v[rows], visible[rows]).assert_matches(Results(first.out[rows], first.lse[rows]))
     assert_identical(first, gpu.run(q, k, v, mask))
 
 
