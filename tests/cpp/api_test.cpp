@@ -40,11 +40,11 @@ TEST_F(Call, OnTheHostGoesToCpu) {
 }
 
 TEST_F(Call, ThatFallsBackSaysWhy) {
-  valid.v = floats({2, 7, 2, 257});
+  valid.v = floats({2, 7, 2, 577});
   const spanattn_dispatch dispatch = prepare(valid);
   EXPECT_EQ(dispatch.backend, SPANATTN_PORTABLE);
   EXPECT_EQ(dispatch.is_fallback, 1);
-  EXPECT_THAT(dispatch.reason, HasSubstr("cpu does not support head size 257"));
+  EXPECT_THAT(dispatch.reason, HasSubstr("cpu does not support head size 577"));
 }
 
 TEST_F(Call, OnAnotherDeviceGoesToPortableWithoutFallingBack) {

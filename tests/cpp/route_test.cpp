@@ -247,10 +247,10 @@ TEST(Route, EveryGpuServesEveryKindOfCallWithKernelsThatFit) {
       ASSERT_EQ(chosen.backend, info.capability == 90 ? SPANATTN_SM90 : SPANATTN_SM80);
       EXPECT_FALSE(chosen.is_fallback);
       for (const Kernel* kernel : launched_by(chosen)) {
-        const int residents = kernel == chosen.decoder ? 1 : kernel->residents;
+        const int residents = kernel->has_mixed_rows ? 1 : kernel->residents;
         EXPECT_LE(residents * (kernel->shared_kib + 1) * 1024, info.processor_shared_bytes) << kernel->name;
       }
-      if (chosen.main_kernel() == nullptr) continue;
+      if (chosen.main_kernel() == nullptr || request.mask == Mask::kIndices) continue;  // lists take no tickets
       const Kernel& kernel = *chosen.main_kernel();
       EXPECT_THAT(chosen.sharing.clusters * kernel.blocks,
                   AllOf(::testing::Ge(1), ::testing::Le(info.processors * kernel.residents)));
@@ -386,11 +386,11 @@ TEST(Route, TheManualsTableOfFeaturesIsTrue) {
       constexpr int kBeyondAnyKernel = 1024;
       const DeviceInfo& info = backend.id == SPANATTN_CPU ? kHost : kH100;
       const auto takes = [&](int size) {
-        const Request request{.backend = backend.id, .head_size = size, .is_backward = is_backward, .value_size = 1};
+        const Request request{.backend = backend.id, .head_size = size, .is_backward = is_backward, .value_size = 8};
         return route_of(request, info).backend == backend.id;
       };
       int size = 0;
-      while (size < kBeyondAnyKernel && takes(size + 1)) ++size;
+      while (size < kBeyondAnyKernel && takes(size + 8)) size += 8;
       return size == kBeyondAnyKernel ? "Any" : std::to_string(size);
     };
   };
