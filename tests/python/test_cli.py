@@ -306,7 +306,7 @@ def test_bench_checks_pages_and_counts_the_keys_in_use(run_bench):
     status, _, document = run_bench("decode-paged", "decode-mixed", "decode-4", "prefill-paged", "--peers", "sdpa")
     rows = {row["name"]: row["outcomes"] for row in document["results"]}
     assert (status, len(rows)) == (0, 4)
-    assert rows["decode-paged"]["sdpa"]["note"] == "is not timed on paged keys"
+    assert rows["decode-paged"]["sdpa"]["note"] == "is not timed on paged, 8-bit or listed keys"
     mixed = rows["decode-mixed"]["spanattn"]
     assert mixed["speed"] == pytest.approx((2 + 2040) * 2 * 128 * 2 / mixed["ms"] / 1e6)
 

@@ -28,6 +28,7 @@ CODES = {
     "neighborhood_as_spans": (lambda: masks.neighborhood(200_000, 1), [1, 3, 0b011, 0, 0, 200_000]),
     "dense": (lambda: masks.dense(ROW), [3, 1, 1, 0, 0, 0]),
     "dense_frozen": (lambda: masks.dense(ROW).frozen(), [3, 1, 1, 1, 0, 0]),
+    "indices": (lambda: masks.indices([[[0]]]), [8, 1, 1, 0, 0, 0]),
     "and": (lambda: masks.window(1, 2) & masks.window(3, 4), [0, 0, 0, -1, 2, 0, 0, 0, 0, -3, 4, 0, 4, 0, 0, 0, 0, 0]),
     "or": (lambda: masks.window(1, 2) | masks.window(3, 4), [0, 0, 0, -1, 2, 0, 0, 0, 0, -3, 4, 0, 5, 0, 0, 0, 0, 0]),
     "packed": (lambda: masks.packed([0, 4]), [6, 2, 0b11, 1, 0, 0]),
@@ -42,27 +43,34 @@ OPTIONS = (
 )
 BACKWARD = "Tensor dout, Tensor? dlse, Tensor out, Tensor lse, Tensor lse_parts, bool[] wanted"
 QKV = "Tensor q, Tensor k, Tensor v"
-PRECISION = "str precision='full'"
+CACHE_SCALES = "Tensor? k_scale=None, Tensor? v_scale=None"
+LATER = f"str precision='full', {CACHE_SCALES}, str cache_layout='plain'"
+APPENDED = (
+    "Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor lengths, Tensor? cu_seqlens, "
+    "Tensor? page_table, Tensor? first_slots, Tensor? rotary_cos, Tensor? rotary_sin, Tensor? positions, Tensor? q, "
+    "Tensor? cu_seqlens_q, bool interleaved, bool queries_share_position"
+)
 SCHEMAS = [
     # 0.1.0
     f"attention({QKV}, {OPTIONS}) -> (Tensor, Tensor, Tensor)",
     f"attention_backward({BACKWARD}, {QKV}, {OPTIONS}) -> Tensor[]",
     f"paged_attention({QKV}, Tensor? page_table, Tensor? first_slots, {OPTIONS}) -> (Tensor, Tensor)",
-    "append(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor lengths, Tensor? cu_seqlens, "
-    "Tensor? page_table, Tensor? first_slots, Tensor? rotary_cos, Tensor? rotary_sin, Tensor? positions, Tensor? q, "
-    "Tensor? cu_seqlens_q, bool interleaved, bool queries_share_position) -> (Tensor, Tensor)",
+    f"append({APPENDED}) -> (Tensor, Tensor)",
     "merge(Tensor[] outs, Tensor[] lses) -> (Tensor, Tensor)",
     "neighborhood(SymInt tokens, SymInt frames, float[]? coefficient, float min_width) -> Tensor",
     # Since then
-    f"attention({QKV}, {OPTIONS}, {PRECISION}) -> (Tensor, Tensor, Tensor)",
+    f"attention({QKV}, {OPTIONS}, {LATER}) -> (Tensor, Tensor, Tensor)",
     f"attention_backward({BACKWARD}, {QKV}, {OPTIONS}, *, Tensor? out_residual=None, Tensor? weight_excess=None, "
-    f"{PRECISION}) -> Tensor[]",
-    f"paged_attention({QKV}, Tensor? page_table, Tensor? first_slots, {OPTIONS}, {PRECISION}) -> (Tensor, Tensor)",
-    f"recorded_attention({QKV}, {OPTIONS}, {PRECISION}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"{LATER}) -> Tensor[]",
+    f"paged_attention({QKV}, Tensor? page_table, Tensor? first_slots, {OPTIONS}, {LATER}) -> (Tensor, Tensor)",
+    f"recorded_attention({QKV}, {OPTIONS}, {LATER}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     "neighborhood_spans(SymInt tokens, SymInt frames, float[]? coefficient, float min_width) -> Tensor",
     "radial(SymInt tokens, SymInt frames) -> Tensor",
     "top_blocks(Tensor q, Tensor k, float share, SymInt block_queries, SymInt block_keys) -> Tensor",
     "snapshot(Tensor tensor) -> Tensor",
+    f"append({APPENDED}, {CACHE_SCALES}) -> (Tensor, Tensor)",
+    f"attention_with_max_scores({QKV}, SymInt[] mask_code, Tensor[] mask_tensors, float? scale) "
+    "-> (Tensor, Tensor, Tensor)",
 ]
 
 
