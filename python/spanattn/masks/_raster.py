@@ -71,7 +71,7 @@ class Raster:
             if term.kind == BAND:
                 return in_band(term, rows, key)
             if term.kind == INDICES:
-                return _listed(crop(map_of(term), strip.batch, strip.queries).transpose(1, 2).long(), keys)
+                return listed(crop(map_of(term), strip.batch, strip.queries).transpose(1, 2).long(), keys)
             if term.kind == SPANS:
                 return _cover(self.spans[index], strip.queries, keys, has_kinds=term.tensors[2] is not None)
             if term.kind == BLOCKS:
@@ -149,7 +149,7 @@ def in_band(band: Term, rows: Rows, key: Tensor) -> Tensor:
     return (key >= diagonal + lower) & (key <= diagonal + upper)
 
 
-def _listed(lists: Tensor, keys: range) -> Tensor:
+def listed(lists: Tensor, keys: range) -> Tensor:
     """Entries that are none of the keys go to a spare column."""
     offset = lists - keys.start
     column = torch.where((offset >= 0) & (offset % keys.step == 0), offset // keys.step, len(keys)).clamp(max=len(keys))

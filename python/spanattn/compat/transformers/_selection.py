@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from spanattn.compat.transformers._layer_mask import LayerMask
+from spanattn.masks._raster import listed
 
 _MINIMAX = "transformers.models.minimax_m3_vl"
 _EAGER = SimpleNamespace(_attn_implementation="eager")
@@ -30,10 +31,7 @@ def keep_padding_in_blocks(names: Container[str]) -> None:
 def selected_keys(
     module: nn.Module, q: Tensor, keys: int, indices: Tensor | None, block_indices: Tensor | None, has_mask: bool
 ) -> Tensor | None:
-    """`[B, H or 1, Sq, Sk]`, from lists `[B, Sq, n]` or `[B, groups, Sq, n]`.
-
-    These models give each head its own keys, so a gather for each query would be slower than this dense mask.
-    """
+    """`[B, H or 1, Sq, Sk]`, from lists `[B, Sq, n]` or `[B, groups, Sq, n]`."""
     lists, size = indices, 1
     if block_indices is not None:
         lists, size = block_indices, getattr(getattr(module, "indexer", None), "block_size", 0)
@@ -44,10 +42,8 @@ def selected_keys(
             )
     if lists is None:
         return None
-    lists, blocks = (lists[:, None] if lists.dim() == 3 else lists).long(), -(-keys // size)
-    chosen = lists.new_zeros((*lists.shape[:3], blocks + 1), dtype=torch.bool)
-    chosen.scatter_(3, lists.masked_fill(lists < 0, blocks).clamp(max=blocks), True)
-    chosen = chosen[..., :blocks].repeat_interleave(size, 3)[..., :keys]
+    chosen = listed((lists[:, None] if lists.dim() == 3 else lists).long(), range(-(-keys // size)))
+    chosen = chosen.repeat_interleave(size, 3)[..., :keys]
     return chosen if chosen.shape[1] == 1 else chosen.repeat_interleave(q.shape[2] // chosen.shape[1], 1)
 
 
