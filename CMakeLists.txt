@@ -56,6 +56,7 @@ add_library(spanattn_objects OBJECT
   src/api/top_blocks.cpp
   src/api/views.cpp
   src/plan/balance.cpp
+  src/plan/fit.cpp
   src/plan/geometry.cpp
   src/plan/host_planner.cpp
   src/plan/neighborhood.cpp

@@ -93,8 +93,14 @@ typedef enum spanattn_term_kind {
   SPANATTN_DENSE = 3,
   SPANATTN_AND = 4,
   SPANATTN_OR = 5,
-  SPANATTN_INDICES = 8 /* at most one, and beside it only BAND and AND */
+  SPANATTN_INDICES = 8, /* at most one, and beside it only BAND and AND */
+  SPANATTN_DOCUMENTS = 9,
+  SPANATTN_BITS = 10
 } spanattn_term_kind;
+
+/* The sides, in tokens, of a BITS term's regions and squares. */
+#define SPANATTN_BITS_REGION 4096
+#define SPANATTN_BITS_SQUARE 128
 
 typedef enum spanattn_align { SPANATTN_BOTTOM_RIGHT = 0, SPANATTN_TOP_LEFT = 1 } spanattn_align;
 
@@ -120,13 +126,20 @@ typedef struct spanattn_term {
   /* BLOCKS: bool [(batch), (heads), query blocks, key blocks].
    * DENSE: bool or additive, broadcast to [batch, heads, queries, keys].
    * INDICES: int32 or int64 [(batch), queries, key heads or 1, n], each query's keys. Negative entries are unused, and
-   * a repeated key counts each time. */
+   * a repeated key counts each time.
+   * DOCUMENTS: int32 or int64 [(batch), tokens]. Equal neighbours are one document, whose tokens see each other.
+   * BITS: int32 [(batch), (heads), query regions, key regions], an entry for each region. */
   spanattn_tensor map;
   /* SPANS: half-open ranges of the token axis, [n, 2] each, and optional kinds, [n]. int32 or int64. */
   spanattn_tensor q_ranges;
   spanattn_tensor k_ranges;
   spanattn_tensor kinds;
   int64_t skips_excess; /* INDICES: an entry past the last key is unused too, and no bad value */
+  /* BITS: contiguous int32 [n, 1024]. An entry is the index of a record, or -1 to show all cells; any other hides them.
+   * A region's record has an entry for each of its 32 x 32 squares, row by row. A square's has its cells twice: query i
+   * sees key j if bit j % 32 of word 128 * (j / 32) + i is set, and so is bit i % 32 of word 512 + 128 * (i / 32) + j.
+   */
+  spanattn_tensor records;
 } spanattn_term;
 
 /* A cell is visible if its query and key lie in the same sequence and the expression keeps it. With no tensors, each
@@ -329,6 +342,14 @@ typedef struct spanattn_tile_counts {
   int64_t skipped;
 } spanattn_tile_counts;
 
+/* A term's cells are those of another, of this kind, that also lie in this band, aligned to the top left. */
+typedef struct spanattn_fit {
+  int64_t kind; /* BAND if the band says everything, or else DOCUMENTS, or else BITS for the term itself */
+  int64_t lower;
+  int64_t upper;
+  int32_t* ids; /* given by the caller: room on the host for the DOCUMENTS term's map, [batch, queries] */
+} spanattn_fit;
+
 SPANATTN_API const char* spanattn_version(void);
 
 /* The message of this thread's last status other than SPANATTN_OK. */
@@ -390,6 +411,9 @@ SPANATTN_API spanattn_status spanattn_count_tiles(const spanattn_mask* mask, spa
 SPANATTN_API spanattn_status spanattn_count_cells(const spanattn_mask* mask, spanattn_extent extent,
                                                   const spanattn_part* part, int32_t unit, double* query_cells,
                                                   uint8_t* seen_keys);
+
+/* Finds a plainer form of a BITS term that lies on the host. The extent has its map's batch rows and heads. */
+SPANATTN_API spanattn_status spanattn_fit_bits(const spanattn_term* bits, spanattn_extent extent, spanattn_fit* fit);
 
 /* Writes the rank that owns each of `count` units. Ranks get equally many, to within one, and nearly equal costs, in
  * at most 2 * ranks - 1 stretches. */

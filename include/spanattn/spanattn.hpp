@@ -81,6 +81,12 @@ inline spanattn_term blocks(const spanattn_tensor& keep, int64_t block_queries =
   return term;
 }
 
+inline spanattn_term documents(const spanattn_tensor& ids) {
+  spanattn_term term = of_kind(SPANATTN_DOCUMENTS);
+  term.map = ids;
+  return term;
+}
+
 }  // namespace terms
 
 // Points into `expression`, which must outlive it. Set its cu_seqlens or lens for a packed or padded batch.

@@ -8,6 +8,7 @@ from spanattn._api.chunked import chunked_attention
 from spanattn._api.introspection import Backend, Explanation, backends, explain
 from spanattn._api.merge import merge
 from spanattn._runtime.library import library as _library
+from spanattn.compat import _provider
 
 __all__ = [
     "Backend",
@@ -25,3 +26,5 @@ __all__ = [
 ]
 
 __version__: str = _library.spanattn_version().decode()
+
+_provider.register()

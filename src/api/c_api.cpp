@@ -17,6 +17,7 @@
 #include "api/views.hpp"
 #include "cpu/levels.hpp"
 #include "plan/balance.hpp"
+#include "plan/fit.hpp"
 #include "plan/host_planner.hpp"
 #include "plan/neighborhood.hpp"
 #include "plan/radial.hpp"
@@ -199,6 +200,18 @@ spanattn_status spanattn_count_tiles(const spanattn_mask* mask, spanattn_extent 
 spanattn_status spanattn_count_cells(const spanattn_mask* mask, spanattn_extent extent, const spanattn_part* part,
                                      int32_t unit, double* query_cells, uint8_t* seen_keys) {
   return api::guarded([&] { api::count_cells({mask, extent, part}, unit, query_cells, seen_keys); });
+}
+
+spanattn_status spanattn_fit_bits(const spanattn_term* bits, spanattn_extent extent, spanattn_fit* fit) {
+  return api::guarded([&] {
+    const spanattn_mask alone{.size = sizeof(spanattn_mask), .term_count = 1, .terms = bits};
+    const api::CheckedMask checked(&alone, extent);
+    checked.need_device(api::kHostDevice);
+    if (bits->kind != SPANATTN_BITS) spanattn::bad_value("the term's kind is ", bits->kind, "; it must be BITS");
+    if (fit == nullptr || (fit->ids == nullptr && extent.batch * extent.queries > 0))
+      spanattn::bad_value("fit or its ids is null");
+    spanattn::plan::fit_bits(checked.geometry().pattern.leaves[0], extent, *fit);
+  });
 }
 
 spanattn_status spanattn_deal(const double* costs, int32_t count, int32_t ranks, int32_t* owners) {

@@ -75,6 +75,27 @@ plan::BlockMap block_map(const spanattn_term& term) {
           .block = {clamp_to(term.block_queries, 1, plan::kMaxTokens), clamp_to(term.block_keys, 1, plan::kMaxTokens)}};
 }
 
+Leaf documents_leaf(const spanattn_term& term, int ordinal) {
+  const CellTensor ids = cell_tensor(term.map);  // its last two axes are the batch and the tokens
+  const bool is_wide = ids.dtype == SPANATTN_INT64;
+  return {.kind = Leaf::Kind::kDocuments,
+          .ordinal = static_cast<uint8_t>(ordinal),
+          .has_wide_ids = is_wide,
+          .blocks = {.data = static_cast<const uint8_t*>(ids.data),
+                     .batch_stride = ids.query_stride * (is_wide ? 8 : 4),
+                     .query_stride = ids.key_stride,
+                     .key_stride = ids.key_stride}};
+}
+
+Leaf bits_leaf(const spanattn_term& term) {
+  plan::BlockMap map = block_map(term);
+  for (int64_t* stride : {&map.batch_stride, &map.head_stride, &map.query_stride, &map.key_stride}) *stride *= 4;
+  return {.kind = Leaf::Kind::kBits,
+          .record_count = static_cast<uint32_t>(term.records.shape[0]),
+          .blocks = map,
+          .records = static_cast<const int32_t*>(term.records.data)};
+}
+
 class Emitter {
  public:
   explicit Emitter(plan::Geometry& geometry) : geometry_(geometry) {}
@@ -99,6 +120,10 @@ class Emitter {
       leaf = {.kind = Leaf::Kind::kBand, .band = node.band};
     } else if (node.kind == SPANATTN_BLOCKS) {
       leaf = {.kind = Leaf::Kind::kBlocks, .blocks = block_map(*node.terms.front())};
+    } else if (node.kind == SPANATTN_DOCUMENTS) {
+      leaf = documents_leaf(*node.terms.front(), geometry_.document_leaves++);
+    } else if (node.kind == SPANATTN_BITS) {
+      leaf = bits_leaf(*node.terms.front());
     } else if (node.kind == SPANATTN_SPANS) {
       leaf.kind = Leaf::Kind::kSpans;
       for (const spanattn_term* term : node.terms) {
@@ -111,7 +136,7 @@ class Emitter {
                                           .leaf = leaves_});
       }
     } else if (!node.terms.empty() && geometry_.dense_masks.size() < plan::kMaxDenseMasks) {
-      leaf = {.kind = Leaf::Kind::kDense, .dense = static_cast<uint8_t>(geometry_.dense_masks.size())};
+      leaf = {.kind = Leaf::Kind::kDense, .ordinal = static_cast<uint8_t>(geometry_.dense_masks.size())};
       geometry_.dense_masks.push_back(cell_tensor(node.terms.front()->map));
     } else {
       geometry_.is_exact = false;

@@ -5,6 +5,7 @@
 #include "api/expression.hpp"
 #include "api/faults.hpp"
 #include "api/views.hpp"
+#include "plan/bit_tree.hpp"
 
 namespace spanattn::api {
 namespace {
@@ -43,6 +44,49 @@ void check_blocks(const spanattn_term& term, spanattn_extent extent) {
                 ") it must be [(batch), (heads), query blocks, key blocks] = ", shape_text(needed),
                 ", where batch and heads may be 1");
     }
+  }
+}
+
+void check_documents(const spanattn_term& term, spanattn_extent extent) {
+  const Argument ids{"ids", term.map};
+  ids.need_dtype({SPANATTN_INT32, SPANATTN_INT64});
+  ids.need_axes(1, 2, "[(batch), tokens]");
+  if (ids.from_end(1) != extent.queries || ids.from_end(1) != extent.keys ||
+      (term.map.rank == 2 && term.map.shape[0] != 1 && term.map.shape[0] != extent.batch)) {
+    bad_value("ids has shape ", ids.shape(), "; it must be [(batch), tokens] for a batch of ", extent.batch, " with ",
+              extent.queries, " queries and ", extent.keys, " keys, which must be equally many");
+  }
+}
+
+void check_bits(const spanattn_term& term, spanattn_extent extent) {
+  constexpr int64_t kSide = SPANATTN_BITS_REGION;
+  constexpr int64_t kWords = plan::BitTree::kRecordWords;
+  const Argument regions{"the map of regions", term.map};
+  regions.need_dtype({SPANATTN_INT32});
+  regions.need_axes(2, 4, "[(batch), (heads), query regions, key regions]");
+  const std::array needed{extent.batch, extent.heads, ceil_div(extent.queries, kSide), ceil_div(extent.keys, kSide)};
+  for (int axis = 1; axis <= term.map.rank; ++axis) {
+    if (regions.from_end(axis) != needed[4 - axis] && (axis <= 2 || regions.from_end(axis) != 1)) {
+      bad_value(regions.name, " has shape ", regions.shape(), "; it must be ", shape_text(needed),
+                ", where batch and heads may be 1");
+    }
+  }
+  const Argument records{"records", term.records};
+  records.need_dtype({SPANATTN_INT32});
+  records.need_axes(2, 2, "[n, 1024]");
+  const int64_t count = term.records.shape[0];
+  const bool has_gaps = (count > 0 && term.records.strides[1] != 1) || (count > 1 && term.records.strides[0] != kWords);
+  if (count > INT32_MAX || term.records.shape[1] != kWords || has_gaps)
+    bad_value("records has shape ", records.shape(), "; it must be [n, 1024] and contiguous, with n below 2^31");
+}
+
+const char* name_of_map(int kind) {
+  switch (kind) {
+    case SPANATTN_DENSE: return "the dense mask";
+    case SPANATTN_INDICES: return "indices";
+    case SPANATTN_DOCUMENTS: return "ids";
+    case SPANATTN_BITS: return "the map of regions";
+    default: return "keep";
   }
 }
 
@@ -132,10 +176,8 @@ void CheckedMask::for_each_tensor(const Visit& visit) const {
   if_given("q_lens", mask_.q_lens);
   if_given("k_lens", mask_.k_lens);
   for (const spanattn_term& term : terms_) {
-    if_given(term.kind == SPANATTN_DENSE     ? "the dense mask"
-             : term.kind == SPANATTN_INDICES ? "indices"
-                                             : "keep",
-             term.map);
+    if_given(name_of_map(term.kind), term.map);
+    if_given("records", term.records);
     if_given("q_ranges", term.q_ranges);
     if_given("k_ranges", term.k_ranges);
     if_given("kinds", term.kinds);
@@ -206,6 +248,8 @@ void CheckedMask::check_terms() const {
         check_tokens(term, whole);
         check_blocks(term, whole);
         break;
+      case SPANATTN_DOCUMENTS: check_documents(term, whole); break;
+      case SPANATTN_BITS: check_bits(term, whole); break;
       case SPANATTN_DENSE: {
         const Argument dense{"the dense mask", term.map};
         if (term.map.dtype != SPANATTN_BOOL) dense.need_floating();

@@ -1,4 +1,4 @@
-// Dropout as a function of the seed and of a cell's place in its sequence; docs/api.md gives the rule.
+// Dropout as a function of the seed and of a cell's place in its sequence; README.md gives the rule.
 #pragma once
 
 #include "plan/host_device.hpp"

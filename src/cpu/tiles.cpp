@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <functional>
 
+#include "plan/bit_tree.hpp"
+
 namespace spanattn::cpu {
 namespace {
 
@@ -54,6 +56,23 @@ class Painter {
       for (int row = 0; row < rows_.size(); ++row) {
         bits.rows[row] |= ColumnBits{dense.cells_from(plane, rows_.begin + row, columns_.begin + column)} << column;
       }
+    }
+    return bits;
+  }
+
+  [[nodiscard]] Bits of_documents(const plan::Plan& plan, const plan::Leaf& leaf) const {
+    Bits bits{};
+    for (int row = 0; row < rows_.size(); ++row)
+      bits.rows[row] = bits_of(plan.document_of(leaf, item_.sequence.batch, rows_.begin + row));
+    return bits;
+  }
+
+  [[nodiscard]] Bits of_bits(const plan::Leaf& leaf) const {
+    Bits bits{};
+    const plan::BitTree tree(leaf, item_.sequence.batch, item_.head);
+    for (int row = 0; row < rows_.size(); ++row) {
+      tree.read_row(rows_.begin + row, columns_, 0,
+                    [&](int column, uint32_t cells) { bits.rows[row] |= ColumnBits{cells} << column; });
     }
     return bits;
   }
@@ -148,7 +167,9 @@ std::optional<Tile> TileReader::next() {
 
   visible_ = visible_ & pattern_.evaluate([&](const plan::Leaf& leaf, int index) {
     if (leaf.kind == plan::Leaf::Kind::kBlocks) return painter.of(leaf.blocks);
-    if (leaf.kind == plan::Leaf::Kind::kDense) return painter.of(plan_.dense[leaf.dense]);
+    if (leaf.kind == plan::Leaf::Kind::kDense) return painter.of(plan_.dense[leaf.ordinal]);
+    if (leaf.kind == plan::Leaf::Kind::kDocuments) return painter.of_documents(plan_, leaf);
+    if (leaf.kind == plan::Leaf::Kind::kBits) return painter.of_bits(leaf);
     if (leaf.kind == plan::Leaf::Kind::kSpans) return painter.of(plan_, visit.spans, index);
     return painter.of(leaf.band.within(item_.sequence));
   });

@@ -1,6 +1,7 @@
 // Which cells of a partial tile are visible, as the bits of one thread's share of a tensor-core fragment.
 #pragma once
 
+#include "plan/bit_tree.hpp"
 #include "plan/work.hpp"
 
 namespace spanattn::plan {
@@ -64,7 +65,9 @@ class PatternCells {
   SPANATTN_HD CellBits visible(const Plan& plan, const Pattern& pattern, Team& warp) const {
     return pattern.evaluate([&](const Leaf& leaf, int index) {
       if (leaf.kind == Leaf::Kind::kBlocks) return of<kIsFrugal>(leaf.blocks);
-      if (leaf.kind == Leaf::Kind::kDense) return of<kIsFrugal>(plan.dense[leaf.dense]);
+      if (leaf.kind == Leaf::Kind::kDense) return of<kIsFrugal>(plan.dense[leaf.ordinal]);
+      if (leaf.kind == Leaf::Kind::kDocuments) return of_documents(plan, leaf);
+      if (leaf.kind == Leaf::Kind::kBits) return of<kIsFrugal>(BitTree(leaf, item_.sequence.batch, item_.head));
       if (leaf.kind == Leaf::Kind::kSpans) return of(plan, tile_.spans, index, warp);
       return of(leaf.band.within(item_.sequence));
     });
@@ -87,6 +90,11 @@ class PatternCells {
 
   [[nodiscard]] SPANATTN_HD CellBits of(const Region& region) const {
     return {{of(region.full_keys({rows_[0], rows_[0] + 1})), of(region.full_keys({rows_[1], rows_[1] + 1}))}};
+  }
+
+  [[nodiscard]] SPANATTN_HD CellBits of_documents(const Plan& plan, const Leaf& leaf) const {
+    const int row = item_.sequence.batch;
+    return {{of(plan.document_of(leaf, row, rows_[0])), of(plan.document_of(leaf, row, rows_[1]))}};
   }
 
   // `step(n)` returns the next n.
@@ -127,6 +135,19 @@ class PatternCells {
       bits.rows[0] |= own_cells(dense.cells_from(plane, rows_[0], key)) << column / 4;
       bits.rows[1] |= own_cells(dense.cells_from(plane, rows_[1], key)) << column / 4;
       return column + kSquareSide;
+    });
+    return bits;
+  }
+
+  template <bool kIsFrugal>
+  [[nodiscard]] SPANATTN_HD CellBits of(const BitTree& tree) const {
+    CellBits bits;
+    repeat<true>(0, 2, [&](int n) {
+      bits = {{bits.rows[1], 0}};
+      tree.read_row<kIsFrugal>(
+          n == 0 ? rows_[0] : rows_[1], keys_, tile_.columns.begin,
+          [&](int column, uint32_t cells) { bits.rows[1] |= lane_cells(cells, lane_) << column / 4; });
+      return n + 1;
     });
     return bits;
   }

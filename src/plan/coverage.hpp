@@ -1,6 +1,7 @@
 // What a pattern's leaves show some queries of one word of key tiles, and for how many more words that holds.
 #pragma once
 
+#include "plan/bit_tree.hpp"
 #include "plan/near_spans.hpp"
 #include "plan/words.hpp"
 
@@ -62,7 +63,9 @@ class LeafCoverage {
     if (leaf.kind == Leaf::Kind::kOpaque) return {~0U, 0};
     if (leaf.kind == Leaf::Kind::kBand) return of(leaf.band.within(sequence_), word);
     if (leaf.kind == Leaf::Kind::kSpans) return of_spans(index, word);
-    return leaf.kind == Leaf::Kind::kDense ? of_map(plan_.dense[leaf.dense], word) : of_blocks(leaf.blocks, word);
+    if (leaf.kind == Leaf::Kind::kDocuments) return of_documents(leaf, word);
+    if (leaf.kind == Leaf::Kind::kBits) return of_map(leaf, word);
+    return leaf.kind == Leaf::Kind::kDense ? of_map(plan_.dense[leaf.ordinal], word) : of_blocks(leaf.blocks, word);
   }
 
  private:
@@ -83,6 +86,12 @@ class LeafCoverage {
 
   [[nodiscard]] SPANATTN_HD Coverage of(const Region& region, int word) const {
     return Coverage::of(grid_.touching(region.touched_keys(rows_)), grid_.inside(region.full_keys(rows_)), word);
+  }
+
+  [[nodiscard]] SPANATTN_HD Coverage of_documents(const Leaf& leaf, int word) const {
+    const Interval first = plan_.document_of(leaf, sequence_.batch, rows_.begin);
+    const Interval last = plan_.document_of(leaf, sequence_.batch, rows_.end - 1);
+    return Coverage::of(grid_.touching(first | last), grid_.inside(first & last), word);
   }
 
   [[nodiscard]] SPANATTN_HD Coverage of_spans(int leaf, int word) const {
@@ -149,6 +158,24 @@ class LeafCoverage {
 
   [[nodiscard]] SPANATTN_HD static int end_of_column(const DenseBits& bits, int key) {
     return bits.keys == 1 ? kMaxTokens : key + 1;
+  }
+
+  [[nodiscard]] SPANATTN_HD static int end_of_column(const Leaf& /*bits*/, int key) { return key + 1; }
+
+  [[nodiscard]] SPANATTN_HD Coverage of(const Leaf& bits, Interval keys, uint32_t bit) const {
+    constexpr uint32_t kSide = BitTree::kSide;
+    const BitTree tree(bits, sequence_.batch, head_);
+    const uint32_t first_query = bits.blocks.first_query;
+    const uint32_t first_key = bits.blocks.first_key;
+    Coverage cover{0, bit};
+    for (uint32_t i = (first_query + rows_.begin) / kSide * kSide; i < first_query + rows_.end; i += kSide) {
+      for (uint32_t j = (first_key + keys.begin) / kSide * kSide; j < first_key + keys.end; j += kSide) {
+        const int32_t square = tree.square_at(i, j);
+        if (square == BitTree::kFull || tree.is_record(square)) cover.touched = bit;
+        if (square != BitTree::kFull) cover.full = 0;
+      }
+    }
+    return cover;
   }
 
   [[nodiscard]] SPANATTN_HD Coverage of(const BlockMap& map, Interval keys, uint32_t bit) const {

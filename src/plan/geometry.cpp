@@ -18,6 +18,7 @@ Geometry Geometry::transposed() const {
   result.band = mirrored(band);
   for (Leaf& leaf : result.pattern.leaves) {
     leaf.band = mirrored(leaf.band);
+    leaf.is_transposed = !leaf.is_transposed;
     std::swap(leaf.blocks.query_stride, leaf.blocks.key_stride);
     std::swap(leaf.blocks.block.queries, leaf.blocks.block.keys);
     std::swap(leaf.blocks.first_query, leaf.blocks.first_key);

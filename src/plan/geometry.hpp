@@ -83,12 +83,19 @@ struct Leaf {
     kSpans,  // the spans that carry this leaf's index
     kBlocks,
     kDense,
+    kDocuments,
+    kBits,
     kOpaque,  // nothing is known: every tile is partial
   };
   Kind kind = Kind::kOpaque;
-  uint8_t dense = 0;  // which of the geometry's dense masks
+  uint8_t ordinal = 0;  // among the geometry's dense masks, or among its documents
+  bool has_wide_ids = false;
+  bool is_transposed = false;
   Band band;
+  uint32_t record_count = 0;
+  // For documents, the ids: `key_stride` counts them, and `batch_stride` bytes. For bits, the map of regions, in bytes.
   BlockMap blocks;
+  const int32_t* records = nullptr;
 };
 
 // An expression of & and | over leaves, in postfix. It is evaluated over key ranges, over tiles and over cells.
@@ -165,6 +172,7 @@ struct Geometry {
   Pattern pattern;
   std::vector<SpanSource> span_sources;
   std::vector<CellTensor> dense_masks;
+  int document_leaves = 0;
   bool is_exact = true;  // false if an opaque leaf stands in for part of the mask
 
   // The same cells with queries and keys exchanged: what a pass that owns key tiles plans.

@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "plan/documents.hpp"
 #include "plan/strips.hpp"
 
 namespace spanattn::plan {
@@ -58,6 +59,11 @@ void plan_on_host(const Geometry& geometry, const Plan& plan) {
   if (plan.masks_add != nullptr) *plan.masks_add = 0;
   for (size_t n = 0; n < geometry.dense_masks.size(); ++n) {
     if (pack_dense(geometry.dense_masks[n], plan.dense[n])) *plan.masks_add = 1;
+  }
+
+  for (const Leaf& leaf : geometry.pattern.leaves) {
+    for (int n = 0; leaf.kind == Leaf::Kind::kDocuments && n < 2 * plan.document_rows; ++n)
+      find_documents(plan, leaf, n / 2, n % 2 == 1, team);
   }
 
   const int64_t rows = plan.pattern_heads * plan.pattern_rows;

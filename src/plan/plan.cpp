@@ -4,6 +4,7 @@
 #include <span>
 
 #include "plan/arena.hpp"
+#include "plan/bit_tree.hpp"
 
 namespace spanattn::plan {
 namespace {
@@ -22,7 +23,7 @@ struct MapSize {
 MapSize size_of(const Geometry& geometry, const Leaf& leaf) {
   const Batch& batch = geometry.batch;
   if (leaf.kind == Leaf::Kind::kDense) {
-    const CellTensor& mask = geometry.dense_masks[leaf.dense];
+    const CellTensor& mask = geometry.dense_masks[leaf.ordinal];
     return {mask.query_stride == 0 ? 1 : batch.queries, mask.key_stride == 0 ? 1 : batch.keys};
   }
   const BlockMap& map = leaf.blocks;
@@ -58,8 +59,14 @@ StripCounts count_strips(const Geometry& geometry, const Plan& plan) {
       edges += std::max<int64_t>(size.columns - 1, 0);
       entries = std::max(entries, size.rows > 1 && size.columns > 1 ? size.rows * size.columns : 0);
       rows_differ = rows_differ || size.rows > 1;
+    } else if (leaf.kind == Leaf::Kind::kBits) {
+      // A region's record can give each of its rows of squares two strips.
+      const int64_t planes = int64_t{leaf.blocks.batch_stride != 0 ? plan.batch.rows : 1} * plan.pattern_heads;
+      edges = kMaxTokens;
+      entries = std::max(entries, int64_t{2} * BitTree::kSquaresASide * leaf.record_count / planes);
+      rows_differ = true;
     } else if (leaf.kind != Leaf::Kind::kOpaque) {
-      edges += leaf.kind == Leaf::Kind::kBand ? 2 : 0;
+      edges += leaf.kind == Leaf::Kind::kSpans ? 0 : 2;
       rows_differ = true;
     }
   }
@@ -118,6 +125,13 @@ Plan::Plan(const Geometry& geometry, TileShape tile, void* memory) : batch(geome
     };
     pattern_heads = any_map([](const auto& map) { return map.head_stride != 0; }) ? geometry.heads : 1;
     shares_batch_rows = batch.is_uniform() && !any_map([](const auto& map) { return map.batch_stride != 0; });
+    if (geometry.document_leaves > 0) {
+      const auto has_rows = [](const Leaf& leaf) {
+        return leaf.kind == Leaf::Kind::kDocuments && leaf.blocks.batch_stride != 0;
+      };
+      document_rows = any_leaf(has_rows) ? batch.rows : 1;
+      documents = arena.take<Interval>(int64_t{geometry.document_leaves} * document_rows * batch.queries);
+    }
     pattern_rows = shares_batch_rows ? query_tiles : max_rows;
     const StripCounts counts = count_strips(geometry, *this);
     strips_per_row = static_cast<int>(counts.own);

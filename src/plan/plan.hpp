@@ -101,6 +101,13 @@ struct Plan {
   DenseBits dense[kMaxDenseMasks];
   int* masks_add = nullptr;  // whether a dense mask shows a cell that is not zero; null without dense masks
 
+  Interval* documents = nullptr;  // [leaves of documents, document_rows, queries]: the keys of a query's own
+  int document_rows = 0;          // 1 if all batch rows have the same
+
+  [[nodiscard]] SPANATTN_HD Interval& document_of(const Leaf& leaf, int row, int query) const {
+    return documents[(int64_t{leaf.ordinal} * document_rows + lesser(row, document_rows - 1)) * batch.queries + query];
+  }
+
   [[nodiscard]] bool may_share_strips() const { return spare_count > 0; }
   [[nodiscard]] bool always_shares_strips() const { return may_share_strips() && strips_per_row == 0; }
   [[nodiscard]] SPANATTN_HD int word_keys() const { return kTilesPerWord * tile.keys; }

@@ -79,7 +79,18 @@ class FuzzedMask {
     return filled(dtype, shape, [&, run = pick_(1, 1 << pick_(0, 15))] { return cell++ / run % 3; });
   }
 
+  spanattn_term of_a_function() {
+    if (pick_(0, 1) == 0) return terms::documents(positions({extent_.batch, extent_.keys}, 1));
+    spanattn_term term = terms::of_kind(SPANATTN_BITS);
+    const auto regions = [](int64_t tokens) { return ceil_div<int64_t>(tokens, SPANATTN_BITS_REGION); };
+    term.map = map(SPANATTN_INT32, extent_.heads, regions(extent_.queries), regions(extent_.keys));
+    int64_t word = 0;
+    term.records = filled(SPANATTN_INT32, {pick_(0, 2), 1024}, [&] { return word++ % 5 - 2; });
+    return term;
+  }
+
   spanattn_term leaf() {
+    if (pick_(0, 5) == 5) return of_a_function();
     spanattn_term term = terms::of_kind(static_cast<spanattn_term_kind>(pick_(SPANATTN_BAND, SPANATTN_DENSE)));
     if (term.kind == SPANATTN_BAND) {
       term.lower = usually(-extent_.queries, 9);

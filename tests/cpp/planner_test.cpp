@@ -109,6 +109,9 @@ TEST(Planner, TheLongestExpressions) {
 }
 TEST(Planner, DenseMasks) { expect_exact_for_seeds(180, {.leaves = 0, .dense_masks = 1}); }
 TEST(Planner, DenseMasksAmongOthers) { expect_exact_for_seeds(72, {.leaves = 2, .dense_masks = plan::kMaxDenseMasks}); }
+TEST(Planner, DocumentsAndBits) {
+  expect_exact_for_seeds(144, {.max_tokens = 400, .leaves = 2, .with_functions = true});
+}
 TEST(Planner, GarbageIsClamped) { expect_exact_for_seeds(360, {.leaves = 2, .max_spans = 40, .with_garbage = true}); }
 
 void expect_exact_parts(int seeds, Recipe recipe) {
@@ -137,6 +140,10 @@ TEST(Planner, PartsOfManySpans) { expect_exact_parts(180, {.max_tokens = 700, .m
 TEST(Planner, PartsOfCombinations) { expect_exact_parts(360, {.max_tokens = 500, .leaves = 3, .dense_masks = 1}); }
 TEST(Planner, PartsOfThinMaps) {
   expect_exact_parts(180, {.max_tokens = 9000, .max_queries = 40, .leaves = 2, .dense_masks = 1, .thin_maps = true});
+}
+TEST(Planner, PartsOfDocumentsAndBits) {
+  expect_exact_parts(144, {.max_tokens = 500, .leaves = 2, .with_functions = true});
+  expect_exact_parts(36, {.max_tokens = 9000, .max_queries = 40, .with_functions = true});
 }
 TEST(Planner, PartsOfGarbage) { expect_exact_parts(360, {.max_tokens = 500, .leaves = 2, .with_garbage = true}); }
 

@@ -22,8 +22,9 @@ struct Recipe {
   int max_spans = 8;
   int dense_masks = 0;  // on top of the leaves
   bool only_spans = false;
-  bool thin_maps = false;     // block maps and dense masks are shared over queries or keys, and blocks may be large
-  bool with_garbage = false;  // values outside the tensors, as the device may hold
+  bool with_functions = false;  // bits, and documents: then the axes are equally long
+  bool thin_maps = false;       // block maps and dense masks are shared over queries or keys, and blocks may be large
+  bool with_garbage = false;    // values outside the tensors, as the device may hold
   Layout layout = Layout::kUniform;
 };
 
@@ -33,6 +34,7 @@ class RandomMask {
     const bool is_packed = recipe.layout == Recipe::Layout::kPacked;
     extent_ = {is_packed ? 1 : pick(1, 2), pick(1, std::min(recipe.max_tokens, recipe.max_queries)),
                pick(1, recipe.max_tokens), pick(1, 2)};
+    if (recipe.with_functions && pick(0, 2) > 0) extent_.keys = extent_.queries;
     if (is_packed) {
       const int64_t count = pick(1, 7);
       mask_.cu_seqlens_q = view(offsets(count, extent_.queries), {count});
@@ -76,6 +78,11 @@ class RandomMask {
         const int64_t plane = batch % term.map.shape[0] * strides[0] + head % term.map.shape[1] * strides[1];
         keeps = static_cast<const uint8_t*>(
                     term.map.data)[plane + i / term.block_queries * strides[2] + j / term.block_keys * strides[3]] != 0;
+      } else if (term.kind == SPANATTN_DOCUMENTS) {
+        const auto* ids = static_cast<const int64_t*>(term.map.data) + batch % term.map.shape[0] * extent_.keys;
+        keeps = std::all_of(ids + std::min(i, j), ids + std::max(i, j) + 1, [&](int64_t id) { return id == ids[i]; });
+      } else if (term.kind == SPANATTN_BITS) {
+        keeps = in_bits(term, batch, head, i, j);
       } else if (term.kind == SPANATTN_DENSE) {
         const std::array<int64_t, 4> at{batch, head, i, j};
         int64_t offset = 0;
@@ -152,7 +159,53 @@ class RandomMask {
     return tensor(values.data(), SPANATTN_INT64, shape);
   }
 
+  spanattn_term random_documents() {
+    const int64_t rows = pick(0, 1) == 0 ? 1 : extent_.batch;
+    const int64_t length = pick(1, extent_.keys);
+    Values& ids = integers_.emplace_back(rows * extent_.keys);
+    for (size_t n = 1; n < ids.size(); ++n) ids[n] = pick(0, length) == 0 ? 1 - ids[n - 1] : ids[n - 1];
+    return terms::documents(view(ids, {rows, extent_.keys}));
+  }
+
+  // The first records are squares, and the others regions. Some entries lie past them all.
+  spanattn_term random_bits() {
+    constexpr int64_t kSquares = 3;
+    constexpr int64_t kRecords = 6;
+    const auto entry = [&](int64_t first, int64_t last) {
+      return static_cast<int32_t>(pick(0, 1) == 0 ? pick(first, last) : std::array{-1, -1, -2, 99}[pick(0, 3)]);
+    };
+    std::vector<int32_t>& records = words_.emplace_back(kRecords * 1024);
+    for (int64_t cell = 0; cell < kSquares << 14; ++cell) {
+      const int64_t i = cell >> 7 & 127;
+      const int64_t j = cell & 127;
+      const auto bit = static_cast<uint32_t>(pick(0, 1));
+      records[(cell >> 14) * 1024 + j / 32 * 128 + i] |= static_cast<int32_t>(bit << j % 32);
+      records[(cell >> 14) * 1024 + 512 + i / 32 * 128 + j] |= static_cast<int32_t>(bit << i % 32);
+    }
+    std::generate(records.begin() + kSquares * 1024, records.end(), [&] { return entry(0, kSquares - 1); });
+    const std::array shape{pick(0, 1) == 0 ? 1 : extent_.batch, pick(0, 1) == 0 ? 1 : extent_.heads,
+                           (extent_.queries + 4095) / 4096, (extent_.keys + 4095) / 4096};
+    std::vector<int32_t>& regions = words_.emplace_back(shape[0] * shape[1] * shape[2] * shape[3]);
+    for (int32_t& region : regions) region = pick(0, 1) == 0 ? kSquares : entry(kSquares, kRecords - 1);
+    spanattn_term term = terms::of_kind(SPANATTN_BITS);
+    term.map = tensor(regions.data(), SPANATTN_INT32, {shape[0], shape[1], shape[2], shape[3]});
+    term.records = tensor(records.data(), SPANATTN_INT32, {kRecords, 1024});
+    return term;
+  }
+
+  static bool in_bits(const spanattn_term& term, int batch, int head, int64_t i, int64_t j) {
+    const int64_t* strides = term.map.strides;
+    const int64_t plane = batch % term.map.shape[0] * strides[0] + head % term.map.shape[1] * strides[1];
+    const auto* records = static_cast<const int32_t*>(term.records.data);
+    const auto is_record = [&](int64_t entry) { return 0 <= entry && entry < term.records.shape[0]; };
+    int64_t entry = static_cast<const int32_t*>(term.map.data)[plane + i / 4096 * strides[2] + j / 4096];
+    if (is_record(entry)) entry = records[entry * 1024 + i % 4096 / 128 * 32 + j % 4096 / 128];
+    return is_record(entry) ? (records[entry * 1024 + j % 128 / 32 * 128 + i % 128] >> j % 32 & 1) != 0 : entry == -1;
+  }
+
   spanattn_term random_leaf() {
+    if (recipe_.with_functions && pick(0, 3) > 0)
+      return extent_.queries == extent_.keys && pick(0, 1) == 0 ? random_documents() : random_bits();
     const int64_t kind = recipe_.only_spans ? 0 : pick(0, 2);
     if (kind == 0) {
       const int64_t count = pick(0, recipe_.max_spans);
@@ -248,6 +301,7 @@ class RandomMask {
   spanattn_mask mask_{.size = sizeof(spanattn_mask)};
   std::vector<spanattn_term> terms_;
   std::deque<Values> integers_;
+  std::deque<std::vector<int32_t>> words_;
   std::deque<std::vector<uint8_t>> maps_;
   std::deque<std::vector<float>> addends_;
 };

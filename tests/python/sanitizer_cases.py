@@ -1,4 +1,4 @@
-"""Small ragged calls of a GPU back end's kernels, for compute-sanitizer (see docs/development.md).
+"""Small ragged calls of a GPU back end's kernels, for compute-sanitizer (see tests/README.md).
 
 The first argument is the back end. Any more choose shapes by their numbers, for the slower tools.
 """
@@ -26,6 +26,8 @@ def cases(queries, keys):
         masks.spans(*ranges) | masks.blocks(keep, (48, 80))
     )
     yield masks.dense(torch.randn(queries, keys, device="cuda").relu().log())
+    stripes = masks.from_function(lambda b, h, i, j: (i + j) % 3 > h, queries, keys, heads=2)
+    yield stripes | masks.documents(torch.arange(keys, device="cuda") // 50) if queries == keys else stripes
 
 
 def option_sets(queries, keys):
@@ -89,6 +91,7 @@ def main():
         for queries, keys in ((13, 9), (205, 331))
         for sizes in ((20, 3), (128, 128), (192, 128), (256, 250))
     ]
+    shapes.append((131, 131, 64, 64))
     shapes.append((2055, 2049, 128, 128))  # long enough for clusters
     shapes += [(13, 4200, 128, 128), (40, 4200, 20, 131)]  # whose keys are cut
     calls = run_stored()

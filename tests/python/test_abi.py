@@ -36,6 +36,8 @@ def test_constants_have_the_headers_values():
         **{name: views.dtype_code(name, getattr(torch, name)) for name in dtypes},
         **{name: getattr(abi, name) for name in ("HOST", "CUDA", "OTHER_DEVICE", "UNSUPPORTED")},
         **{name: getattr(_terms, name) for name in ("BAND", "SPANS", "BLOCKS", "DENSE", "AND", "OR")},
+        **{name: getattr(_terms, name) for name in ("INDICES", "DOCUMENTS", "BITS")},
+        **{f"BITS_{name}": getattr(_terms, name) for name in ("REGION", "SQUARE")},
         **{name: getattr(_terms, name) for name in ("BOTTOM_RIGHT", "TOP_LEFT")},
         **abi.BACKEND_IDS,
         "NEIGHBORHOOD_BLOCK": _neighborhood.BLOCK,

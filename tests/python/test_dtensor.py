@@ -30,9 +30,12 @@ def compare(placements, kept, batch=4, key_heads=4, is_compiled=False):
     shapes = [(batch, 12, 8, 8), *[(batch, 12, key_heads, 8)] * 2, (8, 12, 12), (8,), (batch, 1, 1, 12)]
     whole = [torch.randn(shape, requires_grad=True) for shape in shapes]
     lengths, slopes, keep = torch.randint(1, 13, (batch,)), torch.rand(batch, 8), torch.rand(8, 3, 3) < 0.8
+    ids = torch.arange(12) // (5 + torch.arange(batch)[:, None])
+    holes = masks.from_function(lambda b, h, i, j: (i + j + b + 2 * h) % 7 > 0, 12, 12, batch, 8)
 
     def attend(q, k, v, bias, sinks, added):
         mask = masks.padded(lengths) & masks.causal() & masks.blocks(keep, 4) & masks.dense(added)
+        mask &= masks.documents(ids) & holes
         return spanattn.attention(q, k, v, mask, bias=bias, sinks=sinks, alibi_slopes=slopes, return_lse=True)
 
     # The sinks are a DTensor too, and the bias and the dense mask stay plain.

@@ -15,7 +15,7 @@ ABOVE |= {name: {*USERS, "_api", "_ops"} for name in ("_runtime", "masks", "port
 
 @pytest.mark.parametrize("layer", ABOVE)
 def test_imports_go_downwards(layer):
-    source = "".join(path.read_text() for path in (PACKAGE / layer).glob("*.py"))
+    source = "".join(path.read_text() for path in (PACKAGE / layer).rglob("*.py"))
     imported = set(re.findall(r"(?:from|import) spanattn(?:\.| import )(\w+)", source))
     assert "_runtime" in imported
     assert not imported & ABOVE[layer]

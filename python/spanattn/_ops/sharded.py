@@ -11,12 +11,18 @@ from spanattn._runtime.key_sources import Contiguous, Pages
 from spanattn._runtime.options import FIELDS, Axes
 from spanattn._runtime.records import replaced
 from spanattn.masks import Mask
-from spanattn.masks._terms import BLOCKS, DENSE, INDICES, PADDED, encode, map_tensors
+from spanattn.masks._ambiguity import check_function
+from spanattn.masks._terms import BITS, BLOCKS, DENSE, DOCUMENTS, INDICES, MADE_FOR, PADDED, encode, map_tensors
 
 BATCH, HEADS = "batch", "heads"
 # Where a tensor has those axes, counted from its end.
 _OF_TOKENS, _OF_CELLS = {BATCH: -4, HEADS: -2}, {BATCH: -4, HEADS: -3}
-_OF_TERMS = {PADDED: {BATCH: -1}, BLOCKS: _OF_CELLS, DENSE: _OF_CELLS, INDICES: _OF_TOKENS}
+_OF_TERMS = {
+    PADDED: {BATCH: -1},
+    DOCUMENTS: {BATCH: -2},
+    INDICES: _OF_TOKENS,
+    **dict.fromkeys((BLOCKS, DENSE, BITS), _OF_CELLS),
+}
 _OF_OPTIONS = {Axes.CELLS: _OF_CELLS, Axes.HEADS: {HEADS: -1}, Axes.KEY_HEADS: {BATCH: -2, HEADS: -1}, Axes.NONE: {}}
 _BY_KEY_HEAD = ("k", "v", "k_scale", "v_scale", "indices")
 
@@ -30,6 +36,9 @@ def attend_shards(call: Call, attend: Callable[[Call, bool], tuple[Tensor, Any]]
             "dropout on DTensors would drop the same cells in every shard; pass to_local() tensors"
         )
     cut = _Cut(q, k, v, is_paged=isinstance(source, Pages))
+    for term in () if mask is None else mask._terms:
+        if mask is not None and term.kind == MADE_FOR:  # a shard may have only one row or head
+            check_function(mask._terms, term.numbers, source.extent(q, k, mask._terms))
 
     own: dict[str, Any] = {}
     for field, value in zip(FIELDS, options, strict=True):

@@ -9,7 +9,7 @@ from torch._functorch.autograd_function import custom_function_call_vmap_helper
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.utils._pytree import tree_leaves, tree_map
 
-from spanattn.masks._terms import HEAD_AXES, decode
+from spanattn.masks._terms import HEAD_AXES, MADE_FOR, ONE_HEAD, decode
 
 Arguments = dict[str, Any]
 
@@ -55,6 +55,7 @@ def _can_fold(arguments: Arguments, dims: Arguments) -> bool:
         any(isinstance(value, Tensor) for name, value in arguments.items() if name not in _ARGUMENT_HEADS)
         or any(dim is not None for dim in tree_leaves(dims["mask_tensors"]))
         or any(tensor.dim() >= -axis and tensor.shape[axis] != 1 for tensor, axis in heads)
+        or any(term.kind == MADE_FOR and term.numbers[2] & ONE_HEAD for term in terms)
         or arguments.get("cache_layout") == "flash_mla"
         or any(arguments.get("wanted", ()))
     )

@@ -16,7 +16,7 @@ _TYPES: dict[str, Any] = {
     "int64_t": c_int64,
     "size_t": c_size_t,
     "uint32_t": c_uint32,
-    **dict.fromkeys(("void*", "uint8_t*", "spanattn_mask*"), c_void_p),  # these are given as addresses
+    **dict.fromkeys(("void*", "uint8_t*", "int32_t*", "spanattn_mask*"), c_void_p),  # these are given as addresses
 }
 
 
@@ -68,6 +68,9 @@ class Extent(Structure): ...
 class TileCounts(Structure): ...
 
 
+class Fit(Structure): ...
+
+
 STRUCTS: dict[str, type[Structure]] = {
     "device": Device,
     "tensor": View,
@@ -82,6 +85,7 @@ STRUCTS: dict[str, type[Structure]] = {
     "dispatch": Dispatch,
     "extent": Extent,
     "tile_counts": TileCounts,
+    "fit": Fit,
 }
 _TYPES |= {f"spanattn_{name}": struct for name, struct in STRUCTS.items()}
 

@@ -27,6 +27,7 @@ library.spanattn_check_pages.argtypes = (POINTER(abi.Call),)
 library.spanattn_check_mask.argtypes = (POINTER(abi.Mask), abi.Extent)
 library.spanattn_count_tiles.argtypes = (POINTER(abi.Mask), abi.Extent, c_int32, c_int32, POINTER(abi.TileCounts))
 library.spanattn_count_cells.argtypes = (POINTER(abi.Mask), abi.Extent, POINTER(abi.Part), c_int32, c_void_p, c_void_p)
+library.spanattn_fit_bits.argtypes = (POINTER(abi.Term), abi.Extent, POINTER(abi.Fit))
 library.spanattn_deal.argtypes = (POINTER(c_double), c_int32, c_int32, POINTER(c_int32))
 library.spanattn_neighborhood.argtypes = (c_int64, c_int64, POINTER(c_double), c_int64, c_double, c_void_p)
 library.spanattn_neighborhood_spans.argtypes = library.spanattn_neighborhood.argtypes

@@ -10,8 +10,10 @@ import torch
 from spanattn import masks
 from spanattn.cli.common import UsageError
 
-# The others are classes, or need tensors.
-NAMES = [name for name in masks.__all__ if name not in ("Mask", "Tiles", "top_blocks")]
+# The others are classes, or need tensors or functions.
+NAMES = [
+    name for name in masks.__all__ if name not in ("Mask", "Tiles", "top_blocks", "from_function", "from_block_mask")
+]
 
 Size = tuple[int, int]
 
@@ -57,6 +59,8 @@ def _stated_size(name: str, given: dict[str, Any]) -> Size | None:
         return math.prod(given["grid"]), math.prod(given["grid"])
     if name in ("neighborhood", "radial"):
         return given["tokens"], given["tokens"]
+    if name == "documents":
+        return torch.tensor(given["ids"]).shape[-1], torch.tensor(given["ids"]).shape[-1]
     if name == "packed":
         queries, keys = given["cu_seqlens_q"], given["cu_seqlens_k"] or given["cu_seqlens_q"]
         if all(torch.tensor(offsets).dim() == 1 and offsets for offsets in (queries, keys)):

@@ -1,7 +1,8 @@
 """Run an unchanged Python script with spanattn in place of flash-attn, FlashMLA, SageAttention and MagiAttention.
 
 The script, and every Python process that it starts, imports flash_attn, flash_attn_interface, flash_mla, sageattention
-and magi_attention.functional from spanattn.compat. To diffusers and transformers they look installed.
+and magi_attention.functional from spanattn.compat. To diffusers and transformers they look installed. PyTorch's flash
+attention runs on spanattn's kernels, and so does a model of transformers that is given no attn_implementation.
 """
 
 import argparse

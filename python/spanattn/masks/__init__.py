@@ -4,13 +4,15 @@ import copy
 import operator
 from collections.abc import Sequence
 from types import EllipsisType
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from spanattn.masks import _neighborhood, _pytree, _radial, _tiles, _top_blocks  # noqa: F401 (importing _pytree registers the mask)
 from spanattn.masks._ambiguity import check_window
+from spanattn.masks._function import Function, of_block_mask, of_function
+from spanattn.masks._geometry import Extent
 from spanattn.masks._mask import Mask
 from spanattn.masks._terms import (
     BAND,
@@ -18,6 +20,7 @@ from spanattn.masks._terms import (
     BOTH_AXES,
     BOTTOM_RIGHT,
     DENSE,
+    DOCUMENTS,
     INDICES,
     PACKED,
     PADDED,
@@ -28,12 +31,18 @@ from spanattn.masks._terms import (
     Term,
 )
 
+if TYPE_CHECKING:  # importing it loads the compiler, which takes seconds
+    from torch.nn.attention.flex_attention import BlockMask
+
 __all__ = [
     "Mask",
     "Tiles",
     "blocks",
     "causal",
     "dense",
+    "documents",
+    "from_block_mask",
+    "from_function",
     "indices",
     "neighborhood",
     "packed",
@@ -74,6 +83,14 @@ def padded(
         return _padded(q_lens, None, STRICT)
     lengths = _integers("lens", lens)
     return _mask(Term(PADDED, (BOTH_AXES, 0, 0), (lengths, lengths)), lens)
+
+
+def documents(ids: Values) -> Mask:
+    """Neighbouring tokens with equal integers in `ids`, `[(B), S]`, are one document, and see only each other."""
+    tensor = _integers("ids", ids)
+    if tensor.dim() not in (1, 2):
+        raise ValueError(f"ids has shape {list(tensor.shape)}; it must be [(batch), tokens]")
+    return _mask(Term(DOCUMENTS, tensors=(tensor,)), ids)
 
 
 def causal(align: Align = "bottom_right") -> Mask:
@@ -132,6 +149,39 @@ def indices(chosen: Values) -> Mask:
     Negative entries are unused, and a repeated key counts each time.
     """
     return _indices(chosen, 0)
+
+
+def from_function(
+    mask_mod: Function,
+    q_len: int,
+    k_len: int,
+    batch: int | None = None,
+    heads: int | None = None,
+    *,
+    device: torch.device | str | None = None,
+) -> Mask:
+    """The cells for which FlexAttention's `mask_mod(b, h, i, j)` is true now. Give `batch` and `heads` if it reads them.
+
+    It is evaluated on `device`, and waits for it. By default that is the GPU of a tensor that it reads, or else the
+    current one if the process uses any.
+    """
+    if not callable(mask_mod):
+        raise TypeError(f"mask_mod is a {type(mask_mod).__name__}; it must be a function of (b, h, i, j)")
+    sizes = {
+        "batch": 1 if batch is None else batch,
+        "q_len": q_len,
+        "k_len": k_len,
+        "heads": 1 if heads is None else heads,
+    }
+    extent = Extent(*[_count(name, size) for name, size in sizes.items()])
+    return of_function(mask_mod, extent, None if device is None else torch.device(device))
+
+
+def from_block_mask(block_mask: "BlockMask") -> Mask:
+    """The cells that compiled FlexAttention would now attend to under this mask. It waits for the mask's device."""
+    if not hasattr(block_mask, "kv_indices"):
+        raise TypeError(f"block_mask is a {type(block_mask).__name__}; it must be FlexAttention's BlockMask")
+    return of_block_mask(block_mask)
 
 
 def neighborhood(
@@ -248,6 +298,12 @@ def _integer(name: str, value: int) -> int:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"{name} is {value!r}; it must be an integer") from None
+
+
+def _count(name: str, value: int) -> int:
+    if not 0 <= (count := _integer(name, value)) < 1 << 31:
+        raise ValueError(f"{name} is {count}; it must be at least 0 and below 2^31")
+    return count
 
 
 def _alignment(align: Align) -> int:

@@ -4,7 +4,20 @@ from collections.abc import Sequence
 
 import torch
 
-from spanattn.masks._terms import BAND, BOTH_AXES, BOTTOM_RIGHT, LENIENT, PADDED, UNBOUNDED, Term
+from spanattn.masks._geometry import Extent
+from spanattn.masks._terms import (
+    BAND,
+    BOTH_AXES,
+    BOTTOM_RIGHT,
+    LENIENT,
+    MADE_FOR,
+    ONE_HEAD,
+    ONE_ROW,
+    PACKED,
+    PADDED,
+    UNBOUNDED,
+    Term,
+)
 
 _COMPILES_MESSAGES = torch.__version__ >= "2.11"
 
@@ -35,11 +48,14 @@ def _less_one(bound: int | None) -> int | None:
     return None if bound is None else bound - 1
 
 
-def check_lengths(terms: Sequence[Term], queries: int, keys: int) -> str | None:
+def check_lengths(terms: Sequence[Term], extent: Extent) -> str | None:
     """Returns the name of lengths that shorten only one of two equal axes, which `check_alignment` must then see."""
     has_q = has_k = is_strict = False
+    _, queries, keys, _ = extent
     for kind, numbers, lengths in terms:
-        if kind == PADDED:
+        if kind == MADE_FOR:
+            check_function(terms, numbers, extent)
+        elif kind == PADDED:
             if numbers[0] == BOTH_AXES and queries != keys:
                 raise ValueError(
                     f"padded(lens) pads both axes, but there are {queries} queries and {keys} keys; write "
@@ -50,6 +66,29 @@ def check_lengths(terms: Sequence[Term], queries: int, keys: int) -> str | None:
     if is_strict and has_q != has_k and queries == keys > 1:
         return "q_lens" if has_q else "k_lens"
     return None
+
+
+def check_function(terms: Sequence[Term], made_for: tuple[int, int, int], extent: Extent) -> None:
+    """A function's mask says nothing of the cells on which it was not evaluated."""
+    queries, keys, alone = made_for
+    if (queries, keys) != (extent.queries, extent.keys):
+        raise ValueError(
+            f"the mask was made from a function for {queries} queries and {keys} keys, but there are {extent.queries} "
+            f"and {extent.keys}"
+        )
+    for flag, index, name, size in ((ONE_ROW, "b", "batch", extent.batch), (ONE_HEAD, "h", "heads", extent.heads)):
+        if alone & flag and size > 1:
+            raise ValueError(
+                f"the mask's function reads its argument {index}, but was evaluated only where that is 0; "
+                f"make the mask with {name}={size}"
+            )
+    layouts = [term for term in terms if term.kind in (PACKED, PADDED)]
+    # Its bands would measure from each sequence's corner, and not along the token axes.
+    if any(term.kind == PACKED for term in layouts) and any(t.tensors[0] is not t.tensors[1] for t in layouts):
+        raise ValueError(
+            "a mask made from a function can be packed only with one tensor of offsets for both axes, as in "
+            "packed(offsets); otherwise tell the sequences apart in the function"
+        )
 
 
 def check_alignment(terms: Sequence[Term], lone_lengths: str, has_alibi: bool = False) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from spanattn.masks._intersection import common_offsets, shortest
-from spanattn.masks._terms import DENSE, LAYOUTS, LENIENT, PACKED, PADDED, Term
+from spanattn.masks._terms import DENSE, EVERYTHING, LAYOUTS, LENIENT, MADE_FOR, PACKED, PADDED, Term
 
 
 class Extent(NamedTuple):
@@ -63,7 +63,7 @@ class Geometry(NamedTuple):
 
         Given the extent, bad values that have yet to be found outlast the intersection.
         """
-        program = tuple([term for term in terms if term.kind not in LAYOUTS])
+        program = tuple([EVERYTHING if term.kind == MADE_FOR else term for term in terms if term.kind not in LAYOUTS])
         tokens = None if extent is None or is_validated else (extent.queries, extent.keys)
         paddings = [term.tensors for term in terms if term.kind == PADDED]
         lengths = [

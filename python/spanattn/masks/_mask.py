@@ -15,6 +15,7 @@ from spanattn.masks._snapshot import snapshot
 from spanattn.masks._terms import (
     AND,
     DENSE,
+    DOCUMENTS,
     HEAD_AXES,
     INDICES,
     LAYOUTS,
@@ -191,6 +192,8 @@ class Mask:
             for tensor in term.tensors:
                 if tensor is not None and term.kind == PADDED:
                     leading.append((tensor.numel(), 1))
+                elif tensor is not None and term.kind == DOCUMENTS:
+                    leading.append(((1, 1, *tensor.shape)[-2], 1))
                 elif tensor is not None and term.kind in HEAD_AXES:
                     shape = (1, 1, 1, 1, *tensor.shape)
                     leading.append((shape[-4], shape[HEAD_AXES[term.kind]]))

@@ -11,7 +11,7 @@ import torch
 from spanattn._runtime import abi
 from spanattn._runtime.views import SURELY_MEMORY, has_memory, set_view
 from spanattn.masks._geometry import Geometry, Part
-from spanattn.masks._terms import BAND, BLOCKS, DENSE, INDICES, LAYOUTS, PACKED, PADDED, SPANS, Term
+from spanattn.masks._terms import BAND, BITS, BLOCKS, DENSE, DOCUMENTS, INDICES, LAYOUTS, PACKED, PADDED, SPANS, Term
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 
@@ -26,6 +26,8 @@ _FIELDS = {
     BLOCKS: ("map",),
     DENSE: ("map",),
     INDICES: ("map",),
+    DOCUMENTS: ("map",),
+    BITS: ("map", "records"),
 }
 _KEPT_FORMS = 1024
 

@@ -16,7 +16,7 @@ from spanattn.masks._ambiguity import check_alignment, check_lengths
 from spanattn.masks._geometry import Extent, Geometry, Part
 from spanattn.masks._native_mask import INDEX_DTYPES, native_as_it_lies, native_mask, native_part
 from spanattn.masks._snapshot import snapshot
-from spanattn.masks._terms import AND, BAND, BLOCKS, DENSE, LAYOUTS, Term, map_tensors
+from spanattn.masks._terms import AND, BAND, BLOCKS, DENSE, INDICES, LAYOUTS, SPANS, Term, map_tensors
 
 # One mask seldom meets more shapes and devices than this at a time.
 _KEPT_PLACEMENTS = 16
@@ -36,7 +36,7 @@ class Placement:
 
     def __init__(self, terms: tuple[Term, ...], extent: Extent, device: torch.device) -> None:
         self.extent = extent
-        self._lone_lengths = check_lengths(terms, extent[1], extent[2])
+        self._lone_lengths = check_lengths(terms, extent)
         if (ready := native_as_it_lies(terms, device)) is not None:  # the call will check it
             self.terms = terms
             self._native: object = ready
@@ -165,7 +165,7 @@ def _place(terms: Sequence[Term], extent: Extent, device: torch.device) -> tuple
     for part in filter(None, [*layouts, expression]):
         check(library.spanattn_check_mask(native_mask(Geometry.of(part)), abi.Extent(*extent)))
     is_validated = all(
-        t is None or t.is_cpu for term in terms if term.kind not in (BLOCKS, DENSE) for t in term.tensors
+        t is None or t.is_cpu for term in terms if term.kind in (*LAYOUTS, SPANS, INDICES) for t in term.tensors
     )
     if device.type != "cpu":
         terms = map_tensors(terms, lambda _, tensor: to_device(tensor, device))

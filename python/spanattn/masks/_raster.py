@@ -6,8 +6,9 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from spanattn.masks._bits import Bits
 from spanattn.masks._geometry import Extent, Geometry, Part
-from spanattn.masks._terms import AND, BAND, BLOCKS, DENSE, INDICES, OR, SPANS, TOP_LEFT, Term
+from spanattn.masks._terms import AND, BAND, BITS, BLOCKS, DENSE, DOCUMENTS, INDICES, OR, SPANS, TOP_LEFT, Term
 
 T = TypeVar("T")
 
@@ -55,6 +56,7 @@ class Raster:
         self.k_offsets = _clamped_offsets(geometry.k_offsets, part.whole.keys)
         self.has_layout = any(t is not None for t in (geometry.q_offsets, geometry.q_lengths, geometry.k_lengths))
         self.spans = {n: _spans(term, part) for n, term in enumerate(geometry.program) if term.kind == SPANS}
+        self.documents = {n: _numbered(term) for n, term in enumerate(geometry.program) if term.kind == DOCUMENTS}
         # One for each dense term, boolean or additive, in the program's order.
         self.dense_masks = [map_of(term) for term in geometry.program if term.kind == DENSE]
 
@@ -80,6 +82,13 @@ class Raster:
                 keep = crop(map_of(term), whole.batch, whole.heads)
                 keep = keep.index_select(2, self.arange(whole.queries) // block_queries)
                 return keep.index_select(3, self.arange(shifted(keys, self.part.keys.start)) // block_keys)
+            if term.kind == DOCUMENTS:
+                numbers, own = crop(self.documents[index], strip.batch), self.arange(self.in_whole(strip).queries)
+                return numbers[:, None, own, None] == numbers[:, None, None, key + self.part.keys.start]
+            if term.kind == BITS:
+                whole = self.in_whole(strip)
+                bits = bits_of(term, whole.batch, whole.heads)
+                return bits.cells(self.arange(whole.queries), shifted(keys, self.part.keys.start))
             if term.kind == DENSE:
                 return shown_by(crop(map_of(term), *strip, keys))
             raise ValueError(f"the mask has a term of kind {term.kind}, which portable does not support")
@@ -171,6 +180,13 @@ def map_of(term: Term) -> Tensor:
     return four_axes(tensor)
 
 
+def bits_of(term: Term, batch: range, heads: range) -> Bits:
+    regions, records = term.tensors
+    assert regions is not None
+    assert records is not None
+    return Bits(crop(four_axes(regions), batch, heads), records)
+
+
 def crop(tensor: Tensor, *ranges: range) -> Tensor:
     """A view of the given part of the leading axes. An axis of one element broadcasts, so it stays."""
     parts = zip(ranges, tensor.shape, strict=False)
@@ -186,6 +202,12 @@ def shown_by(dense_mask: Tensor) -> Tensor:
 
 def _clamped_offsets(offsets: Tensor | None, tokens: int) -> Tensor | None:
     return None if offsets is None else offsets.long().clamp(0, tokens).cummax(0).values
+
+
+def _numbered(documents: Term) -> Tensor:
+    """Each token's document, `[B or 1, tokens]`, counted from 0 in its batch row."""
+    ids = map_of(documents)[0, 0]
+    return torch.cat([ids[:, :1] != ids[:, :1], ids[:, 1:] != ids[:, :-1]], 1).cumsum(1)
 
 
 def _spans(term: Term, part: Part) -> Spans:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-# The kinds of term. All but the layouts are those of the C ABI.
+# The kinds of term. All but the layouts and MADE_FOR are those of the C ABI.
 BAND = 0  # numbers (lower, upper, align): keeps lower <= j - i - shift <= upper inside each sequence
 SPANS = 1  # numbers (0, 0, tokens they were made for or 0); tensors (q_ranges, k_ranges, kinds or None)
 BLOCKS = 2  # numbers (block queries, block keys, tokens the map was made for or 0); tensors (keep,)
@@ -20,10 +20,13 @@ OR = 5
 PACKED = 6  # numbers (LENIENT or STRICT, 0, 0); tensors (q offsets, k offsets)
 PADDED = 7  # numbers (LENIENT, STRICT or BOTH_AXES, 0, 0); tensors (q lengths or None, k lengths or None)
 INDICES = 8  # numbers (SKIPS_EXCESS or 0, 0, 0); tensors (lists,)
+DOCUMENTS = 9  # tensors (ids,)
+BITS = 10  # tensors (regions, records), as spanattn.h describes them
+MADE_FOR = 11  # numbers (queries, keys, any of ONE_ROW and ONE_HEAD): hides nothing, but refuses other calls
 # These cut the batch into sequences; the others form the expression.
 LAYOUTS = (PACKED, PADDED)
 # Of the tensors that may differ between heads, counted from their ends.
-HEAD_AXES = {BLOCKS: -3, DENSE: -3, INDICES: -2}
+HEAD_AXES = {BLOCKS: -3, DENSE: -3, INDICES: -2, BITS: -3}
 
 # How a layout was written.
 LENIENT = 0  # offsets may start past 0, and the lengths of one axis are never ambiguous
@@ -35,6 +38,16 @@ OWNED = 1
 
 # An entry past the last key is unused, and no bad value.
 SKIPS_EXCESS = 1
+
+# A function that reads this index was evaluated only where it is 0.
+ONE_ROW = 1
+ONE_HEAD = 2
+
+# The sides of a BITS term's regions and squares, and the entries that are no record's index.
+REGION = 4096
+SQUARE = 128
+FULL = -1
+HIDDEN = -2
 
 # A band's shift is a sequence's keys less its queries, or zero.
 BOTTOM_RIGHT = 0
@@ -48,6 +61,9 @@ class Term(NamedTuple):
     kind: int
     numbers: tuple[int, int, int] = (0, 0, 0)
     tensors: tuple[Tensor | None, ...] = ()
+
+
+EVERYTHING = Term(BAND, (-UNBOUNDED, UNBOUNDED, TOP_LEFT))
 
 
 def lists_of(terms: Sequence[Term]) -> Tensor | None:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spanattn.masks._raster import Raster, Spans, Strip, crop, evaluate, map_of, shown_by
-from spanattn.masks._terms import BAND, BLOCKS, SPANS, TOP_LEFT, Term
+from spanattn.masks._raster import Raster, Spans, Strip, bits_of, crop, evaluate, map_of, shown_by
+from spanattn.masks._terms import BAND, BITS, BLOCKS, DOCUMENTS, SPANS, SQUARE, TOP_LEFT, Term
 
 # Hiding a gap this narrow costs less than the operations of one more run.
 _WIDEST_BRIDGED_GAP = 64
@@ -45,6 +45,19 @@ def key_runs(raster: Raster, strip: Strip) -> list[range]:
             block_rows = range(queries[0] // block_queries, queries[-1] // block_queries + 1)
             columns = _true_columns(crop(map_of(term), batch, heads, block_rows), block_keys)
             return [_in_part(raster, interval) for interval in columns]
+        if term.kind == DOCUMENTS:
+            batch, _, queries = raster.in_whole(strip)
+            numbers = crop(raster.documents[index], batch)
+            begin = torch.searchsorted(numbers, numbers[:, queries[0], None].contiguous()).min()
+            end = torch.searchsorted(numbers, numbers[:, queries[-1], None].contiguous(), right=True).max()
+            return [_in_part(raster, (int(begin), int(end)))]
+        if term.kind == BITS:
+            batch, heads, queries = raster.in_whole(strip)
+            rows = raster.arange(range(queries[0] // SQUARE, queries[-1] // SQUARE + 1))
+            touched = bits_of(term, batch, heads).touched(
+                rows, raster.arange(range(-(-raster.part.whole.keys // SQUARE)))
+            )
+            return [_in_part(raster, interval) for interval in _true_columns(touched, SQUARE)]
         shown = shown_by(crop(map_of(term), *strip))
         return _true_columns(shown, raster.extent.keys if shown.shape[3] == 1 else 1)
 

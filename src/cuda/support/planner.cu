@@ -8,6 +8,7 @@
 
 #include "cuda/host/runtime.hpp"
 #include "cuda/tile/teams.cuh"
+#include "plan/documents.hpp"
 #include "plan/strips.hpp"
 
 namespace spanattn::cuda {
@@ -47,6 +48,12 @@ SPANATTN_DEVICE int64_t grid_thread() { return int64_t{blockIdx.x} * kGridThread
 __global__ void make_segments(const __grid_constant__ Plan plan) {
   BlockTeam team;
   plan::make_segments(plan, team);
+}
+
+__global__ void __launch_bounds__(kTeamThreads)
+    find_documents(const __grid_constant__ Plan plan, const __grid_constant__ plan::Leaf leaf) {
+  BlockTeam team;
+  plan::find_documents(plan, leaf, static_cast<int>(blockIdx.x), blockIdx.y == 1, team);
 }
 
 __global__ void take_spans(const __grid_constant__ Plan plan, plan::SpanSource source, int first_id) {
@@ -163,6 +170,11 @@ void plan_on_device(const Problem& problem, const Plan& plan) {
     if (squares == 0) continue;
     pack_dense<<<blocks_for(squares * kWarpSize), kGridThreads, 0, stream>>>(
         mask, plan.dense[n], std::abs(mask.key_stride) <= std::abs(mask.query_stride), plan.masks_add);
+  }
+
+  for (const plan::Leaf& leaf : geometry.pattern.leaves) {
+    if (leaf.kind == plan::Leaf::Kind::kDocuments && plan.document_rows > 0)
+      find_documents<<<dim3(plan.document_rows, 2), kTeamThreads, 0, stream>>>(plan, leaf);
   }
 
   if (const int64_t rows = plan.pattern_heads * plan.pattern_rows; rows > 0) {

@@ -106,6 +106,25 @@ def test_under_run_the_hosts_find_distributions_and_use_them(python):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.parametrize("first", ["torch", "spanattn", "spanattn.compat.transformers", "transformers.modeling_utils"])
+def test_run_switches_pytorch_and_transformers(python, first):
+    script = f"""
+    import {first}
+    import torch
+    assert torch.nn.attention.current_flash_attention_impl() == "spanattn"
+    """
+    models = """
+    from transformers import AutoModelForCausalLM, LlamaConfig
+    sizes = dict(vocab_size=32, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+    ours, eager = (AutoModelForCausalLM.from_config(LlamaConfig(**sizes), **given) for given in ({}, {"attn_implementation": "eager"}))
+    assert (ours.config._attn_implementation, eager.config._attn_implementation) == ("spanattn", "eager")
+    ours.load_state_dict(eager.state_dict())
+    torch.testing.assert_close(*(model(torch.arange(9)[None]).logits for model in (ours, eager)))
+    """
+    result = python(dedent(script + models * ("transformers" in first)), "-m", "spanattn", "run", "script.py")
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 LOADS_PLUG_INS = """
 from importlib.metadata import entry_points
 for point in entry_points(group="lightx2v.platform_plugins"):

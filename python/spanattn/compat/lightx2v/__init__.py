@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from spanattn.compat._on_import import register_with_lightx2v_on_import
 from spanattn.compat.lightx2v._backends import DenseAttnWeight, PaddedAttnWeight, SparseOperator, attend
 from spanattn.compat.lightx2v._dynamic import with_our_operators
-from spanattn.compat.lightx2v._on_import import register_on_import
 from spanattn.compat.lightx2v._parallel import RingAttnWeight, UlyssesAttnWeight
 from spanattn.compat.lightx2v._ring import RingComm, ring_attn_sub, update_out_and_lse
 from spanattn.compat.lightx2v._video_backends import NbhdAttnWeight, OriginalNbhdAttnWeight, RadialAttnWeight
@@ -64,7 +64,7 @@ def plug_in() -> None:
     platform = importlib.import_module("lightx2v_platform.registry_factory")
     for name, backend in _BACKENDS.items():
         platform.PLATFORM_ATTN_WEIGHT_REGISTER[name] = backend
-    register_on_import()
+    register_with_lightx2v_on_import()
 
 
 def register(config: Mapping[str, Any] | None = None) -> None:

@@ -11,6 +11,7 @@ from spanattn.cli.bench.patterns import BLOCK, Band, Blocks
 from spanattn.cli.bench.peers.limits import refuse_if, require_half_on_gpu
 from spanattn.cli.bench.peers.pytorch import heads_first, tokens_first
 from spanattn.cli.bench.problem import Contender, Problem, Unsupported
+from spanattn.masks._function._block_lists import block_lists
 
 if TYPE_CHECKING:  # importing it loads the compiler, which takes seconds
     from torch.nn.attention.flex_attention import BlockMask
@@ -43,8 +44,8 @@ def block_mask_builder(problem: Problem) -> Callable[[], "BlockMask"]:
     pattern = problem.pattern
     if isinstance(pattern, Blocks):
         keep = pattern.keep[None]
-        no_blocks = _block_lists(torch.zeros_like(keep))
-        return lambda: _block_mask(problem, no_blocks, _block_lists(keep), None)
+        no_blocks = block_lists(torch.zeros_like(keep))
+        return lambda: _block_mask(problem, no_blocks, block_lists(keep), None)
     if not isinstance(pattern, Band) or not pattern.window or pattern.packing:
         raise Unsupported("is timed on block maps and windows only")
 
@@ -60,13 +61,7 @@ def block_mask_builder(problem: Problem) -> Callable[[], "BlockMask"]:
     bottom_begin, bottom_end = pattern.key_range((first_query[:, None] + BLOCK).clamp(max=pattern.queries) - 1)
     touched = ((first_key < bottom_end) & (first_key + BLOCK > top_begin))[None, None]
     full = ((first_key >= bottom_begin) & (first_key + BLOCK <= top_end))[None, None]
-    return lambda: _block_mask(problem, _block_lists(touched & ~full), _block_lists(full), in_window)
-
-
-def _block_lists(keep: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's number of kept blocks, and its columns with the kept ones first."""
-    columns = keep.view(torch.uint8).argsort(dim=-1, descending=True, stable=True)
-    return keep.sum(-1, dtype=torch.int32), columns.int()
+    return lambda: _block_mask(problem, block_lists(touched & ~full), block_lists(full), in_window)
 
 
 def _block_mask(
