@@ -44,8 +44,8 @@ def recipes(tokens: int, heads: int, device: torch.device | str, batch: int = 2)
 
     def block_diffusion(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         """A noisy copy of the text, and then a clean one, in blocks of 32."""
-        is_clean, sees_clean, own, other = i >= half, j >= half, i % half // 32, j % half // 32
-        return ((own == other) & (is_clean == sees_clean)) | ((own > other) & sees_clean)
+        own, other = i % half // 32, j % half // 32
+        return (i // 32 == j // 32) | ((own > other) & (j >= half))
 
     return {
         "documents": Recipe(lambda b, h, i, j: (i >= j) & (doc[i] == doc[j])),

@@ -24,7 +24,7 @@ def steps(
     q, k, v, dout = inputs
     out = attend(q, k, v, block_mask=build())
     return {
-        "results": (out, *torch.autograd.grad(out, (q, k, v), dout, retain_graph=True)),
+        "results": (out.detach(), *torch.autograd.grad(out, (q, k, v), dout, retain_graph=True)),
         "mask": build,
         "mask, forward": lambda: attend(q, k, v, block_mask=build()),
         "backward": partial(torch.autograd.grad, out, (q, k, v), dout, retain_graph=True),

@@ -77,28 +77,36 @@ class Fitter {
   }
 
  private:
-  // Visits the full regions and squares, and the partial squares.
+  // Visits the full regions and runs of squares, and the partial squares.
   template <class Visit>
   void for_each_piece(int batch, int head, const Visit& visit) {
     const BitTree tree(leaf_, batch, head);
-    for_each_square({0, queries_}, {0, keys_}, SPANATTN_BITS_REGION, [&](Interval rows, Interval columns) {
+    for_each_region([&](Interval rows, Interval columns) {
       const int32_t region = tree.region_at(rows.begin, columns.begin);
       if (region == BitTree::kFull) visit(rows, columns, nullptr);
       if (!tree.is_record(region)) return;
-      for_each_square(rows, columns, kSide, [&](Interval queries, Interval keys) {
-        const int32_t entry = tree.square_at(queries.begin, keys.begin);
-        if (entry == BitTree::kFull) visit(queries, keys, nullptr);
-        if (tree.is_record(entry)) visit(queries, keys, &squares_.try_emplace(entry, tree, entry).first->second);
-      });
+      const KeyTiles down{rows, kSide};
+      const KeyTiles across{columns, kSide};
+      for (int row = 0; row < down.count(); ++row) {
+        const int32_t* entries =
+            leaf_.records + int64_t{region} * BitTree::kRecordWords + int64_t{row} * BitTree::kSquaresASide;
+        for (int column = 0, end = 0, count = across.count(); column < count; column = end) {
+          const int32_t entry = entries[column];
+          const bool is_partial = tree.is_record(entry);
+          for (end = column + 1; !is_partial && end < count && entries[end] == entry;) ++end;
+          const Square* square = is_partial ? &squares_.try_emplace(entry, tree, entry).first->second : nullptr;
+          if (is_partial || entry == BitTree::kFull) visit(down.keys_of(row), across.keys_of({column, end}), square);
+        }
+      }
     });
   }
 
   template <class Visit>
-  static void for_each_square(Interval rows, Interval columns, int side, const Visit& visit) {
-    const KeyTiles down{rows, side};
-    const KeyTiles across{columns, side};
-    for (int row = 0, count = across.count(); row < down.count(); ++row) {
-      for (int column = 0; column < count; ++column) visit(down.keys_of(row), across.keys_of(column));
+  void for_each_region(const Visit& visit) const {
+    const KeyTiles down{{0, queries_}, SPANATTN_BITS_REGION};
+    const KeyTiles across{{0, keys_}, SPANATTN_BITS_REGION};
+    for (int row = 0; row < down.count(); ++row) {
+      for (int column = 0; column < across.count(); ++column) visit(down.keys_of(row), across.keys_of(column));
     }
   }
 

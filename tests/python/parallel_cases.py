@@ -18,7 +18,14 @@ def cases(tokens=TOKENS):
     q_ranges, k_ranges = [[0, tokens // 2], [tokens // 3, tokens - 20]], [[tokens // 4, tokens], [0, tokens // 3]]
     keep = torch.rand(4, -(-tokens // 32), -(-tokens // 48), generator=torch.Generator().manual_seed(1)) < 0.3
     square, prefix = (tokens, tokens), ([[0, tokens]], [[0, 5]])
+    token, head = torch.arange(tokens), torch.arange(4)[:, None, None]
+
+    def stripes(b, h, i, j):
+        return (i // 150 == j // 150) & ((i - j) % (2 + h) == 0)
+
     return {
+        "function": (2, masks.from_function(stripes, *square, heads=4), stripes(0, head, token[:, None], token), None),
+        "documents": (2, masks.documents(token // 90), token[:, None] // 90 == token // 90, None),
         "full": (2, None, None, None),
         "causal": (None, masks.causal(), reference.causal(*square), None),
         "window": (2, masks.window(20, 3), reference.window(20, 3)(*square), None),

@@ -88,7 +88,7 @@ def test_on_a_gpu_it_never_waits_and_replays():
 
 def test_bad_ids():
     q = torch.randn(2, 8, 1, 8)
-    with pytest.raises(TypeError, match="ids is torch.float32"):
+    with pytest.raises(TypeError, match=r"ids is torch\.float32"):
         masks.documents(torch.zeros(8))
     with pytest.raises(ValueError, match=r"ids has shape \[1, 2, 8\]"):
         masks.documents(torch.zeros(1, 2, 8, dtype=torch.long))

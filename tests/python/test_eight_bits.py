@@ -162,6 +162,8 @@ def check_mask(eight_bits, inputs, mask, inside=None, **options):
 
 
 MASKS = {
+    "function": lambda: masks.from_function(lambda b, h, i, j: ((i - j).abs() < 600) & (j % 3 > 0), 1700, 1700),
+    "documents": lambda: masks.documents(torch.arange(1700) // 700),
     "causal": masks.causal,
     "window": lambda: masks.window(200, 31),
     "window-and-prefix": lambda: masks.window(300, 0) | masks.spans([[0, 1700]], [[0, 7]]),

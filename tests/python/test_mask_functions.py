@@ -38,7 +38,7 @@ def kinds(mask):
 
 
 def bytes_of(mask):
-    return sum(tensor.nbytes for term in mask._terms for tensor in term.tensors)
+    return sum(tensor.nbytes for term in mask._terms for tensor in term.tensors if tensor is not None)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -98,6 +98,9 @@ SPELLINGS = {
     "a plain index": lambda b, h, i, j: TABLE[1, i] == TABLE[0, j],
     "negative indices": lambda b, h, i, j: TABLE[-1, -1 - i] < TABLE[b, j],
     "counted starts": lambda b, h, i, j: (i >= STARTS).sum() == (j >= STARTS).sum(),
+    "searched starts": lambda b, h, i, j: torch.bucketize(i, STARTS) == torch.searchsorted(STARTS, j),
+    "stacked": lambda b, h, i, j: torch.stack([i >= j, j < 9]).any(),
+    "unpacked": lambda b, h, i, j: torch.sub(*TABLE.T[i].unbind()) < j // 100,
     "vectors": lambda b, h, i, j: (TABLE.T[i] - TABLE.T[j]).abs().sum() < 9,
     "combined by PyTorch": and_masks(
         lambda b, h, i, j: i >= j, or_masks(lambda b, h, i, j: j < 9, lambda b, h, i, j: i - j < 150)
@@ -182,20 +185,23 @@ def test_plainer_forms_are_found():
     ids = torch.stack([torch.arange(1000) // 300, torch.arange(1000) // 70])
     windows = assert_cells(lambda b, h, i, j: (ids[b, i] == ids[b, j]) & ((i - j).abs() < 99), 1000, 1000, 2)
     assert kinds(windows) == {BAND, DOCUMENTS}
-    for hole in (lambda i, j: (i == 555) & (j == 554), lambda i, j: (i == 999) & (j == 999)):
-        for name in ("sliding", "documents"):
-            assert BITS in kinds(
-                assert_cells(lambda b, h, i, j: every[name].function(b, h, i, j) & ~hole(i, j), 1000, 1000)
-            )
 
 
-@pytest.mark.parametrize("name", ["documents", "prefix-lm", "dilated"])
+@pytest.mark.parametrize("name", ["sliding", "documents"])
+@pytest.mark.parametrize("hole", [(555, 554), (999, 999)])
+def test_one_hidden_cell_keeps_the_bits(name, hole):
+    function = recipes(1000, 2, "cpu")[name].function
+    mask = assert_cells(lambda b, h, i, j: function(b, h, i, j) & ((i != hole[0]) | (j != hole[1])), 1000, 1000)
+    assert BITS in kinds(mask)
+
+
+@pytest.mark.parametrize("name", ["documents", "prefix-lm", "dilated", "by-head"])
 def test_memory_and_evaluations_follow_the_length(name, monkeypatch):
     evaluated, packed = [], _tree.packed
-    monkeypatch.setattr(_tree, "packed", lambda cells, *rest: evaluated.append(len(cells)) or packed(cells, *rest))
-    mask = masks.from_function(recipes(32768, 1, "cpu")[name].function, 32768, 32768)
+    monkeypatch.setattr(_tree, "packed", lambda cells: evaluated.append(len(cells)) or packed(cells))
+    mask = masks.from_function(recipes(32768, 2, "cpu")[name].function, 32768, 32768, heads=2)
     assert bytes_of(mask) < 1 << 18
-    assert sum(evaluated) <= 256 * (33 if name == "dilated" else 3)
+    assert sum(evaluated) <= 256 * (33 if name == "dilated" else 4)
 
 
 @on_each_device
@@ -208,6 +214,23 @@ def test_a_million_tokens(device):
     place = torch.arange(tokens, device=device) % 100
     lse = spanattn.attention(q, q, q, mask, return_lse=True)[1]
     assert torch.equal(lse.flatten().exp().round().long(), place + (place < 50))
+
+
+def test_documents_in_a_batch_of_one_run_as_sequences(target):
+    doc = torch.repeat_interleave(torch.tensor([130, 1, 269]))
+    mask = masks.from_function(lambda b, h, i, j: (i >= j) & (doc[i] == doc[j]), 400, 400)
+    geometry = masks.packed([0, 130, 131, 400]) & masks.causal("top_left")
+    (q, k, v), options = target.inputs(1, 400, 400), {"alibi_slopes": [[0.1, 0.2]], "backend": target.backend}
+    assert spanattn.explain(q, k, v, mask, **options) == spanattn.explain(q, k, v, geometry, **options)
+    for own in (mask, mask.to(target.device)):
+        target.check(q, k, v, own, geometry.to_dense(400, 400))
+        target.check(
+            q, k, v, own | masks.window(0, 3), (geometry.to_dense(400, 400) | reference.window(0, 3)(400, 400))
+        )
+    torch.testing.assert_close(*(spanattn.attention(q, k, v, own, **options) for own in (mask, geometry)))
+    pages = [tensor.view(4, 100, 2, 32) for tensor in (k, v)]
+    paged = target.attention(q, *pages, mask, page_table=[[0, 1, 2, 3]])
+    torch.testing.assert_close(paged, target.attention(q, k, v, geometry), atol=2e-2, rtol=0)
 
 
 def test_the_mask_is_frozen_and_can_be_stored():
@@ -256,6 +279,10 @@ def branches(b, h, i, j):
         (branches, ValueError, r"branches \(.*test_mask_functions.py:\d+\) cannot be evaluated: .* use &"),
         (lambda b, h, i, j: torch.tensor(i.tolist() > 3), ValueError, "needs a tensor's value"),
         (lambda b, h, i, j: [True, False][i], ValueError, "needs a tensor's value"),
+        (lambda b, h, i, j: torch.tensor([i, j]).sum() > 3, ValueError, "needs a tensor's value"),
+        (lambda b, h, i, j: torch.LongTensor([i])[0] > 3, ValueError, "needs a tensor's value"),
+        (lambda b, h, i, j: TABLE[0, [i, j]].sum() > 3, ValueError, "needs a tensor's value"),
+        (lambda b, h, i, j: TABLE[0, :i].sum() > 3, ValueError, "needs a tensor's value"),
         (lambda b, h, i, j: i - j, TypeError, "<lambda> .* returns torch.int64"),
         (lambda b, h, i, j: None, TypeError, "returns NoneType"),
         (lambda b, h, i, j: i > STARTS, TypeError, r"shape \[4\]"),
@@ -273,7 +300,7 @@ def test_a_bad_function_is_named(function, error, words):
 @on_each_device
 def test_a_short_table_is_named(device):
     doc = torch.zeros(199, device=device)
-    with pytest.raises(ValueError, match="<lambda> .* reads entry 199 of an axis of 199"):
+    with pytest.raises(ValueError, match=r"<lambda> .* reads entry 199 of an axis of 199"):
         masks.from_function(lambda b, h, i, j: doc[i] == doc[j], 200, 200)
 
 
@@ -284,10 +311,11 @@ def test_other_calls_are_refused():
         (masks.from_function(lambda b, h, i, j: j <= b, 8, 8), (q, q, q), "reads its argument b.* batch=2"),
         (masks.from_function(lambda b, h, i, j: j <= h, 8, 8), (q, q, q), "reads its argument h.* heads=2"),
         (masks.from_function(lambda b, h, i, j: j <= b, 8, 8, batch=3), (q, q, q), r"shape \[3, 1, 1, 1\]"),
-        (causal & masks.packed([0, 3, 8], [0, 4, 8]), (q[0], q[0], q[0]), "one tensor of offsets"),
     ):
         with pytest.raises(ValueError, match=words):
             spanattn.attention(*arguments, mask)
+    with pytest.raises(ValueError, match="one tensor of offsets"):
+        causal & masks.packed([0, 3, 8], [0, 4, 8])
     with pytest.raises(ValueError, match="q_len is -1"):
         masks.from_function(noop_mask, -1, 8)
     with pytest.raises(ValueError, match=r"more than 2\^50 cells"):

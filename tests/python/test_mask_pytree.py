@@ -60,6 +60,14 @@ class Layer(torch.nn.Module):
         return spanattn.attention(q, q, q, mask)
 
 
+def test_a_functions_mask_is_stored_with_a_program():
+    q, doc = torch.randn(200, 2, 8), torch.arange(200) // 70
+    for function in (lambda b, h, i, j: doc[i] == doc[j], lambda b, h, i, j: (i + j) % 3 > h):
+        mask = masks.from_function(function, 200, 200, heads=2)
+        torch.export.save(torch.export.export(Layer(), (q, mask)), file := io.BytesIO())
+        assert torch.equal(torch.export.load(io.BytesIO(file.getvalue())).module()(q, mask), Layer()(q, mask))
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_mask_is_an_input_of_an_exported_program(strict):
     def build(offsets, keep):

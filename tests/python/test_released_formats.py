@@ -29,7 +29,7 @@ CODES = {
     "dense": (lambda: masks.dense(ROW), [3, 1, 1, 0, 0, 0]),
     "dense_frozen": (lambda: masks.dense(ROW).frozen(), [3, 1, 1, 1, 0, 0]),
     "indices": (lambda: masks.indices([[[0]]]), [8, 1, 1, 0, 0, 0]),
-    "documents": (lambda: masks.documents([0]), [9, 1, 1, 0, 0, 0]),
+    "documents": (lambda: masks.documents([0]), [9, 2, 1, 0, 0, 0]),
     "function": (
         lambda: masks.from_function(lambda b, h, i, j: j % 2 == b + h, 3, 5),
         [11, 0, 0, 3, 5, 3, 0, 0, 0, -OPEN, OPEN, 1, 4, 0, 0, 0, 0, 0, 10, 2, 0b11, 0, 0, 0, 4, 0, 0, 0, 0, 0],

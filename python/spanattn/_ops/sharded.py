@@ -36,9 +36,9 @@ def attend_shards(call: Call, attend: Callable[[Call, bool], tuple[Tensor, Any]]
             "dropout on DTensors would drop the same cells in every shard; pass to_local() tensors"
         )
     cut = _Cut(q, k, v, is_paged=isinstance(source, Pages))
-    for term in () if mask is None else mask._terms:
-        if mask is not None and term.kind == MADE_FOR:  # a shard may have only one row or head
-            check_function(mask._terms, term.numbers, source.extent(q, k, mask._terms))
+    for term in (terms := () if mask is None else mask._terms):
+        if term.kind == MADE_FOR:  # a shard may have only one row or head
+            check_function(term.numbers, source.extent(q, k, terms))
 
     own: dict[str, Any] = {}
     for field, value in zip(FIELDS, options, strict=True):

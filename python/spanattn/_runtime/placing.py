@@ -11,10 +11,11 @@ from spanattn._runtime.key_sources import CONTIGUOUS, Contiguous, KeySource, Pag
 from spanattn._runtime.library import check, library
 from spanattn._runtime.options import DEFAULT_OPTIONS, Options
 from spanattn._runtime.streams import to_device
+from spanattn.masks import Mask
 from spanattn.masks._geometry import Geometry
 from spanattn.masks._native_mask import native_mask
 from spanattn.masks._placement import Placement, as_index
-from spanattn.masks._terms import LAYOUTS, Term
+from spanattn.masks._terms import LAYOUTS, Term, unpackable
 
 
 def place(call: Call, borrows: bool = True) -> PlacedCall:
@@ -22,7 +23,9 @@ def place(call: Call, borrows: bool = True) -> PlacedCall:
     q, k, v, mask, options, source = call
     if isinstance(source, Contiguous):
         return PlacedCall(q, k, v, None if mask is None else mask._placement(q, k, borrows), options, source)
-    terms = () if mask is None else mask._terms
+    terms = () if mask is None else unpackable(mask._terms)  # a table has a row for each sequence
+    if mask is not None and terms is not mask._terms:
+        mask = Mask(terms, mask._borrowed, mask._sources)
     placement = None if mask is None else mask._placement_at(source.extent(q, k, terms), q.device, borrows)
     return PlacedCall(q, k, v, placement, options, _place_pages(q, k, terms, placement, source))
 
@@ -31,6 +34,7 @@ def place_terms(
     q: Tensor, k: Tensor, v: Tensor, terms: tuple[Term, ...], options: Options, source: KeySource = CONTIGUOUS
 ) -> PlacedCall:
     """For a mask that has been taken apart, and so has nowhere to keep a plan."""
+    terms = terms if isinstance(source, Contiguous) else unpackable(terms)
     placement = Placement(terms, source.extent(q, k, terms), q.device) if terms else None
     if not isinstance(source, Contiguous):
         source = _place_pages(q, k, terms, placement, source)

@@ -1,7 +1,7 @@
 """FlexAttention's masks, converted once for all layers.
 
 Flex reads a mask's lists, and whatever its function reads, at every call. So each call records the function again, and
-compares all that with copies. It waits for the answer only after it has launched the attention, which keeps a GPU busy.
+compares all that with copies.
 """
 
 from collections.abc import Callable
@@ -44,20 +44,14 @@ class _Source(NamedTuple):
         with plainly():
             return _Source(self.description, [tensor.clone() for tensor in self.tensors])
 
-    def compare(self, other: "_Source") -> Callable[[], bool]:
-        """Starts to compare the tensors. The result waits for that, and says whether they are equal."""
+    def equals(self, other: "_Source") -> bool:
+        """With one wait for the GPU."""
+        if self.description != other.description:
+            return False
         pairs = list(zip(self.tensors, other.tensors, strict=True))
-        on_host = all(torch.equal(*pair) for pair in pairs if pair[0].is_cpu)
-        if not (differences := [torch.ne(*pair).any() for pair in pairs if not pair[0].is_cpu]):
-            return lambda: on_host
-        flags, copied = torch.stack(differences).to("cpu", non_blocking=True), torch.Event(differences[0].device)
-        copied.record(torch.accelerator.current_stream(differences[0].device))
-
-        def are_equal() -> bool:
-            copied.synchronize()
-            return on_host and not flags.any()
-
-        return are_equal
+        differences = [torch.ne(*pair).any() for pair in pairs if not pair[0].is_cpu]
+        is_same_on_host = all(torch.equal(*pair) for pair in pairs if pair[0].is_cpu)
+        return is_same_on_host and not (differences and any(torch.stack(differences).tolist()))
 
 
 # By the tensor of indices, which outlasts FSDP's taking a mask apart.
@@ -79,14 +73,9 @@ def under_block_mask(block_mask: BlockMask, extent: Extent, attend: Callable[[Ma
     program = record(block_mask.mask_mod, device)
     source = _Source.of(block_mask, program, extent)
     kept, mask = _converted.get(block_mask.kv_indices, (None, None))
-    if kept is not None and kept.description == source.description:
-        are_equal = source.compare(kept)
-        result = attend(mask)
-        if are_equal():
-            return result
-        del result
-    mask = of_block_mask(block_mask, program, extent.batch, extent.heads, tokens)
-    _converted[block_mask.kv_indices] = source.copy(), mask
+    if kept is None or not source.equals(kept):
+        mask = of_block_mask(block_mask, program, extent.batch, extent.heads, tokens)
+        _converted[block_mask.kv_indices] = source.copy(), mask
     return attend(mask)
 
 

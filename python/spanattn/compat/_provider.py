@@ -31,7 +31,7 @@ class Provider:
                 self._library.impl(name, partial(_serve, name), dispatch_key)
         self._setting, self._order = os.environ.get(_KEEPS_ORDER), torch._C._get_sdp_priority_order()
         os.environ[_KEEPS_ORDER] = "1"
-        flash = int(attention.SDPBackend.FLASH_ATTENTION)
+        flash = attention.SDPBackend.FLASH_ATTENTION.value
         torch._C._set_sdp_priority_order(sorted(self._order, key=lambda backend: backend != flash))
 
     def remove(self) -> None:

@@ -111,7 +111,8 @@ def _compiled() -> Callable[..., Any]:
 _warned: set[bool] = set()
 
 
-@torch.compiler.assume_constant_result  # so that the compiler runs it, and does not trace it
+# The compiler then runs it, and does not trace it.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _warn_once() -> None:
     if not _warned:
         _warned.add(True)

@@ -90,7 +90,7 @@ def documents(ids: Values) -> Mask:
     tensor = _integers("ids", ids)
     if tensor.dim() not in (1, 2):
         raise ValueError(f"ids has shape {list(tensor.shape)}; it must be [(batch), tokens]")
-    return _mask(Term(DOCUMENTS, tensors=(tensor,)), ids)
+    return _mask(Term(DOCUMENTS, tensors=(tensor, None)), ids)
 
 
 def causal(align: Align = "bottom_right") -> Mask:
@@ -160,10 +160,10 @@ def from_function(
     *,
     device: torch.device | str | None = None,
 ) -> Mask:
-    """The cells for which FlexAttention's `mask_mod(b, h, i, j)` is true now. Give `batch` and `heads` if it reads them.
+    """The cells for which FlexAttention's `mask_mod(b, h, i, j)` is true now.
 
-    It is evaluated on `device`, and waits for it. By default that is the GPU of a tensor that it reads, or else the
-    current one if the process uses any.
+    Give `batch` or `heads` if it reads `b` or `h`. It is evaluated on `device`, and waits for it. By default that is
+    the GPU of a tensor that it reads, or else the current one if the process uses any.
     """
     if not callable(mask_mod):
         raise TypeError(f"mask_mod is a {type(mask_mod).__name__}; it must be a function of (b, h, i, j)")

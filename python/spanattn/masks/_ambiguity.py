@@ -54,7 +54,7 @@ def check_lengths(terms: Sequence[Term], extent: Extent) -> str | None:
     _, queries, keys, _ = extent
     for kind, numbers, lengths in terms:
         if kind == MADE_FOR:
-            check_function(terms, numbers, extent)
+            check_function(numbers, extent)
         elif kind == PADDED:
             if numbers[0] == BOTH_AXES and queries != keys:
                 raise ValueError(
@@ -68,7 +68,7 @@ def check_lengths(terms: Sequence[Term], extent: Extent) -> str | None:
     return None
 
 
-def check_function(terms: Sequence[Term], made_for: tuple[int, int, int], extent: Extent) -> None:
+def check_function(made_for: tuple[int, int, int], extent: Extent) -> None:
     """A function's mask says nothing of the cells on which it was not evaluated."""
     queries, keys, alone = made_for
     if (queries, keys) != (extent.queries, extent.keys):
@@ -82,8 +82,11 @@ def check_function(terms: Sequence[Term], made_for: tuple[int, int, int], extent
                 f"the mask's function reads its argument {index}, but was evaluated only where that is 0; "
                 f"make the mask with {name}={size}"
             )
+
+
+def check_packing_of_function(terms: Sequence[Term]) -> None:
+    """Its bands would measure from each sequence's corner, and not along the token axes."""
     layouts = [term for term in terms if term.kind in (PACKED, PADDED)]
-    # Its bands would measure from each sequence's corner, and not along the token axes.
     if any(term.kind == PACKED for term in layouts) and any(t.tensors[0] is not t.tensors[1] for t in layouts):
         raise ValueError(
             "a mask made from a function can be packed only with one tensor of offsets for both axes, as in "

@@ -6,7 +6,19 @@ from typing import NamedTuple
 from torch import Tensor
 
 from spanattn.masks._intersection import common_offsets, shortest
-from spanattn.masks._terms import DENSE, EVERYTHING, LAYOUTS, LENIENT, MADE_FOR, PACKED, PADDED, Term
+from spanattn.masks._terms import (
+    DENSE,
+    DOCUMENTS,
+    EVERYTHING,
+    LAYOUTS,
+    LENIENT,
+    MADE_FOR,
+    OR,
+    PACKED,
+    PADDED,
+    STRICT,
+    Term,
+)
 
 
 class Extent(NamedTuple):
@@ -63,6 +75,8 @@ class Geometry(NamedTuple):
 
         Given the extent, bad values that have yet to be found outlast the intersection.
         """
+        if extent is not None and extent.batch == 1:
+            terms = _with_documents_packed(terms)
         program = tuple([EVERYTHING if term.kind == MADE_FOR else term for term in terms if term.kind not in LAYOUTS])
         tokens = None if extent is None or is_validated else (extent.queries, extent.keys)
         paddings = [term.tensors for term in terms if term.kind == PADDED]
@@ -83,3 +97,12 @@ class Geometry(NamedTuple):
             return term._replace(tensors=tuple(part.of_cells(t) for t in term.tensors if t is not None))
 
         return self._replace(program=tuple(narrow(t) if t.kind == DENSE else t for t in self.program), part=part)
+
+
+def _with_documents_packed(terms: Sequence[Term]) -> Sequence[Term]:
+    """Tiles start at a sequence's first token, so short documents have far fewer partial ones as sequences."""
+    known = [n for n, term in enumerate(terms) if term.kind == DOCUMENTS and term.tensors[1] is not None]
+    if not known or any(term.kind in (OR, *LAYOUTS) for term in terms):
+        return terms
+    offsets = terms[known[0]].tensors[1]
+    return (*terms[: known[0]], EVERYTHING, *terms[known[0] + 1 :], Term(PACKED, (STRICT, 0, 0), (offsets, offsets)))

@@ -9,6 +9,7 @@ from torch import Tensor
 from spanattn._runtime.modes import requires_gradient
 from spanattn._runtime.streams import Handoff, to_device
 from spanattn.masks import _picture, _raster
+from spanattn.masks._ambiguity import check_packing_of_function
 from spanattn.masks._geometry import Extent, Geometry
 from spanattn.masks._placement import KeptPlacements, Placement
 from spanattn.masks._snapshot import snapshot
@@ -19,6 +20,7 @@ from spanattn.masks._terms import (
     HEAD_AXES,
     INDICES,
     LAYOUTS,
+    MADE_FOR,
     OR,
     OWNED,
     PACKED,
@@ -54,8 +56,12 @@ class Mask:
     def __and__(self, other: "Mask") -> "Mask":
         if not isinstance(other, Mask):
             return NotImplemented
+        terms = self._terms + other._terms
+        for term in terms:
+            if term[0] == MADE_FOR:
+                check_packing_of_function(terms)
         join = _AND if self._has_expression() and other._has_expression() else ()
-        return Mask(self._terms + other._terms + join, self._borrowed + other._borrowed, self._sources + other._sources)
+        return Mask(terms + join, self._borrowed + other._borrowed, self._sources + other._sources)
 
     def __or__(self, other: "Mask") -> "Mask":
         if not isinstance(other, Mask):
@@ -65,6 +71,9 @@ class Mask:
             if any(term.kind == kind for term in terms):
                 raise ValueError(f"an operand of | holds masks.{name}; apply that outside, as in {name}(...) & (a | b)")
         return Mask((*terms, Term(OR)), self._borrowed + other._borrowed, self._sources + other._sources)
+
+    # The compiler does not fall back on the two above by itself.
+    __iand__, __ior__ = __and__, __or__
 
     def __bool__(self) -> NoReturn:
         raise TypeError(

@@ -26,7 +26,7 @@ _FIELDS = {
     BLOCKS: ("map",),
     DENSE: ("map",),
     INDICES: ("map",),
-    DOCUMENTS: ("map",),
+    DOCUMENTS: ("map", ""),  # the library does not read the offsets
     BITS: ("map", "records"),
 }
 _KEPT_FORMS = 1024
@@ -80,6 +80,8 @@ def native_as_it_lies(terms: Sequence[Term], device: torch.device) -> "array[int
 
 def _lie_ready(terms: Sequence[Term], device: torch.device) -> bool:
     for kind, _, tensors in terms:
+        if kind == DOCUMENTS and tensors[1] is not None:
+            return False
         for tensor in tensors:
             if tensor is None:
                 continue
@@ -124,7 +126,7 @@ def _native_terms(program: tuple[Term, ...]) -> "Array[abi.Term]":
         elif term.kind == INDICES:
             native.skips_excess = term.numbers[0]
         for field, tensor in zip(_FIELDS.get(term.kind, ()), term.tensors, strict=True):
-            if tensor is not None:
+            if tensor is not None and field:
                 set_view(native, field, tensor)
     return terms
 

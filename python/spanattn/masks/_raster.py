@@ -174,8 +174,8 @@ def four_axes(tensor: Tensor) -> Tensor:
 
 
 def map_of(term: Term) -> Tensor:
-    """The tensor of a blocks, dense or indices term, with four axes."""
-    (tensor,) = term.tensors
+    """The tensor of a blocks, dense, indices or documents term, with four axes."""
+    tensor = term.tensors[0]
     assert tensor is not None
     return four_axes(tensor)
 

@@ -20,7 +20,7 @@ OR = 5
 PACKED = 6  # numbers (LENIENT or STRICT, 0, 0); tensors (q offsets, k offsets)
 PADDED = 7  # numbers (LENIENT, STRICT or BOTH_AXES, 0, 0); tensors (q lengths or None, k lengths or None)
 INDICES = 8  # numbers (SKIPS_EXCESS or 0, 0, 0); tensors (lists,)
-DOCUMENTS = 9  # tensors (ids,)
+DOCUMENTS = 9  # tensors (ids, the same documents as offsets or None)
 BITS = 10  # tensors (regions, records), as spanattn.h describes them
 MADE_FOR = 11  # numbers (queries, keys, any of ONE_ROW and ONE_HEAD): hides nothing, but refuses other calls
 # These cut the batch into sequences; the others form the expression.
@@ -71,6 +71,13 @@ def lists_of(terms: Sequence[Term]) -> Tensor | None:
         if term[0] == INDICES:
             return term[2][0]
     return None
+
+
+def unpackable(terms: tuple[Term, ...]) -> tuple[Term, ...]:
+    """Without the offsets of documents, which then never become sequences. The same tuple if it has none."""
+    if not any(term[0] == DOCUMENTS and term[2][1] is not None for term in terms):
+        return terms
+    return tuple([Term(DOCUMENTS, tensors=(t.tensors[0], None)) if t.kind == DOCUMENTS else t for t in terms])
 
 
 def map_tensors(terms: Sequence[Term], convert: Callable[[int, Tensor], Tensor]) -> tuple[Term, ...]:

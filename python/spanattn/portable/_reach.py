@@ -48,9 +48,9 @@ def key_runs(raster: Raster, strip: Strip) -> list[range]:
         if term.kind == DOCUMENTS:
             batch, _, queries = raster.in_whole(strip)
             numbers = crop(raster.documents[index], batch)
-            begin = torch.searchsorted(numbers, numbers[:, queries[0], None].contiguous()).min()
-            end = torch.searchsorted(numbers, numbers[:, queries[-1], None].contiguous(), right=True).max()
-            return [_in_part(raster, (int(begin), int(end)))]
+            begin = int(torch.searchsorted(numbers, numbers[:, queries[0], None].contiguous()).min())
+            end = int(torch.searchsorted(numbers, numbers[:, queries[-1], None].contiguous(), right=True).max())
+            return [_in_part(raster, (begin, end))]
         if term.kind == BITS:
             batch, heads, queries = raster.in_whole(strip)
             rows = raster.arange(range(queries[0] // SQUARE, queries[-1] // SQUARE + 1))

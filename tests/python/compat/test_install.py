@@ -116,7 +116,8 @@ def test_run_switches_pytorch_and_transformers(python, first):
     models = """
     from transformers import AutoModelForCausalLM, LlamaConfig
     sizes = dict(vocab_size=32, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
-    ours, eager = (AutoModelForCausalLM.from_config(LlamaConfig(**sizes), **given) for given in ({}, {"attn_implementation": "eager"}))
+    ours = AutoModelForCausalLM.from_config(LlamaConfig(**sizes))
+    eager = AutoModelForCausalLM.from_config(LlamaConfig(**sizes), attn_implementation="eager")
     assert (ours.config._attn_implementation, eager.config._attn_implementation) == ("spanattn", "eager")
     ours.load_state_dict(eager.state_dict())
     torch.testing.assert_close(*(model(torch.arange(9)[None]).logits for model in (ours, eager)))

@@ -1,5 +1,6 @@
 """spanattn as PyTorch's flash attention. Without a GPU, the same functions serve those operators on the CPU."""
 
+import faulthandler
 import os
 from contextlib import contextmanager
 from functools import partial
@@ -129,13 +130,19 @@ def test_multihead_attention(is_training):
             torch.testing.assert_close(layer(x, x, x, need_weights=False)[0], expected, rtol=0, atol=2e-3)
 
 
+def through_the_host(collective, tensor, *arguments, **keywords):
+    return collective(tensor.cpu(), *arguments, **keywords).wait().to(tensor.device)
+
+
 def in_pytorchs_ring(device):
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor.experimental import context_parallel
     from torch.distributed.tensor.experimental._context_parallel import _attention
 
     torch.manual_seed(0)
-    torch.cuda.set_device(0) if device == "cuda" else None
+    faulthandler.enable()
+    for name in ("all_gather_tensor", "permute_tensor"):  # two ranks on one GPU must talk through the host
+        setattr(_attention.ft_c, name, partial(through_the_host, getattr(_attention.ft_c, name)))
     mesh, whole = DeviceMesh.from_group(dist.group.WORLD, device), randn(device, *[(1, 2, 256, 32)] * 4)
     out = reference.attention(*(t.transpose(1, 2).double() for t in whole[:3]), reference.causal(256, 256))[
         0

@@ -29,8 +29,8 @@ class Blocks(NamedTuple):
         rows, columns = (-(-count // side) for count, side in zip(tokens, size, strict=True))
         if lists[1].dim() > 4 or lists[1].shape[-2] < rows:
             raise ValueError(
-                f"the block mask's kv_indices has shape {list(lists[1].shape)}; it must be [(batch), (heads), rows, n], "
-                f"with {rows} rows for its {tokens[0]} queries"
+                f"the block mask's kv_indices has shape {list(lists[1].shape)}; it must be "
+                f"[(batch), (heads), rows, n], with {rows} rows for its {tokens[0]} queries"
             )
         maps = [_as_map(*pair, columns)[..., :rows, :] for pair in zip(lists[::2], lists[1::2], strict=True)]
         full = maps[1] if len(maps) == 2 else torch.zeros_like(maps[0])
@@ -59,7 +59,7 @@ class Blocks(NamedTuple):
         batch, head, query, key = rectangles
         plane = batch % self.maps.shape[1], head % self.maps.shape[2]
         is_listed, is_full = self.maps[:, plane[0], plane[1], query // self.size[0], key // self.size[1]]
-        return is_full | (is_listed & asked)
+        return torch.where(is_full, True, is_listed & asked)
 
 
 def block_lists(is_kept: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 from ctypes import byref
 
 import torch
+from torch.nn.functional import pad
 
 from spanattn._runtime import abi
 from spanattn._runtime.library import check, library
@@ -17,4 +18,8 @@ def plainest(bits: Term, extent: Extent) -> list[Term]:
     fit, native = abi.Fit(ids=ids.data_ptr()), native_mask(Geometry(program=(bits,)))
     check(library.spanattn_fit_bits(native.terms, abi.Extent(*extent), byref(fit)))
     band = Term(BAND, (max(fit.lower, -UNBOUNDED), min(fit.upper, UNBOUNDED), TOP_LEFT))
-    return [band, *{BAND: [], DOCUMENTS: [Term(DOCUMENTS, tensors=(ids,))], BITS: [bits]}[fit.kind]]
+    if fit.kind != DOCUMENTS:
+        return [band, bits] if fit.kind == BITS else [band]
+    # A document's id is its first token.
+    offsets = pad(ids[0].unique_consecutive(), (0, 1), value=extent.queries) if extent.batch == 1 else None
+    return [band, Term(DOCUMENTS, tensors=(ids, offsets))]

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from spanattn.masks._function._scalars import READS_VALUE, ScalarReads
 
 Function = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -53,8 +54,8 @@ def record(function: Function, device: torch.device) -> Program:
     """Runs the function on the first cell."""
     name = _name_of(function)
     with plainly(), naming(name):
-        cell = [index.clone() for index in torch.zeros(4, dtype=torch.int64, device=device)]
-        with _ScalarIndexing(), _Recorder(cell) as recorder:
+        cell = torch.zeros(4, dtype=torch.int64, device=device).unbind()
+        with _Recorder(cell) as recorder, ScalarReads(recorder.varies):
             result = function(*cell)
     if isinstance(result, bool):
         result = torch.tensor(result, device="cpu")
@@ -96,41 +97,11 @@ def _mapped(tree: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
     return {name: _mapped(item, kind, convert) for name, item in tree.items()} if isinstance(tree, dict) else tree
 
 
-class _ScalarIndexing(TorchFunctionMode):
-    """Torch would read a scalar index on the host, and so take `table[i]` for `table[0]`."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):  # these read values through no operator
-            for number in args[0].flatten():
-                number.item()
-        if func is not Tensor.__getitem__:
-            return func(*args, **(kwargs or {}))
-        table, indices = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
-        scalars: list[Tensor | None] = []
-        others = []
-        for index in indices:
-            if isinstance(index, Tensor) and index.dim() == 0 and index.dtype not in (torch.bool, torch.uint8):
-                scalars.append(index if index.dtype == torch.int32 or index.is_floating_point() else index.long())
-            else:
-                others.append(index)
-                scalars += [None] * (table.dim() - sum(map(_axes_of, indices)) if index is ... else _axes_of(index))
-        if len(others) == len(indices):
-            return table[args[1]]
-        picked = aten.index(table, scalars)
-        return picked[tuple(others)] if others else picked
-
-
-def _axes_of(index: object) -> int:
-    if isinstance(index, Tensor) and index.dtype in (torch.bool, torch.uint8):
-        return index.dim()
-    return 0 if index is None or index is ... or isinstance(index, bool) else 1
-
-
 class _Recorder(TorchDispatchMode):
     """Keeps the operators that depend on the cell. What the others give is a constant."""
 
     def __init__(self, cell: Sequence[Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Step] = []
         self.constants: dict[int, Tensor] = {}
         self._tensors: list[Tensor] = []  # alive, so that their ids stay theirs
@@ -142,6 +113,9 @@ class _Recorder(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # its callers have, and doing so for each operator is slow
+
+    def varies(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._values and bool(self._values[id(tensor)].reads)
 
     def value_of(self, tensor: Tensor) -> Value:
         if id(tensor) not in self._values:
@@ -158,16 +132,16 @@ class _Recorder(TorchDispatchMode):
         if func._schema.is_mutable and (reads or id(args[0]) in self._values):
             return self._change(name, func, args, kwargs)
         if reads and torch.Tag.data_dependent_output in func.tags:
-            raise ValueError("it needs a tensor's value in Python; use &, |, ~ and torch.where for and, or, not and if")
+            raise ValueError(READS_VALUE)
         if reads and torch.Tag.dynamic_output_shape in func.tags and not _indexes_by_integers(func, args):
             raise ValueError(f"the shape that {name} gives may differ between cells")
         result = func(*args, **kwargs)
         if func.is_view:
             self._viewed.update(map(id, (args[0], *tree_leaves(result))))
         if reads and not name.startswith("new_") and not name.endswith("_like"):
-            operands = _mapped((args, kwargs), Tensor, self.value_of)
+            arguments, keywords = _mapped((args, kwargs), Tensor, self.value_of)
             outputs = result if isinstance(result, (list, tuple)) else (result,)
-            self.steps.append(Step(func, *operands, tuple([self._add(output, reads) for output in outputs])))
+            self.steps.append(Step(func, arguments, keywords, tuple([self._add(output, reads) for output in outputs])))
         return result
 
     def _change(self, name: str, func: Any, args: Any, kwargs: Any) -> Tensor:

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from spanattn.masks._bits import SQUARES_A_SIDE
 from spanattn.masks._function._bounds import decide
 from spanattn.masks._function._cells import Evaluator, Rectangles
-from spanattn.masks._function._words import RECORD, distinct, packed, with_transposes
+from spanattn.masks._function._words import RECORD, distinct, packed, trim, with_transposes
 from spanattn.masks._geometry import Extent
 from spanattn.masks._terms import BITS, FULL, HIDDEN, REGION, SQUARE, Term
 
@@ -69,17 +69,17 @@ class Tree(NamedTuple):
         entries, pools, count = [], [], 0
         for piece in places.split(max(1, _piece(places) // evaluator.elements(SQUARE, SQUARE))) if len(places) else ():
             rectangles = _rectangles(extent, piece, SQUARE, (SQUARE, SQUARE))
-            cells = cells_of(rectangles).expand(len(piece), SQUARE, SQUARE)
-            own, pool = distinct(
-                *packed(cells, extent.queries - piece[:, 2] * SQUARE, extent.keys - piece[:, 3] * SQUARE)
-            )
-            entries.append(torch.where(own < 0, own, own + count))
+            words, states = packed(cells_of(rectangles).expand(len(piece), SQUARE, SQUARE))
+            if extent.queries % SQUARE or extent.keys % SQUARE:
+                trim(words, extent.queries - piece[:, 2] * SQUARE, extent.keys - piece[:, 3] * SQUARE)
+            own, pool = distinct(words, states)
+            entries.append(torch.where(own < 0, own, own + count) if count else own)
             pools.append(pool)
             count += len(pool)
         evaluator.check_indices()
         if not pools:
             return self._replace(cells=squares.new_empty(0, RECORD))
-        entry, pool = torch.cat(entries), pools[0]
+        entry, pool = entries[0] if len(entries) == 1 else torch.cat(entries), pools[0]
         if len(pools) > 1 and count:
             joint, pool = distinct(torch.cat(pools), entry.new_zeros(count))
             entry = torch.where(entry < 0, entry, joint[entry.clamp(min=0)])
@@ -88,12 +88,13 @@ class Tree(NamedTuple):
 
     def term(self) -> Term:
         """On the host, without records for the regions that turned out full or hidden."""
-        places, regions, squares, cells = (tensor.cpu() for tensor in self[1:] if isinstance(tensor, Tensor))
+        _, places, regions, squares, cells = self
+        assert cells is not None
         lowest, highest = squares.flatten(1).aminmax(dim=1)
         is_mixed = (lowest != highest) | (lowest >= 0)
         numbers = torch.where(is_mixed, len(cells) - 1 + is_mixed.cumsum(0), lowest)
         regions = regions.index_put(places.unbind(1), numbers.int())
-        return Term(BITS, tensors=(regions, torch.cat([cells, squares[is_mixed].flatten(1)])))
+        return Term(BITS, tensors=(regions.cpu(), torch.cat([cells, squares[is_mixed].flatten(1)]).cpu()))
 
     def all_squares(self) -> Tensor:
         """Their entries, `[batch, heads, rows, columns]`."""

@@ -14,23 +14,23 @@ _UNPACKED = 4096  # squares at a time
 _ODD = 0x5851F42D4C957F2D
 
 
-def packed(cells: Tensor, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-    """Each square's words, row by row, and FULL, HIDDEN or 0.
-
-    Only so many of each square's queries and keys exist. The others repeat the last that does, and are hidden here.
-    """
+def packed(cells: Tensor) -> tuple[Tensor, Tensor]:
+    """Each square's words, row by row, and FULL, HIDDEN or 0."""
     words = _words(cells)
-    states = torch.where(words.any((1, 2)), torch.where((words == -1).all((1, 2)), FULL, 0), HIDDEN)
-    token = torch.arange(SQUARE, device=cells.device)
+    return words, torch.where(words.any((1, 2)), torch.where((words == -1).all((1, 2)), FULL, 0), HIDDEN)
+
+
+def trim(words: Tensor, queries: Tensor, keys: Tensor) -> None:
+    """Hides all but so many of each square's queries and keys."""
+    token = torch.arange(SQUARE, device=words.device)
     words &= _words(token < keys[:, None, None]) * (token[:, None] < queries[:, None, None])
-    return words, states
 
 
 def distinct(words: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
     """Each square's state if that is negative, or else its place among the different ones; and those."""
     wide = words.flatten(1).view(torch.int64)
-    mixed = (wide ^ wide >> 29) * _ODD + torch.arange(wide.shape[1], device=words.device) * _ODD
-    hashes, order = ((mixed ^ mixed >> 32) * _ODD).sum(1).masked_fill_(states < 0, 0).sort()
+    mixed = wide.add(torch.arange(wide.shape[1], device=words.device), alpha=_GATHER) * _ODD
+    hashes, order = ((mixed ^ mixed >> 32) * mixed).sum(1).masked_fill_(states < 0, 0).sort()
     # A square is new unless it equals the one before it, so a collision costs only a record.
     ordered, is_kept = wide[order], states[order] == 0
     is_new = is_kept.clone()
