@@ -9,9 +9,10 @@ set(early_code --generate-code=arch=compute_80,code=sm_80 --generate-code=arch=c
   --generate-code=arch=compute_90,code=sm_90)
 set(fp8_code --gpu-architecture=compute_89 --gpu-code=compute_89,sm_89,sm_90)
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
-  string(APPEND sm80_code ,sm_120)
-  string(APPEND fp8_code ,sm_120)
-  list(APPEND early_code --generate-code=arch=compute_90,code=sm_120)
+  string(APPEND sm80_code ,sm_100,sm_120)
+  string(APPEND sm80_large_code ,sm_100)
+  string(APPEND fp8_code ,sm_100,sm_120)
+  list(APPEND early_code --generate-code=arch=compute_90,code=sm_100 --generate-code=arch=compute_90,code=sm_120)
 endif()
 
 # The attention kernels are the table's rows.

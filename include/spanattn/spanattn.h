@@ -54,7 +54,8 @@ typedef enum spanattn_backend {
   SPANATTN_SM90 = 1,
   SPANATTN_PORTABLE = 2, /* PyTorch operations: spanattn_prepare can choose it, only the Python package runs it */
   SPANATTN_CPU = 3,
-  SPANATTN_SM80 = 4
+  SPANATTN_SM80 = 4,
+  SPANATTN_TRITON = 5 /* only the Python package runs it; see spanattn_call.allowed_backends */
 } spanattn_backend;
 
 typedef enum spanattn_precision {
@@ -249,6 +250,8 @@ typedef struct spanattn_call {
   int64_t cache_layout; /* spanattn_cache_layout */
   /* Optional, float32 with lse's shape. The forward pass raises each element to its row's highest score. */
   spanattn_tensor max_scores;
+  /* Bit n lets SPANATTN_AUTO choose the spanattn_backend n. 0 allows all but SPANATTN_TRITON. */
+  int64_t allowed_backends;
 } spanattn_call;
 
 /* New tokens for a cache. Token t of sequence s becomes its key lengths[s] + t, which lies where spanattn_call says.

@@ -9,6 +9,7 @@
 #include "cuda/support/audit.hpp"
 #include "cuda/support/planner.hpp"
 #include "plan/host_planner.hpp"
+#include "route/backends.hpp"
 #include "route/route.hpp"
 
 namespace spanattn::api {
@@ -27,9 +28,9 @@ struct RoutedCall {
 
   // Laid out in the caller's memory, for a native back end.
   [[nodiscard]] plan::Plan checked_plan() const {
-    if (route.backend == SPANATTN_PORTABLE) {
-      throw Failure(SPANATTN_UNSUPPORTED,
-                    join("this call needs the portable back end, which only the Python package has: ", reason()));
+    if (route.backend == SPANATTN_PORTABLE || route.backend == SPANATTN_TRITON) {
+      throw Failure(SPANATTN_UNSUPPORTED, join("this call needs the ", route::backend_by_id(route.backend).name,
+                                               " back end, which only the Python package has: ", reason()));
     }
     check_buffer("plan", given.plan, given.plan_bytes, route.plan_bytes, problem.device);
     return route.takes_plan ? plan::Plan(problem.geometry, route.tile, given.plan) : plan::Plan();

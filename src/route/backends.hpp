@@ -26,7 +26,7 @@ struct Backend {
   [[nodiscard]] std::string why_unusable(const DeviceInfo& info) const;
 };
 
-// The fastest first.
+// The fastest first, but see triton_beats_sm80.
 inline constexpr std::array kBackends{
     Backend{.id = SPANATTN_SM90,
             .name = "sm90",
@@ -40,6 +40,7 @@ inline constexpr std::array kBackends{
             .least_capability = 80,
             .capabilities = "8.0 or later"},
     Backend{.id = SPANATTN_CPU, .name = "cpu", .device_type = SPANATTN_HOST},
+    Backend{.id = SPANATTN_TRITON, .name = "triton"},  // its caller knows which devices Triton serves
     Backend{.id = SPANATTN_PORTABLE, .name = "portable"},
 };
 

@@ -46,6 +46,13 @@ Purpose purpose_of(const Problem& problem, const DeviceInfo& info, spanattn_back
   return backend == SPANATTN_SM80 ? sm80_purpose(problem, info) : Purpose::kAny;
 }
 
+bool triton_beats_sm80(const Problem& problem, const DeviceInfo& info) {
+  constexpr int kMostDecodedQueries = 32;
+  const plan::Batch& batch = problem.geometry.batch;
+  const bool has_tcgen05 = info.capability / 10 == 10 || info.capability / 10 == 11;
+  return has_tcgen05 && !problem.pages && batch.queries > int64_t{kMostDecodedQueries} * batch.sequences_a_row();
+}
+
 bool gains_from_eight_bits(const Problem& problem) {
   constexpr int kLeastKeysForAQuery = 2048;
   constexpr int kLeastQueriesForAKey = 4096;  // of all the heads that share it

@@ -92,6 +92,11 @@ void take(Route& route, const Kernel& kernel, const Problem& problem, const Devi
         route.is_fallback || (problem.call.backend == SPANATTN_AUTO && info.device.type == SPANATTN_CUDA);
     return;
   }
+  if (route.backend == SPANATTN_TRITON) {  // it is no slow back end, but a broken installation needs telling
+    route.is_fallback =
+        problem.call.backend == SPANATTN_AUTO && info.device.type == SPANATTN_CUDA && info.capability == 0;
+    return;
+  }
   if (route.backend != SPANATTN_CPU) {
     share_on_gpu(route, problem, info, candidates, needs);
   } else if (problem.is_backward) {
@@ -99,6 +104,18 @@ void take(Route& route, const Kernel& kernel, const Problem& problem, const Devi
   }
   route.takes_plan = route.decoder == nullptr && !problem.listing;
   if (route.takes_plan) route.plan_bytes = checked_plan(problem.geometry, route.tile, nullptr).bytes;
+}
+
+bool is_allowed(spanattn_backend backend, const spanattn_call& call) {
+  if (call.backend != SPANATTN_AUTO) return true;
+  return call.allowed_backends == 0 ? backend != SPANATTN_TRITON : (call.allowed_backends >> backend & 1) != 0;
+}
+
+bool leaves_to_triton(const Problem& problem, const DeviceInfo& info, Needs needs) {
+  needs.precision = SPANATTN_FULL;
+  return problem.call.backend == SPANATTN_AUTO && is_allowed(SPANATTN_TRITON, problem.call) &&
+         triton_beats_sm80(problem, info) && !gains_from_eight_bits(problem) &&
+         Candidates{SPANATTN_TRITON, info, Purpose::kAny}.best_for(needs) != nullptr;
 }
 
 }  // namespace
@@ -110,7 +127,8 @@ Route route(const Problem& problem, const DeviceInfo& info) {
   for (const Backend& backend : problem.call.backend == SPANATTN_AUTO
                                     ? std::span<const Backend>(kBackends)
                                     : std::span(&backend_by_id(problem.call.backend), 1)) {
-    if (!backend.runs_on(info)) {
+    if (backend.id == SPANATTN_SM80 && leaves_to_triton(problem, info, needs)) continue;
+    if (!backend.runs_on(info) || !is_allowed(backend.id, problem.call)) {
       // Of a GPU that is too old, sm80 has the most to say.
       const bool says_more = backend.id == SPANATTN_SM80 && info.device.type == SPANATTN_CUDA;
       if (result.passed_over == SPANATTN_AUTO || says_more) result.passed_over = backend.id;
@@ -140,6 +158,7 @@ std::string reason_for(const Route& route, const Problem& problem, const DeviceI
   const std::string subject = join(is_forced ? "the forced backend " : "", backend.name);
   if (!backend.runs_on(info))
     return join(subject, " cannot run on ", device_name(info.device), ": ", backend.why_unusable(info));
+  if (!is_allowed(backend.id, problem.call)) return join(subject, " is not among allowed_backends");
   return join(subject, " does not support ", Needs(problem).unmet_by(backend.id),
               problem.is_backward ? " in the backward pass" : "");
 }

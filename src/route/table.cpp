@@ -31,6 +31,29 @@ constexpr Kernel portable_row(const char* name, Pass pass, bool is_listed) {
   return row;
 }
 
+// The kernels of python/spanattn/triton, whose own table has their tiles. Those of float32 take twice the memory.
+constexpr Kernel triton_row(const char* name, Pass pass, bool is_float32) {
+  using enum Feature;
+  const int largest_size = is_float32 ? 256 : 512;
+  Kernel row{.name = name,
+             .backends = {SPANATTN_TRITON},
+             .pass = pass,
+             .dtypes = is_float32 ? Set<int>{SPANATTN_FLOAT32} : Set<int>{SPANATTN_BFLOAT16, SPANATTN_FLOAT16},
+             .head_size = largest_size,
+             .value_size = largest_size,
+             .features = {kPattern, kAdditiveMask, kLongExpression, kPart},
+             .options = kScoreOptions | OptionNames{"deterministic"},
+             .key_sources = {KeySource::kContiguous},
+             .is_general = true};
+  if (pass == Pass::kForward) {
+    row.options = row.options | OptionNames{"merges", "max_scores"};
+    row.key_sources.add(KeySource::kPaged);
+  } else {
+    row.features.add(kAddendGradient);
+  }
+  return row;
+}
+
 constexpr Kernel named(const char* name, Kernel kernel) {
   kernel.name = name;
   return kernel;
@@ -117,6 +140,10 @@ constexpr std::array kKernels{
     cpu::row("cpu::backward", Pass::kBackward, false),
     cpu::row("cpu::listed_forward", Pass::kForward, true),
     cpu::row("cpu::listed_backward", Pass::kBackward, true),
+    triton_row("triton::forward", Pass::kForward, /*is_float32=*/false),
+    triton_row("triton::backward", Pass::kBackward, false),
+    triton_row("triton::float32_forward", Pass::kForward, true),
+    triton_row("triton::float32_backward", Pass::kBackward, true),
     portable_row("portable::forward", Pass::kForward, /*is_listed=*/false),
     portable_row("portable::backward", Pass::kBackward, false),
     portable_row("portable::listed_forward", Pass::kForward, true),

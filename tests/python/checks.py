@@ -29,6 +29,7 @@ class Target(NamedTuple):
     backend: str
     cpu_level: str = ""  # by default the fastest
     tiles: str = ""  # of sm80; by default those that suit the GPU
+    usual_dtype: str = ""  # of triton; by default float16
 
     def __str__(self):
         return "-".join(filter(None, self))
@@ -38,6 +39,8 @@ class Target(NamedTuple):
         """The most exact of the back end's usual dtypes."""
         if self.cpu_level in ("avx512_bf16", "amx"):  # for any other they are `avx512`
             return torch.bfloat16
+        if self.backend == "triton":
+            return getattr(torch, self.usual_dtype or "float16")
         return torch.float16 if self.backend in ("sm90", "sm80") else torch.float32
 
     @property

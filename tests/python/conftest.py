@@ -18,6 +18,7 @@ if build := os.environ.get("SPANATTN_TEST_BUILD"):
 import spanattn  # noqa: E402
 from checks import Target  # noqa: E402
 from spanattn._runtime import abi  # noqa: E402
+from spanattn._runtime.architectures import why_no_triton  # noqa: E402
 from spanattn._runtime.library import cpu_level, library  # noqa: E402
 
 HAS_GPU = torch.cuda.is_available()
@@ -41,6 +42,13 @@ if CAPABILITY == (9, 0):
     TARGETS.append(Target("cuda", "sm90"))
 if CAPABILITY >= (8, 0):
     TARGETS += [Target("cuda", "sm80"), Target("cuda", "sm80", tiles="small")]
+if HAS_GPU and not why_no_triton(torch.device("cuda", 0)):
+    TARGETS += [Target("cuda", "triton"), Target("cuda", "triton", usual_dtype="float32")]
+if not why_no_triton(torch.device("cpu")):  # TRITON_INTERPRET=1
+    import interpreter
+
+    interpreter.install()
+    TARGETS += [Target("cpu", "triton"), Target("cpu", "triton", usual_dtype="float32")]
 
 # The fixtures that examples share hold no state.
 settings.register_profile(
@@ -82,8 +90,9 @@ def pytest_generate_tests(metafunc):
         "target": every,
         "float32_target": [t for t in every if t.dtype == torch.float32],
         "portable": [t for t in every if t.backend == "portable"],
-        "native": [t for t in every if t.backend != "portable"],
+        "native": [t for t in every if t.backend != "portable" and not t.usual_dtype],
         "gpu": [t for t in every if t.backend in ("sm90", "sm80")],
+        "triton": [t for t in every if t.backend == "triton"],
         "cpu": [t for t in every if t.backend == "cpu"],
     }
     for name, targets in fixtures.items():

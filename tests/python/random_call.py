@@ -43,7 +43,8 @@ class RandomCall:
     def check(self, *others):
         """`others` are more back ends of the target's device, which share the reference's results."""
         rng, shape = self.rng, (self.batch, self.queries, self.keys, self.heads)
-        dtype = rng.choice([torch.bfloat16, torch.float16, *[torch.float32] * (self.target.device == "cpu")])
+        has_float32 = self.target.device == "cpu" or self.target.backend == "triton"
+        dtype = rng.choice([torch.bfloat16, torch.float16, *[torch.float32] * has_float32])
         q, k, v = self.target.inputs(*shape, rng.choice([1, 2, self.heads]), *rng.choice(HEAD_SIZES), dtype)
         q = q * rng.choice([1, 4])
         details = {"inside": self.inside, "plain_options": self.plain_options}

@@ -82,7 +82,7 @@ def attention(
         deterministic: Makes `dq` repeat bit for bit, and a sequence's results independent of the rest of the batch.
         return_lse: Also returns the natural log of each row's sum of exponentials, `q.shape[:-1]`.
         out_dtype: `q`'s dtype, or float32.
-        backend: `"sm90"`, `"sm80"`, `"cpu"` or `"portable"`; raises if that one cannot serve the call.
+        backend: `"sm90"`, `"sm80"`, `"cpu"`, `"triton"` or `"portable"`; raises if that one cannot serve the call.
         precision: `"8bit"` allows faster, approximate 8-bit products, in calls that need no gradients.
         out: Receives the result, in a call that needs no gradients. It has `q`'s dtype, or float32.
         k_scale: Multiplies keys that are `float8_e4m3fn`; broadcasts to `[sequences, Hk]`.

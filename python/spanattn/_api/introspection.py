@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from spanattn._api.arguments import CacheScale, PerHead, read_call
-from spanattn._runtime import abi, passes
+from spanattn._ops.attention import first_learnt
+from spanattn._runtime import abi, choice, passes, triton_calls
+from spanattn._runtime.architectures import why_no_triton
 from spanattn._runtime.calls import PlacedCall
 from spanattn._runtime.key_sources import Contiguous
 from spanattn._runtime.library import check, last_error, library
@@ -65,9 +67,13 @@ def backends() -> list[Backend]:
         devices.append(torch.device("cuda", torch.cuda.current_device()))
     found = []
     for name, backend in abi.BACKEND_IDS.items():
-        usable = any(library.spanattn_check_backend(backend, abi.Device(*device_code(on))) == 0 for on in devices)
-        found.append(Backend(name, usable, "" if usable else last_error()))
+        reasons = [why_no_triton(on) if name == "triton" else _why_unusable(backend, on) for on in devices]
+        found.append(Backend(name, not all(reasons), reasons[-1] if all(reasons) else ""))
     return found
+
+
+def _why_unusable(backend: int, device: torch.device) -> str:
+    return last_error() if library.spanattn_check_backend(backend, abi.Device(*device_code(device))) else ""
 
 
 def explain(
@@ -109,18 +115,24 @@ def explain(
         "v_scale": v_scale,
         "cache_layout": cache_layout,
     }
-    call = place(read_call(q, k, v, mask, page_table, first_slots, keywords))
-    dispatch, placement = passes.prepare(call), call.placement
+    unplaced = read_call(q, k, v, mask, page_table, first_slots, keywords)
+    call, for_gradients = place(unplaced), torch.is_grad_enabled() and first_learnt(unplaced) is not None
+    dispatch, placement = passes.prepare(call, for_gradients), call.placement
+    name, reason = _BACKEND_NAMES[dispatch.backend], dispatch.reason.decode()
     backward_backend, backward_reason = _backward_choice(call)
     extent = call.key_source.extent(q, k, () if mask is None else mask._terms)
     tile = (dispatch.tile_queries, dispatch.tile_keys) if dispatch.tile_queries else _NOMINAL_TILE
+    if name == "triton":
+        tile = triton_calls.forward_tile(call)
+        if not (return_lse or for_gradients) and choice.prefers_cudnn(call):
+            name, reason = "cudnn", "PyTorch's cuDNN kernel is the fastest on this device"
 
     on_host = Geometry() if placement is None else placement.geometry_on_host()
     counts = abi.TileCounts()
     check(library.spanattn_count_tiles(native_mask(on_host), abi.Extent(*extent), *tile, counts))
     return Explanation(
-        backend=_BACKEND_NAMES[dispatch.backend],
-        reason=dispatch.reason.decode(),
+        backend=name,
+        reason=reason,
         tile_shape=tile,
         full_tiles=counts.full,
         partial_tiles=counts.partial,

@@ -26,7 +26,7 @@ def constants(names: Iterable[str]) -> dict[str, int]:
 
 
 HOST, CUDA, OTHER_DEVICE, UNSUPPORTED = constants(("host", "cuda", "other_device", "unsupported")).values()
-BACKEND_IDS = constants(("sm90", "sm80", "cpu", "portable"))
+BACKEND_IDS = constants(("sm90", "sm80", "cpu", "triton", "portable"))
 
 
 class Device(Structure): ...

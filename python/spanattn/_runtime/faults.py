@@ -66,7 +66,12 @@ def report_mask(geometry: Geometry, extent: Extent, device: torch.device) -> Non
 
 def report(findings: Sequence[Finding]) -> None:
     """Records the first fault among them, or raises it on a device that has no CUDA streams to do that with."""
-    if (fault := first_fault(findings)) is None:
+    report_fault(first_fault(findings))
+
+
+def report_fault(fault: torch.Tensor | None) -> None:
+    """The same, from `first_fault`."""
+    if fault is None:
         return
     if not fault.is_cuda:
         if message := describe(fault.tolist()):

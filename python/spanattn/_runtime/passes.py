@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from spanattn._runtime import abi, native_calls, portable_calls
+from spanattn._runtime import abi, choice, cudnn_calls, native_calls, portable_calls, triton_calls
 from spanattn._runtime.calls import PlacedCall, learnable_tensors
 from spanattn._runtime.key_sources import Quantised
 from spanattn._runtime.library import library
@@ -15,7 +15,8 @@ from spanattn._runtime.placing import place_terms
 from spanattn._runtime.results import Results, Wanted
 from spanattn.masks import Mask
 
-_PORTABLE = abi.BACKEND_IDS["portable"]
+_TRITON, _PORTABLE = abi.BACKEND_IDS["triton"], abi.BACKEND_IDS["portable"]
+_FOR_GRADIENTS = Wanted(lse=True, lse_parts=True, rounding=True)
 _warned: set[bytes] = set()
 
 
@@ -29,10 +30,18 @@ def forward(call: PlacedCall, results: Wanted | Results, *, merges: bool = False
         struct.merges, struct.spare_processors = merges, spare_processors
     if not isinstance(results, Wanted):
         native_calls.set_results(struct, results)
-    dispatch = native_calls.choose(struct)
+    dispatch = choice.choose(call, struct, results.lse_parts is True)
     if dispatch.backend == _PORTABLE:
         _warn_of_fallback(dispatch)
         return portable_calls.forward(call, results, merges)
+    if dispatch.backend == _TRITON:
+        _warn_of_fallback(dispatch)
+        if isinstance(results, Wanted):
+            if not results.lse and choice.prefers_cudnn(call):
+                return Results(cudnn_calls.forward(call))
+            results = native_calls.new_results(struct, call, results)
+        triton_calls.forward(call, results, merges)
+        return results
     if isinstance(results, Wanted):
         results = native_calls.new_results(struct, call, results)
         if results.out_residual is not None:  # it may need room in the workspace
@@ -61,12 +70,21 @@ def backward(
     learnt = [tensor if is_wanted else None for tensor, is_wanted in zip(learnable, wanted, strict=True)]
     struct, gradients = native_calls.describe_backward(call, results, dout, dlse, learnt, into, accumulate)
     struct.spare_processors = spare_processors
-    dispatch = native_calls.choose(struct)
+    dispatch = choice.choose(call, struct, for_gradients=True)
     if dispatch.backend == _PORTABLE:
         _warn_of_fallback(dispatch)
         del struct, gradients  # it allocates its own
         return portable_calls.backward(call, results, dout, dlse, wanted, into, accumulate)
-    native_calls.run(library.spanattn_backward, call, struct, dispatch)
+    if dispatch.backend == _TRITON:
+        _warn_of_fallback(dispatch)
+        results, dout = struct.kept_copies
+        if results.lse_parts is not None and prepare(call, for_gradients=True).backend != _TRITON:
+            # Each back end's `lse_parts` have their own meaning.
+            results = native_calls.new_results(native_calls.describe(call), call, _FOR_GRADIENTS)
+            triton_calls.forward(call, results, merges=False)
+        triton_calls.backward(call, results, dout, dlse, gradients, wanted, accumulate)
+    else:
+        native_calls.run(library.spanattn_backward, call, struct, dispatch)
     dtypes = [tensor.dtype for tensor in learnt if tensor is not None]
     return [*gradients[:3], *(total.to(dtype) for total, dtype in zip(gradients[3:], dtypes, strict=True))]
 
@@ -86,15 +104,15 @@ def quantise(call: PlacedCall) -> Quantised:
     return keys
 
 
-def prepare(call: PlacedCall) -> abi.Dispatch:
+def prepare(call: PlacedCall, for_gradients: bool = False) -> abi.Dispatch:
     """Validates the call, and says how `forward` would run it."""
-    return native_calls.choose(native_calls.describe(call))
+    return choice.choose(call, native_calls.describe(call), for_gradients)
 
 
 def prepare_backward(call: PlacedCall, results: Results, dout: Tensor) -> abi.Dispatch:
     """The same for `backward`."""
     struct, _gradients = native_calls.describe_backward(call, results, dout, None)
-    return native_calls.choose(struct)
+    return choice.choose(call, struct, for_gradients=True)
 
 
 def plan_only(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor | None:
@@ -109,4 +127,5 @@ def _warn_of_fallback(dispatch: abi.Dispatch) -> None:
     """Once for each reason."""
     if dispatch.is_fallback and dispatch.reason not in _warned:
         _warned.add(dispatch.reason)
-        warnings.warn(f"spanattn falls back to its slow portable back end: {dispatch.reason.decode()}", stacklevel=2)
+        name = "triton" if dispatch.backend == _TRITON else "slow portable"
+        warnings.warn(f"spanattn falls back to its {name} back end: {dispatch.reason.decode()}", stacklevel=2)

@@ -18,7 +18,7 @@ def forward(call: PlacedCall, results: Wanted | Results, merges: bool) -> Result
     """As `passes.forward`."""
     has_batch, options = call.q.dim() == 4, call.options
     with torch.no_grad(), torch._C._DisableAutocast():
-        q, k, v, geometry, pages = _inputs(call)
+        q, k, v, geometry, pages = inputs_of(call)
         audit = _audit(q, k, geometry, pages)
         if isinstance(results, Results):
             written = results if has_batch else results.map(_as_batch)
@@ -48,7 +48,7 @@ def backward(
     if not (has_batch := call.q.dim() == 4):
         results, dout, dlse = results.map(_as_batch), dout[None], None if dlse is None else dlse[None]
     with torch.no_grad(), torch._C._DisableAutocast():
-        q, k, v, geometry, pages = _inputs(call)
+        q, k, v, geometry, pages = inputs_of(call)
         if (audit := _audit(q, k, geometry, pages)) is not None:
             audit.spoil([dout := dout.clone()])  # from there NaN reaches all that those queries have a part in
         dq, dk, dv, dbias, dsinks, ddense = portable.backward(
@@ -73,7 +73,7 @@ def backward(
     return [*gradients, *(tensor for tensor in (dbias, dsinks, *ddense) if tensor is not None)]
 
 
-def _inputs(call: PlacedCall) -> tuple[Tensor, Tensor, Tensor, Geometry, Pages | None]:
+def inputs_of(call: PlacedCall) -> tuple[Tensor, Tensor, Tensor, Geometry, Pages | None]:
     q, k, v, placement, _, source = call
     pages = None if isinstance(source, Contiguous) else source
     if q.dim() == 3:

@@ -28,7 +28,7 @@ class Placement:
     """A mask on one device for one extent. It uses the given tensors where they lie ready, and so their values then."""
 
     # By pass and tile shape. None in a placement that is not kept: each of its calls then plans for itself.
-    plans: dict[tuple[bool, int, int], Handoff] | None = None
+    plans: dict[tuple[object, ...], Handoff] | None = None
     _geometry: Geometry | None = None
     _parts: dict[Part, "Placement"] | None = None
     _native_part: object = None

@@ -28,7 +28,7 @@ class Audit:
         # For queries and keys: the call's tokens on the whole axis, and booleans that broadcast to [batch, tokens].
         axes = (part.queries, part.keys) if pages is None else (part.queries,)
         self._tokens = [torch.arange(axis.start, axis.stop, device=q.device) for axis in axes]
-        self._spoiled = [tokens < 0 for tokens in self._tokens]
+        self.spoiled = [tokens < 0 for tokens in self._tokens]
         if geometry.q_offsets is not None and geometry.k_offsets is not None:
             self._add_packed(geometry.q_offsets, geometry.k_offsets, k, pages)
         else:
@@ -43,7 +43,7 @@ class Audit:
 
     def spoil(self, of_queries: Sequence[Tensor | None], of_keys: Sequence[Tensor] = ()) -> None:
         """Overwrites the affected tokens with NaN, in tensors that are `[batch, tokens, ...]`."""
-        for is_spoiled, tensors in zip(self._spoiled, (of_queries, of_keys), strict=False):
+        for is_spoiled, tensors in zip(self.spoiled, (of_queries, of_keys), strict=False):
             for tensor in tensors:
                 if tensor is not None:
                     tensor.masked_fill_(is_spoiled[(..., *[None] * (tensor.dim() - 2))], torch.nan)
@@ -135,4 +135,4 @@ class Audit:
             self._spoil(side, is_anywhere | ((tokens >= lowest) & (tokens < highest)))
 
     def _spoil(self, side: int, is_spoiled: Tensor) -> None:
-        self._spoiled[side] = self._spoiled[side] | is_spoiled
+        self.spoiled[side] = self.spoiled[side] | is_spoiled

@@ -20,15 +20,15 @@ _SAFE_SCALES = (2.0**-20, 1.0)
 _OPTIONS = {"backend", "out_dtype", "scale", "scale_tensor"}
 
 
-def fused_forward(q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: Options) -> Tensor | None:
-    """`out`, or None if the kernel cannot serve the call. Its lse goes unused: ROCm builds differ in the base."""
+def suits_pytorch(q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: Options) -> bool:
+    """Whether PyTorch's GPU kernels can express the call, which is then causal if its mask has a program."""
     # Causal alignments differ unless the lengths are equal.
     is_causal = q.shape[1] == k.shape[1] and [(term.kind, *term.numbers[:2]) for term in geometry.program] == [
         (BAND, -UNBOUNDED, 0)
     ]
     layout = (geometry.q_offsets, geometry.q_lengths, geometry.k_lengths)
     scale = scale_of(q, options)
-    if (
+    return not (
         not q.is_cuda
         or geometry.part is not None
         or q.dtype not in (torch.bfloat16, torch.float16)
@@ -41,8 +41,14 @@ def fused_forward(q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: 
         or not (q.numel() and v.numel())
         or max(q.shape[0], q.shape[2]) > _LONGEST_GRID_AXIS
         or not all(_is_aligned(tensor) for tensor in (q, k, v))
-    ):
+    )
+
+
+def fused_forward(q: Tensor, k: Tensor, v: Tensor, geometry: Geometry, options: Options) -> Tensor | None:
+    """`out`, or None if the kernel cannot serve the call. Its lse goes unused: ROCm builds differ in the base."""
+    if not suits_pytorch(q, k, v, geometry, options):
         return None
+    is_causal, scale = bool(geometry.program), scale_of(q, options)
     if k.shape[2] != q.shape[2]:
         k, v = (tensor.repeat_interleave(q.shape[2] // k.shape[2], 2) for tensor in (k, v))
     q, k, v = (tensor.detach().transpose(1, 2) for tensor in (q, k, v))

@@ -1,0 +1,101 @@
+"""The one table of tile shapes. Nothing is tuned at run time."""
+
+from functools import cache
+from typing import Literal, NamedTuple
+
+Kernel = Literal["forward", "queries", "keys"]
+KERNELS: tuple[Kernel, ...] = ("forward", "queries", "keys")
+
+
+class Tile(NamedTuple):
+    """The first fields of `Config`."""
+
+    own: int
+    other: int
+    warps: int
+    stages: int
+    precision: str = "ieee"
+
+
+Shape = tuple[int, int, int, int]
+
+# By family, and then by an element's bytes and the largest head size: a `Tile` for each of `KERNELS`.
+TILES: dict[str, dict[tuple[int, int], tuple[Shape, Shape, Shape]]] = {
+    "hopper": {
+        (2, 64): ((128, 64, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
+        (2, 128): ((128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
+        (2, 256): ((128, 64, 8, 2), (128, 32, 8, 2), (64, 32, 8, 2)),
+        (2, 512): ((32, 32, 8, 2), (32, 32, 8, 1), (16, 32, 8, 1)),
+        (4, 64): ((128, 32, 8, 2), (128, 32, 8, 2), (64, 32, 4, 2)),
+        (4, 128): ((128, 32, 8, 2), (32, 32, 4, 2), (32, 32, 4, 2)),
+        (4, 256): ((32, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
+    },
+    "blackwell": {
+        (2, 64): ((128, 64, 4, 3), (128, 64, 8, 2), (128, 64, 8, 2)),
+        (2, 128): ((128, 128, 8, 2), (128, 64, 8, 2), (128, 32, 8, 2)),
+        (2, 256): ((128, 32, 8, 2), (64, 32, 8, 2), (32, 32, 8, 2)),
+        (2, 512): ((32, 32, 8, 2), (32, 32, 8, 1), (16, 32, 8, 1)),
+        (4, 64): ((64, 32, 4, 2), (64, 32, 4, 1), (64, 32, 4, 1)),
+        (4, 128): ((64, 32, 4, 2), (32, 32, 4, 1), (32, 32, 4, 1)),
+        (4, 256): ((32, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
+    },
+    # NVIDIA's others, whose blocks may have only 99 KiB of shared memory.
+    "ampere": {
+        (2, 64): ((128, 64, 8, 3), (128, 32, 8, 3), (128, 32, 8, 3)),
+        (2, 128): ((128, 32, 8, 3), (64, 32, 4, 2), (64, 32, 4, 2)),
+        (2, 256): ((64, 32, 4, 2), (32, 32, 4, 1), (32, 16, 4, 1)),
+        (2, 512): ((16, 16, 4, 2), (16, 16, 4, 1), (16, 16, 8, 1)),
+        (4, 64): ((64, 32, 4, 2), (32, 32, 4, 1), (32, 32, 4, 1)),
+        (4, 128): ((32, 32, 4, 1), (32, 16, 4, 1), (16, 32, 4, 1)),
+        (4, 256): ((16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
+    },
+    # AMD's Instinct and Hygon's GPUs: waves of 64 threads, and 64 KiB.
+    "cdna": {
+        (2, 64): ((128, 64, 4, 1), (128, 32, 4, 1), (128, 32, 4, 1)),
+        (2, 128): ((128, 64, 4, 1), (128, 32, 4, 1), (64, 32, 4, 1)),
+        (2, 256): ((64, 32, 4, 1), (64, 16, 4, 1), (64, 16, 4, 1)),
+        (2, 512): ((16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
+        (4, 64): ((64, 32, 4, 1), (64, 32, 4, 1), (64, 32, 4, 1)),
+        (4, 128): ((64, 32, 4, 1), (64, 16, 4, 1), (64, 16, 4, 1)),
+        (4, 256): ((16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
+    },
+    # AMD's Radeon, and any GPU that has no row of its own.
+    "small": {
+        (2, 64): ((64, 32, 4, 1), (64, 32, 4, 1), (64, 16, 4, 1)),
+        (2, 128): ((64, 32, 4, 1), (64, 16, 4, 1), (32, 16, 4, 1)),
+        (2, 256): ((32, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
+        (2, 512): ((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+        (4, 64): ((32, 16, 4, 1), (32, 16, 4, 1), (32, 16, 4, 1)),
+        (4, 128): ((16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
+        (4, 256): ((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+    },
+    # Its time follows the number of tiles.
+    "interpreter": {(size, 512): ((128, 128, 4, 1),) * 3 for size in (2, 4)},
+}
+# The first prefix of an architecture's name that matches.
+_FAMILIES = {
+    "sm_90": "hopper",
+    "sm_10": "blackwell",
+    "sm_11": "blackwell",
+    "sm_": "ampere",
+    "gfx9": "cdna",
+    "interpreter": "interpreter",
+    "": "small",
+}
+# A bias takes shared memory, and the other options take registers.
+_MOST_OTHERS_WITH_OPTIONS = 32
+
+
+def family_of(architecture: str) -> str:
+    return next(family for prefix, family in _FAMILIES.items() if architecture.startswith(prefix))
+
+
+@cache
+def tile_for(architecture: str, kernel: Kernel, element_bytes: int, size: int, changes_scores: bool) -> Tile:
+    family = family_of(architecture)
+    shapes = next(row for (own, most), row in TILES[family].items() if own == element_bytes and size <= most)
+    tile = Tile(*shapes[KERNELS.index(kernel)])
+    if changes_scores and family != "interpreter":
+        tile = tile._replace(other=min(tile.other, _MOST_OTHERS_WITH_OPTIONS), stages=min(tile.stages, 2))
+    # NVIDIA's matrix instructions have no float32, but three products of its halves are as exact.
+    return tile._replace(precision="tf32x3") if element_bytes == 4 and architecture.startswith("sm_") else tile

@@ -1,0 +1,38 @@
+"""Makes Triton's interpreter compute as a GPU does. It holds bfloat16 as integers, and truncates to it."""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+
+def widened(handle):
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def install():
+    cast, dot, patch_language = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot, interpreter._patch_lang
+    patched = set()
+
+    def cast_with_rounding(self, source, target):
+        if target.scalar != tl.bfloat16:
+            return cast(self, widened(source), target)
+        rounded = torch.from_numpy(np.array(source.data, dtype=np.float32)).bfloat16()
+        return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def patch_language_once(function):
+        """It patches again at each call of a device function, which takes most of its time."""
+        if tl.load.__module__ != interpreter.__name__:  # a new launch
+            patched.clear()
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch_language(function)
+
+    InterpreterBuilder.cast_impl = cast_with_rounding
+    InterpreterBuilder.create_dot = lambda self, a, b, *others: dot(self, widened(a), widened(b), *others)
+    interpreter._patch_lang = patch_language_once
+    np.seterr(all="ignore")
