@@ -1,5 +1,7 @@
 """Makes Triton's interpreter compute as a GPU does. It holds bfloat16 as integers, and truncates to it."""
 
+import dataclasses
+
 import numpy as np
 import torch
 import triton.language as tl
@@ -35,4 +37,7 @@ def install():
     InterpreterBuilder.cast_impl = cast_with_rounding
     InterpreterBuilder.create_dot = lambda self, a, b, *others: dot(self, widened(a), widened(b), *others)
     interpreter._patch_lang = patch_language_once
+    # Its search for overflow takes several operations for each one, and then reports nothing.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     np.seterr(all="ignore")

@@ -4,11 +4,13 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from spanattn.triton._jobs import Job, Walk, in_reach, is_spoiled, locate, query_work, start_of, visible_cells, walks
+from spanattn.triton._jobs import Job, Walk, clamp, in_reach, is_spoiled, locate, masked, query_work, start_of, walks
 from spanattn.triton._launch import jit
 from spanattn.triton._memory import load_keys_and_values, load_own, load_tile, numbers_at, store_own, tile_at
-from spanattn.triton._records import Inputs, Outputs, Plan, RowTerms, Spoiled, Vectors
-from spanattn.triton._scores import INFINITY, LOG2_E, cells_at, kept_cells, nan_where, scores_of
+from spanattn.triton._records import Inputs, Outputs, Plan, RowTerms, Sequences, Spoiled, Vectors
+from spanattn.triton._scores import INFINITY, LOG2_E, cells_at, kept_cells, nan_where, rounded_to, scores_of
+
+TERMS_A_LOAD = tl.constexpr(4)
 
 
 class Gradients(NamedTuple):
@@ -31,6 +33,13 @@ class Queries(NamedTuple):
 
 
 @jit
+def _first_term(terms: RowTerms, sequences: Sequences, job: Job, head: tl.tensor, anchor: tl.tensor) -> Any:
+    """Where query 0 would be. Each packed sequence is moved on so that its tiles, from `anchor`, are aligned."""
+    gaps = job.segment * sequences.is_packed * TERMS_A_LOAD + (-anchor & TERMS_A_LOAD - 1)
+    return job.batch * terms.batch + head * terms.head + gaps
+
+
+@jit
 def _weights(scores: tl.tensor, peak: tl.tensor, log_total: tl.tensor, inputs: Inputs, config: tl.constexpr) -> Any:
     exponent = tl.fma(scores - peak, inputs.scoring.exponent_scale, -log_total)
     if config.scales_first:  # the peak may come from products that were rounded otherwise
@@ -40,7 +49,13 @@ def _weights(scores: tl.tensor, peak: tl.tensor, log_total: tl.tensor, inputs: I
 
 @jit
 def _store_gradient(
-    target: Vectors, job: Job, head: tl.tensor, gradient: tl.tensor, is_bad: tl.tensor, size: tl.constexpr, config: tl.constexpr
+    target: Vectors,
+    job: Job,
+    head: tl.tensor,
+    gradient: tl.tensor,
+    is_bad: tl.tensor,
+    size: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:
     gradient = nan_where(is_bad[:, None], tl.where(job.is_inside[:, None], gradient, 0))
     if config.accumulates:
@@ -63,7 +78,8 @@ def queries_kernel(
     job = locate(plan.sequences, number, config)
     is_bad = is_spoiled(spoiled, job)
     queries = _load_queries(inputs, job, head, is_bad, outputs, gradients, config)
-    rows = job.batch * terms.batch + head * terms.head + job.tokens
+    anchor = tl.where(plan.sequences.follows_grid != 0, 0, clamp(job.own_origin, 0, plan.sequences.own.tokens))
+    rows = _first_term(terms, plan.sequences, job, head, anchor) + job.tokens
     tl.store(terms.peak + rows, queries.peak, mask=job.is_written)
     tl.store(terms.log_total + rows, queries.log_total, mask=job.is_written)
     tl.store(terms.delta + rows, queries.delta, mask=job.is_written)
@@ -78,7 +94,13 @@ def queries_kernel(
 
 @jit
 def _load_queries(
-    inputs: Inputs, job: Job, head: tl.tensor, is_bad: tl.tensor, outputs: Outputs, gradients: Gradients, config: tl.constexpr
+    inputs: Inputs,
+    job: Job,
+    head: tl.tensor,
+    is_bad: tl.tensor,
+    outputs: Outputs,
+    gradients: Gradients,
+    config: tl.constexpr,
 ) -> Any:
     log_total = tl.zeros((config.own,), tl.float32)
     if outputs.peak is not None:
@@ -127,13 +149,13 @@ def _sum_over_keys(
         rows = in_reach(job, start, config) if is_partial else None
         k, v = load_keys_and_values(inputs, job, head, start, rows, config)
         scores, derivative = scores_of(queries.q, k, inputs.scoring, job, head, start, config)
+        if is_partial:
+            scores = masked(scores, plan, job, head, start, config)
         weights = _weights(scores, queries.peak[:, None], queries.log_total[:, None], inputs, config)
         dweights = tl.dot(queries.dout, tl.trans(v), input_precision=config.precision)
         if inputs.scoring.dropout is not None:
             dweights = tl.where(kept_cells(inputs, job, head, start, config), dweights * inputs.scoring.dropout.gain, 0)
         dscores = weights * (dweights - queries.delta[:, None])
-        if is_partial:
-            dscores = tl.where(visible_cells(plan, job, head, start, config), dscores, 0)
         for index in tl.static_range(len(gradients.daddends)):
             pointers, is_writable = cells_at(gradients.daddends[index], job, head, start, config)
             tl.atomic_add(pointers, dscores, mask=is_writable, sem="relaxed")
@@ -148,7 +170,7 @@ def _sum_over_keys(
 def keys_kernel(
     inputs: Inputs, plan: Plan, spoiled: Spoiled, gradients: Gradients, terms: RowTerms, config: tl.constexpr
 ) -> None:
-    """Writes dk and dv."""
+    """Writes dk, dv or both. The compiler drops the products that only the other needs."""
     key_head = tl.program_id(0) // plan.sequences.jobs
     job = locate(plan.sequences, tl.program_id(0) % plan.sequences.jobs, config)
     k = load_own(inputs.k, job, key_head, job.is_inside, config.head_size, config.head_width)
@@ -157,21 +179,29 @@ def keys_kernel(
     dv = tl.zeros((config.own, config.value_width), tl.float32)
     # The terms of a sequence's first dk nearly cancel in trained models, and partial tiles sum them more exactly.
     is_careful = (job.start == job.own_origin) & (k.dtype == tl.bfloat16)
-    for member in range(inputs.heads.group.to(tl.int32)):
-        head = key_head * inputs.heads.group + member
-        full, partial = walks(plan, job, head, is_careful)
-        dk, dv = _sum_over_queries(dk, dv, k, v, inputs, gradients, terms, plan, job, head, full, False, config)
-        dk, dv = _sum_over_queries(dk, dv, k, v, inputs, gradients, terms, plan, job, head, partial, True, config)
+    group = inputs.heads.group.to(tl.int32)
+    for is_partial in tl.static_range(2):
+        for head in range(key_head.to(tl.int32) * group, (key_head.to(tl.int32) + 1) * group):
+            walk = walks(plan, job, head, is_careful)[is_partial]
+            dk, dv = _sum_over_queries(
+                dk, dv, k, v, inputs, gradients, terms, plan, job, head, walk, is_partial, config
+            )
     if inputs.scoring.dropout is not None:
         dv *= inputs.scoring.dropout.gain
     is_bad = is_spoiled(spoiled, job)
-    _store_gradient(gradients.dk, job, key_head, dk * inputs.scoring.scale, is_bad, config.head_size, config)
-    _store_gradient(gradients.dv, job, key_head, dv, is_bad, config.value_size, config)
+    if config.writes_dk:
+        _store_gradient(gradients.dk, job, key_head, dk * inputs.scoring.scale, is_bad, config.head_size, config)
+    if config.writes_dv:
+        _store_gradient(gradients.dv, job, key_head, dv, is_bad, config.value_size, config)
 
 
 @jit
-def _load_terms(pointers: tl.tensor, rows: tl.tensor, other: tl.constexpr) -> Any:
-    return tl.load(pointers) if rows is None else tl.load(pointers, mask=rows, other=other)
+def _load_terms(pointers: tl.tensor, rows: tl.tensor) -> Any:
+    """A load with a mask would take one number at a time."""
+    terms = tl.load(pointers)
+    if rows is not None:
+        terms = tl.where(rows, terms, 0)
+    return terms[None, :]
 
 
 @jit
@@ -190,23 +220,20 @@ def _sum_over_queries(
     is_partial: tl.constexpr,
     config: tl.constexpr,
 ) -> Any:
-    start = start_of(job, walk, 0, config)
+    first, start = _first_term(terms, plan.sequences, job, head, job.anchor), start_of(job, walk, 0, config)
     for step in range(walk.steps):
-        first, place = job.batch * terms.batch + head * terms.head + start, tl.arange(0, config.other)
+        at = (first + start) // TERMS_A_LOAD * TERMS_A_LOAD + tl.arange(0, config.other)  # shows the alignment
         rows = in_reach(job, start, config) if is_partial else None
-        peak = _load_terms(terms.peak + first + place, rows, INFINITY)
-        log_total = _load_terms(terms.log_total + first + place, rows, 0)
-        delta = _load_terms(terms.delta + first + place, rows, 0)
-        if is_partial:
-            rows = peak != INFINITY
         q_tile = tile_at(inputs.q, job.batch, head, start, config.other, config.head_width)
         dout_tile = tile_at(gradients.dout, job.batch, head, start, config.other, config.value_width)
         q, dout = load_tile(q_tile, rows, config.head_size), load_tile(dout_tile, rows, config.value_size)
 
         scores, derivative = scores_of(k, q, inputs.scoring, job, head, start, config)
-        weights = _weights(scores, peak[None, :], log_total[None, :], inputs, config)
         if is_partial:
-            weights = tl.where(visible_cells(plan, job, head, start, config), weights, 0)
+            scores = masked(scores, plan, job, head, start, config)
+        weights = _weights(
+            scores, _load_terms(terms.peak + at, rows), _load_terms(terms.log_total + at, rows), inputs, config
+        )
         kept_weights = weights
         if inputs.scoring.dropout is not None:
             is_kept = kept_cells(inputs, job, head, start, config)
@@ -216,12 +243,13 @@ def _sum_over_queries(
         dweights = tl.dot(v, tl.trans(dout), input_precision=config.precision)
         if inputs.scoring.dropout is not None:
             dweights = tl.where(is_kept, dweights * inputs.scoring.dropout.gain, 0)
-        dscores = weights * (dweights - delta[None, :])
+        dscores = weights * (dweights - _load_terms(terms.delta + at, rows))
         if inputs.scoring.softcap is not None:
             dscores *= derivative
-        rounded = dscores.to(q.dtype)
-        dk = tl.dot(rounded, q, dk, input_precision=config.precision)
         if is_partial and q.dtype == tl.bfloat16:
-            dk = tl.dot((dscores - rounded.to(tl.float32)).to(q.dtype), q, dk)
+            rounded = rounded_to(dscores, q.dtype)
+            dk = tl.dot(rounded.to(q.dtype), q, dk)
+            dscores -= rounded
+        dk = tl.dot(dscores.to(q.dtype), q, dk, input_precision=config.precision)
         start = start_of(job, walk, step + 1, config)
     return dk, dv

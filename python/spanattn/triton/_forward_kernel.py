@@ -11,15 +11,15 @@ from spanattn.triton._jobs import (
     in_reach,
     is_spoiled,
     locate,
+    masked,
     query_work,
     start_of,
-    visible_cells,
     walks,
 )
 from spanattn.triton._launch import jit
 from spanattn.triton._memory import load_keys_and_values, load_own, numbers_at, store_own
 from spanattn.triton._records import Inputs, Outputs, Plan, Spoiled
-from spanattn.triton._scores import INFINITY, LN_2, LOG2_E, kept_cells, nan_where, scores_of
+from spanattn.triton._scores import INFINITY, LN_2, LOG2_E, kept_cells, nan_where, rounded_to, scores_of
 
 
 class Softmax(NamedTuple):
@@ -28,7 +28,7 @@ class Softmax(NamedTuple):
     peak: tl.tensor
     total: tl.tensor
     rounded_total: tl.tensor  # of the weights as they were multiplied by V
-    values: tl.tensor
+    weighted_values: tl.tensor
 
 
 @jit
@@ -42,8 +42,8 @@ def forward_kernel(
     softmax = Softmax(zeros - INFINITY, zeros, zeros, tl.zeros((config.own, config.value_width), tl.float32))
     full, partial = walks(plan, job, head, False)
     keeps_excess: tl.constexpr = outputs.weight_excess is not None
-    softmax = _attend(softmax, q, inputs, plan, job, head, full, False, keeps_excess, config)
     softmax = _attend(softmax, q, inputs, plan, job, head, partial, True, keeps_excess, config)
+    softmax = _attend(softmax, q, inputs, plan, job, head, full, False, keeps_excess, config)
     _finish(softmax, inputs, job, head, is_spoiled(spoiled, job), sinks, outputs, config)
 
 
@@ -67,19 +67,18 @@ def _attend(
         k, v = load_keys_and_values(inputs, job, head, start, rows, config)
         scores = scores_of(q, k, inputs.scoring, job, head, start, config)[0]
         if is_partial:
-            scores = tl.where(visible_cells(plan, job, head, start, config), scores, -INFINITY)
+            scores = masked(scores, plan, job, head, start, config)
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         base = tl.where(new_peak == -INFINITY, 0, new_peak)
         decay = tl.exp2((peak - base) * inputs.scoring.exponent_scale)
         weights = tl.exp2((scores - base[:, None]) * inputs.scoring.exponent_scale)
-        rounded = weights.to(v.dtype)
         peak, total = new_peak, tl.fma(total, decay, tl.sum(weights, 1))
         if keeps_excess:
-            rounded_total = tl.fma(rounded_total, decay, tl.sum(rounded.to(tl.float32), 1))
+            rounded_total = tl.fma(rounded_total, decay, tl.sum(rounded_to(weights, v.dtype), 1))
         if inputs.scoring.dropout is not None:
-            rounded = tl.where(kept_cells(inputs, job, head, start, config), weights, 0).to(v.dtype)
-        values = tl.dot(rounded, v, values * decay[:, None], input_precision=config.precision)
+            weights = tl.where(kept_cells(inputs, job, head, start, config), weights, 0)
+        values = tl.dot(weights.to(v.dtype), v, values * decay[:, None], input_precision=config.precision)
         start = start_of(job, walk, step + 1, config)
     return Softmax(peak, total, rounded_total, values)
 
@@ -151,7 +150,9 @@ def _finish(
 
 
 @jit
-def _store_out(outputs: Outputs, job: Job, head: tl.tensor, rows: tl.tensor, wide: tl.tensor, config: tl.constexpr) -> None:
+def _store_out(
+    outputs: Outputs, job: Job, head: tl.tensor, rows: tl.tensor, wide: tl.tensor, config: tl.constexpr
+) -> None:
     out = wide.to(outputs.out.data.dtype.element_ty)
     store_own(outputs.out, job, head, rows, out, config.value_size)
     if outputs.out_residual is not None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 
 from spanattn.triton._launch import jit
-from spanattn.triton._records import Axis, Heads, Pattern, Plan, Sequences, Spoiled
+from spanattn.triton._records import Axis, Heads, Plan, Sequences, Spoiled
 
 
 class Job(NamedTuple):
@@ -13,18 +13,18 @@ class Job(NamedTuple):
 
     number: tl.tensor
     batch: tl.tensor
+    segment: tl.tensor
     sequence: tl.tensor
     start: tl.tensor
-    stop: tl.tensor  # of the tokens that it writes
     tokens: tl.tensor  # [own]
     is_written: tl.tensor  # [own]
     is_inside: tl.tensor  # [own]: and no padding
     own_origin: tl.tensor  # the sequence's first tokens, which may lie outside a call that is a part
     other_origin: tl.tensor
     diagonal: tl.tensor  # other - own where the sequence's two ends line up
-    seen_begin: tl.tensor  # [own]: what the sequence and the band show to each token
-    seen_end: tl.tensor
-    reach_begin: tl.tensor  # and to any
+    lower: tl.tensor  # the band's bounds on other - own
+    upper: tl.tensor
+    reach_begin: tl.tensor  # what the sequence and the band show to any token
     reach_end: tl.tensor
     anchor: tl.tensor  # the first token of tile 0
     first_tile: tl.tensor
@@ -96,21 +96,21 @@ def locate(sequences: Sequences, number: tl.tensor, config: tl.constexpr) -> Any
     first_full = tl.minimum(tl.cdiv(common_begin - anchor, config.other), end_tile)
     end_full = clamp((common_end - anchor) // config.other, first_full, end_tile)
 
-    tokens = start + tl.arange(0, config.own)
+    row = tl.arange(0, config.own)
     return Job(
         number,
         batch,
+        segment,
         tl.where(is_sequence, segment - sequences.is_packed, 0),
         start,
-        stop,
-        tokens,
-        tokens < stop,
-        tokens < inside_stop,
+        start + row,
+        row < tl.maximum(stop - start, 0).to(tl.int32),
+        row < tl.maximum(inside_stop - start, 0).to(tl.int32),
         own_origin,
         other_origin,
         from_end,
-        clamp(tokens + lower, left, right).to(tl.int32),
-        clamp(tokens + upper + 1, left, right).to(tl.int32),
+        lower,
+        upper,
         reach_begin.to(tl.int32),
         reach_end.to(tl.int32),
         anchor.to(tl.int32),
@@ -152,31 +152,29 @@ def in_reach(job: Job, start: tl.tensor, config: tl.constexpr) -> Any:
 
 
 @jit
-def _pattern_word(pattern: Pattern, job: Job, head: tl.tensor, begin: tl.tensor, column: tl.tensor) -> Any:
-    bits = pattern.bits
-    row = (job.tokens - begin).to(tl.int32) // pattern.grain.to(tl.int32)
-    words = bits.data + job.batch * bits.batch + head * bits.head + column
-    return tl.load(words + row * bits.own, mask=job.is_inside & (pattern.has_bits != 0), other=-1)
+def _pattern_cells(plan: Plan, job: Job, head: tl.tensor, start: tl.tensor, config: tl.constexpr) -> Any:
+    bits, place = plan.pattern.bits, tl.arange(0, config.other)[None, :]
+    row = ((job.start - plan.sequences.begin).to(tl.int32) + tl.arange(0, config.own)) // plan.pattern.grain.to(
+        tl.int32
+    )
+    first_words = bits.data + job.batch * bits.batch + head * bits.head + start // 32 + row * bits.own
+    words = tl.load(first_words, mask=job.is_inside, other=0)[:, None] >> start % 32
+    for index in tl.static_range(1, config.other // 32):
+        words = tl.where(place < 32 * index, words, tl.load(first_words + index, mask=job.is_inside, other=0)[:, None])
+    return (words & 1 << place % 32) != 0
 
 
 @jit
-def _bits_below(count: tl.tensor) -> Any:
-    return tl.where(count >= 32, -1, (1 << clamp(count, 0, 31)) - 1)
-
-
-@jit
-def visible_cells(plan: Plan, job: Job, head: tl.tensor, start: tl.tensor, config: tl.constexpr) -> Any:
-    """`[own, other]`. Each row's edges join its word of the pattern first, so that a cell costs one test."""
-    place = tl.arange(0, config.other)[None, :]
-    words = tl.zeros((config.own, config.other), tl.int32)
-    for index in tl.static_range((config.other + 31) // 32):
-        first = start + 32 * index
-        word = _pattern_word(plan.pattern, job, head, plan.sequences.begin, first // 32)
-        word = (word >> first % 32) if config.other < 32 else word
-        word = tl.where(plan.pattern.has_bits != 0, word, -1)
-        word &= _bits_below(job.seen_end - first) & ~_bits_below(job.seen_begin - first)
-        words = tl.where(place // 32 == index, tl.where(job.is_inside, word, 0)[:, None], words)
-    return (words & (1 << place % 32)) != 0
+def masked(scores: tl.tensor, plan: Plan, job: Job, head: tl.tensor, start: tl.tensor, config: tl.constexpr) -> Any:
+    """With minus infinity in a partial tile's hidden cells. Rows outside the sequence may hold anything."""
+    row, place = tl.arange(0, config.own), tl.arange(0, config.other)[None, :]
+    lower = clamp(job.start + job.lower - start, -config.own, config.other).to(tl.int32)
+    upper = clamp(job.start + job.upper - start, -config.own, config.other).to(tl.int32)
+    begin, end = tl.maximum(row + lower, job.reach_begin - start), tl.minimum(row + upper + 1, job.reach_end - start)
+    scores = tl.where((place >= begin[:, None]) & (place < end[:, None]), scores, float("-inf"))
+    if plan.pattern.has_bits != 0:
+        scores = tl.where(_pattern_cells(plan, job, head, start, config), scores, float("-inf"))
+    return scores
 
 
 @jit

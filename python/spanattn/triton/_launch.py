@@ -12,7 +12,7 @@ import triton
 from torch import Tensor
 from triton.compiler import ASTSource
 
-from spanattn.triton._records import Config, Vectors
+from spanattn.triton._records import Config, RowTerms, Vectors
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -88,6 +88,8 @@ def compile_for(launch: Launch, target: Any) -> Any:
 def _type_of(value: Any) -> Any:
     if isinstance(value, Vectors):
         return _type_of_vectors(value)
+    if isinstance(value, RowTerms):
+        return (*[_Known("*fp32", _LOAD_BYTES)] * 3, "i64", "i64")
     if isinstance(value, tuple):
         return tuple([_SCALARS.get(type(field)) or _type_of(field) for field in value])
     return _POINTERS[value.dtype]

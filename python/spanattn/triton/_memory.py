@@ -15,7 +15,9 @@ def numbers_at(numbers: Numbers, job: Job, head: tl.tensor) -> Any:
 
 
 @jit
-def tile_at(vectors: Vectors, batch: tl.tensor, head: tl.tensor, start: tl.tensor, tokens: tl.constexpr, width: tl.constexpr) -> Any:
+def tile_at(
+    vectors: Vectors, batch: tl.tensor, head: tl.tensor, start: tl.tensor, tokens: tl.constexpr, width: tl.constexpr
+) -> Any:
     corner = vectors.data + batch * vectors.batch + head * vectors.head + start.to(tl.int64) * vectors.token
     return corner + (tl.arange(0, tokens)[:, None] * vectors.token + tl.arange(0, width)[None, :] * vectors.channel)
 
@@ -34,12 +36,16 @@ def load_tile(pointers: tl.tensor, rows: tl.tensor, size: tl.constexpr) -> Any:
 
 
 @jit
-def load_own(vectors: Vectors, job: Job, head: tl.tensor, rows: tl.tensor, size: tl.constexpr, width: tl.constexpr) -> Any:
+def load_own(
+    vectors: Vectors, job: Job, head: tl.tensor, rows: tl.tensor, size: tl.constexpr, width: tl.constexpr
+) -> Any:
     return load_tile(tile_at(vectors, job.batch, head, job.start, rows.shape[0], width), rows, size)
 
 
 @jit
-def store_own(vectors: Vectors, job: Job, head: tl.tensor, rows: tl.tensor, tile: tl.tensor, size: tl.constexpr) -> None:
+def store_own(
+    vectors: Vectors, job: Job, head: tl.tensor, rows: tl.tensor, tile: tl.tensor, size: tl.constexpr
+) -> None:
     pointers = tile_at(vectors, job.batch, head, job.start, tile.shape[0], tile.shape[1])
     channels = tl.arange(0, tile.shape[1])[None, :] < size
     tl.store(pointers, tile.to(vectors.data.dtype.element_ty), mask=rows[:, None] & channels)
@@ -68,7 +74,9 @@ def _in_pages(cache: Vectors, page: tl.tensor, token: tl.tensor, head: tl.tensor
 
 
 @jit
-def load_keys_and_values(inputs: Inputs, job: Job, head: tl.tensor, start: tl.tensor, rows: tl.tensor, config: tl.constexpr) -> Any:
+def load_keys_and_values(
+    inputs: Inputs, job: Job, head: tl.tensor, start: tl.tensor, rows: tl.tensor, config: tl.constexpr
+) -> Any:
     """For a query head."""
     key_head = head // inputs.heads.group
     if inputs.paging is None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from spanattn.masks._geometry import Extent, Geometry
 from spanattn.masks._terms import DENSE
 from spanattn.portable._softmax import head_table
 from spanattn.triton import _launch
-from spanattn.triton._backward_kernels import Gradients, keys_kernel, queries_kernel
+from spanattn.triton._backward_kernels import TERMS_A_LOAD, Gradients, keys_kernel, queries_kernel
 from spanattn.triton._forward_kernel import forward_kernel
 from spanattn.triton._plan import Planner, absent, tensors_of
 from spanattn.triton._records import (
@@ -106,23 +107,34 @@ def backward(
     accumulates: bool,
 ) -> None:
     """Writes dq, dk and dv, or adds to them. It always adds to `daddends` and `dsinks`."""
-    batch, queries, _, heads = problem.extent
-    rows = problem.q.new_empty((3, batch, heads, queries), dtype=torch.float32)
-    peak, log_total, delta = rows.unbind()
-    terms = RowTerms(peak, log_total, delta, heads * queries, queries)
+    needs_scaled_peak = results.lse_parts is None or problem.geometry.part is not None
+    of_queries, of_keys = (
+        _config(problem, kernel, needs_scaled_peak, accumulates=accumulates) for kernel in ("queries", "keys")
+    )
+    terms = _new_row_terms(problem, of_keys.other)
     dq, dk, dv = map(Vectors.of, targets)
     dlse_rows = None if dlse is None else Numbers.of(dlse.resolve_neg())
     gradients = Gradients(Vectors.of(dout.resolve_neg()), dq, dk, dv, dlse_rows, tuple(map(Cells.of, daddends)))
-    needs_scaled_peak = results.lse_parts is None or problem.geometry.part is not None
-    config = _config(problem, "queries", needs_scaled_peak, accumulates=accumulates)
-    _run(queries_kernel, problem, config, _outputs(results), gradients, terms)
-    config = _config(problem, "keys", needs_scaled_peak, accumulates=accumulates)
-    _run(keys_kernel, problem, config, gradients._replace(dlse=None, daddends=()), terms)
+    _run(queries_kernel, problem, of_queries, _outputs(results), gradients, terms)
+    halves = [replace(of_keys, writes_dv=False), replace(of_keys, writes_dk=False)] if of_keys.is_split else [of_keys]
+    for config in halves:
+        _run(keys_kernel, problem, config, gradients._replace(dlse=None, daddends=()), terms)
     if dsinks is not None:
         assert problem.options.sinks is not None
         logits = head_table(problem.options.sinks, torch.float32)[:, None, :, None]
-        weights = ((logits - peak) * _LOG2_E - log_total).exp2_()
-        dsinks.sub_((weights * delta).sum((1, 3)).view(dsinks.shape))
+        weights = ((logits - terms.peak) * _LOG2_E - terms.log_total).exp2_()
+        dsinks.sub_((weights * terms.delta).sum((1, 3)).view(dsinks.shape))
+
+
+def _new_row_terms(problem: Problem, tile: int) -> RowTerms:
+    """With room for the gaps between sequences, and for reading the last tile whole."""
+    (batch, queries, _, heads), offsets, unit = problem.extent, problem.geometry.q_offsets, TERMS_A_LOAD.value
+    length = (queries // unit + (1 if offsets is None else len(offsets) + 2)) * unit + tile
+    rows = problem.q.new_empty((3, batch, heads, length), dtype=torch.float32)
+    if problem.options.sinks is not None:  # their gradient sums over the gaps too
+        rows.zero_()[0].fill_(torch.inf)
+    peak, log_total, delta = rows.unbind()
+    return RowTerms(peak, log_total, delta, heads * length, length)
 
 
 def _run(kernel: Callable[..., None], problem: Problem, config: Config, *arguments: object) -> None:
@@ -174,7 +186,9 @@ def _config(
 def _config_of(
     tile: Tile, kernel: Kernel, head_size: int, value_size: int, scales_first: bool, merges: bool, accumulates: bool
 ) -> Config:
-    head_width, value_width = (max(1 << (size - 1).bit_length(), _NARROWEST_PRODUCT) for size in (head_size, value_size))
+    head_width, value_width = (
+        max(1 << (size - 1).bit_length(), _NARROWEST_PRODUCT) for size in (head_size, value_size)
+    )
     return Config(
         *tile,
         owns_keys=kernel == "keys",

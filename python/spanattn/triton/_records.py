@@ -17,8 +17,11 @@ class Config:
     other: int  # and on the axis that streams past it
     warps: int
     stages: int
+    is_split: bool = False  # dk and dv have a launch each, since the registers cannot hold both
     precision: str = "ieee"  # how float32 is multiplied
     owns_keys: bool = False
+    writes_dk: bool = True
+    writes_dv: bool = True
     head_size: int = 0
     value_size: int = 0
     head_width: int = 0  # those two, padded to powers of two
@@ -190,7 +193,7 @@ class Outputs(NamedTuple):
 
 
 class RowTerms(NamedTuple):
-    """What the queries' backward kernel leaves for the keys'. Each is float32 `[batch, heads, queries]`."""
+    """What the queries' backward kernel leaves for the keys'. Each is float32 `[batch, heads, queries and gaps]`."""
 
     peak: Any  # infinite in a row without keys
     log_total: Any

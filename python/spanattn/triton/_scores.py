@@ -20,6 +20,13 @@ def nan_where(condition: tl.tensor, values: tl.tensor) -> Any:
 
 
 @jit
+def rounded_to(values: tl.tensor, dtype: tl.constexpr) -> Any:
+    """Still as float32, and as a cast would but for ties and subnormals. A cast and back costs as much as `exp2`."""
+    last_place: tl.constexpr = 1 << 23 - dtype.fp_mantissa_width
+    return (values.to(tl.int32, bitcast=True) + last_place // 2 & -last_place).to(tl.float32, bitcast=True)
+
+
+@jit
 def _tanh(x: tl.tensor) -> Any:
     """Triton has none for every target. Near zero the exponential would cancel, so a series takes over."""
     square = x * x
@@ -36,7 +43,15 @@ def cells_at(cells: Cells, job: Job, head: tl.tensor, start: tl.tensor, config: 
 
 
 @jit
-def scores_of(own: tl.tensor, other: tl.tensor, scoring: Scoring, job: Job, head: tl.tensor, start: tl.tensor, config: tl.constexpr) -> Any:
+def scores_of(
+    own: tl.tensor,
+    other: tl.tensor,
+    scoring: Scoring,
+    job: Job,
+    head: tl.tensor,
+    start: tl.tensor,
+    config: tl.constexpr,
+) -> Any:
     """The scores, and the softcap's derivative."""
     scores = tl.dot(own, tl.trans(other), input_precision=config.precision)
     derivative = 1.0
