@@ -41,6 +41,8 @@ constexpr DeviceInfo kRtx4090 = gpu(89, 128, 99);
 constexpr DeviceInfo kH100 = gpu(90, 132, 227);
 constexpr DeviceInfo kB200 = gpu(100, 148, 227);
 constexpr DeviceInfo kRtx5090 = gpu(120, 170, 99);
+constexpr DeviceInfo kRadeon{.device = {SPANATTN_OTHER_DEVICE, 0}, .runtime_version = 13000};
+constexpr int64_t kEveryBackend = -1;
 constexpr DeviceInfo kHost{.device = {SPANATTN_HOST, 0}, .runtime_version = 13000};
 
 constexpr DeviceInfo without_a_driver_for(int runtime, int driver) {
@@ -63,6 +65,7 @@ struct Request {
   int64_t value_size = head_size;
   bool has_own_values = false;  // or they begin where the keys do
   bool is_e4m3 = false;
+  int64_t allowed_backends = 0;
 };
 
 spanattn_tensor described(spanattn_device device, int dtype, const std::vector<int64_t>& shape) {
@@ -116,7 +119,8 @@ Problem problem_of(const Request& request, const DeviceInfo& info) {
       .gradients = request.is_backward ? &gradients : nullptr,
       .softcap = request.softcap,
       .page_table = request.is_paged ? tensor(SPANATTN_INT32, {1, pages}) : spanattn_tensor{},
-      .precision = request.precision};
+      .precision = request.precision,
+      .allowed_backends = request.allowed_backends};
   return api::check_call(&call);
 }
 
@@ -269,6 +273,11 @@ TEST(Route, SomeCallReachesEveryRowOfTheTable) {
       }
     }
   }
+  for (const int dtype : {SPANATTN_BFLOAT16, SPANATTN_FLOAT32}) {
+    for (const bool is_backward : {false, true})
+      reached.insert(
+          route_of({.dtype = dtype, .is_backward = is_backward, .allowed_backends = kEveryBackend}, kRadeon).general);
+  }
   for (const Kernel& kernel : kernels()) EXPECT_TRUE(reached.contains(&kernel)) << kernel.name;
 }
 
@@ -325,6 +334,34 @@ TEST(Route, AFallbackSaysWhatTheFastestBackEndLacks) {
             "sm80 does not support head size 257 in the backward pass");
   EXPECT_TRUE(route_of({.dtype = SPANATTN_FLOAT32}, kH100).is_fallback);
   EXPECT_FALSE(route_of({.backend = SPANATTN_PORTABLE}, kH100).is_fallback);
+}
+
+TEST(Route, TritonServesWhatOurCudaDoesNotReachWell) {
+  const auto backend = [](Request request, const DeviceInfo& info) {
+    request.allowed_backends = kEveryBackend;
+    const Route chosen = route_of(request, info);
+    EXPECT_FALSE(chosen.is_fallback);
+    return chosen.backend;
+  };
+  EXPECT_EQ(backend({}, kRadeon), SPANATTN_TRITON);
+  EXPECT_EQ(backend({.dtype = SPANATTN_FLOAT32}, kH100), SPANATTN_TRITON);
+  EXPECT_EQ(backend({.head_size = 320, .is_backward = true}, kA100), SPANATTN_TRITON);
+  EXPECT_EQ(backend({}, kB200), SPANATTN_TRITON);
+  EXPECT_EQ(backend({.is_backward = true}, kB200), SPANATTN_TRITON);
+  EXPECT_EQ(backend({.queries = 1}, kB200), SPANATTN_SM80);
+  EXPECT_EQ(backend({.mask = Mask::kIndices}, kB200), SPANATTN_SM80);
+  EXPECT_EQ(backend({.precision = SPANATTN_8BIT}, kB200), SPANATTN_SM80);
+  EXPECT_EQ(backend({}, kRtx5090), SPANATTN_SM80);
+  EXPECT_EQ(backend({}, kH100), SPANATTN_SM90);
+  EXPECT_EQ(backend({}, kHost), SPANATTN_CPU);
+}
+
+TEST(Route, OnlyAllowedBackEndsAreChosen) {
+  EXPECT_EQ(route_of({}, kRadeon).backend, SPANATTN_PORTABLE);
+  EXPECT_EQ(route_of({.allowed_backends = ~(1 << SPANATTN_SM80)}, kA100).backend, SPANATTN_TRITON);
+  EXPECT_EQ(route_of({.allowed_backends = ~(1 << SPANATTN_TRITON)}, kB200).backend, SPANATTN_SM80);
+  EXPECT_EQ(reason_of({.allowed_backends = 1 << SPANATTN_PORTABLE}, kH100), "sm80 is not among allowed_backends");
+  EXPECT_TRUE(route_of({.allowed_backends = kEveryBackend}, without_a_driver_for(0, 0)).is_fallback);
 }
 
 TEST(Route, AForcedBackEndIsNeverReplaced) {

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=list(CASES))
 
 
-@pytest.fixture(params=["auto", "sm80", "portable"])
+@pytest.fixture(params=["auto", "sm80", "triton", "portable"])
 def cuda(request):
     """`auto` is the fastest native back end."""
     fastest = "sm90" if torch.cuda.get_device_capability() == (9, 0) else "sm80"

@@ -17,7 +17,7 @@ def test_backends_lists_the_one_under_test_as_usable(target):
 
 def test_backends_gives_a_reason_for_just_the_unusable_ones():
     backends = spanattn.backends()
-    assert [backend.name for backend in backends] == ["sm90", "sm80", "cpu", "portable"]
+    assert [backend.name for backend in backends] == ["sm90", "sm80", "cpu", "triton", "portable"]
     assert all(backend.usable != bool(backend.reason) for backend in backends)
     assert torch.cuda.is_available() or not backends[0].usable
 

@@ -10,7 +10,7 @@ import spanattn
 PACKAGE = Path(spanattn.__file__).parent
 USERS = {"cli", "compat", "distributed"}
 ABOVE = {"_api": USERS, "_ops": {*USERS, "_api"}}
-ABOVE |= {name: {*USERS, "_api", "_ops"} for name in ("_runtime", "masks", "portable")}
+ABOVE |= {name: {*USERS, "_api", "_ops"} for name in ("_runtime", "masks", "portable", "triton")}
 
 
 @pytest.mark.parametrize("layer", ABOVE)

@@ -3,6 +3,8 @@
 import contextlib
 import io
 import re
+import subprocess
+import tempfile
 from typing import NamedTuple
 from unittest import mock
 
@@ -40,6 +42,20 @@ class Compiled(NamedTuple):
     spilled_bytes: int
     assembly: str
     log: str  # of ptxas
+    cubin: bytes
+
+    def sass(self):
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(self.cubin)
+            file.flush()
+            return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "--print-code", file.name], text=True)
+
+
+def loops_with_products(sass):
+    """The text from a label to a branch back to it."""
+    labels = {label[1]: label.start() for label in re.finditer(r"^(\.L_x_\d+):", sass, re.MULTILINE)}
+    loops = [sass[labels[branch[1]] : branch.end()] for branch in re.finditer(r"BRA .*\((\.L_x_\d+)\)", sass)]
+    return [loop for loop in loops if "HGMMA" in loop]
 
 
 def launches_of(architecture, q, k, v, mask=None, gradients=True, **options):
@@ -68,4 +84,4 @@ def compile_for(architecture, launch):
     else:
         assembly, spilled = kernel.asm["ptx"], int(re.search(r"(\d+) bytes spill stores", log.getvalue())[1])
     columns = getattr(kernel.metadata, "tmem_size", None) or 0
-    return Compiled(kernel.metadata.shared, columns, spilled, assembly, log.getvalue())
+    return Compiled(kernel.metadata.shared, columns, spilled, assembly, log.getvalue(), kernel.asm.get("cubin", b""))

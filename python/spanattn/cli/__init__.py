@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import spanattn
-from spanattn.cli import bench, comfyui, demo, info, mask, run
+from spanattn.cli import bench, check, comfyui, demo, info, mask, run
 from spanattn.cli.common import UsageError
 
 
@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="spanattn", description="Exact attention for any mask.")
     parser.add_argument("--version", action="version", version=f"spanattn {spanattn.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for module in (info, demo, mask, bench, run, comfyui):
+    for module in (info, check, demo, mask, bench, run, comfyui):
         name = module.__name__.rpartition(".")[2]
         description = module.__doc__ or ""
         command = commands.add_parser(

@@ -1,6 +1,7 @@
 """Splits a mask's expression into a band and a pattern, and draws the pattern with `Raster`."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import gcd
 from typing import NamedTuple
 
@@ -76,8 +77,15 @@ class Painter:
         if not self._has_bits:
             return Drawing(self._cells(own).to(torch.uint8) * 2, None)
         step = max(_CELLS_A_PIECE // max(8 * self.bits_bytes(), 1), 1) * self._config.own
-        pieces = [self._draw_piece(own[start : start + step]) for start in range(0, len(own), step)]
-        return Drawing(*(torch.cat(parts, 2) for parts in zip(*pieces, strict=True)))
+        rows, words = -(-len(own) // self._config.own), -(-self.tiles * self._config.other // _WORD_BITS)
+        new = partial(torch.empty, device=self._raster.device)
+        coverage = new((self.batch, self.heads, rows, self.tiles), dtype=torch.uint8)
+        bits = new((self.batch, self.heads, rows * self._config.own // self.grain, words), dtype=torch.int32)
+        for start in range(0, len(own), step):
+            piece = self._draw_piece(own[start : start + step])
+            for whole, part, unit in zip((coverage, bits), piece, (self._config.own, self.grain), strict=True):
+                whole.narrow(2, start // unit, part.shape[2]).copy_(part)
+        return Drawing(coverage, bits)
 
     def _cells(self, own: range) -> Tensor:
         rows, columns = own[:: self.grain], range(0, self._others, self._other_grain)

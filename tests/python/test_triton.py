@@ -1,0 +1,97 @@
+"""What only `triton` has: its plans and its table. test_triton_interpreted.py runs these where there is no GPU."""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+
+import reference
+import spanattn
+from checks import assert_identical
+from random_call import RandomCall
+from spanattn import masks
+from spanattn._runtime import choice, triton_calls
+from spanattn._runtime.architectures import why_no_triton
+
+pytestmark = pytest.mark.skipif(
+    all(why_no_triton(torch.device(name)) for name in ["cpu", *["cuda"] * torch.cuda.is_available()]),
+    reason="needs Triton and a GPU, or TRITON_INTERPRET=1",
+)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    from spanattn.triton import _launch
+
+    recorded, run = [], _launch.run
+    monkeypatch.setattr(_launch, "run", lambda launch, device: (recorded.append(launch), run(launch, device)))
+    return recorded
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_seeded_sample_of_calls(triton, seed):
+    RandomCall(triton, random.Random(seed)).check()
+
+
+@pytest.mark.parametrize("block", [(128, 128), (64, 32), (48, 20)], ids=str)
+def test_the_lists_hold_just_the_visible_tiles(triton, launches, block):
+    tokens = 768
+    keep = torch.rand(-(-tokens // block[0]), -(-tokens // block[1])) < 0.7
+    keep[len(keep) // 2 :, : keep.shape[1] // 3] = False
+    visible = (reference.blocks(keep, *block, tokens, tokens) & reference.causal(tokens, tokens)).view(tokens, tokens)
+    triton.attention(*triton.inputs(1, tokens, tokens, heads=1), masks.blocks(keep, block) & masks.causal())
+    launch = launches[-1]
+    tiles = visible.view(-1, launch.config.own, tokens // launch.config.other, launch.config.other).transpose(1, 2)
+    for row, (full, partial, *listed) in zip(tiles, launch.arguments[1].pattern.lists[:, 0].tolist(), strict=True):
+        assert listed[:full] == row.all((1, 2)).nonzero().flatten().tolist()
+        assert sorted(listed[: full + partial]) == row.any((1, 2)).nonzero().flatten().tolist()
+
+
+def test_a_large_pattern_is_drawn_in_pieces_and_run_in_slabs(triton, launches):
+    cuts, cells = [0, 70, 70, 290], torch.rand(300, 300) < 0.5
+    mask, inside = masks.packed(cuts) & masks.dense(triton.tensor(cells)), reference.packed(cuts, cuts, 300, 300)
+    with mock.patch("spanattn.triton._pattern._CELLS_A_PIECE", 1):
+        triton.check(*triton.inputs(1, 300, 300, heads=1), mask, inside & cells, inside=inside)
+    launches.clear()
+    with mock.patch("spanattn.triton._plan._MOST_PLAN_BYTES", 1):
+        triton.check(*triton.inputs(1, 300, 300, heads=1), mask, inside & cells, inside=inside)
+    assert sum(launch.kernel.__name__ == "forward_kernel" for launch in launches) >= 3
+
+
+def test_a_frozen_mask_is_planned_once(triton, launches):
+    q, k, v = triton.inputs(1, 200, 200, heads=1)
+    mask = masks.blocks(triton.tensor([[True, False], [True, True]])).frozen()
+    assert_identical(*([triton.attention(q, k, v, mask)] for _ in range(2)))
+    assert [launch.kernel.__name__ for launch in launches] == ["lists_kernel", "forward_kernel", "forward_kernel"]
+
+
+def test_a_head_size_that_no_native_kernel_differentiates(triton):
+    size = 250 if triton.dtype == torch.float32 else 300
+    triton.check(*triton.inputs(1, 40, 50, 1, 1, size, 7), masks.causal(), reference.causal(40, 50))
+
+
+def test_it_does_not_read_another_back_ends_lse_parts(triton):
+    """As on a GPU whose native kernels have only the forward pass of a head size."""
+    q, k, v = (tensor.requires_grad_() for tensor in triton.inputs(1, 40, 50, heads=1))
+    dout = torch.randn_like(q)
+    expected = torch.autograd.grad(triton.attention(q, k, v), (q, k, v), dout)
+    choose = choice.choose
+
+    def with_triton_backwards(call, struct, for_gradients):
+        struct.backend = spanattn._runtime.abi.BACKEND_IDS["triton" if struct.gradients else "portable"]
+        return choose(call, struct, for_gradients)
+
+    with mock.patch.object(choice, "choose", with_triton_backwards):
+        assert_identical(torch.autograd.grad(spanattn.attention(q, k, v), (q, k, v), dout), expected)
+
+
+def test_the_tokens_that_an_audit_marks_are_nan(triton):
+    """On the host a bad value is refused, so this marks them itself."""
+    q, k, v = triton.inputs(2, 40, 40, heads=1)
+    spoiled, dout = [triton.tensor([[False], [True]]).expand(2, 40)] * 2, torch.randn_like(q)
+    clean = triton.run(q, k, v, dout=dout)
+    with mock.patch.object(triton_calls, "_audited", lambda problem, _: problem._replace(spoiled=spoiled)):
+        results = triton.run(q, k, v, dout=dout)
+    assert_identical([tensor[0] for tensor in results], [tensor[0] for tensor in clean])
+    assert all(tensor[1].isnan().all() for tensor in results)

@@ -1,0 +1,86 @@
+"""Triton's kernels compile for GPUs that the tests never run on, and fit them."""
+
+import os
+import re
+
+import pytest
+import torch
+
+from spanattn import masks
+
+pytest.importorskip("triton", minversion="3.6")
+pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter compiles nothing")
+
+from spanattn.triton import _launch, _tiles  # noqa: E402
+from triton_targets import GPUS, TENSOR_MEMORY_COLUMNS, compile_for, launches_of, loops_with_products  # noqa: E402
+
+BLOCKS = masks.blocks(torch.ones(2, 2, dtype=torch.bool))
+ROWS = [
+    (dtype, size)
+    for dtype in (torch.bfloat16, torch.float16, torch.float32)
+    for element_bytes, size in _tiles.TILES["hopper"]
+    if element_bytes == dtype.itemsize
+]
+
+
+def inputs(dtype=torch.bfloat16, size=128, batch=1, tokens=256, heads=4):
+    return [torch.zeros(batch, tokens, heads, size, dtype=dtype)] * 3
+
+
+def fitting(architecture, launch):
+    compiled = compile_for(architecture, launch)
+    assert compiled.shared_bytes <= GPUS[architecture].shared_kib * 1024, launch.config
+    assert compiled.tensor_columns <= TENSOR_MEMORY_COLUMNS, launch.config
+    return compiled
+
+
+@pytest.mark.parametrize("architecture", [name for name in GPUS if name not in ("sm_80", "sm_90")])
+def test_each_pass_fits_and_uses_matrix_instructions(architecture):
+    forward, *_, keys = launches_of(architecture, *inputs())
+    for launch in (forward, keys):
+        assert GPUS[architecture].instruction in fitting(architecture, launch).assembly
+
+
+def test_hoppers_loops_over_full_tiles_spill_nothing():
+    for launch in launches_of("sm_90", *inputs()):
+        compiled = fitting("sm_90", launch)
+        assert "C75" not in compiled.log, "ptxas serialised the products"
+        assert "cp.async" in compiled.assembly
+        sass = compiled.sass()
+        assert not re.search(r"VIMNMX\.RELU R\d+, P", sass), "see tests/cpp/check-sass.sh"
+        assert not re.search(r"\b(LDL|STL)", min(loops_with_products(sass), key=len)), launch.kernel
+
+
+def test_a_new_length_or_mask_compiles_nothing():
+    def variants(mask=None, **shape):
+        launches = launches_of("sm_90", *inputs(**shape), mask)
+        return [
+            (launch.kernel.__name__, launch.config, _launch._type_of(launch.arguments))
+            for launch in launches
+            if launch.kernel.__name__ != "lists_kernel"
+        ]
+
+    usual = variants()
+    assert len(usual) == 3
+    for shape in ({"tokens": 1}, {"tokens": 17}, {"batch": 3}, {"heads": 1}):
+        assert variants(**shape) == usual
+    spans, cells = masks.spans([[0, 9]], [[3, 200]]), masks.dense(torch.ones(256, 256, dtype=torch.bool))
+    for mask in (masks.window(1, 16), masks.packed([0, 1, 256]), masks.padded([16]), BLOCKS, spans | cells):
+        assert variants(mask) == usual
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("kind", ["lean", "options", "paged"])
+@pytest.mark.parametrize(("dtype", "size"), ROWS, ids=str)
+@pytest.mark.parametrize("architecture", GPUS)
+def test_every_row_of_the_table_fits(architecture, dtype, size, kind):
+    bias = torch.zeros(256, 256, requires_grad=True)
+    keywords = {
+        "lean": {"mask": BLOCKS},
+        "options": {"bias": bias, "softcap": 9.0, "alibi_slopes": [1.0] * 4, "sinks": [1.0] * 4, "dropout_p": 0.1},
+        "paged": {"mask": masks.padded(k_lens=[9]), "page_table": [[0]], "first_slots": [1], "gradients": False},
+    }
+    for launch in launches_of(architecture, *inputs(dtype, size), **keywords[kind]):
+        assembly = fitting(architecture, launch).assembly
+        if dtype.itemsize == 2 and size <= 256 and launch.kernel.__name__ != "lists_kernel":
+            assert GPUS[architecture].instruction in assembly
