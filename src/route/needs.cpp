@@ -89,6 +89,7 @@ std::string Needs::unmet_by(spanattn_backend backend) const {
     return none([&](const Kernel& kernel) { return kernel.least_head_size <= size && size <= kernel.*largest; });
   };
   const char* source = key_source == KeySource::kListed ? " with indices" : "";
+  if (key_source == KeySource::kListed && none([](const Kernel&) { return true; })) return "masks.indices";
   if (none([&](const Kernel& kernel) { return kernel.dtypes.has(dtype); })) return dtype_name(dtype);
   if (none_holds(head_size, &Kernel::head_size)) return join("head size ", head_size, source);
   if (none_holds(value_size, &Kernel::value_size)) return join("head size ", value_size, source);

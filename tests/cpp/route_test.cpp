@@ -291,6 +291,7 @@ TEST(Route, NoKernelClaimsWhatItsRowDoesNotName) {
     needs.head_size = kernel.head_size;
     needs.value_size = kernel.value_size;
     if (!kernel.key_sources.has(needs.key_source)) needs.key_source = KeySource::kListed;
+    if (!kernel.dtypes.has(needs.dtype)) needs.dtype = SPANATTN_FLOAT32;
     if (!kernel.key_dtypes.has(needs.key_dtype)) needs.key_dtype = KeyDtype::kE4m3;
     ASSERT_TRUE(needs.are_met_by(kernel)) << kernel.name;
     std::array novel{needs, needs, needs, needs, needs};
@@ -357,6 +358,8 @@ TEST(Route, TritonServesWhatOurCudaDoesNotReachWell) {
 }
 
 TEST(Route, OnlyAllowedBackEndsAreChosen) {
+  EXPECT_EQ(reason_of({.mask = Mask::kIndices, .allowed_backends = kEveryBackend}, kRadeon),
+            "triton does not support masks.indices");
   EXPECT_EQ(route_of({}, kRadeon).backend, SPANATTN_PORTABLE);
   EXPECT_EQ(route_of({.allowed_backends = ~(1 << SPANATTN_SM80)}, kA100).backend, SPANATTN_TRITON);
   EXPECT_EQ(route_of({.allowed_backends = ~(1 << SPANATTN_TRITON)}, kB200).backend, SPANATTN_SM80);

@@ -49,6 +49,8 @@ if not why_no_triton(torch.device("cpu")):  # TRITON_INTERPRET=1
 
     interpreter.install()
     TARGETS += [Target("cpu", "triton"), Target("cpu", "triton", usual_dtype="float32")]
+# Files and tests of what docs/backends.md says that it lacks.
+LACKED_BY_TRITON = {"test_eight_bit_caches", "test_indices", "test_latent", "test_head_sizes_of_zero"}
 
 # The fixtures that examples share hold no state.
 settings.register_profile(
@@ -86,6 +88,10 @@ def pytest_generate_tests(metafunc):
     """`target` is every device and back end here; the other fixtures are some of them."""
     levels = CPU_LEVELS if metafunc.definition.get_closest_marker("each_cpu_level") else [""]
     every = [*TARGETS, *(Target("cpu", "cpu", level) for level in levels)]
+    if LACKED_BY_TRITON & {metafunc.module.__name__, metafunc.function.__name__}:
+        every = [t for t in every if t.backend != "triton"]
+    if metafunc.module.__name__ == "test_threads":  # Triton's interpreter has global state
+        every = [t for t in every if t[:2] != ("cpu", "triton")]
     fixtures = {
         "target": every,
         "float32_target": [t for t in every if t.dtype == torch.float32],

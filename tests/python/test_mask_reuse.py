@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+from importlib import import_module
 from multiprocessing.reduction import ForkingPickler
 from unittest import mock
 
@@ -143,6 +144,9 @@ def test_checkpointing_frees_the_copy_of_a_dense_mask(native, entry):
 
 def test_only_a_mask_that_owns_its_tensors_is_planned_once(native):
     q, k, v = native.inputs(1, 300, 300)
+    home, name = library, "spanattn_plan"
+    if native.backend == "triton":
+        home, name = import_module("spanattn.triton._passes"), "Planner"
     live = masks.packed(native.tensor([0, 100, 300]))
     cases = [(live, 3), (live.frozen(), 1), (live.frozen() & masks.causal(), 1), (masks.packed([0, 100, 300]), 1)]
     for mask, plans in [
@@ -150,7 +154,7 @@ def test_only_a_mask_that_owns_its_tensors_is_planned_once(native):
         (live & masks.spans([[0, 9]], [[0, 9]]), 3),
         (pickle.loads(pickle.dumps(cases[1][0])), 1),
     ]:
-        with mock.patch.object(library, "spanattn_plan", wraps=library.spanattn_plan) as plan:
+        with mock.patch.object(home, name, wraps=getattr(home, name)) as plan:
             for _ in range(3):
                 native.attention(q, k, v, mask)
         assert plan.call_count == plans

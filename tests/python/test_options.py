@@ -234,9 +234,13 @@ def test_deterministic_results_ignore_the_rest_of_the_batch(target, layout):
 
 @pytest.mark.parametrize("lack", ["float64", "head size 584", "more than 15"])
 def test_what_a_kernel_cannot_serve_raises_when_forced_and_falls_back_otherwise(native, lack):
+    if (native.backend, lack) == ("triton", "more than 15"):
+        pytest.skip("it takes a mask of any length")
     dtype = torch.float64 if lack == "float64" else None
     q, k, v = native.inputs(1, 40, 40, size=584 if lack == "head size 584" else 64, dtype=dtype)
     mask = reduce(or_, (masks.window(-n, n) for n in range(0, 40, 2))) if lack == "more than 15" else None
     with pytest.raises(ValueError, match=f"{native.backend} does not support .*{lack}"):
         native.attention(q, k, v, mask)
-    assert torch.equal(spanattn.attention(q, k, v, mask), spanattn.attention(q, k, v, mask, backend="portable"))
+    following = spanattn.explain(q, k, v, mask).backend
+    assert following in (("triton", "portable") if q.is_cuda and lack == "more than 15" else ("portable",))
+    assert torch.equal(spanattn.attention(q, k, v, mask), spanattn.attention(q, k, v, mask, backend=following))

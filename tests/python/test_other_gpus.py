@@ -150,8 +150,8 @@ def test_native_kernels_pass_the_self_check(native, kind):
 
 
 def test_the_check_command_reports_each_case_and_fails_with_one(capsys):
-    outcomes = iter([self_check.Outcome(0.5, "dq is off by 0.5")])
-    with mock.patch.object(self_check, "check", lambda _: next(outcomes, self_check.Outcome(1e-3, ""))):
+    outcomes = [self_check.Outcome(0.5, "dq is off by 0.5"), *[self_check.Outcome(1e-3, "")] * 5]
+    with mock.patch.object(self_check, "check", side_effect=outcomes):
         assert main(["check", "--device", "cpu"]) == 1
     assert "FAILED: dq is off by 0.5" in capsys.readouterr().out
     assert main(["check", "--device", "cpu"]) == 0

@@ -63,8 +63,8 @@ def launches_of(architecture, q, k, v, mask=None, gradients=True, **options):
     launches = []
     with (
         mock.patch.object(_launch, "run", lambda launch, _: launches.append(launch)),
-        mock.patch.object(triton_calls, "architecture_of", lambda _: architecture),
-        mock.patch.object(choice, "_objection", lambda *_: ""),
+        mock.patch.object(triton_calls, "architecture_of", return_value=architecture),
+        mock.patch.object(choice, "_objection", return_value=""),
     ):
         q = q.detach().requires_grad_(gradients)
         out = spanattn.attention(q, k, v, mask, backend="triton", **options)

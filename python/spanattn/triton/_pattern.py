@@ -49,7 +49,7 @@ class Drawing(NamedTuple):
 
 
 class Painter:
-    """Draws one cell of each grain, which is a rectangle that the pattern cannot cut. Only block maps have wide ones."""
+    """Draws one cell of each grain: a rectangle that the pattern cannot cut. Only block maps have wide ones."""
 
     def __init__(self, geometry: Geometry, extent: Extent, device: torch.device, config: Config) -> None:
         """The geometry's program is the pattern."""

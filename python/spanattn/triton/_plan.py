@@ -79,7 +79,7 @@ class Planner:
         jobs_a_row, segments = -(-len(tokens) // tile), 0
         segment_of_job = first_job = absent(torch.int64, self._device)
         if is_packed:
-            # A segment gets a job for each line of the grid that it reaches, and one more. Shapes alone bound their sum.
+            # A segment gets a job for each line of the grid that it reaches, and one more. Shapes bound their sum.
             segments = len(own.edges) - 1
             jobs_a_row += segments
             numbers = torch.arange(jobs_a_row, device=self._device)

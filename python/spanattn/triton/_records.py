@@ -42,7 +42,8 @@ class Vectors(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> "Vectors":
-        return Vectors(tensor, *_strides(tensor, 4)[:3], tensor.stride(-1))
+        batch, token, head, _ = _strides(tensor, 4)
+        return Vectors(tensor, batch, token, head, tensor.stride(-1))
 
 
 class Numbers(NamedTuple):
