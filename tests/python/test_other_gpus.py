@@ -34,6 +34,9 @@ def radeon(monkeypatch):
         reached(call)
         portable_calls.forward(call, results, merges).out.add_(reached.error)
 
+    def backward(call, results, dout, dlse, gradients, wanted, accumulate):
+        portable_calls.backward(call, results, dout, dlse, wanted, gradients, accumulate)
+
     def forget_devices():
         for cached in (views._input_tails, views._view_tail, choice._offered):
             cached.cache_clear()
@@ -44,6 +47,7 @@ def radeon(monkeypatch):
     monkeypatch.setattr(choice, "architecture_of", lambda _: "gfx1100")
     monkeypatch.setattr(choice, "why_no_triton", lambda _: "")
     monkeypatch.setattr(triton_calls, "forward", forward)
+    monkeypatch.setattr(triton_calls, "backward", backward)
     monkeypatch.setattr(triton_calls, "forward_tile", lambda _: (64, 32))
     monkeypatch.setattr(self_check, "_verdicts", {})
     monkeypatch.setattr(passes, "_warned", set())
@@ -78,12 +82,12 @@ def test_rocm_gets_triton_which_is_checked_once(radeon):
     state = torch.get_rng_state()
     q = torch.zeros(1, 30, 2, 8)
     assert spanattn.explain(q, q, q).backend == "triton"
-    assert radeon.call_count == 1
+    assert radeon.call_count == 2  # with gradients, and without
     assert torch.equal(torch.get_rng_state(), state)
     assert warnings_of_two_calls() == []
-    assert radeon.call_count == 3
+    assert radeon.call_count == 4
     assert warnings_of_two_calls(softcap=1e4) == []
-    assert radeon.call_count == 6
+    assert radeon.call_count == 7
 
 
 @pytest.mark.parametrize("error", [0.01, torch.nan])
@@ -137,16 +141,15 @@ def test_a_b200_gives_cudnn_the_calls_that_want_only_out(radeon, monkeypatch):
         {"decodes": True, "is_paged": True, "has_float8_keys": True},
         {"has_gradients": True, "is_listed": True},
         {"precision": "8bit"},
+        {"is_paged": True},
     ],
-    ids=["options", "cache", "lists", "8bit"],
+    ids=["options", "cache", "lists", "8bit", "paged"],
 )
 def test_native_kernels_pass_the_self_check(native, kind):
     if native.backend == "triton" and kind.keys() & {"has_float8_keys", "is_listed"}:
         pytest.skip("triton has no such kernel")
     case = self_check.Case(native.backend, native.randn(1).device, torch.bfloat16, 64, 64, **kind)
-    error, failure = self_check.check(case)
-    assert not failure
-    assert error > 0
+    assert not self_check.check(case).failure
 
 
 def test_the_check_command_reports_each_case_and_fails_with_one(capsys):

@@ -15,6 +15,16 @@ pytest.importorskip("triton", minversion="3.6")
 
 SAMPLE = [
     *(f"test_triton.py::test_a_seeded_sample_of_calls[cpu-triton-{seed}]" for seed in (0, 1, 2, 4)),
+    "test_triton.py::test_the_lists_hold_just_the_visible_tiles[cpu-triton-(48, 20)]",
+    "test_triton.py::test_a_large_pattern_is_drawn_in_pieces_and_run_in_slabs[cpu-triton-float32]",
+    "test_triton.py::test_a_frozen_mask_is_planned_once[cpu-triton]",
+    "test_triton.py::test_a_head_size_that_no_native_kernel_differentiates[cpu-triton]",
+    "test_triton.py::test_it_does_not_read_another_back_ends_lse_parts[cpu-triton]",
+    "test_triton.py::test_the_tokens_that_an_audit_marks_are_nan[cpu-triton]",
+    "test_other_gpus.py::test_native_kernels_pass_the_self_check[cpu-triton-paged]",
+    "test_peaked_gradients.py::test_a_sink_whose_terms_cancel[cpu-triton-600-64]",
+    "test_peaked_gradients.py::test_chunks[cpu-triton-sink+12-True]",
+    "test_peaked_gradients.py::test_options[cpu-triton-float32]",
 ]
 
 

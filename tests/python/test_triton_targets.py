@@ -65,7 +65,7 @@ def test_a_new_length_or_mask_compiles_nothing():
     for shape in ({"tokens": 1}, {"tokens": 17}, {"batch": 3}, {"heads": 1}):
         assert variants(**shape) == usual
     spans, cells = masks.spans([[0, 9]], [[3, 200]]), masks.dense(torch.ones(256, 256, dtype=torch.bool))
-    for mask in (masks.window(1, 16), masks.packed([0, 1, 256]), masks.padded([16]), BLOCKS, spans | cells):
+    for mask in (masks.window(1, 16), masks.packed([0, 1, 256]), masks.padded([16]), BLOCKS, spans & cells):
         assert variants(mask) == usual
 
 
