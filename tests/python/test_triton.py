@@ -34,6 +34,21 @@ def test_a_seeded_sample_of_calls(triton, seed):
     RandomCall(triton, random.Random(seed)).check()
 
 
+@pytest.mark.parametrize("architecture", ["sm_90", "gfx1100"])
+def test_oblong_and_narrow_tiles(triton, monkeypatch, architecture):
+    """The interpreter's own are squares of 128."""
+    if triton.device != "cpu":
+        pytest.skip("a GPU has such tiles in every test")
+    monkeypatch.setattr(triton_calls, "architecture_of", lambda _: architecture)
+    monkeypatch.setattr("spanattn.triton._tiles._FLOAT32_ON_NVIDIA", "ieee")
+    cuts, cells = [0, 37, 150], torch.rand(150, 150) < 0.7
+    mask, inside = masks.packed(cuts) & masks.window(70, 3), reference.packed(cuts, cuts, 150, 150)
+    visible = reference.packed(cuts, cuts, 150, 150, reference.window(70, 3))
+    q, k, v = triton.inputs(1, 150, 150, heads=1, size=72)
+    triton.check(q, k, v, mask, visible, inside=inside)
+    triton.check(q, k, v, mask & masks.dense(cells), visible & cells, inside=inside)
+
+
 @pytest.mark.parametrize("block", [(128, 128), (64, 32), (48, 20)], ids=str)
 def test_the_lists_hold_just_the_visible_tiles(triton, launches, block):
     tokens = 768

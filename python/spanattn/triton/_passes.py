@@ -178,7 +178,8 @@ def _config(
         or problem.scale < _LEAST_LATE_SCALE
         or q.dtype == torch.float32
     )
-    tile = tile_for(problem.architecture, kernel, q.itemsize, max(sizes), changes_scores)
+    addend_bytes = sum(addend.itemsize for addend in problem.addends)
+    tile = tile_for(problem.architecture, kernel, q.itemsize, max(sizes), changes_scores, addend_bytes)
     return _config_of(tile, kernel, *sizes, scales_first, merges, accumulates)
 
 

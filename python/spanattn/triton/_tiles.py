@@ -36,7 +36,7 @@ TILES: dict[str, dict[tuple[int, int], tuple[Shape, Shape, Shape]]] = {
     "blackwell": {
         (2, 64): ((128, 64, 4, 3), (128, 64, 8, 2), (128, 64, 8, 2)),
         (2, 128): ((128, 64, 8, 3), (128, 64, 8, 2), (128, 32, 8, 2)),
-        (2, 256): ((128, 32, 8, 2), (128, 32, 8, 1), (128, 32, 8, 1, SPLIT)),
+        (2, 256): ((128, 32, 8, 2), (128, 32, 8, 1), (64, 32, 8, 1, SPLIT)),
         (2, 512): ((32, 32, 8, 2), (32, 32, 8, 1), (16, 32, 8, 1)),
         (4, 64): ((32, 32, 4, 2), (32, 32, 4, 1), (32, 32, 4, 1, SPLIT)),
         (4, 128): ((32, 32, 4, 2), (32, 32, 4, 1), (32, 32, 4, 1, SPLIT)),
@@ -90,6 +90,9 @@ _FAMILIES = {
 }
 # A bias takes shared memory, and the other options take registers.
 _MOST_OTHERS_WITH_OPTIONS = 32
+_MOST_STAGED_ADDEND_BYTES = 4
+# Its matrix instructions have no float32, but six products of a number's bfloat16 thirds are as exact.
+_FLOAT32_ON_NVIDIA = "bf16x6"
 
 
 def family_of(architecture: str) -> str:
@@ -97,11 +100,16 @@ def family_of(architecture: str) -> str:
 
 
 @cache
-def tile_for(architecture: str, kernel: Kernel, element_bytes: int, size: int, changes_scores: bool) -> Tile:
+def tile_for(
+    architecture: str, kernel: Kernel, element_bytes: int, size: int, changes_scores: bool, addend_bytes: int
+) -> Tile:
+    """`addend_bytes` are what a cell takes in the bias and the additive masks together."""
     family = family_of(architecture)
     shapes = next(row for (own, most), row in TILES[family].items() if own == element_bytes and size <= most)
     tile = Tile(*shapes[KERNELS.index(kernel)])
     if changes_scores and family != "interpreter":
-        tile = tile._replace(other=min(tile.other, _MOST_OTHERS_WITH_OPTIONS), stages=min(tile.stages, 2))
-    # NVIDIA's matrix instructions have no float32, but six products of its bfloat16 thirds are as exact.
-    return tile._replace(precision="bf16x6") if element_bytes == 4 and architecture.startswith("sm_") else tile
+        stages = min(tile.stages, 2) if addend_bytes <= _MOST_STAGED_ADDEND_BYTES else 1
+        tile = tile._replace(other=min(tile.other, _MOST_OTHERS_WITH_OPTIONS), stages=stages)
+    return (
+        tile._replace(precision=_FLOAT32_ON_NVIDIA) if element_bytes == 4 and architecture.startswith("sm_") else tile
+    )
