@@ -51,6 +51,12 @@ def test_hoppers_loops_over_full_tiles_spill_nothing():
         assert not re.search(r"\b(LDL|STL)", min(loops_with_products(sass), key=len)), launch.kernel
 
 
+@pytest.mark.parametrize("pages", [{"page_table": [[0]]}, {"first_slots": [1]}], ids=lambda pages: next(iter(pages)))
+def test_either_half_of_paging_compiles_alone(pages):
+    (launch,) = launches_of("sm_90", *inputs(size=64), masks.padded(k_lens=[9]), gradients=False, **pages)
+    fitting("sm_90", launch)
+
+
 def test_a_new_length_or_mask_compiles_nothing():
     def variants(mask=None, **shape):
         launches = launches_of("sm_90", *inputs(**shape), mask)

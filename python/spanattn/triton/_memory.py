@@ -79,7 +79,7 @@ def load_keys_and_values(
 ) -> Any:
     """For a query head."""
     key_head = head // inputs.heads.group
-    if inputs.paging is None:
+    if not config.is_paged:  # Triton cannot compare a record that holds None with None
         k = tile_at(inputs.k, job.batch, key_head, start, config.other, config.head_width)
         v = tile_at(inputs.v, job.batch, key_head, start, config.other, config.value_width)
     else:

@@ -112,6 +112,8 @@ def backward(
         _config(problem, kernel, needs_scaled_peak, accumulates=accumulates) for kernel in ("queries", "keys")
     )
     terms = _new_row_terms(problem, of_keys.other)
+    if dout.stride(-1) != 1:  # as that of a sum is; every job would load it one number at a time
+        dout = dout.contiguous()
     dq, dk, dv = map(Vectors.of, targets)
     dlse_rows = None if dlse is None else Numbers.of(dlse.resolve_neg())
     gradients = Gradients(Vectors.of(dout.resolve_neg()), dq, dk, dv, dlse_rows, tuple(map(Cells.of, daddends)))
@@ -180,12 +182,19 @@ def _config(
     )
     addend_bytes = sum(addend.itemsize for addend in problem.addends)
     tile = tile_for(problem.architecture, kernel, q.itemsize, max(sizes), changes_scores, addend_bytes)
-    return _config_of(tile, kernel, *sizes, scales_first, merges, accumulates)
+    return _config_of(tile, kernel, *sizes, scales_first, problem.pages is not None, merges, accumulates)
 
 
 @lru_cache(maxsize=256)
 def _config_of(
-    tile: Tile, kernel: Kernel, head_size: int, value_size: int, scales_first: bool, merges: bool, accumulates: bool
+    tile: Tile,
+    kernel: Kernel,
+    head_size: int,
+    value_size: int,
+    scales_first: bool,
+    is_paged: bool,
+    merges: bool,
+    accumulates: bool,
 ) -> Config:
     head_width, value_width = (
         max(1 << (size - 1).bit_length(), _NARROWEST_PRODUCT) for size in (head_size, value_size)
@@ -198,6 +207,7 @@ def _config_of(
         head_width=head_width,
         value_width=value_width,
         scales_first=scales_first,
+        is_paged=is_paged,
         merges=merges,
         accumulates=accumulates,
     )

@@ -27,6 +27,7 @@ class Config:
     head_width: int = 0  # those two, padded to powers of two
     value_width: int = 0
     scales_first: bool = False  # otherwise scores stay unscaled until their row's peak has been subtracted
+    is_paged: bool = False
     merges: bool = False
     accumulates: bool = False
 
