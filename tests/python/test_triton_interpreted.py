@@ -22,6 +22,7 @@ SAMPLE = [
     "test_triton.py::test_a_head_size_that_no_native_kernel_differentiates[cpu-triton]",
     "test_triton.py::test_it_does_not_read_another_back_ends_lse_parts[cpu-triton]",
     "test_triton.py::test_the_tokens_that_an_audit_marks_are_nan[cpu-triton]",
+    "test_documents.py::test_each_row_has_its_own[cpu-triton-True]",
     "test_other_gpus.py::test_native_kernels_pass_the_self_check[cpu-triton-paged]",
     "test_peaked_gradients.py::test_a_sink_whose_terms_cancel[cpu-triton-600-64]",
     "test_peaked_gradients.py::test_chunks[cpu-triton-sink+12-True]",

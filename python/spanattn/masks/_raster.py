@@ -56,7 +56,7 @@ class Raster:
         self.k_offsets = _clamped_offsets(geometry.k_offsets, part.whole.keys)
         self.has_layout = any(t is not None for t in (geometry.q_offsets, geometry.q_lengths, geometry.k_lengths))
         self.spans = {n: _spans(term, part) for n, term in enumerate(geometry.program) if term.kind == SPANS}
-        self.documents = {n: _numbered(term) for n, term in enumerate(geometry.program) if term.kind == DOCUMENTS}
+        self.documents = {n: numbered(term) for n, term in enumerate(geometry.program) if term.kind == DOCUMENTS}
         # One for each dense term, boolean or additive, in the program's order.
         self.dense_masks = [map_of(term) for term in geometry.program if term.kind == DENSE]
 
@@ -204,7 +204,7 @@ def _clamped_offsets(offsets: Tensor | None, tokens: int) -> Tensor | None:
     return None if offsets is None else offsets.long().clamp(0, tokens).cummax(0).values
 
 
-def _numbered(documents: Term) -> Tensor:
+def numbered(documents: Term) -> Tensor:
     """Each token's document, `[B or 1, tokens]`, counted from 0 in its batch row."""
     ids = map_of(documents)[0, 0]
     return torch.cat([ids[:, :1] != ids[:, :1], ids[:, 1:] != ids[:, :-1]], 1).cumsum(1)

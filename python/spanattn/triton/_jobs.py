@@ -24,7 +24,7 @@ class Job(NamedTuple):
     diagonal: tl.tensor  # other - own where the sequence's two ends line up
     lower: tl.tensor  # the band's bounds on other - own
     upper: tl.tensor
-    reach_begin: tl.tensor  # what the sequence and the band show to any token
+    reach_begin: tl.tensor  # what the sequence, the band and the documents show to any token
     reach_end: tl.tensor
     anchor: tl.tensor  # the first token of tile 0
     first_tile: tl.tensor
@@ -66,6 +66,21 @@ def _bounds(sequences: Sequences, axis: Axis, segment: tl.tensor) -> Any:
 
 
 @jit
+def _document_of(sequences: Sequences, batch: tl.tensor, tokens: tl.tensor, exist: tl.tensor) -> Any:
+    documents, is_read = sequences.documents, exist & (sequences.has_documents != 0)
+    ends = documents.data + batch * documents.sequence + 2 * tokens
+    return tl.load(ends, mask=is_read, other=0), tl.load(ends + 1, mask=is_read, other=sequences.other.tokens)
+
+
+@jit
+def _seen_by(
+    sequences: Sequences, batch: tl.tensor, token: tl.tensor, exists: tl.tensor, lower: tl.tensor, upper: tl.tensor
+) -> Any:
+    begin, end = _document_of(sequences, batch, token, exists)
+    return tl.maximum(token + lower, begin), tl.minimum(token + upper + 1, end)
+
+
+@jit
 def locate(sequences: Sequences, number: tl.tensor, config: tl.constexpr) -> Any:
     is_packed, follows_grid = sequences.is_packed != 0, sequences.follows_grid != 0
     batch = number // sequences.jobs_a_row
@@ -87,8 +102,10 @@ def locate(sequences: Sequences, number: tl.tensor, config: tl.constexpr) -> Any
     upper = tl.minimum(from_begin + sequences.upper_from_begin, from_end + sequences.upper_from_end)
     left = clamp(other_origin, 0, sequences.other.tokens)
     right = tl.where((start < inside_stop) & (lower <= upper), clamp(other_end, left, sequences.other.tokens), left)
-    reach_begin, reach_end = clamp(start + lower, left, right), clamp(inside_stop + upper, left, right)
-    common_begin, common_end = clamp(inside_stop - 1 + lower, left, right), clamp(start + 1 + upper, left, right)
+    top_begin, top_end = _seen_by(sequences, batch, start, start < inside_stop, lower, upper)
+    bottom_begin, bottom_end = _seen_by(sequences, batch, inside_stop - 1, start < inside_stop, lower, upper)
+    reach_begin, reach_end = clamp(top_begin, left, right), clamp(bottom_end, left, right)
+    common_begin, common_end = clamp(bottom_begin, left, right), clamp(top_end, left, right)
 
     anchor = tl.where(follows_grid, 0, left)
     first_tile = (reach_begin - anchor) // config.other
@@ -171,6 +188,9 @@ def masked(scores: tl.tensor, plan: Plan, job: Job, head: tl.tensor, start: tl.t
     lower = clamp(job.start + job.lower - start, -config.own, config.other).to(tl.int32)
     upper = clamp(job.start + job.upper - start, -config.own, config.other).to(tl.int32)
     begin, end = tl.maximum(row + lower, job.reach_begin - start), tl.minimum(row + upper + 1, job.reach_end - start)
+    if plan.sequences.has_documents != 0:
+        first, stop = _document_of(plan.sequences, job.batch, job.tokens, job.is_inside)
+        begin, end = tl.maximum(begin, (first - start).to(tl.int32)), tl.minimum(end, (stop - start).to(tl.int32))
     scores = tl.where((place >= begin[:, None]) & (place < end[:, None]), scores, float("-inf"))
     if plan.pattern.has_bits != 0:
         scores = tl.where(_pattern_cells(plan, job, head, start, config), scores, float("-inf"))

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from spanattn.masks._geometry import Extent, Geometry
 from spanattn.masks._raster import Raster, evaluate
-from spanattn.masks._terms import AND, BAND, BLOCKS, OR, UNBOUNDED, Term
+from spanattn.masks._terms import AND, BAND, BLOCKS, DOCUMENTS, OR, UNBOUNDED, Term
 from spanattn.triton._records import Config
 
 Program = tuple[Term, ...]
@@ -22,8 +22,8 @@ _CELLS_A_PIECE = 1 << 24
 _GATHER_BITS = 0x0102040810204080
 
 
-def split(program: Sequence[Term]) -> tuple[dict[int, tuple[int, int]], Program]:
-    """The bounds of the bands that apply to the whole mask, by alignment, and the program of all the rest."""
+def split(program: Sequence[Term]) -> tuple[dict[int, tuple[int, int]], list[Term], Program]:
+    """What applies to the whole mask: the bounds of bands, by alignment, and documents. And the program of the rest."""
 
     def joined(factors: Sequence[Program]) -> Program:
         return (*[term for factor in factors for term in factor], *[Term(AND)] * (len(factors) - 1))
@@ -38,7 +38,8 @@ def split(program: Sequence[Term]) -> tuple[dict[int, tuple[int, int]], Program]
             lower, upper, align = factor[-1].numbers
             least, most = bands.get(align, (-UNBOUNDED, UNBOUNDED))
             bands[align] = (min(max(least, lower), UNBOUNDED), max(min(most, upper), -UNBOUNDED))
-    return bands, joined([factor for factor in factors if factor[-1].kind != BAND])
+    documents = [factor[-1] for factor in factors if factor[-1].kind == DOCUMENTS]
+    return bands, documents, joined([factor for factor in factors if factor[-1].kind not in (BAND, DOCUMENTS)])
 
 
 class Drawing(NamedTuple):

@@ -1,19 +1,20 @@
 """Turns a mask into the kernels' plans, on the device and without waiting for it."""
 
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, reduce
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from spanattn.masks._geometry import Extent, Geometry, Part
+from spanattn.masks._raster import numbered
 from spanattn.masks._terms import BOTTOM_RIGHT, TOP_LEFT, UNBOUNDED
 from spanattn.portable._findings import rising
 from spanattn.triton import _launch
 from spanattn.triton._lists_kernel import lists_kernel
 from spanattn.triton._pattern import Painter, split
-from spanattn.triton._records import Axis, Cells, Config, Pattern, Plan, Sequences
+from spanattn.triton._records import Axis, Cells, Config, Pattern, Plan, Sequences, Table
 
 # A pattern whose plan would take more is planned and run in slabs of own tokens, at every call.
 _MOST_PLAN_BYTES = 1 << 29
@@ -34,7 +35,7 @@ def tensors_of(record: object) -> list[Tensor]:
 class Planner:
     def __init__(self, geometry: Geometry, extent: Extent, device: torch.device, config: Config) -> None:
         self._geometry, self._extent, self._device, self._config = geometry, extent, device, config
-        self._bands, pattern = split(geometry.program)
+        self._bands, self._documents, pattern = split(geometry.program)
         self._painter = None
         self._tokens = self._slab = extent.keys if config.owns_keys else extent.queries
         if pattern and all(extent):
@@ -46,7 +47,7 @@ class Planner:
     def is_worth_keeping(self) -> bool:
         """Whether there is one plan, and it takes work on the device."""
         has_layout = any(tensor is not None for tensor in self._geometry[:4])
-        return 0 < self._tokens <= self._slab and (has_layout or self._painter is not None)
+        return 0 < self._tokens <= self._slab and (has_layout or bool(self._documents) or self._painter is not None)
 
     def __iter__(self) -> Iterator[Plan]:
         for begin in range(0, self._tokens, max(self._slab, 1)):
@@ -105,7 +106,17 @@ class Planner:
             upper_from_begin=from_begin[1],
             lower_from_end=from_end[0],
             upper_from_end=from_end[1],
+            has_documents=int(bool(self._documents)),
+            documents=self._document_ends(own, other),
         )
+
+    def _document_ends(self, own: Axis, other: Axis) -> Table:
+        if not self._documents:
+            return Table(absent(torch.int64, self._device), 0, 0)
+        numbers = reduce(torch.add, map(numbered, self._documents))  # it rises wherever any of them does
+        rows = numbers[:, own.first : own.first + own.tokens].contiguous()
+        ends = torch.stack([torch.searchsorted(numbers, rows, right=right) for right in (False, True)], 2)
+        return Table.of((ends - other.first).flatten(1))
 
     def _with_pattern(self, sequences: Sequences, own: range) -> Plan:
         nothing = absent(torch.int32, self._device)

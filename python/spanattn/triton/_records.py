@@ -116,6 +116,8 @@ class Sequences(NamedTuple):
     upper_from_begin: Any
     lower_from_end: Any
     upper_from_end: Any
+    has_documents: Any
+    documents: Table  # int64 [batch, own tokens, 2]: where each one's document begins and ends among the others
 
 
 class Pattern(NamedTuple):
