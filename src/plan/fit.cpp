@@ -19,6 +19,10 @@ struct Hull {
   int64_t lower = kMaxTokens;
   int64_t upper = -kMaxTokens;
 
+  [[nodiscard]] bool holds(const Hull& other, int64_t shift) const {
+    return lower <= other.lower + shift && other.upper + shift <= upper;
+  }
+
   void add(const Hull& other, int64_t shift) {
     if (other.cells == 0) return;
     cells += other.cells;
@@ -50,10 +54,19 @@ class Fitter {
   Fitter(const Leaf& leaf, spanattn_extent extent)
       : leaf_(leaf), queries_(static_cast<int>(extent.queries)), keys_(static_cast<int>(extent.keys)) {}
 
-  void add_to(Hull& hull, int batch, int head) {
-    for_each_piece(batch, head, [&](Interval rows, Interval columns, const Square* square) {
+  // A band or documents have two edges that never turn back, and each crosses only so many squares.
+  bool may_be_plain(int batch) {
+    int64_t room = 2 * (int64_t{ceil_div(queries_, kSide)} + ceil_div(keys_, kSide));
+    for_each_piece(batch, 0, [&](Interval, Interval, int32_t entry) { room -= entry == BitTree::kFull ? 0 : 1; });
+    return room >= 0;
+  }
+
+  void add_to(Hull& hull, int batch, int head, bool counts_cells) {
+    for_each_piece(batch, head, [&](Interval rows, Interval columns, int32_t entry) {
       const Hull whole{int64_t{rows.size()} * columns.size(), 1 - rows.size(), columns.size() - 1};
-      hull.add(square == nullptr ? whole : square->hull, columns.begin - rows.begin);
+      const int shift = columns.begin - rows.begin;
+      if (!counts_cells && hull.holds(whole, shift)) return;
+      hull.add(entry == BitTree::kFull ? whole : square_of(entry).hull, shift);
     });
   }
 
@@ -61,10 +74,11 @@ class Fitter {
   std::vector<Interval> documents(int batch) {
     std::vector<int> reach(queries_);
     const auto join = [&](Interval tokens) { reach[tokens.begin] = std::max(reach[tokens.begin], tokens.end); };
-    for_each_piece(batch, 0, [&](Interval rows, Interval columns, const Square* square) {
-      if (square == nullptr) return join(rows | columns);
+    for_each_piece(batch, 0, [&](Interval rows, Interval columns, int32_t entry) {
+      if (entry == BitTree::kFull) return join(rows | columns);
+      const Square& square = square_of(entry);
       for (int row = 0; row < rows.size(); ++row) {
-        const Interval own = square->rows[row];
+        const Interval own = square.rows[row];
         if (!own.empty()) join(rows.slice(row, 1) | columns.slice(own.begin, own.size()));
       }
     });
@@ -77,13 +91,17 @@ class Fitter {
   }
 
  private:
+  const Square& square_of(int32_t entry) {
+    return squares_.try_emplace(entry, BitTree(leaf_, 0, 0), entry).first->second;
+  }
+
   // Visits the full regions and runs of squares, and the partial squares.
   template <class Visit>
   void for_each_piece(int batch, int head, const Visit& visit) {
     const BitTree tree(leaf_, batch, head);
     for_each_region([&](Interval rows, Interval columns) {
       const int32_t region = tree.region_at(rows.begin, columns.begin);
-      if (region == BitTree::kFull) visit(rows, columns, nullptr);
+      if (region == BitTree::kFull) visit(rows, columns, region);
       if (!tree.is_record(region)) return;
       const KeyTiles down{rows, kSide};
       const KeyTiles across{columns, kSide};
@@ -94,8 +112,7 @@ class Fitter {
           const int32_t entry = entries[column];
           const bool is_partial = tree.is_record(entry);
           for (end = column + 1; !is_partial && end < count && entries[end] == entry;) ++end;
-          const Square* square = is_partial ? &squares_.try_emplace(entry, tree, entry).first->second : nullptr;
-          if (is_partial || entry == BitTree::kFull) visit(down.keys_of(row), across.keys_of({column, end}), square);
+          if (is_partial || entry == BitTree::kFull) visit(down.keys_of(row), across.keys_of({column, end}), entry);
         }
       }
     });
@@ -128,9 +145,11 @@ int64_t cells_in_band(const Hull& hull, Interval queries, Interval keys) {
 // Each candidate holds every visible cell by construction, so it is exact if it has no more cells than those.
 void fit_bits(const Leaf& leaf, spanattn_extent extent, spanattn_fit& fit) {
   Fitter fitter(leaf, extent);
+  bool may_be_plain = extent.heads == 1;
+  for (int batch = 0; batch < extent.batch; ++batch) may_be_plain = may_be_plain && fitter.may_be_plain(batch);
   Hull hull;
   for (int batch = 0; batch < extent.batch; ++batch) {
-    for (int head = 0; head < extent.heads; ++head) fitter.add_to(hull, batch, head);
+    for (int head = 0; head < extent.heads; ++head) fitter.add_to(hull, batch, head, may_be_plain);
   }
   const auto choose = [&](spanattn_term_kind kind, int64_t queries, int64_t keys) {
     fit.kind = kind;
@@ -138,7 +157,7 @@ void fit_bits(const Leaf& leaf, spanattn_extent extent, spanattn_fit& fit) {
     fit.upper = hull.cells == 0 || hull.upper >= keys - 1 ? INT64_MAX : hull.upper;
   };
   choose(SPANATTN_BITS, extent.queries, extent.keys);
-  if (hull.cells == 0 || extent.heads > 1) return;
+  if (hull.cells == 0 || !may_be_plain) return;
   const Interval queries{0, static_cast<int>(extent.queries)};
   if (extent.batch == 1 && hull.cells == cells_in_band(hull, queries, {0, static_cast<int>(extent.keys)}))
     return choose(SPANATTN_BAND, extent.queries, extent.keys);

@@ -50,9 +50,11 @@ class Audit:
 
     def _add_packed(self, q_offsets: Tensor, k_offsets: Tensor, k: Tensor, pages: Pages | None) -> None:
         sides = (("cu_seqlens_q", q_offsets, self._whole.queries), ("cu_seqlens_k", k_offsets, self._whole.keys))
-        findings = [finding for side in sides for finding in of_offsets(*side, self._geometry.starts_at_zero)]
+        # Each check takes several launches, and self-attention's second side can show nothing new.
+        distinct = sides[:1] if q_offsets is k_offsets and self._whole.queries == self._whole.keys else sides
+        findings = [finding for side in distinct for finding in of_offsets(*side, self._geometry.starts_at_zero)]
         self.findings += findings
-        offsets = [rising(*side[1:]) for side in sides]
+        offsets = [rising(*side[1:]) for side in distinct] * 2
         # Offset n ends stretch n and begins the next; the first and last stretches lie outside every sequence.
         is_bad = any_of(findings)
         is_bad = pad(is_bad, (0, 1)) | pad(is_bad, (1, 0))

@@ -71,7 +71,14 @@ class Planner:
             return Axis(edges, tokens.start, len(tokens), total)
 
         queries = axis(geometry.q_offsets, geometry.q_lengths, part.queries, part.whole.queries)
-        keys = axis(geometry.k_offsets, geometry.k_lengths, part.keys, part.whole.keys)
+        if (
+            geometry.q_offsets is not None
+            and geometry.q_offsets is geometry.k_offsets
+            and part.whole.keys == queries.total
+        ):
+            keys = queries._replace(first=part.keys.start, tokens=len(part.keys))
+        else:
+            keys = axis(geometry.k_offsets, geometry.k_lengths, part.keys, part.whole.keys)
         return (keys, queries) if self._config.owns_keys else (queries, keys)
 
     def _sequences(self, tokens: range) -> Sequences:

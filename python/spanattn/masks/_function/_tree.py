@@ -94,7 +94,10 @@ class Tree(NamedTuple):
         is_mixed = (lowest != highest) | (lowest >= 0)
         numbers = torch.where(is_mixed, len(cells) - 1 + is_mixed.cumsum(0), lowest)
         regions = regions.index_put(places.unbind(1), numbers.int())
-        return Term(BITS, tensors=(regions.cpu(), torch.cat([cells, squares[is_mixed].flatten(1)]).cpu()))
+        records = torch.cat([cells, squares[is_mixed].flatten(1)])
+        if records.is_cuda:  # into pinned memory, which is several times as fast; the next copy waits for this one
+            records = records.to("cpu", non_blocking=True)
+        return Term(BITS, tensors=(regions.cpu(), records.cpu()))
 
     def all_squares(self) -> Tensor:
         """Their entries, `[batch, heads, rows, columns]`."""
