@@ -34,6 +34,8 @@ def test_backends_gives_a_reason_for_just_the_unusable_ones():
 )
 def test_explain_counts_tiles(target, make_mask, in_squares, in_tall_tiles, in_narrow_tiles):
     by_backend = {"cpu": ((256, 128), in_tall_tiles), "sm80": ((128, 64), in_narrow_tiles)}
+    if target.usual_dtype and target.device == "cuda":  # Triton's float32
+        by_backend["triton"] = by_backend["sm80"]
     tile, (full, partial, skipped) = by_backend.get(target.backend, ((128, 128), in_squares))
     q, k, v = target.inputs(2, 512, 512, heads=3, size=128)
     explanation = spanattn.explain(q, k, v, make_mask(target.tensor), backend=target.backend)

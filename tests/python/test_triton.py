@@ -86,6 +86,11 @@ def test_a_head_size_that_no_native_kernel_differentiates(triton):
     triton.check(*triton.inputs(1, 40, 50, 1, 1, size, 7), masks.causal(), reference.causal(40, 50))
 
 
+@pytest.mark.parametrize("sizes", [(32, 16), (16, 64), (64, 32), (128, 16), (20, 200)], ids=str)
+def test_keys_and_values_of_different_widths(triton, sizes):
+    triton.check(*triton.inputs(1, 200, 300, 1, 1, *sizes), masks.causal(), reference.causal(200, 300))
+
+
 def test_it_does_not_read_another_back_ends_lse_parts(triton):
     """As on a GPU whose native kernels have only the forward pass of a head size."""
     q, k, v = (tensor.requires_grad_() for tensor in triton.inputs(1, 40, 50, heads=1))

@@ -12,7 +12,14 @@ pytest.importorskip("triton", minversion="3.6")
 pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter compiles nothing")
 
 from spanattn.triton import _launch, _tiles  # noqa: E402
-from triton_targets import GPUS, TENSOR_MEMORY_COLUMNS, compile_for, launches_of, loops_with_products  # noqa: E402
+from triton_targets import (  # noqa: E402
+    GPUS,
+    TENSOR_MEMORY_COLUMNS,
+    compile_for,
+    launches_of,
+    loops_with_products,
+    unwritten_uniform_registers,
+)
 
 BLOCKS = masks.blocks(torch.ones(2, 2, dtype=torch.bool))
 ROWS = [
@@ -31,6 +38,7 @@ def fitting(architecture, launch):
     compiled = compile_for(architecture, launch)
     assert compiled.shared_bytes <= GPUS[architecture].shared_kib * 1024, launch.config
     assert compiled.tensor_columns <= TENSOR_MEMORY_COLUMNS, launch.config
+    assert architecture != "sm_90" or not unwritten_uniform_registers(compiled.sass()), launch.config
     return compiled
 
 
@@ -55,6 +63,23 @@ def test_hoppers_loops_over_full_tiles_spill_nothing():
 def test_either_half_of_paging_compiles_alone(pages):
     (launch,) = launches_of("sm_90", *inputs(size=64), masks.padded(k_lens=[9]), gradients=False, **pages)
     fitting("sm_90", launch)
+
+
+def test_keys_and_values_of_different_widths():
+    """With tiles of their own widths, this kernel reads the wrong memory."""
+    q, k, _ = inputs(torch.float32, 64)
+    fitting("sm_90", *launches_of("sm_90", q, k, inputs(torch.float32, 32)[0], gradients=False))
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(16, 8), (6, 5), (32, 16), (20, 6), (16, 64), (50, 7), (128, 64), (99, 6), (8, 250)], ids=str
+)
+def test_hopper_compiles_narrow_and_unaligned_heads_rightly(dtype, sizes):
+    q, k, _ = inputs(dtype, sizes[0])
+    for launch in launches_of("sm_90", q, k, inputs(dtype, sizes[1])[0]):
+        fitting("sm_90", launch)
 
 
 def test_a_new_length_or_mask_compiles_nothing():

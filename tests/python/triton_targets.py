@@ -58,6 +58,20 @@ def loops_with_products(sass):
     return [loop for loop in loops if "HGMMA" in loop]
 
 
+def unwritten_uniform_registers(sass):
+    """Those that a sum reads before any instruction has named them, as ptxas 12.8 can do for wgmma's descriptors."""
+    named, unwritten = set(), set()
+    for operation, operands in re.findall(r"\*/ +(?:@!?U?P\d )?([A-Z][\w.]*) ([^;]*);", sass):
+        numbers = [int(number) for number in re.findall(r"\bUR(\d+)", operands)]
+        if operation.startswith(("UIADD3", "ULOP3")) and operands.startswith("UR"):
+            unwritten |= set(numbers[1:]) - named
+        if operands.startswith("UR"):
+            named |= set(range(numbers[0], numbers[0] + (2 if re.search(r"\.(64|WIDE)", operation) else 1)))
+        elif operation == "R2UR":
+            named.update(numbers)
+    return unwritten
+
+
 def launches_of(architecture, q, k, v, mask=None, gradients=True, **options):
     """What a call on host tensors would launch there. Nothing runs."""
     launches = []

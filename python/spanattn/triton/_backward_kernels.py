@@ -246,11 +246,10 @@ def _sum_over_queries(
         dscores = weights * (dweights - _load_terms(terms.delta + at, rows))
         if inputs.scoring.softcap is not None:
             dscores *= derivative
-        if is_partial and q.dtype == tl.bfloat16:  # noqa: SIM102 (the first test is the compiler's)
-            if job.start == job.own_origin:
-                rounded = rounded_to(dscores, q.dtype)
-                dk = tl.dot(rounded.to(q.dtype), q, dk)
-                dscores -= rounded
+        if is_partial and q.dtype == tl.bfloat16:
+            rounded = rounded_to(dscores, q.dtype)
+            dk = tl.dot(rounded.to(q.dtype), q, dk)
+            dscores -= rounded
         dk = tl.dot(dscores.to(q.dtype), q, dk, input_precision=config.precision)
         start = start_of(job, walk, step + 1, config)
     return dk, dv

@@ -36,11 +36,10 @@ from spanattn.triton._records import (
     Table,
     Vectors,
 )
-from spanattn.triton._tiles import Kernel, Tile, tile_for
+from spanattn.triton._tiles import Kernel, Tile, tile_for, widths_for
 
 _LOG2_E = math.log2(math.e)
 _DROPOUT_STEPS = 1 << 16
-_NARROWEST_PRODUCT = 16
 # A scale that waits for the subtraction of the peak must keep the scores' order, and their infinities.
 _LEAST_LATE_SCALE = 1e-30
 
@@ -182,11 +181,14 @@ def _config(
     )
     addend_bytes = sum(addend.itemsize for addend in problem.addends)
     tile = tile_for(problem.architecture, kernel, q.itemsize, max(sizes), changes_scores, addend_bytes)
-    return _config_of(tile, kernel, *sizes, scales_first, problem.pages is not None, merges, accumulates)
+    return _config_of(
+        problem.architecture, tile, kernel, *sizes, scales_first, problem.pages is not None, merges, accumulates
+    )
 
 
 @lru_cache(maxsize=256)
 def _config_of(
+    architecture: str,
     tile: Tile,
     kernel: Kernel,
     head_size: int,
@@ -196,9 +198,7 @@ def _config_of(
     merges: bool,
     accumulates: bool,
 ) -> Config:
-    head_width, value_width = (
-        max(1 << (size - 1).bit_length(), _NARROWEST_PRODUCT) for size in (head_size, value_size)
-    )
+    head_width, value_width = widths_for(architecture, head_size, value_size)
     return Config(
         *tile,
         owns_keys=kernel == "keys",

@@ -21,8 +21,8 @@ class Tile(NamedTuple):
 SPLIT = True
 Shape = tuple[int, int, int, int] | tuple[int, int, int, int, bool]
 
-# By family, and then by an element's bytes and the largest head size: a `Tile` for each of `KERNELS`. They were chosen
-# to fit shared memory and to spill few registers, and none has been timed.
+# By family, and then by an element's bytes and the largest head size: a `Tile` for each of `KERNELS`. Hopper's for size
+# 128 won on wan-480p and float32-4k. The others were chosen to fit shared memory and to spill few registers.
 TILES: dict[str, dict[tuple[int, int], tuple[Shape, Shape, Shape]]] = {
     "hopper": {
         (2, 64): ((128, 64, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
@@ -30,7 +30,7 @@ TILES: dict[str, dict[tuple[int, int], tuple[Shape, Shape, Shape]]] = {
         (2, 256): ((128, 64, 8, 2), (128, 32, 8, 2), (128, 32, 8, 2, SPLIT)),
         (2, 512): ((32, 32, 8, 2), (32, 32, 8, 1), (16, 32, 8, 1)),
         (4, 64): ((128, 64, 8, 2), (128, 64, 8, 1), (128, 32, 8, 1)),
-        (4, 128): ((128, 64, 8, 1), (128, 32, 8, 1), (128, 32, 8, 1, SPLIT)),
+        (4, 128): ((128, 64, 8, 1), (128, 32, 8, 1), (128, 32, 8, 1)),
         (4, 256): ((32, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1, SPLIT)),
     },
     "blackwell": {
@@ -88,6 +88,7 @@ _FAMILIES = {
     "interpreter": "interpreter",
     "": "small",
 }
+_NARROWEST_PRODUCT = 16
 # A bias takes shared memory, and the other options take registers.
 _MOST_OTHERS_WITH_OPTIONS = 32
 _MOST_STAGED_ADDEND_BYTES = 4
@@ -97,6 +98,13 @@ _FLOAT32_ON_NVIDIA = "bf16x6"
 
 def family_of(architecture: str) -> str:
     return next(family for prefix, family in _FAMILIES.items() if architecture.startswith(prefix))
+
+
+def widths_for(architecture: str, head_size: int, value_size: int) -> tuple[int, int]:
+    """The channels of the tiles of keys and of values."""
+    widths = [max(1 << (size - 1).bit_length(), _NARROWEST_PRODUCT) for size in (head_size, value_size)]
+    # Where tiles of two layouts take turns in one buffer, Triton 3.6's ptxas can leave wgmma's descriptors unwritten.
+    return (max(widths), max(widths)) if family_of(architecture) == "hopper" else (widths[0], widths[1])
 
 
 @cache

@@ -40,19 +40,26 @@ def flex(problem: Problem) -> Contender:
     return Contender(partial(attend, block_mask=build_mask()), tokens_first, context)
 
 
-def block_mask_builder(problem: Problem) -> Callable[[], "BlockMask"]:
+def block_mask_builder(problem: Problem) -> Callable[[], "BlockMask | None"]:
     pattern = problem.pattern
     if isinstance(pattern, Blocks):
         keep = pattern.keep[None]
         no_blocks = block_lists(torch.zeros_like(keep))
         return lambda: _block_mask(problem, no_blocks, block_lists(keep), None)
-    if not isinstance(pattern, Band) or not pattern.window or pattern.packing:
-        raise Unsupported("is timed on block maps and windows only")
+    # Compiling it takes seconds for each row, and on the others cuDNN is faster.
+    is_wanted = isinstance(pattern, Band) and (pattern.window or problem.backend == "triton")
+    if not isinstance(pattern, Band) or not is_wanted or pattern.cache_lengths is not None:
+        raise Unsupported("is timed on block maps and windows only, or beside the triton back end")
+    if not pattern.causal and not pattern.packing:
+        return lambda: None
 
     window, shift = pattern.window, pattern.keys - pattern.queries
+    begin, end = (bound.int() for bound in pattern.key_range(torch.arange(pattern.queries, device=problem.q.device)))
 
-    def in_window(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query + shift) & (key > query + shift - window)
+    def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        if pattern.packing:
+            return (key >= begin[query]) & (key < end[query])
+        return (key <= query + shift) & (key > query + shift - window) if window else key <= query + shift
 
     first_query, first_key = (
         torch.arange(0, n, BLOCK, device=problem.q.device) for n in (pattern.queries, pattern.keys)
@@ -61,7 +68,7 @@ def block_mask_builder(problem: Problem) -> Callable[[], "BlockMask"]:
     bottom_begin, bottom_end = pattern.key_range((first_query[:, None] + BLOCK).clamp(max=pattern.queries) - 1)
     touched = ((first_key < bottom_end) & (first_key + BLOCK > top_begin))[None, None]
     full = ((first_key >= bottom_begin) & (first_key + BLOCK <= top_end))[None, None]
-    return lambda: _block_mask(problem, block_lists(touched & ~full), block_lists(full), in_window)
+    return lambda: _block_mask(problem, block_lists(touched & ~full), block_lists(full), is_visible)
 
 
 def _block_mask(
