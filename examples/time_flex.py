@@ -22,11 +22,13 @@ def steps(
 ) -> dict[str, Any]:
     build = partial(create, recipe.function, recipe.batch, recipe.heads, TOKENS, TOKENS, DEVICE)
     q, k, v, dout = inputs
-    out = attend(q, k, v, block_mask=build())
+    shared = build()
+    out = attend(q, k, v, block_mask=shared)
     return {
         "results": (out.detach(), *torch.autograd.grad(out, (q, k, v), dout, retain_graph=True)),
         "mask": build,
         "mask, forward": lambda: attend(q, k, v, block_mask=build()),
+        "forward": partial(attend, q, k, v, block_mask=shared),
         "backward": partial(torch.autograd.grad, out, (q, k, v), dout, retain_graph=True),
     }
 
@@ -64,4 +66,4 @@ def main(names: list[str], method: Method) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:], Method())
+    main(sys.argv[1:], Method(turns=1, turn_ms=100))

@@ -114,10 +114,11 @@ def test_compiled_code_gives_the_same():
         assert torch.equal(compiled(*qkv, block_mask=mask), expected)
 
 
+@on_each_device
 @pytest.mark.parametrize("is_compiled", [False, True])
-def test_a_score_mod_goes_to_pytorch_with_one_warning(is_compiled, monkeypatch):
+def test_a_score_mod_goes_to_pytorch_with_one_warning(device, is_compiled, monkeypatch):
     monkeypatch.setattr(ours, "_warned", set())
-    qkv, score_mod = [tensor.detach() for tensor in inputs("cpu")], lambda score, b, h, i, j: score + 0.1 * (j - i)
+    qkv, score_mod = [tensor.detach() for tensor in inputs(device)], lambda score, b, h, i, j: score + 0.1 * (j - i)
     attend = torch.compile(ours.flex_attention, backend="eager", fullgraph=True) if is_compiled else ours.flex_attention
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
