@@ -17,7 +17,8 @@ class BitTree {
   SPANATTN_HD BitTree(const Leaf& leaf, int batch, int head) : leaf_(leaf), plane_(leaf.blocks.row(batch, head, 0)) {}
 
   [[nodiscard]] SPANATTN_HD bool is_record(int32_t entry) const {
-    return static_cast<uint32_t>(entry) < leaf_.record_count;
+    const auto index = static_cast<uint32_t>(entry);  // a negative one is then too large
+    return index < leaf_.record_count;
   }
 
   // These three count along the whole problem's token axes.
