@@ -170,3 +170,21 @@ def test_gradients_of_rows_further_apart_than_32_bits_reach(gpu):
     dout = wide[:, : 16 * 96].unflatten(1, (16, 96)).normal_()
     q, k, v = gpu.inputs(None, 410_923, 8, 16, size=96, dtype=torch.bfloat16)
     assert_identical(gpu.run(q, k, v, dout=dout), gpu.run(q, k, v, dout=dout.contiguous()))
+
+
+def test_a_repeated_call_follows_its_stream_into_a_graph_and_raises_an_earlier_fault():
+    q = torch.randn(1, 1, 4, 64, device="cuda").half()
+    k = torch.randn(1, 9000, 4, 64, device="cuda").half()
+    for _ in range(2):
+        spanattn.attention(q, k, k)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = spanattn.attention(q, k, k)
+    k.normal_()
+    graph.replay()
+    assert torch.equal(out, spanattn.attention(q, k, k, return_lse=True)[0])
+
+    spanattn.attention(q, k, k, masks.padded(None, torch.tensor([9001], device="cuda")))
+    torch.cuda.synchronize()
+    with pytest.raises(ValueError, match="an earlier call"):
+        spanattn.attention(q, k, k)

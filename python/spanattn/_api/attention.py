@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from spanattn._api.arguments import CacheScale, PerHead, need_tensor, read_call
+from spanattn._api.repeats import repeat
 from spanattn._ops.attention import attend
 from spanattn._ops.into import attend_into
 from spanattn._runtime import passes
@@ -95,12 +96,11 @@ def attention(
     """
     # Most calls give no option, and reading each of them would take a tenth of a small call's time.
     keywords: dict[str, object] = {}
-    are_none = scale is None and bias is None and alibi_slopes is None and sinks is None and out_dtype is None
+    are_none = bias is None and alibi_slopes is None and sinks is None and out_dtype is None
     are_zero = isinstance(softcap, float) and isinstance(dropout_p, float) and softcap == 0.0 and dropout_p == 0.0
     is_plain = k_scale is None and v_scale is None and cache_layout == "plain"
     if not (are_none and are_zero and is_plain and backend is None and precision == "full") or deterministic:
         keywords = {
-            "scale": scale,
             "bias": bias,
             "softcap": softcap,
             "alibi_slopes": alibi_slopes,
@@ -114,6 +114,11 @@ def attention(
             "v_scale": v_scale,
             "cache_layout": cache_layout,
         }
+    is_simple = not keywords and page_table is None and first_slots is None and out is None and not return_lse
+    if is_simple and (scale is None or type(scale) is float) and (result := repeat(q, k, v, mask, scale)) is not None:
+        return result
+    if scale is not None:
+        keywords["scale"] = scale
     call = read_call(q, k, v, mask, page_table, first_slots, keywords)
     if out is None:
         out, lse = attend(call, return_lse)

@@ -25,7 +25,8 @@ def constants(names: Iterable[str]) -> dict[str, int]:
     return {name: _CONSTANTS[name] for name in names}
 
 
-HOST, CUDA, OTHER_DEVICE, UNSUPPORTED = constants(("host", "cuda", "other_device", "unsupported")).values()
+HOST, CUDA, OTHER_DEVICE = constants(("host", "cuda", "other_device")).values()
+BAD_VALUE, UNSUPPORTED = constants(("bad_value", "unsupported")).values()
 BACKEND_IDS = constants(("sm90", "sm80", "cpu", "triton", "portable"))
 
 
