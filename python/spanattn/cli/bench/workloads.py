@@ -192,6 +192,8 @@ def _gpu_workloads() -> Iterator[Workload]:
     yield Workload(
         "packed-docs", Shape(1, tokens, tokens, 32, 8), partial(packed, _DOCUMENTS, _DOCUMENTS, True), replans=True
     )
+    tiny = [16] * 1024
+    yield Workload("tiny-docs", Shape(1, 16384, 16384, 16, 16, 64, 64), partial(packed, tiny, tiny, True), replans=True)
     yield Workload("d64-causal", Shape(4, 4096, 4096, 32, 32, 64, 64), causal)
     yield Workload("d256-causal", Shape(2, 8192, 8192, 16, 16, 256, 256), causal)
     yield Workload("float32-4k", Shape(2, 4096, 4096, 16, 16), dtype=torch.float32)
