@@ -1,29 +1,51 @@
-"""Times what docs/cpu.md reports beside the benchmark: a second thread's gain, and a sparse mask's cost.
+"""Times the CPU kernels beside PyTorch and the processor's peak, a second thread's gain, and a sparse mask's cost.
 
-python examples/time_cpu.py threads neighborhood
+python examples/time_cpu.py peak threads neighborhood
 """
 
 import argparse
+import ctypes
+import itertools
 import statistics
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
 
 import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 import spanattn
 from spanattn import masks
+from spanattn._runtime.library import cpu_level
 
-TURNS = 5
+TURNS = 9
 HEAD_SIZE = 128
+ROOT = Path(__file__).resolve().parents[1]
+# By the instructions that multiply.
+PEAK_FLAGS = {
+    "avx2": "-DSPANATTN_LANES=8 -mfma",
+    "avx512": "-DSPANATTN_LANES=16 -mavx512f",
+    "amx": "-DSPANATTN_LANES=16 -DSPANATTN_PER_WORD=2 -DSPANATTN_LEVEL=amx -march=sapphirerapids",
+}
 Call = Callable[[], object]
 
 
-def passes(q_len: int, k_len: int, heads: int, mask: masks.Mask | None = None) -> dict[str, Call]:
-    q, k, v = (torch.randn(n, heads, HEAD_SIZE, dtype=torch.bfloat16).requires_grad_() for n in (q_len, k_len, k_len))
-    out = spanattn.attention(q, k, v, mask)
+def passes(
+    q_len: int,
+    k_len: int,
+    heads: int,
+    attend: Callable[..., Tensor] = spanattn.attention,
+    dtype: torch.dtype = torch.bfloat16,
+) -> dict[str, Call]:
+    q, k, v = (torch.randn(1, n, heads, HEAD_SIZE, dtype=dtype).requires_grad_() for n in (q_len, k_len, k_len))
+    out = attend(q, k, v)
     dout = torch.randn_like(out)
     return {
-        "forward": lambda: spanattn.attention(q, k, v, mask),
+        "forward": partial(attend, q.detach(), k.detach(), v.detach()),
         "backward": lambda: torch.autograd.grad(out, (q, k, v), dout, retain_graph=True),
     }
 
@@ -33,6 +55,46 @@ def seconds(call: Call, threads: int) -> float:
     began = time.perf_counter()
     call()
     return time.perf_counter() - began
+
+
+def pytorchs(*qkv: Tensor, is_causal: bool) -> Tensor:
+    q, k, v = (tensor.transpose(1, 2) for tensor in qkv)
+    return scaled_dot_product_attention(q, k, v, is_causal=is_causal)
+
+
+@cache
+def bare_loop(instructions: str) -> Callable[[], int]:
+    """A call of it returns its operations."""
+    with tempfile.NamedTemporaryFile(suffix=".so") as file:
+        flags = f"-std=c++20 -O2 -ffp-contract=fast -fopenmp -shared -fPIC {PEAK_FLAGS[instructions]}".split()
+        source = ROOT / "examples/multiply_adds.cpp"
+        subprocess.run(["c++", *flags, "-I", ROOT / "src", "-I", ROOT / "include", source, "-o", file.name], check=True)
+        function = ctypes.CDLL(file.name).multiply_add
+    function.restype = ctypes.c_int64
+    return partial(function, ctypes.c_int64(2_000_000 if instructions == "amx" else 20_000_000))
+
+
+def time_peak() -> None:
+    """A neighbour on a shared host only ever slows a turn, so each contender's fastest counts."""
+    tokens, heads, threads, level = 4096, 4, torch.get_num_threads(), cpu_level()
+    if level not in PEAK_FLAGS:
+        raise SystemExit(f"the level is {level}; set SPANATTN_CPU_LEVEL to one of {', '.join(PEAK_FLAGS)}")
+    print(f"GFLOP/s at {level} on {threads} threads: spanattn, PyTorch, their ratio, the peak, and our share of it")
+    for dtype, is_causal in itertools.product((torch.float32, torch.bfloat16), (False, True)):
+        loop = bare_loop("avx512" if level == "amx" and dtype == torch.float32 else level)
+        cells = heads * tokens * ((tokens + 1) / 2 if is_causal else tokens)
+        attends = (
+            partial(spanattn.attention, mask=masks.causal() if is_causal else None),
+            partial(pytorchs, is_causal=is_causal),
+        )
+        sides = [passes(tokens, tokens, heads, attend, dtype) for attend in attends]
+        for name, products in (("forward", 2), ("backward", 5)):
+            work = 2 * cells * products * HEAD_SIZE
+            contenders = [*((side[name], work) for side in sides), (loop, loop())]
+            turns = [[count / seconds(call, threads) / 1e9 for call, count in contenders] for _ in range(TURNS)]
+            own, theirs, peak = map(max, zip(*turns, strict=True))
+            row = f"{dtype}{' causal' if is_causal else ''} {name}".removeprefix("torch.")
+            print(f"{row:26}{own:7.0f}{theirs:7.0f}{own / theirs:7.2f}{peak:7.0f}{own / peak:7.1%}", flush=True)
 
 
 def time_threads() -> None:
@@ -47,13 +109,13 @@ def time_neighborhood() -> None:
     mask = masks.neighborhood(tokens, num_frames=21)
     density = int(mask.to_dense(tokens, tokens).count_nonzero()) / tokens**2
     dense = passes(tokens, tokens, 1)
-    for name, call in passes(tokens, tokens, 1, mask).items():
+    for name, call in passes(tokens, tokens, 1, partial(spanattn.attention, mask=mask)).items():
         share = statistics.median(seconds(call, threads) / seconds(dense[name], threads) for _ in range(TURNS))
         print(f"density {density:.3f}, {name}: {share / density:.2f} x dense time x density")
 
 
 if __name__ == "__main__":
-    timings = {"threads": time_threads, "neighborhood": time_neighborhood}
+    timings = {"peak": time_peak, "threads": time_threads, "neighborhood": time_neighborhood}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=list(timings))
     for chosen in parser.parse_args().names:

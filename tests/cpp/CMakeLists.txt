@@ -49,6 +49,11 @@ endfunction()
 add_example_test(c causal PASS_REGULAR_EXPRESSION "means: 0.0 0.5 1.0 3.0 3.5 4.0 4.5\n")
 add_example_test(cpp gradients)
 
+# Listed so that it is linted.
+add_library(multiply_adds OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/multiply_adds.cpp)
+target_compile_definitions(multiply_adds PRIVATE SPANATTN_LANES=4)
+target_link_libraries(multiply_adds PRIVATE OpenMP::OpenMP_CXX)
+
 if(CMAKE_BUILD_TYPE STREQUAL "Release")
   foreach(level IN LISTS cpu_levels)
     add_test(NAME Level.SharesNoCode/${level} COMMAND
