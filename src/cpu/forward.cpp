@@ -1,8 +1,10 @@
 // The forward pass's jobs. How a sequence is cut up follows from its own lengths and mask, never from the threads.
+#include <algorithm>
 #include <atomic>
+#include <span>
 #include <vector>
 
-#include "cpu/key_reader.hpp"
+#include "cpu/bundle.hpp"
 #include "cpu/listed.hpp"
 #include "cpu/passes.hpp"
 #include "cpu/threads.hpp"
@@ -59,7 +61,7 @@ Jobs list_jobs(const Problem& problem, const plan::Plan& plan, const std::vector
         }
         if (shares == 1) continue;
         jobs.partials_size +=
-            size_t{1} * shares * item.region.queries.size() * heads.size() * ForwardKernel::partial_size(problem);
+            size_t{1} * shares * item.region.queries.size() * heads.size() * ForwardRows::partial_size(problem);
       }
     }
   }
@@ -73,37 +75,55 @@ Interval tiles_of(const ForwardJob& job, Interval tiles) {
   return {start_of(job.share), start_of(job.share + 1)};
 }
 
+// Runs of jobs that read the same keys. They get shorter towards the end, so that all threads finish together.
+std::vector<std::span<const ForwardJob>> list_bundles(const Problem& problem, std::span<const ForwardJob> jobs) {
+  const auto key_head_of = [&](const ForwardJob& job) { return job.heads.begin / (problem.q.heads / problem.k.heads); };
+  const int threads = thread_count(problem);
+  std::vector<std::span<const ForwardJob>> bundles;
+  for (; !jobs.empty(); jobs = jobs.subspan(bundles.back().size())) {
+    const ForwardJob& first = jobs.front();
+    const std::span most = jobs.first(clamp_to(std::ssize(jobs) / (2 * threads - 1), 1, kMaxBundle));
+    const auto is_apart = [&](const ForwardJob& job) {
+      return job.segment != first.segment || key_head_of(job) != key_head_of(first) || job.share != first.share;
+    };
+    bundles.emplace_back(most.begin(), std::ranges::find_if(most, is_apart));
+  }
+  return bundles;
+}
+
 }  // namespace
 
 void forward(const Problem& problem, const plan::Plan& plan) {
   if (problem.listing) return listed_forward(problem);
   const std::vector segments = segments_of(plan);
   const Jobs jobs = list_jobs(problem, plan, segments);
+  const std::vector bundles = list_bundles(problem, jobs.list);
   std::vector<float> partials(jobs.partials_size);
   std::vector<std::atomic<int>> saved_shares(partials.empty() ? 0 : jobs.list.size());  // at each share 0
 
-  share_jobs(problem, jobs.list.size(), [&](Tickets& tickets) {
-    KeyReader keys(problem);
-    ForwardKernel& kernel = keys.kernel();
-    TileReader reader(problem, plan);
-    while (const std::optional ticket = tickets.take()) {
-      const ForwardJob& job = jobs.list[*ticket];
-      const plan::WorkItem item = item_at(problem, plan, *job.segment, job.row, job.heads.begin);
-      const Rows rows{item.sequence, item.region.queries, job.heads};
+  const auto finish = [&](const ForwardJob& job, const Rows& rows, ForwardRows& kernel) {
+    if (job.shares > 1) {
+      const auto partial_of = [&](size_t share) {
+        return &partials[job.first_partial + share * rows.count() * ForwardRows::partial_size(problem)];
+      };
+      kernel.save(partial_of(job.share));
+      // Whichever share ends last merges them all, in their own order.
+      if (++saved_shares[&job - jobs.list.data() - job.share] < job.shares) return;
       kernel.begin(rows);
-      reader.start(item, tiles_of(job, item.tiles), TileReader::Order::kRising);
-      while (const std::optional tile = reader.next()) keys.attend(rows, *tile);
-      if (job.shares > 1) {
-        const auto partial_of = [&](size_t share) {
-          return &partials[job.first_partial + share * rows.count() * ForwardKernel::partial_size(problem)];
-        };
-        kernel.save(partial_of(job.share));
-        // Whichever share ends last merges them all, in their own order.
-        if (++saved_shares[*ticket - job.share] < job.shares) continue;
-        kernel.begin(rows);
-        for (int share = 0; share < job.shares; ++share) kernel.merge(partial_of(share));
+      for (int share = 0; share < job.shares; ++share) kernel.merge(partial_of(share));
+    }
+    kernel.finish();
+  };
+  share_jobs(problem, bundles.size(), [&](Tickets& tickets) {
+    Bundle bundle(problem, plan);
+    while (const std::optional ticket = tickets.take()) {
+      const std::span own = bundles[*ticket];
+      for (int n = 0; n < std::ssize(own); ++n) {
+        const plan::WorkItem item = item_at(problem, plan, *own[n].segment, own[n].row, own[n].heads.begin);
+        bundle.begin(n, item, own[n].heads, tiles_of(own[n], item.tiles));
       }
-      kernel.finish();
+      bundle.attend();
+      for (int n = 0; n < std::ssize(own); ++n) finish(own[n], bundle.rows(n), bundle.member(n));
     }
   });
 }

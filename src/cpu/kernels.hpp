@@ -11,8 +11,9 @@
 namespace spanattn::cpu {
 
 inline constexpr int kMaxHeadSize = 576;
-inline constexpr int kTileRows = 256;  // each packing of a tile's columns serves this many
+inline constexpr int kTileRows = 256;
 inline constexpr int kTileColumns = 128;
+inline constexpr int kMaxBundle = 4;  // forward jobs that a thread runs side by side, to pack their keys once
 
 // Bit n is a tile's column n.
 using ColumnBits = unsigned __int128;
@@ -37,13 +38,13 @@ struct Tile {
   const Pages::Place* next_places = nullptr;
 };
 
-// One thread's state, which that thread makes and destroys. It runs jobs one after another, each from begin() to
-// finish() or save().
-class ForwardKernel {
+// Runs jobs one after another, each from begin() to finish() or save().
+class ForwardRows {
  public:
-  virtual ~ForwardKernel();
+  virtual ~ForwardRows();
 
   virtual void begin(const Rows& rows) = 0;
+  // Its keys must be the last that were packed.
   virtual void attend(const Tile& tile) = 0;
   // A partial result, over some of the keys, has partial_size() numbers for each row.
   virtual void save(float* partial) const = 0;
@@ -51,6 +52,16 @@ class ForwardKernel {
   virtual void finish() = 0;
 
   static int partial_size(const Problem& problem) { return problem.v.size + 3; }
+};
+
+// One thread's state, which that thread makes and destroys.
+class ForwardKernel {
+ public:
+  virtual ~ForwardKernel();
+
+  virtual ForwardRows& member(int index) = 0;
+  // For that member and then others, so many in all.
+  virtual void pack(int index, const Tile& tile, int members) = 0;
 };
 
 // A query's probabilities are exp(score - peak) / 2^log2_total.

@@ -22,8 +22,8 @@ KeyReader::KeyReader(const Problem& problem) : problem_(problem), stored_(proble
   kernel_.reset(current_level().kernels_for(seen.k.dtype).new_forward(seen));
 }
 
-void KeyReader::attend(const Rows& rows, Tile tile) {
-  if (!widened_) return kernel_->attend(tile);
+void KeyReader::pack(int index, const Rows& rows, Tile tile, int members) {
+  if (!widened_) return kernel_->pack(index, tile, members);
   const int head = rows.heads.begin / (problem_.q.heads / problem_.k.heads);
   for (int n = 0; n < tile.columns.size(); ++n) {
     const Pages::Place place =
@@ -33,7 +33,7 @@ void KeyReader::attend(const Rows& rows, Tile tile) {
   }
   tile.places = places_.data();
   tile.next_columns = {};
-  kernel_->attend(tile);
+  kernel_->pack(index, tile, members);
 }
 
 void KeyReader::widen(Pages::Place place, int sequence, int head, float* key, float* value) const {

@@ -14,10 +14,10 @@ class KeyReader {
  public:
   explicit KeyReader(const Problem& problem);
 
-  [[nodiscard]] ForwardKernel& kernel() const { return *kernel_; }
+  [[nodiscard]] ForwardRows& member(int index) const { return kernel_->member(index); }
 
-  // In place of the kernel's own.
-  void attend(const Rows& rows, Tile tile);
+  // As the kernel's own.
+  void pack(int index, const Rows& rows, Tile tile, int members);
 
  private:
   void widen(Pages::Place place, int sequence, int head, float* key, float* value) const;

@@ -8,6 +8,7 @@
 namespace spanattn::cpu {
 
 // Defined here, so that the code that all levels share is the baseline's.
+ForwardRows::~ForwardRows() = default;
 ForwardKernel::~ForwardKernel() = default;
 BackwardKernel::~BackwardKernel() = default;
 

@@ -166,15 +166,17 @@ void listed_forward(const Problem& problem) {
       const plan::KeyTiles tiles{{0, static_cast<int>(places.size())}, kTileColumns};
       for (int first = 0; first < list.heads.size(); first += kTileRows) {
         const Rows rows{sequence, {list.query, list.query + 1}, list.heads.slice(first, kTileRows)};
-        keys.kernel().begin(rows);
+        keys.member(0).begin(rows);
         for (int n = 0; n < tiles.count(); ++n) {
           const plan::Interval own = tiles.keys_of(n);
-          keys.attend(rows, {.columns = own,
-                             .next_columns = tiles.keys_of(n + 1),
-                             .places = places.data() + own.begin,
-                             .next_places = places.data() + own.end});
+          const Tile tile{.columns = own,
+                          .next_columns = tiles.keys_of(n + 1),
+                          .places = places.data() + own.begin,
+                          .next_places = places.data() + own.end};
+          keys.pack(0, rows, tile, 1);
+          keys.member(0).attend(tile);
         }
-        keys.kernel().finish();
+        keys.member(0).finish();
       }
     }
   });

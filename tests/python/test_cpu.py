@@ -71,6 +71,21 @@ def test_results_do_not_depend_on_the_threads(cpu, shape, bias_shape):
 
 
 @pytest.mark.each_cpu_level
+@pytest.mark.parametrize("name", ["window", "blocks", "pages"])
+def test_jobs_that_share_a_thread_keep_their_own_tiles(cpu, name):
+    """One thread runs four at a time, and 64 threads run each alone."""
+    q, k, v = cpu.inputs(1, 1100, 1536, heads=4, key_heads=2, size=16)
+    mask = masks.blocks(torch.rand(4, 9, 12) < 0.4) if name == "blocks" else masks.window(300, 0)
+    options = {"page_table": [[0]]} if name == "pages" else {}
+
+    def results(count):
+        with threads(count):
+            return cpu.attention(q, k, v, mask, return_lse=True, **options)
+
+    assert_identical(results(1), results(64))
+
+
+@pytest.mark.each_cpu_level
 @pytest.mark.parametrize(("q_len", "heads"), [(1, 1), (1, 7), (5, 8), (130, 2)])
 def test_split_keys_merge_to_the_whole(cpu, q_len, heads):
     q, k, v = cpu.inputs(2, q_len, 9000, heads, 1, size=24)

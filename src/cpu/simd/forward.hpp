@@ -7,9 +7,20 @@
 
 namespace spanattn::cpu::SPANATTN_LEVEL {
 
-class Forward final : public ForwardKernel {
+// What the jobs of a bundle share.
+struct ForwardTile {
+  Lookahead lookahead;
+  Matrix<kTileColumns> keys;
+  TileLines<false> values;
+  CellPanel cells;
+  CellPanel factors;
+
+  explicit ForwardTile(const Problem& problem) : lookahead(problem.k, problem.v) {}
+};
+
+class Queries final : public ForwardRows {
  public:
-  explicit Forward(const Problem& problem) : problem_(problem) {}
+  Queries(const Problem& problem, ForwardTile& tile) : problem_(problem), tile_(tile) {}
 
   void begin(const Rows& rows) override {
     rows_.assign(rows);
@@ -19,9 +30,8 @@ class Forward final : public ForwardKernel {
         [&](int panel, int v, const Lanes&) { softmax_[panel][v] = {broadcast(-kInfinity), Floats{}, Floats{}}; });
   }
 
-  void attend(const Tile& tile) override {
+  void pack_keys(const Tile& tile, int members) {
     const Problem& problem = problem_;
-    if (!has_queries_) pack_queries();
     const int key_head = rows_.rows().heads.begin / (problem.q.heads / problem.k.heads);
     const auto lines_of = [&](const TokenTensor& tensor) {
       return [&](int n) {
@@ -29,27 +39,31 @@ class Forward final : public ForwardKernel {
         return Line::of(tensor, rows_.rows().sequence.batch, tile.columns.begin + n, key_head);
       };
     };
-    keys_.pack_along(tile.columns.size(), problem.k.size, lines_of(problem.k));
-    values_.pack(tile.columns.size(), problem.v.size, lines_of(problem.v));
-    lookahead_.aim(rows_.rows().sequence.batch, key_head, tile, rows_.count_blocks(tile, 1, problem.v.size));
+    tile_.keys.pack_along(tile.columns.size(), problem.k.size, lines_of(problem.k));
+    tile_.values.pack(tile.columns.size(), problem.v.size, lines_of(problem.v));
+    tile_.lookahead.aim(rows_.rows().sequence.batch, key_head, tile,
+                        members * rows_.count_blocks(tile, 1, problem.v.size));
+  }
 
+  void attend(const Tile& tile) override {
+    const Problem& problem = problem_;
+    if (!has_queries_) pack_queries();
     for (int panel = 0; panel < rows_.panels(); ++panel) {
       const plan::Interval reach = rows_.reach(tile, panel);
       if (reach.empty()) continue;
       const int vectors = rows_.vectors_in(panel);
-      multiply_cells(keys_.words[reach.begin], reach.size(), queries_[panel], vectors, problem.q.size,
-                     problem.scale.with_sign(), cells_, lookahead_);
+      multiply_cells(tile_.keys.words[reach.begin], reach.size(), queries_[panel], vectors, problem.q.size,
+                     problem.scale.with_sign(), tile_.cells, tile_.lookahead);
       Floats decay[2] = {};
       for (int v = 0; v < vectors; ++v) {
         const Cells cells(problem, rows_, panel, v, rows_.at(panel, v).heads, tile, reach);
-        cells.make_scores(cells_, factors_);
-        if (problem.options.dropout.threshold > 0) cells.draw_dropout(factors_);
+        cells.make_scores(tile_.cells, tile_.factors);
+        if (problem.options.dropout.threshold > 0) cells.draw_dropout(tile_.factors);
         const bool is_plain = problem.options.dropout.threshold == 0 && !counts_rounding();
-        decay[v] = is_plain ? exponentiate<true>(softmax_[panel][v], v, reach.size())
-                            : exponentiate<false>(softmax_[panel][v], v, reach.size());
+        decay[v] = is_plain ? exponentiate<true>(panel, v, reach.size()) : exponentiate<false>(panel, v, reach.size());
       }
-      add_weighted(values_.across(reach.begin), reach.size(), cells_, vectors, problem.v.size, decay, sums_[panel],
-                   lookahead_);
+      add_weighted(tile_.values.across(reach.begin), reach.size(), tile_.cells, vectors, problem.v.size, decay,
+                   sums_[panel], tile_.lookahead);
     }
   }
 
@@ -152,30 +166,48 @@ class Forward final : public ForwardKernel {
     write(problem_.weight_excess, excess);
   }
 
+  static Floats highest(const CellPanel& cells, int v, int count) {
+    constexpr int kChains = 8;  // as many comparisons as a processor has in flight
+    Floats peaks[kChains];
+    for (Floats& peak : peaks) peak = broadcast(-kInfinity);
+    int n = 0;
+    for (; n + kChains <= count; n += kChains) {
+      for (int chain = 0; chain < kChains; ++chain) peaks[chain] = at_least(peaks[chain], cells.at[n + chain][v]);
+    }
+    for (; n < count; ++n) peaks[0] = at_least(peaks[0], cells.at[n][v]);
+    for (int half = kChains / 2; half > 0; half /= 2) {
+      for (int chain = 0; chain < half; ++chain) peaks[chain] = at_least(peaks[chain], peaks[half + chain]);
+    }
+    return peaks[0];
+  }
+
   // Turns scores into the right operand that weights the values. Returns the decay of the sums so far.
   template <bool kIsPlain>
-  Floats exponentiate(Softmax& softmax, int v, int count) {
-    Floats even_peak = broadcast(-kInfinity);
-    Floats odd_peak = even_peak;
-    for (int n = 0; n < count; n += 2) {
-      even_peak = at_least(even_peak, cells_.at[n][v]);
-      odd_peak = at_least(odd_peak, cells_.at[n + 1][v]);
-    }
-    const Floats decay = softmax.raise_peak(at_least(even_peak, odd_peak));
+  Floats exponentiate(int panel, int v, int count) {
+    Softmax& softmax = softmax_[panel][v];
+    CellPanel& cells = tile_.cells;
+    const CellPanel& factors = tile_.factors;
+    const Floats decay = softmax.raise_peak(highest(cells, v, count));
     const Floats reference = softmax.reference();
     const bool drops = !kIsPlain && problem_.options.dropout.threshold > 0;
     const bool counts = !kIsPlain && counts_rounding();
     Floats total{};
     Floats excess{};
     for (int n = 0; n < count; n += 2) {
-      const Floats even = exp(cells_.at[n][v] - reference);
-      const Floats odd = exp(cells_.at[n + 1][v] - reference);
+      const Floats even = exp(cells.at[n][v] - reference);
+      const Floats odd = exp(cells.at[n + 1][v] - reference);
       total += even + odd;
-      const Floats first = drops ? even * factors_.at[n][v] : even;
-      const Floats second = drops ? odd * factors_.at[n + 1][v] : odd;
-      cells_.set_pair(n, v, first, second);
+      const Floats first = drops ? even * factors.at[n][v] : even;
+      const Floats second = drops ? odd * factors.at[n + 1][v] : odd;
+      if constexpr (kPerWord == 1) {
+        cells.set_pair(n, v, first, second);
+        continue;
+      }
+      // Products this fast would wait for the sums that they add to.
+      for (int line = n; line < n + 2; ++line) __builtin_prefetch(&sums_[panel].at[line][v]);
+      const Words pairs = to_weight_pairs(first, second);
+      cells.at[n / 2][v] = bits_as<Floats>(pairs);
       if (counts) {
-        const Words pairs = to_operand_pairs(first, second);
         const Floats added = (bits_as<Floats>(pairs << 16) - first) + (bits_as<Floats>(pairs & 0xFFFF0000U) - second);
         excess += drops ? added / problem_.options.dropout.factor : added;
       }
@@ -227,17 +259,26 @@ class Forward final : public ForwardKernel {
   }
 
   const Problem& problem_;
-  [[maybe_unused]] ProductUnit unit_;
-  Lookahead lookahead_{problem_.k, problem_.v};
+  ForwardTile& tile_;
   RowLanes rows_;
   bool has_queries_ = false;
   Softmax softmax_[kPanels][2];
   HeadPanel queries_[kPanels];
   HeadPanel sums_[kPanels];
-  Matrix<kTileColumns> keys_;
-  TileLines<false> values_;
-  CellPanel cells_;
-  CellPanel factors_;
+};
+
+class Forward final : public ForwardKernel {
+ public:
+  explicit Forward(const Problem& problem)
+      : tile_(problem), members_{{problem, tile_}, {problem, tile_}, {problem, tile_}, {problem, tile_}} {}
+
+  ForwardRows& member(int index) override { return members_[index]; }
+  void pack(int index, const Tile& tile, int members) override { members_[index].pack_keys(tile, members); }
+
+ private:
+  [[maybe_unused]] ProductUnit unit_;
+  ForwardTile tile_;
+  Queries members_[kMaxBundle];
 };
 
 }  // namespace spanattn::cpu::SPANATTN_LEVEL

@@ -48,6 +48,11 @@ SPANATTN_INLINE Words to_operand_pairs(Floats low, Floats high) {
 #endif
 }
 
+// The same in fewer instructions, for softmax's weights. Ties round up, and a NaN may be lost, which their sum keeps.
+SPANATTN_INLINE Words to_weight_pairs(Floats low, Floats high) {
+  return (bits_as<Words>(low) + 0x8000) >> 16 | ((bits_as<Words>(high) + 0x8000) & 0xFFFF0000U);
+}
+
 inline constexpr int kFloat16Shift = 23 - 10;
 inline constexpr int kFloat16Rebias = (127 - 15) << 23;
 

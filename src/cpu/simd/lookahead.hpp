@@ -18,15 +18,18 @@ class Lookahead {
     tokens_ = tile.next_columns;
     places_ = tile.next_places;
     steps_ = greater(steps, 1);
-    rate_ = tokens_.size();
+    rate_ = 2 * tokens_.size();
     credit_ = 0;
+    is_second_ = false;
   }
 
   SPANATTN_INLINE void step() {
-    for (credit_ += rate_; credit_ >= steps_ && !tokens_.empty(); credit_ -= steps_, ++tokens_.begin) {
-      const Pages::Place place = places_ == nullptr ? Pages::Place{batch_, tokens_.begin} : *places_++;
-      Line::of(first_, place.page, place.token, head_).prefetch();
-      Line::of(second_, place.page, place.token, head_).prefetch();
+    for (credit_ += rate_; credit_ >= steps_ && !tokens_.empty(); credit_ -= steps_, is_second_ = !is_second_) {
+      const Pages::Place place = places_ == nullptr ? Pages::Place{batch_, tokens_.begin} : *places_;
+      Line::of(is_second_ ? second_ : first_, place.page, place.token, head_).prefetch();
+      if (!is_second_) continue;
+      ++tokens_.begin;
+      if (places_ != nullptr) ++places_;
     }
   }
 
@@ -40,6 +43,7 @@ class Lookahead {
   int steps_ = 1;
   int rate_ = 0;
   int credit_ = 0;
+  bool is_second_ = false;
 };
 
 }  // namespace spanattn::cpu::SPANATTN_LEVEL

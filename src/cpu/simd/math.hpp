@@ -35,8 +35,8 @@ SPANATTN_INLINE Exp2Parts exp2_parts(Floats x) {
 }
 
 // For x <= 0. Exactly 1 at 0, and exactly 0 at -inf.
-#ifdef SPANATTN_AMX
-// Beside AMX's products the exponentials are much of the time, and this takes 7 instructions rather than 12.
+#if SPANATTN_LANES == 16
+// With AVX-512 this takes 7 instructions rather than 12.
 SPANATTN_INLINE Floats exp2(Floats x) {
   const auto exp2_of_fraction = [](Floats f) __attribute__((always_inline)) {
     // A minimax fit of 2^f for 0 <= f <= 1, highest power first.

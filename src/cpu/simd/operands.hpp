@@ -184,7 +184,10 @@ struct alignas(kCacheLine) Panel {
   template <class LineOf, class Write>
   void unpack(int v, int size, Floats factors, const LineOf& line_of, const Write& write) const {
     Line lines[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane) lines[lane] = line_of(lane);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      lines[lane] = line_of(lane);
+      lines[lane].prefetch();  // stores would wait for their cache lines one by one
+    }
     for (int first = 0; first < size; first += kLanes) {
       Floats square[kLanes];
       for (int n = 0; n < kLanes; ++n) square[n] = factors == 0 ? Floats{} : at[first + n][v] * factors;
