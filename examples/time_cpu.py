@@ -57,6 +57,10 @@ def seconds(call: Call, threads: int) -> float:
     return time.perf_counter() - began
 
 
+def ours_under(mask: masks.Mask | None) -> Callable[..., Tensor]:
+    return lambda q, k, v: spanattn.attention(q, k, v, mask)
+
+
 def pytorchs(*qkv: Tensor, is_causal: bool) -> Tensor:
     q, k, v = (tensor.transpose(1, 2) for tensor in qkv)
     return scaled_dot_product_attention(q, k, v, is_causal=is_causal)
@@ -83,10 +87,7 @@ def time_peak() -> None:
     for dtype, is_causal in itertools.product((torch.float32, torch.bfloat16), (False, True)):
         loop = bare_loop("avx512" if level == "amx" and dtype == torch.float32 else level)
         cells = heads * tokens * ((tokens + 1) / 2 if is_causal else tokens)
-        attends = (
-            partial(spanattn.attention, mask=masks.causal() if is_causal else None),
-            partial(pytorchs, is_causal=is_causal),
-        )
+        attends = ours_under(masks.causal() if is_causal else None), partial(pytorchs, is_causal=is_causal)
         sides = [passes(tokens, tokens, heads, attend, dtype) for attend in attends]
         for name, products in (("forward", 2), ("backward", 5)):
             work = 2 * cells * products * HEAD_SIZE
@@ -109,7 +110,7 @@ def time_neighborhood() -> None:
     mask = masks.neighborhood(tokens, num_frames=21)
     density = int(mask.to_dense(tokens, tokens).count_nonzero()) / tokens**2
     dense = passes(tokens, tokens, 1)
-    for name, call in passes(tokens, tokens, 1, partial(spanattn.attention, mask=mask)).items():
+    for name, call in passes(tokens, tokens, 1, ours_under(mask)).items():
         share = statistics.median(seconds(call, threads) / seconds(dense[name], threads) for _ in range(TURNS))
         print(f"density {density:.3f}, {name}: {share / density:.2f} x dense time x density")
 

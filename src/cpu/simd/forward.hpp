@@ -1,4 +1,4 @@
-// The forward pass of one job: online softmax, a panel of queries at a time.
+// The forward pass of a bundle of jobs: online softmax, a panel of queries at a time.
 #pragma once
 
 #include <cmath>
@@ -269,16 +269,16 @@ class Queries final : public ForwardRows {
 
 class Forward final : public ForwardKernel {
  public:
-  explicit Forward(const Problem& problem)
-      : tile_(problem), members_{{problem, tile_}, {problem, tile_}, {problem, tile_}, {problem, tile_}} {}
+  explicit Forward(const Problem& problem) : problem_(problem) {}
 
   ForwardRows& member(int index) override { return members_[index]; }
   void pack(int index, const Tile& tile, int members) override { members_[index].pack_keys(tile, members); }
 
  private:
+  const Problem& problem_;
   [[maybe_unused]] ProductUnit unit_;
-  ForwardTile tile_;
-  Queries members_[kMaxBundle];
+  ForwardTile tile_{problem_};
+  Queries members_[kMaxBundle]{{problem_, tile_}, {problem_, tile_}, {problem_, tile_}, {problem_, tile_}};
 };
 
 }  // namespace spanattn::cpu::SPANATTN_LEVEL
