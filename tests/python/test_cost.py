@@ -24,6 +24,12 @@ def test_memory_is_far_below_a_byte_a_cell(target, is_masked):
     assert q.nbytes < peak < tokens**2 / 3
 
 
+@pytest.mark.parametrize("shape", [(6000, 8), (8, 6000)], ids=str)
+def test_drawing_slanted_spans_takes_memory_for_the_cells_alone(shape):
+    mask = masks.spans([[0, shape[0]]], [[0, shape[1]]], [1])
+    assert peak_bytes("cpu", lambda: mask.to_dense(*shape)) < 32 * shape[0] * shape[1]
+
+
 DIAGONAL = [[start, start + 128] for start in range(0, 2048, 128)]
 SPARSE_MASKS = {
     "window": masks.window(64, 0),

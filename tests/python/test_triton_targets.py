@@ -6,12 +6,13 @@ import re
 import pytest
 import torch
 
+from memory import peak_bytes
 from spanattn import masks
 
 pytest.importorskip("triton", minversion="3.6")
 pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter compiles nothing")
 
-from spanattn.triton import _launch, _tiles  # noqa: E402
+from spanattn.triton import _launch, _pattern, _tiles  # noqa: E402
 from triton_targets import (  # noqa: E402
     GPUS,
     TENSOR_MEMORY_COLUMNS,
@@ -98,6 +99,20 @@ def test_a_new_length_or_mask_compiles_nothing():
     spans, cells = masks.spans([[0, 9]], [[3, 200]]), masks.dense(torch.ones(256, 256, dtype=torch.bool))
     for mask in (masks.window(1, 16), masks.packed([0, 1, 256]), masks.padded([16]), BLOCKS, spans & cells):
         assert variants(mask) == usual
+
+
+@pytest.mark.parametrize("kind", ["spans", "blocks", "function", "documents"])
+def test_planning_both_passes_takes_far_below_a_byte_a_cell(kind, monkeypatch):
+    tokens = 4096
+    monkeypatch.setattr(_pattern, "_CELLS_A_PIECE", 1)
+    mask = {
+        "spans": masks.spans([[0, tokens]], [[0, tokens]], [1]),
+        "blocks": masks.blocks(torch.ones(32, tokens, dtype=torch.bool), (128, 1)) | masks.window(9, 0),
+        "function": masks.from_function(lambda b, h, i, j: (i + j) % 3 > 0, tokens, tokens),
+        "documents": masks.documents(torch.arange(tokens) // 100) | masks.window(300, 0),
+    }[kind]
+    qkv = inputs(size=8, tokens=tokens, heads=1)
+    assert peak_bytes("cpu", lambda: launches_of("sm_90", *qkv, mask)) < tokens**2
 
 
 @pytest.mark.stress

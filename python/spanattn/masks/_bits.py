@@ -17,7 +17,7 @@ class Bits(NamedTuple):
 
     def squares(self, rows: Tensor, columns: Tensor) -> Tensor:
         """The entries of the squares in these rows and columns of squares."""
-        regions = self.regions.index_select(2, rows // SQUARES_A_SIDE).index_select(3, columns // SQUARES_A_SIDE)
+        regions = self.regions[:, :, rows[:, None] // SQUARES_A_SIDE, columns // SQUARES_A_SIDE]
         return self._follow(
             regions, rows[:, None] % SQUARES_A_SIDE * SQUARES_A_SIDE + columns % SQUARES_A_SIDE, regions
         )

@@ -78,10 +78,11 @@ class Raster:
                 return _cover(self.spans[index], strip.queries, keys, has_kinds=term.tensors[2] is not None)
             if term.kind == BLOCKS:
                 block_queries, block_keys, _ = term.numbers
-                whole = self.in_whole(strip)
-                keep = crop(map_of(term), whole.batch, whole.heads)
+                whole, own = self.in_whole(strip), shifted(keys, self.part.keys.start)
+                first = own[0] // block_keys
+                keep = crop(map_of(term), whole.batch, whole.heads)[..., first : own[-1] // block_keys + 1]
                 keep = keep.index_select(2, self.arange(whole.queries) // block_queries)
-                return keep.index_select(3, self.arange(shifted(keys, self.part.keys.start)) // block_keys)
+                return keep.index_select(3, self.arange(own) // block_keys - first)
             if term.kind == DOCUMENTS:
                 numbers, own = crop(self.documents[index], strip.batch), self.arange(self.in_whole(strip).queries)
                 return numbers[:, None, own, None] == numbers[:, None, None, key + self.part.keys.start]
@@ -235,20 +236,28 @@ def _cover(spans: Spans, queries: range, keys: range, has_kinds: bool) -> Tensor
     edges, slants = torch.cat([spans.left, spans.right]), torch.cat([spans.left_slants, spans.right_slants])
     ones = torch.ones_like(spans.left, dtype=torch.int32)
     signs = torch.cat([ones, -ones])
+    width = len(keys) + 1
+    size = (len(queries) + 1) * width
 
-    def edges_passed(lines: range, weights: Tensor) -> Tensor:
-        width = len(lines) + 1
-        column = _index_from(edges, lines)
-        changes = weights.new_zeros((len(queries) + 1) * width)
-        changes.index_add_(0, first * width + column, weights).index_add_(0, end * width + column, -weights)
-        return changes.view(-1, width).cumsum_(0).cumsum_(1)
+    def runs(begins: Tensor, ends: Tensor, stride: int) -> Tensor:
+        """Each edge's sign in a flat table of the cells, at every `stride`th place from its begin to its end."""
+        changes = signs.new_zeros(-(-size // stride) * stride)
+        changes.index_add_(0, begins, signs).index_add_(0, ends, -signs)
+        return changes.view(-1, stride).cumsum_(0).view(-1)[:size]
 
-    depth = edges_passed(keys, signs * ~slants)[:-1, :-1]
-    if has_kinds:
-        # Slanting edges are upright among the diagonals j - i. Each row of that table is then read one step earlier.
-        diagonals = range(keys[0] - queries[-1], keys[-1] - queries[0] + 1, keys.step)
-        depth += edges_passed(diagonals, signs * slants).as_strided(depth.shape, (len(diagonals), 1), len(queries) - 1)
-    return depth > 0
+    column = _index_from(edges, keys)
+    if not has_kinds:
+        crossings = runs(first * width + column, end * width + column, width)
+    else:
+        # A slanting edge counts in the first column until it enters the keys, and then follows a diagonal.
+        shift = -((keys.start - queries.start - edges) // keys.step)
+        enters = torch.where(slants, (-shift).clamp(first, end), end)
+        leaves = (len(keys) - shift).clamp(enters, end)
+        column = column * ~slants
+        crossings = runs(first * width + column, enters * width + column, width)
+        begins, ends = ((row * (width + 1) + shift).clamp(0, size - 1) for row in (enters, leaves))
+        crossings += runs(begins, ends, width + 1)
+    return crossings.view(-1, width).cumsum_(1)[:-1, :-1] > 0
 
 
 def _index_from(values: Tensor, grid: range) -> Tensor:
