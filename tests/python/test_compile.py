@@ -74,8 +74,8 @@ def test_a_mask_built_outside_follows_its_tensor(target):
 
 def test_options_and_their_gradients(target):
     def layer(q, k, v):
-        # Taken from q, k and v, so that their gradients show in those.
-        bias, sinks, added = q[0, :, 0, :20], k[0, :3, :, 0], v[0, :, 0, 0]
+        # Taken from q, k and v, so that their gradients show in those. Only two heads add to a cell, in either order.
+        bias, sinks, added = q[0, :, 0, :20], k[0, :3, :, 0], v[0, :, 0, :12].T
         options = {"scale": 0.3, "softcap": 5.0, "alibi_slopes": [0.1, 0.2], "dropout_p": 0.2, "return_lse": True}
         return target.attention(q, k, v, masks.dense(added) & masks.causal(), bias=bias, sinks=sinks, **options)
 
