@@ -3,14 +3,18 @@
 
 #ifdef __AMX_BF16__
 #include "cpu/simd/amx_product.hpp"
+#else
+#include "cpu/simd/vector_product.hpp"
 #endif
 
 namespace {
 
+namespace level = spanattn::cpu::SPANATTN_LEVEL;
+
 #ifdef __AMX_BF16__
 int64_t run(int64_t rounds) {
   namespace tmm = spanattn::cpu::tmm;
-  const spanattn::cpu::SPANATTN_LEVEL::ProductUnit unit;
+  const level::ProductUnit unit;
   uint32_t words[16 * 16];  // zeros would draw less power, and so raise the clock
   for (uint32_t n = 0; n < 16 * 16; ++n) words[n] = 0x3F003F00 | (n * 0x9E3779B9 & 0x80FF80FF);
   tmm::load<4>(words, 64);
@@ -24,20 +28,19 @@ int64_t run(int64_t rounds) {
   return rounds * 4 * 2 * 16 * 16 * 32;
 }
 #else
-using Floats [[gnu::vector_size(4 * SPANATTN_LANES)]] = float;
-
 int64_t run(int64_t rounds) {
-  constexpr int kChains = 12;
+  using level::Floats;
+  constexpr int kChains = 2 * level::kBlockLines;
   volatile float opaque = 0.9F;
-  const Floats factor = Floats{} + opaque;
+  const Floats factor = Floats{} - 2;  // which keeps the sums finite and normal
   Floats sums[kChains];
   for (Floats& sum : sums) sum = Floats{} + opaque;
   for (int64_t round = 0; round < rounds; ++round) {
-#pragma GCC unroll 12
-    for (Floats& sum : sums) sum = sum * factor + factor;
+#pragma GCC unroll 24
+    for (Floats& sum : sums) sum = level::multiply_add(sum, factor, sum);
   }
-  for (const Floats& sum : sums) opaque = sum[SPANATTN_LANES - 1] + sum[0];
-  return rounds * kChains * 2 * SPANATTN_LANES;
+  for (const Floats& sum : sums) opaque = sum[level::kLanes - 1] + sum[0];
+  return rounds * kChains * 2 * level::kLanes * level::kPerWord;
 }
 #endif
 

@@ -27,9 +27,10 @@ HEAD_SIZE = 128
 ROOT = Path(__file__).resolve().parents[1]
 # By the instructions that multiply.
 PEAK_FLAGS = {
-    "avx2": "-DSPANATTN_LANES=8 -mfma",
-    "avx512": "-DSPANATTN_LANES=16 -mavx512f",
-    "amx": "-DSPANATTN_LANES=16 -DSPANATTN_PER_WORD=2 -DSPANATTN_LEVEL=amx -march=sapphirerapids",
+    "avx2": "-DSPANATTN_LANES=8 -DSPANATTN_PER_WORD=1 -mavx2 -mfma",
+    "avx512": "-DSPANATTN_LANES=16 -DSPANATTN_PER_WORD=1 -march=skylake-avx512",
+    "avx512_bf16": "-DSPANATTN_LANES=16 -DSPANATTN_PER_WORD=2 -march=cooperlake",
+    "amx": "-DSPANATTN_LANES=16 -DSPANATTN_PER_WORD=2 -march=sapphirerapids",
 }
 Call = Callable[[], object]
 
@@ -70,7 +71,8 @@ def pytorchs(*qkv: Tensor, is_causal: bool) -> Tensor:
 def bare_loop(instructions: str) -> Callable[[], int]:
     """A call of it returns its operations."""
     with tempfile.NamedTemporaryFile(suffix=".so") as file:
-        flags = f"-std=c++20 -O2 -ffp-contract=fast -fopenmp -shared -fPIC {PEAK_FLAGS[instructions]}".split()
+        level = f"-DSPANATTN_LEVEL={instructions} {PEAK_FLAGS[instructions]}"
+        flags = f"-std=c++20 -O2 -ffp-contract=fast -fopenmp -shared -fPIC {level}".split()
         source = ROOT / "examples/multiply_adds.cpp"
         subprocess.run(["c++", *flags, "-I", ROOT / "src", "-I", ROOT / "include", source, "-o", file.name], check=True)
         function = ctypes.CDLL(file.name).multiply_add
@@ -85,7 +87,7 @@ def time_peak() -> None:
         raise SystemExit(f"the level is {level}; set SPANATTN_CPU_LEVEL to one of {', '.join(PEAK_FLAGS)}")
     print(f"GFLOP/s at {level} on {threads} threads: spanattn, PyTorch, their ratio, the peak, and our share of it")
     for dtype, is_causal in itertools.product((torch.float32, torch.bfloat16), (False, True)):
-        loop = bare_loop("avx512" if level == "amx" and dtype == torch.float32 else level)
+        loop = bare_loop("avx512" if level != "avx2" and dtype == torch.float32 else level)
         cells = heads * tokens * ((tokens + 1) / 2 if is_causal else tokens)
         attends = ours_under(masks.causal() if is_causal else None), partial(pytorchs, is_causal=is_causal)
         sides = [passes(tokens, tokens, heads, attend, dtype) for attend in attends]

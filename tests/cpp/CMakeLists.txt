@@ -51,7 +51,8 @@ add_example_test(cpp gradients)
 
 # Listed so that it is linted.
 add_library(multiply_adds OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/multiply_adds.cpp)
-target_compile_definitions(multiply_adds PRIVATE SPANATTN_LANES=4)
+target_compile_definitions(multiply_adds PRIVATE SPANATTN_LEVEL=baseline SPANATTN_LANES=4 SPANATTN_PER_WORD=1)
+target_include_directories(multiply_adds PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(multiply_adds PRIVATE OpenMP::OpenMP_CXX)
 
 if(CMAKE_BUILD_TYPE STREQUAL "Release")

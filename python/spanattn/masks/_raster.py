@@ -78,11 +78,11 @@ class Raster:
                 return _cover(self.spans[index], strip.queries, keys, has_kinds=term.tensors[2] is not None)
             if term.kind == BLOCKS:
                 block_queries, block_keys, _ = term.numbers
-                whole, own = self.in_whole(strip), shifted(keys, self.part.keys.start)
-                first = own[0] // block_keys
-                keep = crop(map_of(term), whole.batch, whole.heads)[..., first : own[-1] // block_keys + 1]
+                whole, columns = self.in_whole(strip), shifted(keys, self.part.keys.start)
+                first = columns[0] // block_keys
+                keep = crop(map_of(term), whole.batch, whole.heads)[..., first : columns[-1] // block_keys + 1]
                 keep = keep.index_select(2, self.arange(whole.queries) // block_queries)
-                return keep.index_select(3, self.arange(own) // block_keys - first)
+                return keep.index_select(3, self.arange(columns) // block_keys - first)
             if term.kind == DOCUMENTS:
                 numbers, own = crop(self.documents[index], strip.batch), self.arange(self.in_whole(strip).queries)
                 return numbers[:, None, own, None] == numbers[:, None, None, key + self.part.keys.start]
