@@ -14,6 +14,9 @@ class Backward final : public BackwardKernel {
     if (sums_.dq_pitch > 0) std::memset(dq_of(first), 0, sizeof(float) * queries.size() * sums_.dq_pitch);
     rows_.assign({.sequence = {.batch = batch}, .tokens = queries, .heads = {head, head + 1}});
     rows_.for_each([&](int, int, const Lanes& lanes) {
+      for (int lane = 0; lane < lanes.count && problem_.out_residual.data != nullptr; ++lane) {
+        lanes.lines_of(problem_.out_residual)(lane).prefetch();
+      }
       const Floats products = dot_outputs(lanes);
       for (int lane = 0; lane < lanes.count; ++lane) {
         const auto read = [&](const TokenTensor& tensor) {
@@ -101,6 +104,7 @@ class Backward final : public BackwardKernel {
           [dq = dq_of(first_query_ + seen_queries_.begin) + first, pitch = sums_.dq_pitch](int line, int v,
                                                                                            Floats sums) {
             float* sum = dq + (line * pitch + v * kLanes);
+            __builtin_prefetch(sum + kBlockLines * pitch);  // for the next block, or it would wait for memory
             store(sum, load(sum) + sums);
           });
     }
