@@ -201,6 +201,18 @@ def test_every_half_is_read_exactly_and_written_as_torch_rounds(cpu, dtype):
 
 
 @pytest.mark.each_cpu_level
+@pytest.mark.parametrize("size", [250, 576])
+def test_wide_heads_are_as_accurate_as_narrow_ones(cpu, size):
+    def errors(size):
+        q, k, v, dout = torch.randn(4, 1, 100, 4, size)
+        got, exact = cpu.run(q * 4, k, v, dout=dout), Expected(q * 4, k, v, None, dout).exact
+        pairs = [(getattr(got, name), getattr(exact, name)) for name in ("out", "dq", "dk", "dv")]
+        return torch.stack([(own - true).norm() / true.norm() for own, true in pairs])
+
+    assert (errors(size) / errors(128)).max() < 1.1
+
+
+@pytest.mark.each_cpu_level
 @pytest.mark.parametrize("softcap", [1e-3, 50.0, 1e4])
 def test_softcaps_of_any_size(cpu, softcap):
     q, k, v = cpu.inputs(1, 40, 60)

@@ -173,7 +173,14 @@ class Backward final : public BackwardKernel {
     for (int lane = 0; lane < kLanes; ++lane) sums[lane] = dscores_.at[lane][0][lane];
 #else
     both.pack(1, problem_.v.size, lanes.lines_of(problem_.dout));
-    for (int n = 0; n < words_for(problem_.v.size); ++n) sums = multiply_add(both.at[n][0], both.at[n][1], sums);
+    const int depth = words_for(problem_.v.size);
+    for (int n = 0; n < depth;) {
+      Floats part{};
+      for (const int end = lesser(n + stretch_of(depth), depth); n < end; ++n) {
+        part = multiply_add(both.at[n][0], both.at[n][1], part);
+      }
+      sums += part;
+    }
 #endif
     return sums;
   }

@@ -202,13 +202,23 @@ using CellPanel = Panel<kTileColumns>;
 
 inline constexpr int kPanels = kTileRows / kPanel;
 
+// A sum's rounding error grows with its length, so a wide head's dot products are summed in stretches of so many words.
+SPANATTN_INLINE int stretch_of(int depth) { return kPerWord == 1 && depth > 128 ? 64 : depth; }
+
 // cells = scale * the dot products of `count` lines of a matrix with a panel's lanes.
 inline void multiply_cells(const float* lines, int count, const HeadPanel& rows, int vectors, int size, float scale,
                            CellPanel& cells, Lookahead& lookahead) {
   const int depth = ceil_div(words_for(size), kDepthStep) * kDepthStep;  // both are packed with zeros that far
-  multiply<Steps{.left_line = kPitch, .left_depth = 1, .right_depth = kPanel}>(
-      {lines, rows.data(), count, depth, vectors, &lookahead},
-      [&cells, scale](int line, int v, Floats sums) { cells.at[line][v] = sums * scale; });
+  const int stretch = stretch_of(depth);
+  const auto multiply_from = [&](int first, const auto& take) {
+    multiply<Steps{.left_line = kPitch, .left_depth = 1, .right_depth = kPanel}>(
+        {lines + first, rows.data() + first * kPanel, count, lesser(stretch, depth - first), vectors, &lookahead},
+        take);
+  };
+  multiply_from(0, [&cells, scale](int line, int v, Floats sums) { cells.at[line][v] = sums * scale; });
+  for (int first = stretch; first < depth; first += stretch) {
+    multiply_from(first, [&cells, scale](int line, int v, Floats sums) { cells.at[line][v] += sums * scale; });
+  }
 }
 
 // sums = sums * decay + `count` of a tile's lines, from across(), weighted by each lane's cells.
