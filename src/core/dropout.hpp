@@ -10,8 +10,6 @@ struct Dropout {
   uint32_t threshold = 0;         // a cell is dropped if its 16 bits are below this; 0 without dropout
   float factor = 1;               // for the kept probabilities
   int first_head = 0;             // of the call among the whole problem's, which the draws count
-
-  [[nodiscard]] bool is_active() const { return threshold != 0 || factor != 1; }
 };
 
 // The bits of eight cells of a 16 x 16 block: rows r and r + 8, and in each the pairs of keys p and p + 4. Word
