@@ -45,10 +45,12 @@ def seconds(device, function):
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     clock = time.perf_counter if device == "cuda" else time.process_time
     wait()
-    began = clock()
-    function()
-    wait()
-    return clock() - began
+    began, calls = clock(), 0
+    while clock() - began < 0.05 or not calls:  # another thread's time is counted only at the scheduler's ticks
+        function()
+        wait()
+        calls += 1
+    return (clock() - began) / calls
 
 
 def costs(target, name, tokens):
