@@ -1,5 +1,6 @@
 """A random call, with any shape, mask and options, beside its plain form."""
 
+import operator
 import os
 from itertools import pairwise
 from unittest import mock
@@ -63,9 +64,8 @@ class RandomCall:
     def draw_sequences(self):
         rng, sizes = self.rng, (self.queries, self.keys)
         if rng.random() < 0.5:
-            self.batch, count = 1, rng.randint(2, 6)
-            bounds = [sorted(rng.randint(0, tokens) for _ in range(count)) for tokens in sizes]
-            layout, plain = _lenient.packed(*map(self.target.tensor, bounds)), reference.packed
+            self.batch, plain = 1, reference.packed
+            layout, bounds = self.draw_packing(rng.randint(2, 6))
             self.sequences = [(0, slice(*a), slice(*b)) for a, b in zip(*map(pairwise, bounds), strict=True)]
         else:
             self.batch = rng.randint(1, 3)
@@ -80,6 +80,10 @@ class RandomCall:
             plain(*bounds, *sizes, reference.window(left, right)),
         )
         self.inside = plain(*bounds, *sizes)
+
+    def draw_packing(self, count):
+        bounds = [sorted(self.rng.randint(0, tokens) for _ in range(count)) for tokens in (self.queries, self.keys)]
+        return _lenient.packed(*map(self.target.tensor, bounds)), bounds
 
     def draw_patterns(self):
         rng, sizes = self.rng, (self.queries, self.keys)
@@ -138,3 +142,37 @@ class RandomCall:
 
     def add_to_scores(self, values):
         self.plain_options["bias"] = self.plain_options.get("bias", 0) + values.double()
+
+
+class RandomCallUnderFunction(RandomCall):
+    """The same, under a function's bits and, in half of the calls, documents too."""
+
+    def draw_sequences(self):
+        self.has_documents = self.rng.random() < 0.5
+        if self.has_documents:
+            self.keys = self.queries
+        super().draw_sequences()
+
+    def draw_packing(self, count):
+        offsets = [0, *sorted(self.rng.randint(0, min(self.queries, self.keys)) for _ in range(count))]
+        return masks.packed(self.target.tensor(offsets)), [offsets, offsets]
+
+    def draw_patterns(self):
+        super().draw_patterns()
+        rng, sizes = self.rng, (self.queries, self.keys)
+        by_row, by_head, period, slope = (rng.choice(own) for own in ([0, 37], [0, 11], [3, 90, 400], [-1, 0, 2]))
+        # The last three have plainer forms, which must still count along the whole tensor.
+        function = rng.choice([
+            lambda b, h, i, j: (b * by_row + h * by_head + i * slope + j) % period < period * 0.6,
+            lambda b, h, i, j: (i - j).abs() <= period + b * by_row,
+            lambda b, h, i, j: (i // period == j // period) & (i + by_head >= j),
+            lambda b, h, i, j: (j < period) | (i >= j),
+        ])  # fmt: skip
+        mask = masks.from_function(function, *sizes, self.batch, self.heads, device=self.target.device)
+        visible = function(*torch.meshgrid(*map(torch.arange, (self.batch, self.heads, *sizes)), indexing="ij"))
+        if self.has_documents:
+            ids = (torch.rand(self.batch, self.queries) < rng.choice([0.005, 0.1])).cumsum(1)
+            join = rng.choice([operator.and_, operator.or_])
+            mask = join(mask, masks.documents(self.target.tensor(ids)))
+            visible = join(visible, ids[:, None, :, None] == ids[:, None, None])
+        self.restrict(mask, visible)
