@@ -34,6 +34,13 @@ def install():
         patched.add(function.__module__)
         return patch_language(function)
 
+    def giving_booleans(compare):
+        """Triton 3.9 gives a comparison its operands' type, which its loads then refuse as a mask."""
+        return lambda self, a, b: TensorHandle(compare(self, a, b).data.astype(bool), tl.int1)
+
+    for name, compare in list(vars(InterpreterBuilder).items()):
+        if name.startswith(("create_icmp", "create_fcmp")):
+            setattr(InterpreterBuilder, name, giving_booleans(compare))
     InterpreterBuilder.cast_impl = cast_with_rounding
     InterpreterBuilder.create_dot = lambda self, a, b, *others: dot(self, widened(a), widened(b), *others)
     interpreter._patch_lang = patch_language_once

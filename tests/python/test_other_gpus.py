@@ -121,6 +121,14 @@ def test_an_old_triton_is_named(monkeypatch):
         assert bool(why) == bool(reason)
 
 
+@pytest.mark.parametrize(("version", "checks"), [("3.6.0", 0), ("3.9.0", 1)])
+def test_hopper_checks_only_an_untested_triton(radeon, monkeypatch, version, checks):
+    monkeypatch.setattr(choice, "architecture_of", lambda _: "sm_90")
+    monkeypatch.setattr(architectures, "import_module", lambda _: SimpleNamespace(__version__=version))
+    assert warnings_of_two_calls() == []
+    assert radeon.call_count == 2 + checks
+
+
 def test_a_b200_gives_cudnn_the_calls_that_want_only_out(radeon, monkeypatch):
     cudnn = mock.Mock(side_effect=lambda call: portable_calls.forward(call, passes.Wanted(), False).out)
     monkeypatch.setattr(choice, "architecture_of", lambda _: "sm_100")

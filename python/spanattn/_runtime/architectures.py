@@ -10,6 +10,7 @@ import torch
 INTERPRETER = "interpreter"
 _OLDEST_TRITON = (3, 6)
 _OLDEST_NVIDIA = 80
+_TESTED_ARCHITECTURE, _TESTED_TRITON = "sm_90", (3, 6)
 
 
 @cache
@@ -35,5 +36,16 @@ def why_no_triton(device: torch.device) -> str:
     needed = "it needs Triton {}.{} or later, which comes with torch 2.10 or later".format(*_OLDEST_TRITON)
     if find_spec("triton") is None:
         return f"{needed}, and there is none"
-    version = import_module("triton").__version__
-    return f"{needed}, and this is {version}" if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON else ""
+    is_too_old = _triton_release() < _OLDEST_TRITON
+    return f"{needed}, and this is {import_module('triton').__version__}" if is_too_old else ""
+
+
+def has_been_tested(backend: str, architecture: str) -> bool:
+    """Whether the tests have run this very code. Each release of Triton compiles its own."""
+    if architecture == INTERPRETER:
+        return True
+    return architecture == _TESTED_ARCHITECTURE and (backend != "triton" or _triton_release() == _TESTED_TRITON)
+
+
+def _triton_release() -> tuple[int, ...]:
+    return tuple(map(int, import_module("triton").__version__.split(".")[:2]))

@@ -6,14 +6,12 @@ from functools import cache
 import torch
 
 from spanattn._runtime import abi, cudnn_calls, native_calls, self_check
-from spanattn._runtime.architectures import INTERPRETER, architecture_of, why_no_triton
+from spanattn._runtime.architectures import INTERPRETER, architecture_of, has_been_tested, why_no_triton
 from spanattn._runtime.calls import PlacedCall
 
 _TRITON, _PORTABLE = abi.BACKEND_IDS["triton"], abi.BACKEND_IDS["portable"]
 _DOUBTED = {abi.BACKEND_IDS[name]: name for name in ("sm80", "triton")}
 _EVERY_BACKEND = sum(1 << backend for backend in abi.BACKEND_IDS.values())
-# Where the GPU tests have run. On any other architecture a kernel is checked at its first use.
-TESTED_ARCHITECTURES = {"sm_90", INTERPRETER}
 _FASTEST_WITH_CUDNN = "sm_10"
 _warned: set[str] = set()
 
@@ -54,7 +52,7 @@ def _objection(call: PlacedCall, backend: str, for_gradients: bool) -> str:
     device = call.q.device
     if backend == "triton" and (why := why_no_triton(device)):
         return f"triton cannot run on {device}: {why}"
-    if architecture_of(device) in TESTED_ARCHITECTURES:
+    if has_been_tested(backend, architecture_of(device)):
         return ""
     failure = self_check.first_use(self_check.Case.like(call, backend, for_gradients))
     return failure and f"{backend} failed its self-check on {device}, which `spanattn check` reports on: {failure}"
