@@ -1,5 +1,7 @@
 """`torch.nn.attention.flex_attention`, with nothing to compile. Its other names are PyTorch's own."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -88,9 +90,15 @@ def create_block_mask(
     device: Any = None,
     BLOCK_SIZE: int | tuple[int, int] = SQUARE,
     _compile: bool = False,
+    separate_full_blocks: bool = True,
+    compute_dq_write_order: bool = False,
+    dq_kv_order: bool = True,
 ) -> BlockMask:
     """PyTorch's own kind of mask, made without evaluating every cell."""
     device = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
+    if not separate_full_blocks or compute_dq_write_order:  # an older torch refuses these itself
+        later: Any = (separate_full_blocks, compute_dq_write_order, dq_kv_order)
+        return flex.create_block_mask(mask_mod, B, H, Q_LEN, KV_LEN, device, BLOCK_SIZE, False, *later)
     if BLOCK_SIZE not in (SQUARE, (SQUARE, SQUARE)):
         return flex.create_block_mask(mask_mod, B, H, Q_LEN, KV_LEN, device, BLOCK_SIZE)
     sizes = {"B": 1 if B is None else B, "Q_LEN": Q_LEN, "KV_LEN": KV_LEN, "H": 1 if H is None else H}

@@ -44,7 +44,7 @@ def test_signatures_and_names_are_pytorchs():
             [(p.name, p.kind, p.default) for p in inspect.signature(getattr(m, name)).parameters.values()]
             for m in (ours, pytorchs)
         )
-        assert own == theirs
+        assert own[: len(theirs)] == theirs  # ours also has the arguments of a later torch
     assert ours.and_masks is pytorchs.and_masks
 
 
@@ -69,6 +69,11 @@ def test_our_block_masks_are_pytorchs(name):
     own, theirs = (maker.create_block_mask(function, batch or 3, heads, 700, 640, "cpu") for maker in (ours, pytorchs))
     for part, expected in zip(own.as_tuple(), theirs.as_tuple(), strict=True):
         assert torch.equal(part, expected) if isinstance(part, torch.Tensor) else part == expected
+
+
+def test_later_arguments_of_a_block_mask_reach_pytorch(monkeypatch):
+    monkeypatch.setattr(pytorchs, "create_block_mask", lambda *arguments: arguments[8:])
+    assert ours.create_block_mask(ours.noop_mask, 1, 1, 9, 9, separate_full_blocks=False) == (False, False, True)
 
 
 def test_options_mean_what_they_do_in_pytorch():
