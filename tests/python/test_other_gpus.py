@@ -124,6 +124,7 @@ def test_an_old_triton_is_named(monkeypatch):
 @pytest.mark.parametrize(("version", "checks"), [("3.6.0", 0), ("3.9.0", 1)])
 def test_hopper_checks_only_an_untested_triton(radeon, monkeypatch, version, checks):
     monkeypatch.setattr(choice, "architecture_of", lambda _: "sm_90")
+    monkeypatch.setattr(choice, "has_been_tested", architectures.has_been_tested.__wrapped__)
     monkeypatch.setattr(architectures, "import_module", lambda _: SimpleNamespace(__version__=version))
     assert warnings_of_two_calls() == []
     assert radeon.call_count == 2 + checks

@@ -40,6 +40,7 @@ def why_no_triton(device: torch.device) -> str:
     return f"{needed}, and this is {import_module('triton').__version__}" if is_too_old else ""
 
 
+@cache
 def has_been_tested(backend: str, architecture: str) -> bool:
     """Whether the tests have run this very code. Each release of Triton compiles its own."""
     if architecture == INTERPRETER:

@@ -96,11 +96,11 @@ def create_block_mask(
 ) -> BlockMask:
     """PyTorch's own kind of mask, made without evaluating every cell."""
     device = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
-    if not separate_full_blocks or compute_dq_write_order:  # an older torch refuses these itself
-        later: Any = (separate_full_blocks, compute_dq_write_order, dq_kv_order)
+    is_usual = separate_full_blocks and not compute_dq_write_order
+    if not is_usual or BLOCK_SIZE not in (SQUARE, (SQUARE, SQUARE)):
+        # An older torch refuses these itself.
+        later: Any = () if is_usual else (separate_full_blocks, compute_dq_write_order, dq_kv_order)
         return flex.create_block_mask(mask_mod, B, H, Q_LEN, KV_LEN, device, BLOCK_SIZE, False, *later)
-    if BLOCK_SIZE not in (SQUARE, (SQUARE, SQUARE)):
-        return flex.create_block_mask(mask_mod, B, H, Q_LEN, KV_LEN, device, BLOCK_SIZE)
     sizes = {"B": 1 if B is None else B, "Q_LEN": Q_LEN, "KV_LEN": KV_LEN, "H": 1 if H is None else H}
     return make_block_mask(mask_mod, Extent(*[_count(name, size) for name, size in sizes.items()]), device)
 

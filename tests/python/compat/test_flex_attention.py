@@ -39,12 +39,14 @@ def causal(b, h, i, j):
 
 
 def test_signatures_and_names_are_pytorchs():
+    defaults = {"separate_full_blocks": True, "compute_dq_write_order": False, "dq_kv_order": True}  # of torch 2.16
+    later = {"create_block_mask": [(n, inspect.Parameter.POSITIONAL_OR_KEYWORD, x) for n, x in defaults.items()]}
     for name in ("flex_attention", "create_block_mask"):
         own, theirs = (
             [(p.name, p.kind, p.default) for p in inspect.signature(getattr(m, name)).parameters.values()]
             for m in (ours, pytorchs)
         )
-        assert own[: len(theirs)] == theirs  # ours also has the arguments of a later torch
+        assert own == theirs + [argument for argument in later.get(name, []) if argument not in theirs]
     assert ours.and_masks is pytorchs.and_masks
 
 
