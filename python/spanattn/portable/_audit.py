@@ -27,11 +27,12 @@ class Audit:
         self._whole = part.whole
         # For queries and keys: the call's tokens on the whole axis, and booleans that broadcast to [batch, tokens].
         axes = (part.queries, part.keys) if pages is None else (part.queries,)
-        self._tokens = [torch.arange(axis.start, axis.stop, device=q.device) for axis in axes]
-        self.spoiled = [tokens < 0 for tokens in self._tokens]
+        tokens = {axis: torch.arange(axis.start, axis.stop, device=q.device) for axis in set(axes)}
+        self._tokens = [tokens[axis] for axis in axes]
         if geometry.q_offsets is not None and geometry.k_offsets is not None:
             self._add_packed(geometry.q_offsets, geometry.k_offsets, k, pages)
         else:
+            self.spoiled = [tokens < 0 for tokens in self._tokens]
             self._add_padded(k, pages)
         for term in geometry.program:
             if term.kind == SPANS:
@@ -60,8 +61,10 @@ class Audit:
         is_bad = pad(is_bad, (0, 1)) | pad(is_bad, (1, 0))
         if pages is not None:
             is_bad |= pad(self._add_cache(offsets[0].diff(), offsets[1].diff(), k, pages), (1, 1))
-        for side, tokens in enumerate(self._tokens):
-            self._spoil(side, is_bad[torch.searchsorted(offsets[side], tokens, right=True)])
+        is_alike = len(distinct) == 1 and self._tokens[0] is self._tokens[-1]
+        own = self._tokens[:1] if is_alike else self._tokens
+        spoiled = [is_bad[torch.searchsorted(offsets[side], tokens, right=True)] for side, tokens in enumerate(own)]
+        self.spoiled = spoiled * len(self._tokens) if is_alike else spoiled
 
     def _add_padded(self, k: Tensor, pages: Pages | None) -> None:
         sides = (

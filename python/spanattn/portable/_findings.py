@@ -87,14 +87,16 @@ def first_fault(findings: Sequence[Finding]) -> Tensor | None:
     for rule, name, is_bad, limit, value, other in reversed(findings):
         if not is_bad.numel():
             continue
-        at = is_bad.int().argmax().view(1)
+        found, at = is_bad.flatten().max(0, keepdim=True)
         if is_bad.dim() == 2:
             index, other = at // is_bad.shape[1], at % is_bad.shape[1]
         else:
             index, other = at, at if other is None else other[at]
-        found = is_bad.take(at)
         rule_code, name_code = found * list(_RULES).index(rule), torch.full_like(at, list(_LIMIT_OF).index(name))
-        fault = torch.cat([rule_code, name_code, index, value.take(at), other, torch.full_like(at, limit)])
+        # Of one dtype, or each would be copied by a launch of its own.
+        fault = torch.cat(
+            [rule_code, name_code, index, value.take(at).long(), other.long(), torch.full_like(at, limit)]
+        )
         first = fault if first is None else torch.where(found, fault, first)
     return first
 
