@@ -1,4 +1,4 @@
-"""`ContextParallel` on one GPU: two processes that share it over gloo, and one over NCCL."""
+"""`ContextParallel` on one GPU: two processes that share it, over gloo and over NCCL."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ import torch.distributed as dist
 import spanattn
 from parallel_cases import cases, check, check_options
 from spanattn.distributed import ContextParallel
+from spanattn.distributed._link import Link
 from spanattn.distributed._traffic import post
 from worlds import World
 
@@ -22,7 +23,7 @@ on_each_grid = pytest.mark.parametrize(
 
 @pytest.fixture(scope="module")
 def worlds():
-    worlds = {"gloo": World(2), "nccl": World(1, "nccl")}
+    worlds = {"gloo": World(2), "nccl": World(2, "nccl")}
     yield worlds
     for world in worlds.values():
         world.close()
@@ -55,19 +56,23 @@ def test_dropout_and_the_other_options_equal_one_device(worlds, backend, strateg
     check_options(worlds[backend], CASES[name], {"strategy": strategy}, 1e-3, dtype=torch.float16, **SHAPES)
 
 
-def send_to_itself():
-    sent = torch.randn(2, 3, 1000, 8, device="cuda", dtype=torch.bfloat16).mT
-    received = torch.zeros(sent.shape, device="cuda", dtype=sent.dtype)
-    post(dist.group.WORLD, [(0, tensor) for tensor in sent], [(0, tensor) for tensor in received])()
-    return torch.equal(sent, received)
+def trade(spare_processors):
+    """Whether strided messages arrive in order, and the most blocks that NCCL may use for them."""
+    rank, link = dist.get_rank(), Link.of(dist.group.WORLD, torch.device("cuda", 0), spare_processors)
+    torch.manual_seed(0)
+    both = torch.randn(2, 2, 3, 1000, 8, device="cuda", dtype=torch.bfloat16).mT
+    received = torch.zeros(both.shape[1:], device="cuda", dtype=both.dtype)
+    post(dist.group.WORLD, *([(1 - rank, tensor) for tensor in side] for side in (both[rank], received)), link)()
+    return torch.equal(both[1 - rank], received), link and link._nccl.options.config.max_ctas
 
 
-def test_messages_through_nccl(worlds):
-    assert worlds["nccl"].run(send_to_itself) == [True]
+@pytest.mark.parametrize(("spare_processors", "blocks"), [(0, None), (4, 4), (7, 4), (100, 32)])
+def test_messages_through_nccl(worlds, spare_processors, blocks):
+    assert worlds["nccl"].run(trade, spare_processors) == [(True, blocks)] * 2
 
 
-def call_without_waiting():
-    cp = ContextParallel(TOKENS, CASES["packed"][1], strategy="ulysses", replicated=range(9))
+def call_without_waiting(strategy):
+    cp = ContextParallel(TOKENS, CASES["packed"][1], strategy=strategy, replicated=range(9))
     q = torch.randn(TOKENS, 2, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     cp.attention(q, q, q).sum().backward()
     torch.cuda.set_sync_debug_mode("error")
@@ -77,5 +82,6 @@ def call_without_waiting():
         torch.cuda.set_sync_debug_mode("default")
 
 
-def test_a_call_over_nccl_never_waits_for_the_device(worlds):
-    worlds["nccl"].run(call_without_waiting)
+@pytest.mark.parametrize("strategy", ["ring", "ulysses"])
+def test_a_call_over_nccl_never_waits_for_the_device(worlds, strategy):
+    worlds["nccl"].run(call_without_waiting, strategy)

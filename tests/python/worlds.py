@@ -77,6 +77,7 @@ class World:
 
 def _serve(pipe, backend, store, rank, size):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    os.environ["NCCL_HOSTID"] = f"rank{rank}"  # NCCL lets ranks share a GPU only if it takes them for separate hosts
     torch.set_num_threads(1)
     dist.init_process_group(backend, store, timedelta(seconds=ANSWER_SECONDS / 2), size, rank)
     while True:

@@ -12,6 +12,8 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
+from spanattn.distributed._link import store_of
+
 _DIGEST_BYTES, _CLAIMS_BYTES = 16, 8192
 _LONGEST_VALUE = 256
 _channels: WeakKeyDictionary[dist.ProcessGroup, Any] = WeakKeyDictionary()
@@ -55,10 +57,8 @@ def _shortened(text: str) -> str:
 def _gather(group: dist.ProcessGroup, data: bytes) -> list[bytes]:
     """Over gloo whatever the group's back end, so that the host never waits for a GPU."""
     if group not in _channels:
-        # Not dist.new_group, which every process of the world would have to call.
-        store = dist.PrefixStore("spanattn", dist.distributed_c10d._get_process_group_store(group))  # type: ignore[attr-defined]
         timeout = group._get_backend(group._device_types[0]).options._timeout
-        _channels[group] = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+        _channels[group] = dist.ProcessGroupGloo(store_of(group, "claims"), group.rank(), group.size(), timeout)
     gathered = torch.empty(group.size(), len(data), dtype=torch.uint8, device="cpu")
     try:
         _channels[group].allgather([list(gathered)], [torch.frombuffer(bytearray(data), dtype=torch.uint8)]).wait()

@@ -22,12 +22,13 @@ from spanattn._runtime.views import need_memory
 from spanattn.distributed._agreement import agreement
 from spanattn.distributed._functions import Attend, Gather, Holding, SumOverRanks, select, spread
 from spanattn.distributed._layout import Layout, cheapest, heads_of, ring_sizes, stretches_of
+from spanattn.distributed._link import Link, Message
 from spanattn.distributed._quantised import QuantisedRing, travels_quantised
 from spanattn.distributed._quantised_team import QuantisedTeam
 from spanattn.distributed._ranges import common, count, union
 from spanattn.distributed._ring import Ring
 from spanattn.distributed._schedule import Schedule
-from spanattn.distributed._traffic import Message, Traffic, post
+from spanattn.distributed._traffic import Traffic, post
 from spanattn.distributed._ulysses import Team
 from spanattn.distributed._work import Work
 from spanattn.masks import Mask, _integer
@@ -51,7 +52,7 @@ class ContextParallel:
         heads: For `"auto"`: the number of heads, or those of the queries and of the keys.
         replicated: Consecutive positions whose tokens every rank holds, such as a video's text.
         shard_sizes: Gives the ranks these many consecutive tokens, replicated ones apart, instead of equal work.
-        spare_processors: The multiprocessors that the kernels leave to transfers.
+        spare_processors: The multiprocessors that the kernels leave to a ring's transfers, which use no more.
         check_calls: Whether ranks compare their arguments at every call, or only now.
     """
 
@@ -86,6 +87,7 @@ class ContextParallel:
             self._work = Work(self.tokens, mask)
             claims.update(tokens=self.tokens, mask=self._work.fingerprint(), strategy=strategy, ring_size=ring_size)
             claims.update(heads=head_counts, replicated=replicated, shard_sizes=shard_sizes, check_calls=check_calls)
+            claims.update(spare_processors=self._spare_processors)
 
         layouts = (Layout(self._work, ranks, size, stretches) for size in sizes)
         self._layout = layout = cheapest(layouts, head_counts or (1, 1))
@@ -94,6 +96,7 @@ class ContextParallel:
         self._is_alone = ranks == 1
         self._check_calls = check_calls and not self._is_alone
         self._is_connected = self._is_alone
+        self._link: Link | None = None
         self._holding = Holding.of(layout.tokens[rank], self._replicated)
         self.local_tokens: int = count(self._holding.held)
         shard, self._member = divmod(rank, layout.team_size)
@@ -190,6 +193,8 @@ class ContextParallel:
         if not self._is_connected:
             # NCCL's first operation on a group needs every rank, and a rank may have no message to send or receive.
             dist.all_reduce(q.new_zeros(1, dtype=torch.float32), group=self._group)
+            if self.ring_size > 1:
+                self._link = Link.of(self._group, q.device, self._spare_processors)
             self._is_connected = True
         if options.dropout_seed is not None and not self._is_alone:
             dist.broadcast(options.dropout_seed, dist.get_global_rank(self._group, 0), self._group)
@@ -242,7 +247,7 @@ class ContextParallel:
         def addressed(messages: Sequence[Message]) -> list[Message]:
             return [(self._layout.team(shard)[self._member], tensor) for shard, tensor in messages]
 
-        return post(self._group, addressed(sends), addressed(receives))
+        return post(self._group, addressed(sends), addressed(receives), self._link)
 
     def _replicate(self, result: Tensor) -> Tensor:
         """From the results of the tokens that this rank computed, those of the tokens that it holds."""

@@ -12,10 +12,10 @@ from spanattn._runtime.key_sources import Quantised
 from spanattn._runtime.options import Options
 from spanattn._runtime.parts import call_on, options_of, unread
 from spanattn.distributed._layout import Heads, regular_heads
+from spanattn.distributed._link import Message
 from spanattn.distributed._ranges import place_in
 from spanattn.distributed._ring import Launch, Ring
 from spanattn.distributed._schedule import Step
-from spanattn.distributed._traffic import Message
 from spanattn.masks._geometry import Part
 from spanattn.masks._placement import Placement
 

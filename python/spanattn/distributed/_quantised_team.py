@@ -10,10 +10,11 @@ from spanattn._runtime import passes
 from spanattn._runtime.calls import PlacedCall
 from spanattn._runtime.key_sources import Quantised
 from spanattn.distributed._layout import Heads, regular_heads
+from spanattn.distributed._link import Message
 from spanattn.distributed._quantised import Parcels, QuantisedRing
 from spanattn.distributed._ranges import place_in
 from spanattn.distributed._ring import Launch
-from spanattn.distributed._traffic import Message, post
+from spanattn.distributed._traffic import post
 from spanattn.distributed._ulysses import Team
 
 

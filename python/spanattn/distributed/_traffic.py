@@ -8,14 +8,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from spanattn.distributed._link import Link, Message
 from spanattn.distributed._ranges import count, place_in
 from spanattn.distributed._schedule import Schedule, Step
 
-Message = tuple[int, Tensor]  # with the peer's rank in the group
 Pair = Sequence[Tensor]  # of keys and values, or of their gradients
 
 
-def post(group: dist.ProcessGroup, sends: Sequence[Message], receives: Sequence[Message]) -> Callable[[], None]:
+def post(
+    group: dist.ProcessGroup, sends: Sequence[Message], receives: Sequence[Message], link: Link | None = None
+) -> Callable[[], None]:
     """Starts the transfers, and returns what waits for them. Messages between two ranks keep their order."""
     sends, receives = ([message for message in side if message[1].numel()] for side in (sends, receives))
     messages = [*receives, *sends]
@@ -23,19 +25,23 @@ def post(group: dist.ProcessGroup, sends: Sequence[Message], receives: Sequence[
         return lambda: None
     # gloo sends only host memory.
     is_staged = messages[0][1].is_cuda and "cuda:gloo" in dist.get_backend_config(group)
-    landings = [torch.empty_like(tensor, device="cpu") if is_staged else tensor for _, tensor in receives]
-    parcels = [(tensor.cpu() if is_staged else tensor).contiguous() for _, tensor in sends]
-    operations = [
-        dist.P2POp(dist.irecv if n < len(receives) else dist.isend, tensor, dist.get_global_rank(group, peer), group)
-        for n, ((peer, _), tensor) in enumerate(zip(messages, landings + parcels, strict=True))
-    ]
-    running = dist.batch_isend_irecv(operations)
+    landings = [(peer, torch.empty_like(tensor, device="cpu") if is_staged else tensor) for peer, tensor in receives]
+    parcels = [(peer, (tensor.cpu() if is_staged else tensor).contiguous()) for peer, tensor in sends]
+    if link is None:
+        operations = [
+            dist.P2POp(operation, tensor, dist.get_global_rank(group, peer), group)
+            for operation, side in ((dist.irecv, landings), (dist.isend, parcels))
+            for peer, tensor in side
+        ]
+        running = dist.batch_isend_irecv(operations)
+    else:
+        running = [link.start(parcels, landings)]
 
     def wait() -> None:
         for work in running:
             work.wait()
-        operations.clear()  # held until now, so that no parcel's memory is reused on its way
-        for (_, tensor), landing in zip(receives, landings, strict=True):
+        parcels.clear()  # held until now, so that no parcel's memory is reused on its way
+        for (_, tensor), (_, landing) in zip(receives, landings, strict=True):
             if is_staged:
                 tensor.copy_(landing)
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch.distributed as dist
 from torch import Tensor
 
-from spanattn.distributed._traffic import Message, post
+from spanattn.distributed._link import Message
+from spanattn.distributed._traffic import post
 
 
 @dataclass(frozen=True)
