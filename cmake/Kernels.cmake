@@ -77,7 +77,7 @@ return images;
 }
 ]])
 
-set(small_kernels append.cu backward_rows.cu copy.cu merge.cu planner.cu top_blocks.cu)
+set(small_kernels append.cu backward_rows.cu copy.cu list_jobs.cu merge.cu planner.cu top_blocks.cu)
 set(early_kernels audit.cu merge_splits.cu)
 list(TRANSFORM small_kernels PREPEND src/cuda/support/)
 list(TRANSFORM early_kernels PREPEND src/cuda/support/)

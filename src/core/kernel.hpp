@@ -39,6 +39,9 @@ enum class Pass : uint8_t {
   kForward,
   kBackward,
   kDecode,  // the forward pass of the sequences that have few queries
+  // Of the sequences that have few queries and few keys.
+  kShortForward,
+  kShortBackward,
 };
 
 // What a kernel is tuned for. Every kernel is exact for all that it lists, and every head size has one for kAny.
@@ -90,6 +93,7 @@ struct Kernel {
   int dq_marks = 0;        // of a job; see cuda::DqTurn
   bool can_cut = false;    // its last wave, as every forward kernel can
   bool can_sweep = false;  // see plan::WorkOrder::sweeping_tickets
+  int dq_adders = 0;       // of a block, if it can take a cuda::JobList
 };
 
 }  // namespace spanattn

@@ -25,6 +25,8 @@ struct Integers {
   }
 };
 
+inline constexpr int kShortTokens = 32;
+
 // A call may hold only a part of a sequence, or none of it. All intervals count along the call's own token axes.
 struct Sequence {
   int batch = 0;
@@ -34,6 +36,8 @@ struct Sequence {
   // Not clipped to the call, so they may begin below 0. Bands, ALiBi and dropout measure from these.
   Interval whole_queries;
   Interval whole_keys;
+
+  [[nodiscard]] SPANATTN_HD bool is_short() const { return greater(queries.size(), keys.size()) <= kShortTokens; }
 };
 
 // Bounds on j - i inside each sequence, measured from the diagonals through two of its corners.

@@ -19,6 +19,7 @@ inline constexpr int kSortWindow = 256;
 struct Segment {
   Sequence sequence;
   int first_row = 0;
+  int first_long_row = 0;  // as if short sequences had none
 };
 
 struct alignas(16) Span {
@@ -69,8 +70,9 @@ struct Plan {
   Batch batch;
   TileShape tile;
   size_t bytes = 0;
-  int64_t max_rows = 0;     // of the whole batch
-  int decoded_queries = 0;  // segments with no more than these get no rows; see Decoding
+  int64_t max_rows = 0;      // of the whole batch
+  int decoded_queries = 0;   // segments with no more than these get no rows; see Decoding
+  bool skips_short = false;  // for this reader, short sequences have no rows; the plan's memory is the same
 
   // Null for a uniform batch. Longest first; one more entry ends the last one's rows.
   int segment_count = 0;

@@ -102,13 +102,28 @@ SPANATTN_HD void make_segments(const Plan& plan, Team& team) {
     const int s = first + team.member();
     const int queries = s < plan.segment_count ? plan.segments[s].sequence.queries.size() : 0;
     const int tiles = queries > plan.decoded_queries ? ceil_div(queries, plan.tile.queries) : 0;
-    const uint64_t first_row = team.exclusive_sum(tiles, rows);
-    if (s <= plan.segment_count) plan.segments[s].first_row = static_cast<int>(first_row);
+    const uint64_t long_tiles = tiles > 0 && !plan.segments[s].sequence.is_short() ? tiles : 0;
+    const uint64_t both = team.exclusive_sum(long_tiles << 32 | tiles, rows);
+    if (s > plan.segment_count) continue;
+    plan.segments[s].first_row = static_cast<int>(both & UINT32_MAX);
+    plan.segments[s].first_long_row = static_cast<int>(both >> 32);
   }
 }
 
+SPANATTN_HD int count_segments(const Plan& plan) {
+  return plan.batch.is_uniform() ? plan.batch.rows : plan.segment_count;
+}
+
+SPANATTN_HD Sequence sequence_at(const Plan& plan, int segment) {
+  return plan.batch.is_uniform() ? plan.batch.uniform_sequence(segment) : plan.segments[segment].sequence;
+}
+
+SPANATTN_HD int first_row_at(const Plan& plan, int segment) {
+  return plan.skips_short ? plan.segments[segment].first_long_row : plan.segments[segment].first_row;
+}
+
 SPANATTN_HD int count_rows(const Plan& plan) {
-  return plan.batch.is_uniform() ? static_cast<int>(plan.max_rows) : plan.segments[plan.segment_count].first_row;
+  return plan.batch.is_uniform() ? static_cast<int>(plan.max_rows) : first_row_at(plan, plan.segment_count);
 }
 
 // `row` must be below count_rows().
@@ -122,13 +137,13 @@ SPANATTN_HD Segment segment_of(const Plan& plan, int row) {
   int low = 0;
   for (int high = plan.segment_count; high - low > 1;) {
     const int middle = low + (high - low) / 2;
-    if (plan.segments[middle].first_row <= row) {
+    if (first_row_at(plan, middle) <= row) {
       low = middle;
     } else {
       high = middle;
     }
   }
-  return plan.segments[low];
+  return {plan.segments[low].sequence, first_row_at(plan, low)};
 }
 
 }  // namespace spanattn::plan

@@ -1,6 +1,7 @@
 #include "route/route.hpp"
 
 #include <algorithm>
+#include <array>
 #include <optional>
 #include <span>
 #include <tuple>
@@ -61,6 +62,21 @@ void add_decoding(Route& route, const Problem& problem, const DeviceInfo& info, 
   if (decode->serves_all(problem)) route.lean = route.general = nullptr;
 }
 
+// Null unless it is likely to pay for its launch. Its warps take one head each, so it needs many to fill the GPU.
+const Kernel* short_kernel_for(const Problem& problem, const DeviceInfo& info, const Candidates& candidates,
+                               Needs needs) {
+  constexpr int kLargestMeanTokens = 256;  // beyond which short sequences cannot take much of the time
+  const plan::Batch& batch = problem.geometry.batch;
+  const int mean_tokens = std::max(batch.queries, batch.keys) / batch.sequences_a_row();
+  const int64_t key_heads = int64_t{batch.rows} * batch.sequences_a_row() * problem.k.heads;
+  const auto is_wide = [](const TokenTensor& result) { return result.dtype == SPANATTN_FLOAT32; };
+  if (mean_tokens > (batch.is_uniform() ? plan::kShortTokens : kLargestMeanTokens) || key_heads < 2 * info.processors ||
+      std::ranges::any_of(std::array{problem.out, problem.dq, problem.dk, problem.dv}, is_wide))
+    return nullptr;
+  needs.pass = problem.is_backward ? Pass::kShortBackward : Pass::kShortForward;
+  return candidates.best_for(needs);
+}
+
 void share_on_gpu(Route& route, const Problem& problem, const DeviceInfo& info, const Candidates& candidates,
                   const Needs& needs) {
   if (route.general != nullptr) route.lean = lean_beside(*route.general, candidates, needs);
@@ -69,7 +85,10 @@ void share_on_gpu(Route& route, const Problem& problem, const DeviceInfo& info, 
     route.tile = {1, route.general->tile.keys};
     if (!problem.is_backward) route.decoder = std::exchange(route.general, nullptr);
   } else {
-    if (!problem.is_backward) add_decoding(route, problem, info, candidates, needs);
+    const Kernel* short_kernel = short_kernel_for(problem, info, candidates, needs);
+    route.is_all_short = short_kernel != nullptr && problem.geometry.batch.uniform_sequence(0).is_short();
+    if (!problem.is_backward && !route.is_all_short) add_decoding(route, problem, info, candidates, needs);
+    if (route.decoder == nullptr) route.short_kernel = short_kernel;
     if (route.main_kernel() != nullptr) route.sharing = share_work(problem, *route.main_kernel(), info);
     route.tile = route.decoder != nullptr ? route.decoder->tile : route.sharing.tile;
   }

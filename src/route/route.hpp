@@ -21,6 +21,9 @@ struct Route {
   const Kernel* lean = nullptr;
   const Kernel* general = nullptr;
   const Kernel* decoder = nullptr;
+  // It serves the short sequences. If the shapes show that there are no others, the first two do not run.
+  const Kernel* short_kernel = nullptr;
+  bool is_all_short = false;
   WorkSharing sharing;  // of the first two, on a GPU
   DecodeSharing decode;
 

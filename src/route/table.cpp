@@ -6,6 +6,8 @@
 #include "cpu/config.hpp"
 #include "cuda/kernels/decode/config.hpp"
 #include "cuda/kernels/listed_backward/config.hpp"
+#include "cuda/kernels/short_backward/config.hpp"
+#include "cuda/kernels/short_forward/config.hpp"
 #include "cuda/kernels/sm80_backward/config.hpp"
 #include "cuda/kernels/sm80_eight_bit/config.hpp"
 #include "cuda/kernels/sm80_forward/config.hpp"
@@ -127,6 +129,11 @@ constexpr std::array kKernels{
     GPU_KERNEL(decode, sm80::kE4m3Head64),
     GPU_KERNEL(decode, sm80::kE4m3Head128),
     GPU_KERNEL(decode, sm80::kE4m3Head256),
+
+    GPU_KERNEL(short_forward, sm80::kShortForward64),
+    GPU_KERNEL(short_forward, sm80::kShortForward128),
+    GPU_KERNEL(short_backward, sm80::kShortBackward64),
+    GPU_KERNEL(short_backward, sm80::kShortBackward128),
 
     GPU_KERNEL(listed_backward, sm80::kListedBackward64),
     GPU_KERNEL(listed_backward, sm80::kListedBackward128),

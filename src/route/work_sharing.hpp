@@ -17,6 +17,8 @@ struct WorkSharing {
   int64_t most_tickets = 0;
   int clusters = 0;
   bool counts_tickets = false;  // see cuda::Schedule::taken_tickets
+  bool deals_first_tickets = true;
+  int64_t listed_tickets = 0;  // see cuda::JobList
   plan::WorkOrder order;
   plan::LastWave last_wave;
   int piece_rows = 0;  // of each result of the last wave

@@ -110,9 +110,14 @@ BackwardWorkspace::BackwardWorkspace(const Problem& problem, const Route& route,
       dq(writable(problem.dq, arena_)),
       dk(problem.listing ? sums_of(problem.dk, arena_) : writable(problem.dk, arena_)),
       dv(problem.listing ? sums_of(problem.dv, arena_) : writable(problem.dv, arena_)),
-      rows(problem.q, route.main_kernel()->head_size, route.main_kernel()->dq_layout, arena_),
+      rows(route.is_all_short ? TokenTensor{} : problem.q, route.main_kernel()->head_size,
+           route.main_kernel()->dq_layout,
+           !route.is_all_short && (route.short_kernel != nullptr || route.sharing.listed_tickets > 0), arena_),
       mark_count(problem.is_deterministic() ? route.sharing.plan_rows * problem.q.heads * route.main_kernel()->dq_marks
                                             : 0),
-      dq_marks(mark_count > 0 ? arena_.take<int>(mark_count) : nullptr) {}
+      dq_marks(mark_count > 0 ? arena_.take<int>(mark_count) : nullptr) {
+  if (route.sharing.listed_tickets > 0)
+    list = cuda::JobList(route.sharing.listed_tickets, route.sharing.order.heads_per_ticket, arena_);
+}
 
 }  // namespace spanattn::route

@@ -315,6 +315,26 @@ TEST(Planner, OrdersMoreSequencesAndRowsThanOneWindow) {
   });
 }
 
+TEST(Planner, OnePlanServesReadersThatSkipShortSequencesAndOthers) {
+  std::array<int64_t, 6> q_offsets{0, 32, 65, 70, 70, 400};
+  std::array<int64_t, 6> k_offsets{0, 32, 40, 80, 90, 100};
+  spanattn_mask packed{.size = sizeof(packed)};
+  packed.cu_seqlens_q = tensor(q_offsets.data(), SPANATTN_INT64, {6});
+  packed.cu_seqlens_k = tensor(k_offsets.data(), SPANATTN_INT64, {6});
+  const Geometry geometry = api::CheckedMask(&packed, {1, 410, 100, 1}).geometry();
+  const HostPlan memory(geometry, {128, 128});
+  const auto first_queries = [&](bool skips_short) {
+    Plan plan = memory.get();
+    plan.skips_short = skips_short;
+    std::vector<int> firsts;
+    for (const WorkItem& item : items_of(geometry, plan)) firsts.push_back(item.region.queries.begin);
+    std::ranges::sort(firsts);
+    return firsts;
+  };
+  EXPECT_EQ(first_queries(false), (std::vector{0, 32, 65, 70, 198, 326, 400}));
+  EXPECT_EQ(first_queries(true), (std::vector{32, 65, 70, 198, 326}));
+}
+
 // The planner asks its team's size for each span, tile and strip that it looks at, and ends each step with a reduction.
 struct CountingTeam : SoloTeam {
   int64_t work = 0;

@@ -66,6 +66,8 @@ struct Request {
   bool has_own_values = false;  // or they begin where the keys do
   bool is_e4m3 = false;
   int64_t allowed_backends = 0;
+  int64_t rows = 1;  // of the batch, without pages or lists
+  int32_t spare_processors = 0;
 };
 
 spanattn_tensor described(spanattn_device device, int dtype, const std::vector<int64_t>& shape) {
@@ -98,29 +100,30 @@ Problem problem_of(const Request& request, const DeviceInfo& info) {
         .size = sizeof(term), .kind = SPANATTN_INDICES, .map = tensor(SPANATTN_INT32, {1, request.queries, 1, 512})};
   }
   const spanattn_mask mask{.size = sizeof(mask), .term_count = request.mask == Mask::kNone ? 0 : 1, .terms = &term};
-  const spanattn_tensor q = tensor(request.dtype, {1, request.queries, 32, request.head_size});
+  const spanattn_tensor q = tensor(request.dtype, {request.rows, request.queries, 32, request.head_size});
   const int64_t pages = request.is_paged ? request.keys / 16 : 1;
   const spanattn_tensor k = tensor(request.is_e4m3 ? SPANATTN_FLOAT8_E4M3FN : request.dtype,
-                                   {pages, request.keys / pages, 8, request.head_size});
+                                   {pages * request.rows, request.keys / pages, 8, request.head_size});
   spanattn_tensor v = k;
   v.shape[3] = request.value_size;
   if (request.has_own_values) v.data = static_cast<char*>(k.data) + 128;
-  const spanattn_tensor out = tensor(request.dtype, {1, request.queries, 32, request.value_size});
+  const spanattn_tensor out = tensor(request.dtype, {request.rows, request.queries, 32, request.value_size});
   const spanattn_gradients gradients{.size = sizeof(gradients), .dout = out, .dq = q, .dk = k, .dv = v};
-  const spanattn_call call{
-      .size = sizeof(call),
-      .backend = request.backend,
-      .q = q,
-      .k = k,
-      .v = v,
-      .out = out,
-      .lse = tensor(request.dtype == SPANATTN_FLOAT64 ? SPANATTN_FLOAT64 : SPANATTN_FLOAT32, {1, request.queries, 32}),
-      .mask = &mask,
-      .gradients = request.is_backward ? &gradients : nullptr,
-      .softcap = request.softcap,
-      .page_table = request.is_paged ? tensor(SPANATTN_INT32, {1, pages}) : spanattn_tensor{},
-      .precision = request.precision,
-      .allowed_backends = request.allowed_backends};
+  const spanattn_call call{.size = sizeof(call),
+                           .backend = request.backend,
+                           .q = q,
+                           .k = k,
+                           .v = v,
+                           .out = out,
+                           .lse = tensor(request.dtype == SPANATTN_FLOAT64 ? SPANATTN_FLOAT64 : SPANATTN_FLOAT32,
+                                         {request.rows, request.queries, 32}),
+                           .mask = &mask,
+                           .gradients = request.is_backward ? &gradients : nullptr,
+                           .softcap = request.softcap,
+                           .spare_processors = request.spare_processors,
+                           .page_table = request.is_paged ? tensor(SPANATTN_INT32, {1, pages}) : spanattn_tensor{},
+                           .precision = request.precision,
+                           .allowed_backends = request.allowed_backends};
   return api::check_call(&call);
 }
 
@@ -132,7 +135,7 @@ std::string reason_of(const Request& request, const DeviceInfo& info) {
 }
 
 std::vector<const Kernel*> launched_by(const Route& route) {
-  std::vector kernels{route.lean, route.general, route.decoder};
+  std::vector kernels{route.lean, route.general, route.decoder, route.short_kernel};
   std::erase(kernels, nullptr);
   return kernels;
 }
@@ -172,6 +175,10 @@ std::vector<Request> every_kind_of_request() {
             {.queries = queries, .head_size = head_size, .mask = Mask::kIndices, .is_backward = is_backward});
     }
   }
+  for (const int head_size : {64, 128}) {
+    for (const bool is_backward : {false, true})
+      requests.push_back({.queries = 16, .keys = 16, .head_size = head_size, .is_backward = is_backward, .rows = 64});
+  }
   return requests;
 }
 
@@ -197,6 +204,38 @@ TEST(Route, TheMaskAndOptionsChooseAmongKernels) {
   EXPECT_EQ(kernels_of({.head_size = 72}, kH100), "sm90::kHead128");
   EXPECT_EQ(kernels_of({.queries = 1}, kH100), "sm80::kDecode128");
   EXPECT_EQ(kernels_of({.queries = 1, .mask = Mask::kBlocks}, kH100), "sm90::kHead128Sparse");
+}
+
+TEST(Route, ManyShortSequencesHaveTheirOwnKernelsAndNoFloat32Dq) {
+  EXPECT_THAT(kernels_of({.queries = 32, .keys = 20, .rows = 64}, kH100), EndsWith("kShortForward128"));
+  const Route backward = route_of({.queries = 32, .keys = 20, .is_backward = true, .rows = 64}, kH100);
+  EXPECT_TRUE(backward.is_all_short);
+  EXPECT_LT(backward.workspace_bytes, 1024U);
+  for (const Request& request :
+       {Request{.queries = 33, .keys = 20, .rows = 64}, Request{.queries = 16, .keys = 16, .rows = 2},
+        Request{.queries = 16, .keys = 16, .softcap = 30, .rows = 64}})
+    EXPECT_EQ(route_of(request, kH100).short_kernel, nullptr);
+}
+
+TEST(Route, OnlyBackwardPassesOfSeveralWavesListTheirJobs) {
+  const WorkSharing listing = route_of({.mask = Mask::kNone, .is_backward = true, .rows = 4}, kH100).sharing;
+  EXPECT_GE(listing.listed_tickets, listing.last_wave.cut(static_cast<int>(listing.most_tickets)).tickets);
+  EXPECT_TRUE(listing.counts_tickets);
+  EXPECT_EQ(route_of({.is_backward = true}, kH100).sharing.listed_tickets, 0);
+  EXPECT_EQ(route_of({.rows = 4}, kH100).sharing.listed_tickets, 0);
+  EXPECT_EQ(route_of({.is_backward = true, .rows = 4}, kA100).sharing.listed_tickets, 0);
+}
+
+TEST(Route, BesideTransfersNoTicketIsKeptForABlockThatMayStartLate) {
+  for (const DeviceInfo& info : {kA100, kH100}) {
+    for (const bool is_backward : {false, true}) {
+      EXPECT_TRUE(route_of({.mask = Mask::kNone, .is_backward = is_backward}, info).sharing.deals_first_tickets);
+      const WorkSharing sharing =
+          route_of({.mask = Mask::kNone, .is_backward = is_backward, .spare_processors = 4}, info).sharing;
+      EXPECT_FALSE(sharing.deals_first_tickets);
+      EXPECT_TRUE(sharing.counts_tickets);
+    }
+  }
 }
 
 TEST(Route, PagesGoToAKernelThatReadsThem) {

@@ -85,6 +85,20 @@ def run_stored():
     return calls
 
 
+def run_many():
+    """Enough heads for the kernels of short sequences, and enough waves for the backward kernel's chores."""
+    calls = 0
+    for lengths, size in itertools.product(([0, 3, 16, 32, 17], [9, 33, 0, 260, 131, 20]), (20, 128)):
+        offsets = torch.tensor([2, *lengths * 2], device="cuda").cumsum(0)
+        q, k, v = (
+            torch.randn(2 * sum(lengths) + 5, 36, size, device="cuda").bfloat16().requires_grad_() for _ in range(3)
+        )
+        out = spanattn.attention(q, k, v, _lenient.packed(offsets) & masks.causal(), backend=sys.argv[1])
+        assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(out, (q, k, v), torch.randn_like(out)))
+        calls += 1
+    return calls
+
+
 def main():
     shapes = [
         (queries, keys, *sizes)
@@ -94,7 +108,7 @@ def main():
     shapes.append((131, 131, 64, 64))
     shapes.append((2055, 2049, 128, 128))  # long enough for clusters
     shapes += [(13, 4200, 128, 128), (40, 4200, 20, 131)]  # whose keys are cut
-    calls = run_stored()
+    calls = run_stored() + run_many()
     for (queries, keys, size, value_size), dtype in zip(
         [shapes[int(n)] for n in sys.argv[2:]] or shapes,
         itertools.cycle((torch.bfloat16, torch.float16, torch.bfloat16)),

@@ -19,6 +19,7 @@ PeakFactor peak_factor(const Problem& problem, const route::Route& route, const 
 }
 
 void clear_sums(const Problem& problem, const route::BackwardWorkspace& workspace) {
+  if (workspace.rows.states != nullptr) clear(workspace.rows.states, workspace.rows.count_stretches(), problem.stream);
   clear(workspace.dq_marks, workspace.mark_count, problem.stream);
   if (problem.accumulates) copy_unless_same(problem.dq, workspace.dq, problem.stream);
   if (problem.listing) {
@@ -48,22 +49,26 @@ void backward(const Problem& problem, const route::Route& route, const plan::Pla
   copy_unless_same(problem.dout, workspace.dout, problem.stream);
   clear_sums(problem, workspace);
 
-  prepare_rows(problem, workspace.out, workspace.out_residual, workspace.dout, peak_factor(problem, route, plan),
-               workspace.rows);
-  if (problem.k.vectors() > 0) {
-    const BackwardParams params{.q = workspace.q,
-                                .k = workspace.k,
-                                .v = workspace.v,
-                                .dout = workspace.dout,
-                                .dk = workspace.dk,
-                                .dv = workspace.dv,
-                                .rows = workspace.rows,
-                                .dq_marks = workspace.dq_marks,
-                                .dk_scale = problem.scale.with_sign(),
-                                .accumulates = problem.accumulates};
+  const BackwardParams params{
+      .q = workspace.q,
+      .k = workspace.k,
+      .v = workspace.v,
+      .dout = workspace.dout,
+      .dk = workspace.dk,
+      .dv = workspace.dv,
+      .rows = workspace.rows,
+      .sources = {workspace.out, workspace.out_residual, problem.weight_excess, workspace.dout, problem.lse,
+                  problem.lse_parts, problem.lse_residual, problem.dlse, peak_factor(problem, route, plan)},
+      .dq = {workspace.dq, problem.scale.with_sign(), problem.accumulates},
+      .list = workspace.list,
+      .dq_marks = workspace.dq_marks,
+      .dk_scale = problem.scale.with_sign(),
+      .accumulates = problem.accumulates};
+  if (route.short_kernel != nullptr) launch_short(problem, route, plan, params);
+  if (params.list.jobs == nullptr) prepare_rows(problem, params.sources, params.rows);
+  if (problem.k.vectors() > 0 && !route.is_all_short)
     problem.listing ? launch_listed(problem, route, params) : launch_main(problem, route, plan, workspace.main, params);
-  }
-  finish_dq(problem, workspace.rows, workspace.dq);
+  finish_dq(problem, params.rows, params.dq);
   write_dsinks(problem, workspace.rows);
 
   copy_unless_same(workspace.dq, problem.dq, problem.stream);

@@ -44,9 +44,10 @@ void forward(const Problem& problem, const route::Route& route, const plan::Plan
     if (route.plans_decoding(problem)) plan_on_device(problem, workspace.own_plan);
     launch_decoder(problem, route, workspace, params);
   }
+  if (route.short_kernel != nullptr) launch_short(problem, route, plan, params);
   if (route.precision() == SPANATTN_8BIT) {
     launch_main(problem, route, plan, workspace.main, EightBitParams{params, workspace.quantised});
-  } else if (route.main_kernel() != nullptr) {
+  } else if (route.main_kernel() != nullptr && !route.is_all_short) {
     launch_main(problem, route, route.takes_plan ? plan : workspace.own_plan, workspace.main, params);
   }
   copy_unless_same(workspace.out, problem.out, problem.stream);

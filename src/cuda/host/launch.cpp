@@ -1,8 +1,12 @@
 #include "cuda/host/launch.hpp"
 
+#include <type_traits>
+
 #include "core/error.hpp"
 #include "cuda/host/runtime.hpp"
+#include "cuda/kernels/claims.hpp"
 #include "cuda/kernels/image.hpp"
+#include "cuda/support/list_jobs.hpp"
 #include "cuda/support/merge_splits.hpp"
 
 namespace spanattn::cuda {
@@ -24,6 +28,29 @@ void launch(const Kernel& kernel, int clusters, const Params& params, const Prob
   std::get<Launcher<Params>>(image.launcher)(kernel, grid, params);
 }
 
+Schedule schedule_of(const Problem& problem, const route::Route& route, const plan::Plan& plan, int* taken_tickets) {
+  const route::WorkSharing& sharing = route.sharing;
+  Schedule schedule{.taken_tickets = taken_tickets,
+                    .dealt_tickets = sharing.deals_first_tickets ? sharing.clusters : 0,
+                    .order = sharing.order,
+                    .last_wave = sharing.last_wave,
+                    .packed = sharing.packed,
+                    .plan = plan,
+                    .pattern = problem.geometry.pattern};
+  schedule.plan.skips_short = route.short_kernel != nullptr;
+  return schedule;
+}
+
+template <class Params>
+void launch_short_kernel(const Problem& problem, const route::Route& route, const plan::Plan& plan,
+                         int warps_a_sequence, Params& params) {
+  params.schedule.order.band = problem.geometry.band;
+  params.schedule.plan = plan;
+  params.scale = problem.scale;
+  const int64_t warps = int64_t{plan::count_segments(plan)} * warps_a_sequence;
+  launch(*route.short_kernel, static_cast<int>(ceil_div<int64_t>(warps, kShortWarps)), params, problem);
+}
+
 template <class Params>
 void launch_variants(const Problem& problem, const route::Route& route, const plan::Plan& plan, int* taken_tickets,
                      Params& params) {
@@ -34,12 +61,10 @@ void launch_variants(const Problem& problem, const route::Route& route, const pl
     if (sharing.cuts_last_wave()) merge_last_wave(params, problem);
   };
   clear(taken_tickets, taken_tickets == nullptr ? 0 : 1, problem.stream);
-  params.schedule = {.taken_tickets = taken_tickets,
-                     .order = sharing.order,
-                     .last_wave = sharing.last_wave,
-                     .packed = sharing.packed,
-                     .plan = plan,
-                     .pattern = problem.geometry.pattern};
+  params.schedule = schedule_of(problem, route, plan, taken_tickets);
+  if constexpr (std::is_same_v<Params, BackwardParams>) {
+    if (sharing.listed_tickets > 0) list_jobs(params, sharing, route.main_kernel()->dq_adders, problem);
+  }
   if (route.lean != nullptr) {
     params.scale = problem.scale;
     launch_one(*route.lean, Runs::kUnlessMasksAdd);
@@ -91,6 +116,14 @@ void launch_main(const Problem& problem, const route::Route& route, const plan::
                  const route::MainScratch& scratch, EightBitParams params) {
   params.results = scratch.results;
   launch_variants(problem, route, plan, scratch.taken_tickets, params);
+}
+
+void launch_short(const Problem& problem, const route::Route& route, const plan::Plan& plan, ForwardParams params) {
+  launch_short_kernel(problem, route, plan, problem.q.heads, params);
+}
+
+void launch_short(const Problem& problem, const route::Route& route, const plan::Plan& plan, BackwardParams params) {
+  launch_short_kernel(problem, route, plan, plan::kShortTokens / kWarpRows * problem.k.heads, params);
 }
 
 void launch_decoder(const Problem& problem, const route::Route& route, const route::ForwardWorkspace& workspace,

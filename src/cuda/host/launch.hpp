@@ -15,6 +15,9 @@ void launch_main(const Problem& problem, const route::Route& route, const plan::
 void launch_main(const Problem& problem, const route::Route& route, const plan::Plan& plan,
                  const route::MainScratch& scratch, EightBitParams params);
 
+void launch_short(const Problem& problem, const route::Route& route, const plan::Plan& plan, ForwardParams params);
+void launch_short(const Problem& problem, const route::Route& route, const plan::Plan& plan, BackwardParams params);
+
 // If the batch has lengths of queries, the segments of the workspace's plan must have been made.
 void launch_decoder(const Problem& problem, const route::Route& route, const route::ForwardWorkspace& workspace,
                     const ForwardParams& common);

@@ -3,6 +3,7 @@
 
 #include "core/kernel.hpp"
 #include "cuda/kernels/quantised.hpp"
+#include "cuda/tile/layout.hpp"
 
 namespace spanattn::cuda {
 
@@ -32,6 +33,20 @@ constexpr Set<KeySource> key_sources(bool reads_pages) {
   Set<KeySource> sources{KeySource::kContiguous};
   sources.add(KeySource::kPaged, reads_pages);
   return sources;
+}
+
+inline constexpr int kShortWarps = 2;  // of a block
+
+constexpr Kernel short_row(Pass pass, int head_size, int shared_kib) {
+  return {.backends = {SPANATTN_SM90, SPANATTN_SM80},
+          .pass = pass,
+          .dtypes = kHalfDtypes,
+          .head_size = head_size,
+          .value_size = head_size,
+          .key_sources = {KeySource::kContiguous},
+          .tile = {kWarpRows, plan::kShortTokens},
+          .shared_kib = shared_kib,
+          .threads = kShortWarps * kWarpSize};
 }
 
 inline constexpr int kLatentHeadSize = 576;

@@ -5,6 +5,7 @@
 #include "core/stored_keys.hpp"
 #include "cuda/kernels/quantised.hpp"
 #include "cuda/kernels/score_changes.hpp"
+#include "cuda/pipeline/job_list.hpp"
 #include "cuda/pipeline/schedule.hpp"
 #include "cuda/support/backward_rows.hpp"
 #include "plan/decoding.hpp"
@@ -73,6 +74,9 @@ struct EightBitParams : ForwardParams {
 struct BackwardParams {
   TokenTensor q, k, v, dout, dk, dv;
   QueryRows rows;
+  RowSources sources;
+  DqTarget dq;
+  JobList list;
   int* dq_marks;  // null unless deterministic: [heads, a job's marks, rows of the plan], zero at first; see DqTurn
   float dk_scale;
   bool accumulates;

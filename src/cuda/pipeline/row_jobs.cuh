@@ -142,7 +142,7 @@ class JobFinder {
       const Schedule& schedule = params.schedule;
       plan::WorkItem& item = job.item;
       for (bool is_found = false; !is_found; is_found = !item.region.queries.empty()) {
-        ticket_ = ticket_ < 0 ? static_cast<int>(blockIdx.x) : next_ticket(schedule, ticket_, dealt_tickets(schedule));
+        ticket_ = ticket_ < 0 ? first_ticket(schedule, cut_.tickets) : next_ticket(schedule, ticket_);
         if (ticket_ >= cut_.tickets) break;
         item = plan::LastWave::item(schedule.order, schedule.plan, cut_, ticket_);
       }

@@ -11,8 +11,9 @@ enum class Runs : uint8_t { kAlways, kIfMasksAdd, kUnlessMasksAdd };
 
 // What a persistent kernel needs to find its work.
 struct Schedule {
-  // Starts at zero and counts the tickets taken after each cluster's first. If null, tickets are dealt in rotation.
+  // Starts at zero and counts the tickets that clusters have asked for. If null, all are dealt in rotation.
   int* taken_tickets;
+  int dealt_tickets;  // that went to the clusters without their asking: one each, or none
   Runs runs;
   plan::WorkOrder order;
   plan::LastWave last_wave;  // forward only, as is the next

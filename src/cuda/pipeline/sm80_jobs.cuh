@@ -42,7 +42,7 @@ class Job {
     __syncthreads();
     if (threadIdx.x == 0) {
       if (++member_ == (kIsForward ? 1 : schedule.order.heads_per_ticket)) {
-        ticket_ = cuda::next_ticket(schedule, ticket_, cuda::dealt_tickets(schedule));
+        ticket_ = cuda::next_ticket(schedule, ticket_);
         member_ = 0;
       }
       item_ = ticket_ < tickets_ ? item_of(schedule) : plan::WorkItem{};

@@ -1,4 +1,4 @@
-// How work reaches the warps of a persistent block, in either pass.
+// How work reaches the warps of a persistent forward block.
 #pragma once
 
 #include "cuda/pipeline/channel.cuh"
@@ -6,7 +6,7 @@
 
 namespace spanattn::sm90 {
 
-// In a forward kernel the warpgroups share 504 registers a lane, or with three consumers 512.
+// The warpgroups share 504 registers a lane, or with three consumers 512.
 template <class T>
 inline constexpr int kProducerRegisters = T::kGroups == 2 ? 40 : 32;
 template <class T>
@@ -68,18 +68,14 @@ class JobQueue {
     return failed;
   }
 
-  // Without a cluster, a job may be written in place.
-  SPANATTN_DEVICE Job& draft(uint32_t count) { return jobs_[stage(count)]; }
-  SPANATTN_DEVICE void publish(uint32_t count) { channel_.filled[stage(count)].arrive_if(true); }
-
   SPANATTN_DEVICE void publish(uint32_t count, const Job& job) {
-    draft(count) = job;
+    jobs_[stage(count)] = job;
     if constexpr (kIsCluster) {
       for (int block = 1; block < T::kBlocks; ++block) *ptx::in_block(&jobs_[stage(count)], block) = job;
       ptx::fence_cluster();
       for (int block = 1; block < T::kBlocks; ++block) channel_.filled[stage(count)].arrive_at_if(block, true);
     }
-    publish(count);
+    channel_.filled[stage(count)].arrive_if(true);
   }
 
  private:
@@ -92,20 +88,19 @@ class JobQueue {
   ptx::Barrier wanted_;  // from the loader of the first block's streamed tiles, as it nears a job's end
 };
 
-// A forward kernel's scheduler. It takes tickets as late as the loaders allow, so that "longest first" holds, and sends
+// The scheduler. It takes tickets as late as the loaders allow, so that "longest first" holds, and sends
 // failed jobs round again.
 template <class T>
 SPANATTN_DEVICE void schedule_jobs(const cuda::Schedule& schedule, JobQueue<T>& jobs, Job::Kind first_kind) {
-  const int clusters = static_cast<int>(gridDim.x / T::kBlocks);
   const plan::LastWave::Cut cut = schedule.last_wave.cut(count_tickets(schedule));
   const int tickets = cut.tickets;
-  int ticket = static_cast<int>(blockIdx.x / T::kBlocks);
+  int ticket = first_ticket(schedule, tickets, T::kBlocks);
   uint32_t retired = 0;
   bool last_had_tiles = false;
   for (uint32_t issued = 0;; ++issued) {
     if (issued > 0) jobs.await_want_after(issued - 1);
     uint32_t failed = issued - retired == JobQueue<T>::kStages ? jobs.retire(retired++) : 0;
-    if (failed == 0 && issued > 0 && ticket < tickets) ticket = next_ticket(schedule, ticket, clusters);
+    if (failed == 0 && issued > 0 && ticket < tickets) ticket = next_ticket(schedule, ticket);
     // Consumers finish a job only once they see the next, so an empty one must follow the last before it can retire.
     const bool is_draining = ticket >= tickets && !last_had_tiles;
     while (is_draining && failed == 0 && retired < issued) failed = jobs.retire(retired++);

@@ -13,19 +13,14 @@ SPANATTN_DEVICE int count_tickets(const Schedule& schedule) {
   return stands_aside ? 0 : schedule.order.count_tickets(schedule.plan);
 }
 
-// `dealt` tickets went to the clusters without their asking.
-SPANATTN_DEVICE int next_ticket(const Schedule& schedule, int ticket, int dealt) {
-  return dealt + (schedule.taken_tickets == nullptr ? ticket : atomicAdd(schedule.taken_tickets, 1));
+SPANATTN_DEVICE int next_ticket(const Schedule& schedule, int ticket) {
+  return schedule.dealt_tickets + (schedule.taken_tickets == nullptr ? ticket : atomicAdd(schedule.taken_tickets, 1));
 }
 
-// These two are for kernels without clusters. Where jobs wait for earlier tickets, none may be kept for a block that
-// has yet to start.
-SPANATTN_DEVICE int dealt_tickets(const Schedule& schedule) {
-  return schedule.order.keeps_order ? 0 : static_cast<int>(gridDim.x);
-}
-
-SPANATTN_DEVICE int first_ticket(const Schedule& schedule, int tickets) {
-  return schedule.order.keeps_order && tickets > 0 ? next_ticket(schedule, 0, 0) : static_cast<int>(blockIdx.x);
+// A kernel that stands aside has no tickets, and must leave the counter to the other.
+SPANATTN_DEVICE int first_ticket(const Schedule& schedule, int tickets, int cluster_blocks = 1) {
+  return schedule.dealt_tickets == 0 && tickets > 0 ? next_ticket(schedule, 0)
+                                                    : static_cast<int>(blockIdx.x) / cluster_blocks;
 }
 
 // For a whole warp, whose rows start `first_row` into the item.

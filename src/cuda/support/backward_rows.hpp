@@ -3,6 +3,7 @@
 
 #include "core/kernel.hpp"
 #include "core/problem.hpp"
+#include "cuda/tile/layout.hpp"
 #include "plan/arena.hpp"
 
 namespace spanattn::cuda {
@@ -22,27 +23,49 @@ struct alignas(16) RowStatistics {
 // Brings together the four of each 16 columns that one thread holds of a fragment's row.
 SPANATTN_HD int position_among_sixteen(int column) { return (column & ~14) | (column & 6) << 1 | (column & 8) >> 2; }
 
+// What has become of a stretch of 16 queries from a multiple of 16, with two bits for each.
+struct RowStates {
+  // The bits of those that lie in `queries`.
+  SPANATTN_HD static uint32_t members(plan::Interval queries, int first_query) {
+    const auto below = [&](int query) { return low_bits(clamp_to(int64_t{query} - first_query, 0, kWarpRows)); };
+    return below(queries.end) & ~below(queries.begin);
+  }
+  SPANATTN_HD static uint32_t summed(uint32_t members) { return members; }                // they have been prepared
+  SPANATTN_HD static uint32_t written(uint32_t members) { return members << kWarpRows; }  // their dQ is final
+};
+
 struct QueryRows {
   static constexpr int kSlabColumns = 32;
 
-  QueryRows(const TokenTensor& q, int width, DqLayout layout, Arena& workspace)
+  QueryRows(const TokenTensor& q, int width, DqLayout layout, bool has_states, Arena& workspace)
       : statistics(workspace.take<RowStatistics>(q.vectors())),
         dq_sums(workspace.take<float>(q.vectors() * width)),
+        batch(q.batch),
         heads(q.heads),
         queries(q.tokens),
         width(width),
-        layout(layout) {}
+        layout(layout) {
+    if (has_states) states = workspace.take<uint32_t>(count_stretches());
+  }
 
-  [[nodiscard]] SPANATTN_HD int64_t index(int batch, int head, int query) const {
-    return (int64_t{batch} * heads + head) * queries + query;
+  [[nodiscard]] SPANATTN_HD int64_t count_stretches() const {
+    return int64_t{batch} * ceil_div(queries, kWarpRows) * heads;
+  }
+
+  [[nodiscard]] SPANATTN_HD uint32_t* states_at(int row, int head, int first_query) const {
+    return states + (int64_t{row} * ceil_div(queries, kWarpRows) + first_query / kWarpRows) * heads + head;
+  }
+
+  [[nodiscard]] SPANATTN_HD int64_t index(int row, int head, int query) const {
+    return (int64_t{row} * heads + head) * queries + query;
   }
 
   // With DqLayout::kSlabs, for copies of whole rows: the query's part of the slab that holds `column`; the next query's
   // follows at once. DqLayout::kSixteens has slabs of 16 columns, where atomics from registers fill whole cache lines.
   template <int kColumns = kSlabColumns>
-  [[nodiscard]] SPANATTN_HD float* dq_slab(int batch, int head, int query, int column) const {
+  [[nodiscard]] SPANATTN_HD float* dq_slab(int row, int head, int query, int column) const {
     const int64_t slab = static_cast<unsigned>(column) / kColumns;
-    return dq_sums + index(batch, head, 0) * width + (slab * queries + query) * kColumns;
+    return dq_sums + index(row, head, 0) * width + (slab * queries + query) * kColumns;
   }
 
   // Added to a query, it gives dq_slab() of the next head. It is even.
@@ -64,6 +87,9 @@ struct QueryRows {
 
   RowStatistics* statistics;  // [batch, heads, queries]
   float* dq_sums;             // not yet scaled
+  // [batch, stretches, heads] of RowStates, zero at first. Null if the passes below see to every query.
+  uint32_t* states = nullptr;
+  int batch;
   int heads;
   int queries;
   int width;  // a multiple of 64, up to 256
@@ -77,10 +103,22 @@ struct PeakFactor {
   const int* unless = nullptr;
 };
 
-// Writes the statistics and clears the sums. The tensors are those of the route::BackwardWorkspace.
-void prepare_rows(const Problem& problem, const TokenTensor& out, const TokenTensor& out_residual,
-                  const TokenTensor& dout, PeakFactor peak_factor, const QueryRows& rows);
-void finish_dq(const Problem& problem, const QueryRows& rows, const TokenTensor& dq);
+// What the statistics come from. These tensors and the next are those of the route::BackwardWorkspace.
+struct RowSources {
+  TokenTensor out, out_residual, weight_excess, dout, lse, lse_parts, lse_residual, dlse;
+  PeakFactor peak_factor;
+};
+
+struct DqTarget {
+  TokenTensor tensor;
+  float scale;
+  bool accumulates;
+};
+
+// The first writes the statistics and clears the sums, and the second rounds the sums. Both leave out the queries whose
+// dQ is final.
+void prepare_rows(const Problem& problem, const RowSources& from, const QueryRows& rows);
+void finish_dq(const Problem& problem, const QueryRows& rows, const DqTarget& to);
 
 // Does nothing unless the problem wants that gradient.
 void write_dsinks(const Problem& problem, const QueryRows& rows);

@@ -6,7 +6,8 @@
 
 namespace spanattn::cuda {
 
-template <int kColumns>
+// `kIsFrugal` is for a warp that has no registers to keep one row's indices for the next.
+template <int kColumns, bool kIsFrugal = false>
 class RowOutput {
  public:
   using Rows = Accumulator<kColumns>;
@@ -155,9 +156,10 @@ class RowOutput {
         lse = weights.lse;
         excess = merged_excess;
       }
+      const int first_pair = (kIsFrugal ? ptx::lane_afresh() : lane_) % 4;
 #pragma unroll
       for (int n = 0; n < kColumns / 8; ++n) {
-        const float2 held = pairs[row][lesser(4 * n + lane_ % 4, last_pair)];
+        const float2 held = pairs[row][lesser(4 * n + first_pair, last_pair)];
         float* values = out.values + 4 * n + 2 * row;
         values[0] = weights.apply(values[0], held.x);
         values[1] = weights.apply(values[1], held.y);

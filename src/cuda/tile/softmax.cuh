@@ -54,6 +54,13 @@ class RowSoftmax {
   template <int kColumns>
   SPANATTN_DEVICE void anchor_on_open_tile(Accumulator<kColumns>& scores, Scale scale) {
     const RowValues own = scores.template own_maxima<kSampledColumns>();
+    // Usually one vote gives the same as the rest.
+    if (!WarpTeam::any(!(is_near_zero(own[0] * scale.base2) & is_near_zero(own[1] * scale.base2)))) {
+      anchor_ = {};
+      must_follow_ = false;
+      is_at_zero_ = true;
+      return;
+    }
     for (int row = 0; row < 2; ++row) {
       const float top = row_max(own[row]);
       if (top != -INFINITY) refer_to(top, row, scale);
@@ -198,12 +205,14 @@ class RowSoftmax {
     return (lead > (is_careful() ? kCarefulLead : kLargestLead)) | (has_none & (score != -INFINITY));
   }
 
+  SPANATTN_DEVICE bool is_near_zero(float scaled) const {
+    return !kIsAlwaysCareful && prefers_zero_ && kLowestZeroAnchor < scaled && scaled < kHighestZeroAnchor;
+  }
+
   SPANATTN_DEVICE void refer_to(float score, int row, Scale scale) {
     const float scaled = score * scale.base2;
     const bool is_huge = !(fabsf(scaled) < kLargestAnchor);
-    const bool is_near_zero =
-        !kIsAlwaysCareful && prefers_zero_ && kLowestZeroAnchor < scaled && scaled < kHighestZeroAnchor;
-    anchor_[row] = is_huge || is_near_zero ? 0 : scaled;
+    anchor_[row] = is_huge || is_near_zero(scaled) ? 0 : scaled;
     peak_[row] = is_huge ? score : 0;
   }
 

@@ -186,7 +186,9 @@ class ForwardWarp {
     return {params_.changes, job().item(), job().tile(n).place(), first_query(m), own_head(m)};
   }
 
-  SPANATTN_DEVICE cuda::RowOutput<T::kValueSize> output(int m) const { return {params_, job().item(), first_row(m)}; }
+  SPANATTN_DEVICE cuda::RowOutput<T::kValueSize, (T::kValueSize > 192)> output(int m) const {
+    return {params_, job().item(), first_row(m)};
+  }
 
   template <class SomeTile>
   SPANATTN_DEVICE TilePart<SomeTile> part(const SomeTile& tile, int row = 0) const {

@@ -45,7 +45,8 @@ struct BackwardConfig {
             .dq_layout = dq_layout,
             .dq_marks = kGroups,
             .can_cut = !is_general && head_size == 128,  // the others have no registers for it
-            .can_sweep = !is_general};
+            .can_sweep = !is_general,
+            .dq_adders = kGroups};
   }
 };
 

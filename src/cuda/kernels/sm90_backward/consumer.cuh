@@ -6,6 +6,7 @@
 // late, so neither waits for the other, and one's exponentials fall under the other's products.
 #pragma once
 
+#include "cuda/kernels/sm90_backward/chores.cuh"
 #include "cuda/kernels/sm90_backward/dq.cuh"
 #include "cuda/kernels/sm90_backward/output.cuh"
 #include "cuda/tile/fragment_options.cuh"
@@ -22,8 +23,9 @@ class BackwardConsumer {
   SPANATTN_DEVICE void run() {
     const int heads = params_.schedule.order.heads_per_ticket;
     uint32_t tickets = 0;
-    for (int member = 0; WarpTeam::uniform(shared_.jobs.await(job_).kind) != Job::kStop; ++job_) {
+    for (int member = 0; shared_.await_job(job_); ++job_) {
       if (member == 0) {
+        Chores<T>(params_).run(shared_.job(job_));
         dk_ = {};
         dv_ = {};
         shared_.key_channel.await(tickets++);
@@ -62,7 +64,7 @@ class BackwardConsumer {
         stage_dq(dq);
       }
       __syncwarp();
-      shared_.jobs.release(job_, lane_ == 0);
+      shared_.job_channel.release(job_, true, lane_);
     }
   }
 
@@ -85,6 +87,7 @@ class BackwardConsumer {
   static constexpr bool kAddsRemainders = T::kElement == Element::kBfloat16 && !T::kIsGeneral && kQueries == kGroupRows;
   // See sink_remainders.cuh. It would gain little where dS comes from the rounded P.
   static constexpr bool kMendsSinks = T::kElement == Element::kBfloat16 && !kRoundsEarly && !T::kSplitsRoles;
+  static constexpr bool kKeepsLane = kQueries == kGroupRows && !kDpWaits;  // the others are short of that register
   static_assert(!(T::kIsGeneral && kDpWaits));
 
   SPANATTN_DEVICE void await_tile() {
@@ -433,9 +436,9 @@ class BackwardConsumer {
     return {tile, (ptx::blur_lowest_bit(key_warp(), tile_) >> 2) * kGroupRows};
   }
 
-  SPANATTN_DEVICE const plan::WorkItem& item() const { return shared_.jobs[job_].item; }
+  SPANATTN_DEVICE const plan::WorkItem& item() const { return shared_.job(job_).item; }
   // Seems to change at each step, so that the addresses made from it are not all kept in registers.
-  SPANATTN_DEVICE int lane() const { return ptx::blur_lowest_bit(lane_, tile_); }
+  SPANATTN_DEVICE int lane() const { return kKeepsLane ? ptx::blur_lowest_bit(lane_, tile_) : ptx::lane_afresh(); }
   SPANATTN_DEVICE int key_warp() const { return T::kSharesKeys ? warp_ & 3 : warp_; }
   SPANATTN_DEVICE int group() const { return warp_ >> 2; }
   // The same, but seeming to change at each step: the compiler would otherwise keep some thirty descriptors of K and V

@@ -56,13 +56,14 @@ class DqOutput {
   // The adder's loop, by a whole warp. `warp` is the first of its consumers.
   SPANATTN_DEVICE void add_all() const {
     uint32_t tile = 0;
-    for (uint32_t job = 0; WarpTeam::uniform(shared_.jobs.await(job).kind) != Job::kStop; ++job) {
-      const plan::WorkItem& item = shared_.jobs[job].item;
+    for (uint32_t job = 0; shared_.await_job(job); ++job) {
+      const plan::WorkItem& item = shared_.job(job).item;
 #pragma unroll 1
       for (int left = WarpTeam::uniform(item.tile_count); left > 0; --left) add(tile++, item);
       if (params_.dq_marks != nullptr) turn_of(item).move_mark(plan::kMaxTokens);
+      if (WarpTeam::any((shared_.job(job).duties & BackwardJob::kEndsTicket) != 0)) sign_off(shared_.job(job));
       __syncwarp();
-      shared_.jobs.release(job, WarpTeam::member() == 0);
+      shared_.job_channel.release(job);
     }
   }
 
@@ -88,6 +89,12 @@ class DqOutput {
     if (params_.dq_marks == nullptr) return;
     ptx::await_stores();
     turn_of(item).move_mark(padding.end + 1);
+  }
+
+  SPANATTN_DEVICE void sign_off(const BackwardJob& job) const {
+    ptx::await_stores();
+    __syncwarp();
+    if (WarpTeam::member() == 0) ptx::add_release(&params_.list.groups[job.own_group].adders, -1);
   }
 
   // From this warp's first row on.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/sm90_backward/shared.cuh"
+#include "cuda/ptx/global.cuh"
 
 namespace spanattn::sm90 {
 
@@ -20,40 +21,75 @@ class BackwardLoader {
     for (uint32_t job = 0;; ++job, ++member) {
       if (member == schedule.order.heads_per_ticket) {
         member = 0;
-        ticket = next_ticket(schedule, ticket, dealt_tickets(schedule));
+        ticket = next_ticket(schedule, ticket);
       }
-      if (job >= JobQueue<T>::kStages) shared_.jobs.retire(job - JobQueue<T>::kStages);
-      publish(job, ticket < tickets ? ticket : -1, member);
+      shared_.job_channel.await_room(job);
+      write(job, ticket < tickets ? ticket : -1, member);
+      shared_.job_channel.filled[shared_.job_channel.stage(job)].arrive_if(true);
       // Read back, since ptxas keeps nothing that hangs on an atomic's result in uniform registers.
-      if (shared_.jobs.await(job).kind == Job::kStop) break;
-      load_job(shared_.jobs[job].item, member);
+      shared_.job_channel.await(job);
+      if ((shared_.job(job).duties & BackwardJob::kStops) != 0) break;
+      load_job(shared_.job(job), member);
     }
     take_stage(nullptr, {});
   }
 
  private:
   // A negative ticket stops the block.
-  SPANATTN_DEVICE void publish(uint32_t count, int ticket, int member) {
+  SPANATTN_DEVICE void write(uint32_t count, int ticket, int member) {
+    BackwardJob& job = shared_.job(count);
     const cuda::Schedule& schedule = params_.schedule;
-    const int whole = T::kCanCut ? plan::LastWave::uncut(params_.cut, ticket) : ticket;
-    Job& job = shared_.jobs.draft(count);
-    job = ticket >= 0 ? Job{schedule.order.item(schedule.plan, whole, member)} : Job{.kind = Job::kStop};
-    if (T::kCanCut && ticket >= params_.cut.whole_tickets) {
-      ptx::forget_memory();  // the item is cut where it lies, for want of registers
-      plan::LastWave::narrow(job.item, params_.cut, ticket);
+    if (ticket < 0) {
+      job.duties = BackwardJob::kStops;
+    } else if (params_.list.jobs != nullptr) {
+      copy(job, params_.list.jobs[ticket * schedule.order.heads_per_ticket + member]);
+      const BackwardJob& previous = shared_.job(count + T::kJobStages - 1);
+      job.last_group = member == 0 ? previous.own_group : previous.last_group;
+      if (member == 0) find_chores(job, previous);
+    } else {
+      const int whole = T::kCanCut ? plan::LastWave::uncut(params_.cut, ticket) : ticket;
+      job.item = schedule.order.item(schedule.plan, whole, member);
+      job.duties = 0;
+      if (T::kCanCut && ticket >= params_.cut.whole_tickets) {
+        ptx::forget_memory();  // the item is cut where it lies, for want of registers
+        plan::LastWave::narrow(job.item, params_.cut, ticket);
+      }
     }
-    shared_.jobs.publish(count);
+  }
+
+  SPANATTN_DEVICE static void copy(BackwardJob& to, const BackwardJob& from) {
+#pragma unroll
+    for (int n = 0; n < sizeof(BackwardJob) / sizeof(uint4); ++n)
+      ptx::copy_chunk(ptx::shared_address(&to) + n * sizeof(uint4), reinterpret_cast<const uint4*>(&from) + n);
+    ptx::await_copies();
+  }
+
+  SPANATTN_DEVICE void find_chores(BackwardJob& job, const BackwardJob& previous) const {
+    const QueryGroup* groups = params_.list.groups;
+    const bool may_round = (job.duties & BackwardJob::kRoundsEarlier) != 0 && tickets_ >= 2;
+    job.earlier_group = may_round ? previous.last_group : job.own_group;
+    const int unprepared = ptx::load_relaxed(&groups[job.own_group].unprepared);
+    const int to_prepare = ptx::load_relaxed(&groups[job.later_group].to_prepare);
+    const int adders = ptx::load_relaxed(&groups[job.earlier_group].adders);
+    const int to_round = ptx::load_relaxed(&groups[job.earlier_group].to_round);
+    ptx::fence_gpu();
+    job.duties = (job.duties & BackwardJob::kEndsTicket) | (unprepared > 0 ? BackwardJob::kPreparesOwn : 0) |
+                 (to_prepare > 0 ? BackwardJob::kPreparesLater : 0) |
+                 (may_round && adders == 0 && to_round > 0 ? BackwardJob::kRoundsEarlier : 0);
   }
 
   // K and V have one buffer, which is busy until the previous ticket's last product. So they are fetched as far as L2,
   // and loaded once the stages are full of this job's queries.
-  SPANATTN_DEVICE void load_job(const plan::WorkItem& item, int member) {
+  SPANATTN_DEVICE void load_job(const BackwardJob& job, int member) {
+    const plan::WorkItem& item = job.item;
     const bool has_new_keys = member == 0;
     int until_keys = has_new_keys ? T::kQueryStages : 0;
     if (has_new_keys) {
       shared_.k.prefetch(params_.k_map, keys_of(item));
       shared_.v.prefetch(params_.v_map, keys_of(item));
     }
+    // Every stretch is claimed by now, or soon will be, by a warp that waits for nothing.
+    if ((job.duties & BackwardJob::kPreparesOwn) != 0) ptx::await_zero(&params_.list.groups[job.own_group].unprepared);
     const plan::WorkOrder& order = params_.schedule.order;
     const int sweep = T::kIsGeneral ? 0 : order.sweep_of(item, {T::kBlockKeys, T::kTileQueries});
 #pragma unroll 1
@@ -118,15 +154,22 @@ SPANATTN_DEVICE void stream_statistics(BackwardShared<T>& shared) {
     if (notes.visit.statistics == nullptr) return;
     bool has_peaks = false;
     uint32_t keyless = 0;
-#pragma unroll
-    for (int first = 0; first < T::kTileQueries; first += cuda::kWarpSize) {
+    const auto row_at = [&](int first) {
+      return notes.visit.statistics[greater(first + WarpTeam::member() - notes.visit.columns.begin, 0)];
+    };
+    const auto note = [&](int first, const cuda::RowStatistics& row) {
       const int column = first + WarpTeam::member();
-      const cuda::RowStatistics row = notes.visit.statistics[greater(column - notes.visit.columns.begin, 0)];
       notes.offset[column] = row.offset;
       notes.delta[column] = row.delta;
       notes.peak[column] = row.peak;
       keyless |= (row.offset == INFINITY ? 1 : 0) << first / cuda::kWarpSize;
       has_peaks = has_peaks || row.peak != 0;
+    };
+#pragma unroll
+    for (int first = 0; first < T::kTileQueries; first += 2 * cuda::kWarpSize) {
+      const cuda::RowStatistics rows[] = {row_at(first), row_at(first + cuda::kWarpSize)};  // one wait for both
+      note(first, rows[0]);
+      note(first + cuda::kWarpSize, rows[1]);
     }
     const uint32_t flags =
         (notes.visit.tests != 0 ? notes.kIsMasked : 0) | (WarpTeam::any(has_peaks) ? notes.kHasPeaks : 0);

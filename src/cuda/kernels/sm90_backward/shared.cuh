@@ -3,12 +3,16 @@
 
 #include "cuda/kernels/sm90_backward/params.hpp"
 #include "cuda/kernels/traits.cuh"
-#include "cuda/pipeline/sm90_jobs.cuh"
+#include "cuda/pipeline/channel.cuh"
+#include "cuda/pipeline/tickets.cuh"
 #include "cuda/tile/fragment_options.cuh"
 #include "cuda/tile/query_numbers.cuh"
 #include "cuda/tile/wgmma_tiles.cuh"
 
 namespace spanattn::sm90 {
+
+using cuda::BackwardJob;
+using cuda::QueryGroup;
 
 template <spanattn_dtype kDtype, const BackwardConfig& kConfig>
 struct BackwardTraits : cuda::KernelTraits<kDtype, kConfig> {
@@ -22,9 +26,7 @@ struct BackwardTraits : cuda::KernelTraits<kDtype, kConfig> {
   static constexpr int kGroups = BackwardConfig::kGroups;
   static constexpr int kConsumerWarps = 4 * kGroups;
   static constexpr int kThreads = kConfig.row().threads;
-  static constexpr int kLoaders = kGroups;  // the adders, which also read the jobs
   static constexpr int kJobStages = 3;
-  static constexpr int kBlocks = 1;
   static constexpr int kDsStages = 2;
   static constexpr bool kCanCut = kConfig.row().can_cut;
 
@@ -33,12 +35,12 @@ struct BackwardTraits : cuda::KernelTraits<kDtype, kConfig> {
   using DvColumns = ColumnShare<kConfig.value_size, kSharesKeys ? kGroups : 1>;
   using DqColumns = ColumnShare<kConfig.head_size, kGroups * kGroupRows / kTileQueries>;
 
-  static constexpr int kSumColumns = kConfig.dq_layout == DqLayout::kSixteens ? 16 : 32;  // of a slab of the sums
+  static constexpr DqLayout kDqLayout = kConfig.dq_layout;
+  static constexpr int kSumColumns = kDqLayout == DqLayout::kSixteens ? 16 : 32;  // of a slab of the sums
   // The slabs of a share that the buffers have no room for.
   static constexpr int kDirectSlabs = DqColumns::kCount / cuda::QueryRows::kSlabColumns - kDqSlabs;
 
   SPANATTN_DEVICE static int first_dq_row(int warp) { return warp * kWarpRows & (kTileQueries - 1); }
-  SPANATTN_DEVICE static int block_in_cluster() { return 0; }
   // Like a sequence's last queries, its last keys fill the end of their tile; this many rows of zeros come first.
   SPANATTN_DEVICE static int empty_rows(const plan::WorkItem& item) { return kBlockKeys - item.region.queries.size(); }
 };
@@ -88,7 +90,8 @@ struct BackwardShared {
   ptx::Barrier stage_loaded[T::kQueryStages];
   Channel<1> dq_channels[T::kGroups];  // the buffers, from a warpgroup to its adder
   Interval dq_paddings[T::kGroups];    // travel with them
-  JobQueue<T> jobs;
+  Channel<T::kJobStages> job_channel;  // from the loader to the consumer warps and the adders
+  BackwardJob jobs[T::kJobStages];
 
   SPANATTN_DEVICE void init() {
     key_channel.init(T::kConsumerWarps, 2);
@@ -97,7 +100,15 @@ struct BackwardShared {
     for (ptx::Barrier& barrier : stage_taken) barrier.init(1);
     ds_channel.init(T::kConsumerWarps, T::kConsumerWarps);
     for (Channel<1>& channel : dq_channels) channel.init(1, 4);
-    jobs.init();
+    job_channel.init(T::kConsumerWarps + T::kGroups);
+  }
+
+  SPANATTN_DEVICE BackwardJob& job(uint32_t count) { return jobs[job_channel.stage(count)]; }
+
+  // By a whole warp. False if the block is to stop instead.
+  SPANATTN_DEVICE bool await_job(uint32_t count) {
+    job_channel.await(count);
+    return (WarpTeam::uniform(job(count).duties) & BackwardJob::kStops) == 0;
   }
 };
 

@@ -14,6 +14,7 @@ struct ForwardConfig {
   int value_size;
   bool is_general = false;  // has addends, softcap, ALiBi, sinks and dropout
   Purpose purpose = Purpose::kAny;
+  bool has_patterns = true;  // short rows notice the jumps over that code
   int tile_keys = 128;
   int groups = 2;  // consumer warpgroups, of 64 queries each
   int blocks = 1;  // of a cluster; they share K and V, and each has its own queries
@@ -24,6 +25,7 @@ struct ForwardConfig {
   bool chains_jobs = false;  // issues a job's first scores before the previous job's last values
   // Keeps K until a tile's exponentials are known to fit, which spares it the scores' maxima. No general kernel does.
   bool redoes_tiles = true;
+  bool halves_tiles = false;  // skips the half of a tile that the band hides from a warpgroup
   Turns turns = Turns::kNone;
   int shared_kib;  // the kernel asserts it
 
@@ -37,7 +39,7 @@ struct ForwardConfig {
             .dtypes = cuda::kHalfDtypes,
             .head_size = head_size,
             .value_size = value_size,
-            .features = cuda::forward_features(is_general),
+            .features = cuda::forward_features(is_general) - (has_patterns ? Features{} : Features{Feature::kPattern}),
             .options = cuda::forward_options(is_general),
             .key_sources = cuda::key_sources(/*reads_pages=*/blocks == 1),
             .is_general = is_general,
@@ -55,6 +57,7 @@ struct ForwardConfig {
 // d64-causal: with so little work for the tensor cores, a third warpgroup fills the others' gaps.
 inline constexpr ForwardConfig kHead64{.head_size = 64,
                                        .value_size = 64,
+                                       .has_patterns = false,
                                        .groups = 3,
                                        .key_stages = 4,
                                        .value_stages = 4,
@@ -76,10 +79,12 @@ inline constexpr ForwardConfig kHead64Sparse{.head_size = 64,
 // mha128-4k-causal, window-1k and wan-cross.
 inline constexpr ForwardConfig kHead128{.head_size = 128,
                                         .value_size = 128,
+                                        .has_patterns = false,
                                         .key_stages = 3,
                                         .out_panels = 2,
                                         .q_in_registers = true,
                                         .chains_jobs = true,
+                                        .halves_tiles = true,
                                         .turns = Turns::kProducts,
                                         .shared_kib = 227};
 // nbhd-480p.

@@ -1,0 +1,85 @@
+"""Backward passes of so many waves that the main kernel makes the rows' statistics and rounds dQ by itself."""
+
+import random
+from itertools import accumulate
+
+import pytest
+import torch
+
+import reference
+import spanattn
+from checks import Expected, Target, assert_identical, assert_repeats, dirty_allocator
+from random_call import RandomCall
+from spanattn import masks
+from spanattn._runtime import passes
+from spanattn.masks import _lenient
+
+pytestmark = [pytest.mark.hopper, pytest.mark.filterwarnings("error:spanattn falls back")]
+
+SM90 = Target("cuda", "sm90")
+
+
+@pytest.fixture(params=[1, 16], ids="cuda-{}-blocks".format)
+def few_blocks(request, monkeypatch):
+    """So that small problems have many waves."""
+    spare, backward = torch.cuda.get_device_properties().multi_processor_count - request.param, passes.backward
+    monkeypatch.setattr(passes, "backward", lambda *given, **named: backward(*given, **named, spare_processors=spare))
+
+
+@pytest.mark.parametrize(("size", "value_size"), [(64, 64), (128, 128), (256, 256), (100, 37)])
+@pytest.mark.parametrize("key_heads", [12, 4])
+@pytest.mark.parametrize("kind", ["full", "causal", "window", "blocks"])
+def test_masks(few_blocks, size, value_size, key_heads, kind):
+    keep = torch.rand(12, 6, 7) < 0.4
+    mask, visible = {
+        "full": (None, None),
+        "causal": (masks.causal(), reference.causal(700, 850)),
+        "window": (masks.window(90, 10), reference.window(90, 10)(700, 850)),
+        "blocks": (masks.blocks(keep.cuda()), reference.blocks(keep, 128, 128, 700, 850)),
+    }[kind]
+    SM90.check(*SM90.inputs(3, 700, 850, 12, key_heads, size, value_size, torch.bfloat16), mask, visible)
+
+
+@pytest.mark.parametrize("size", [64, 128, 192])
+@pytest.mark.parametrize("options", [{}, {"softcap": 20.0}, {"deterministic": True}], ids=str)
+@pytest.mark.parametrize("lengths", [[0, 3, 130, 260, 401], [0, 9, 32, 33, 70, 200, 330]], ids=["long", "some-short"])
+def test_packed_with_queries_that_no_ticket_has(few_blocks, size, options, lengths):
+    rng = random.Random(size)
+    q_offsets, k_offsets = (list(accumulate(rng.choices(lengths, k=23), initial=first)) for first in (21, 3))
+    queries, keys = q_offsets[-1] + 40, k_offsets[-1] + 5
+    mask = _lenient.packed(q_offsets, k_offsets) & masks.causal()
+    visible = reference.packed(q_offsets, k_offsets, queries, keys, reference.causal)
+    plain = {name: value for name, value in options.items() if name != "deterministic"}
+    inputs = SM90.inputs(None, queries, keys, 12, 12 if len(lengths) > 5 else 4, size, min(size, 128))
+    SM90.check(*inputs, mask, visible, inside=visible, plain_options=plain, **options)
+
+
+@pytest.mark.parametrize("seed", range(100, 104))
+def test_a_seeded_sample_of_calls(few_blocks, seed):
+    rng = random.Random(seed)
+    for _ in range(10):
+        RandomCall(SM90, rng).check()
+
+
+def test_chunks_that_add_to_a_float32_dq(few_blocks):
+    q, k, v = SM90.inputs(2, 900, 1800, 8, size=128, dtype=torch.bfloat16)
+    dout, leaves = torch.randn_like(q), [tensor.requires_grad_() for tensor in (q, k, v)]
+    out, lse = spanattn.chunked_attention(q, k.chunk(2, 1), v.chunk(2, 1), masks.causal(), return_lse=True)
+    expected = Expected(q, k, v, reference.causal(900, 1800), dout)
+    expected.assert_matches(type(expected.exact)(out, lse, *torch.autograd.grad(out, leaves, dout)))
+
+
+@pytest.mark.parametrize("mask", [None, masks.causal(), masks.window(300, 0)], ids=["gpu-full", "causal", "window"])
+def test_all_blocks_give_the_bits_of_one_row_at_a_time_on_the_gpu(mask):
+    """One row is too few waves, so separate kernels do that work."""
+    q, k, v = SM90.inputs(12, 1500, 1500, 32, 16, 128, dtype=torch.bfloat16)
+    dout = torch.randn_like(q)
+    rows = [
+        SM90.run(*(x[n : n + 1] for x in (q, k, v)), mask, dout=dout[n : n + 1], deterministic=True) for n in range(12)
+    ]
+    expected = [torch.cat(parts) for parts in zip(*rows, strict=True)]
+    first = SM90.run(q, k, v, mask, dout=dout)
+    for _ in range(10):
+        dirty_allocator(q.float())
+        assert_identical(SM90.run(q, k, v, mask, dout=dout, deterministic=True), expected)
+        assert_repeats(SM90.run(q, k, v, mask, dout=dout), first)
