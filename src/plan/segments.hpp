@@ -90,8 +90,11 @@ SPANATTN_HD void make_segments(const Plan& plan, Team& team) {
   for (int s = team.member(); s < plan.segment_count; s += team.size()) unsorted[s] = clipped(unsorted[s], plan.batch);
   team.sync();
 
+  // Sorting many short sequences would take a good part of their attention's time.
+  const bool sorts = plan.segment_count <= kSortWindow ||
+                     int64_t{plan.batch.rows} * plan.batch.keys > int64_t{kShortTokens} * plan.segment_count;
   for (int s = team.member(); s < plan.segment_count; s += team.size()) {
-    const Interval window = sort_window(s, plan.segment_count);
+    const Interval window = sorts ? sort_window(s, plan.segment_count) : Interval{s, s + 1};
     const int ordinal = ordinal_by_cost(s, window, [&](int other) { return unsorted[other].keys.size(); });
     plan.segments[window.begin + ordinal].sequence = unsorted[s];
   }

@@ -315,6 +315,19 @@ TEST(Planner, OrdersMoreSequencesAndRowsThanOneWindow) {
   });
 }
 
+TEST(Planner, SortsManySequencesWithinWindowsUnlessTheyAreShort) {
+  const auto first_length = [](int unit) {
+    std::vector<int64_t> offsets{0};
+    for (int s = 0; s < 2 * plan::kSortWindow; ++s) offsets.push_back(offsets.back() + int64_t{unit} * (1 + s % 3));
+    spanattn_mask packed{.size = sizeof(packed)};
+    packed.cu_seqlens_q = packed.cu_seqlens_k = tensor(offsets.data(), SPANATTN_INT64, {std::ssize(offsets)});
+    const Geometry geometry = api::CheckedMask(&packed, {1, offsets.back(), offsets.back(), 1}).geometry();
+    return items_of(geometry, HostPlan(geometry, {128, 128}).get()).front().sequence.keys.size();
+  };
+  EXPECT_EQ(first_length(40), 120);
+  EXPECT_EQ(first_length(4), 4);
+}
+
 TEST(Planner, OnePlanServesReadersThatSkipShortSequencesAndOthers) {
   std::array<int64_t, 6> q_offsets{0, 32, 65, 70, 70, 400};
   std::array<int64_t, 6> k_offsets{0, 32, 40, 80, 90, 100};
