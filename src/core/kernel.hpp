@@ -90,10 +90,11 @@ struct Kernel {
 
   // For a GPU's backward pass.
   DqLayout dq_layout = DqLayout::kSlabs;
-  int dq_marks = 0;        // of a job; see cuda::DqTurn
-  bool can_cut = false;    // its last wave, as every forward kernel can
-  bool can_sweep = false;  // see plan::WorkOrder::sweeping_tickets
-  int dq_adders = 0;       // of a block, if it can take a cuda::JobList
+  int dq_marks = 0;            // of a job; see cuda::DqTurn
+  bool can_cut = false;        // its last wave, as every forward kernel can
+  bool can_sweep = false;      // see plan::WorkOrder::sweeping_tickets
+  bool can_read_jobs = false;  // from a list
+  bool can_write_dq = false;   // in 16 bits, of a sequence whose keys are one tile
 };
 
 }  // namespace spanattn

@@ -40,8 +40,9 @@ struct LastWave {
     return {tickets - left, pieces, tickets + left * (pieces - 1)};
   }
 
-  [[nodiscard]] SPANATTN_HD static WorkItem item(const WorkOrder& order, const Plan& plan, Cut cut, int ticket) {
-    WorkItem item = order.item(plan, uncut(cut, ticket));
+  [[nodiscard]] SPANATTN_HD static WorkItem item(const WorkOrder& order, const Plan& plan, Cut cut, int ticket,
+                                                 int member = 0) {
+    WorkItem item = order.item(plan, uncut(cut, ticket), member);
     narrow(item, cut, ticket);
     return item;
   }

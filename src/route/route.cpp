@@ -86,7 +86,10 @@ void share_on_gpu(Route& route, const Problem& problem, const DeviceInfo& info, 
     if (!problem.is_backward) route.decoder = std::exchange(route.general, nullptr);
   } else {
     const Kernel* short_kernel = short_kernel_for(problem, info, candidates, needs);
-    route.is_all_short = short_kernel != nullptr && problem.geometry.batch.uniform_sequence(0).is_short();
+    // A transposed plan has no segment for the queries outside every sequence.
+    const plan::Batch& batch = problem.geometry.batch;
+    route.is_all_short =
+        short_kernel != nullptr && batch.uniform_sequence(0).is_short() && (batch.is_uniform() || !problem.is_backward);
     if (!problem.is_backward && !route.is_all_short) add_decoding(route, problem, info, candidates, needs);
     if (route.decoder == nullptr) route.short_kernel = short_kernel;
     if (route.main_kernel() != nullptr) route.sharing = share_work(problem, *route.main_kernel(), info);

@@ -90,15 +90,21 @@ bool can_sweep(const Problem& problem, const Kernel& kernel, int heads_per_ticke
          geometry.pattern.empty() && heads_are_near;
 }
 
-// In a few waves the blocks would all prepare their queries at once, which a kernel of its own does as well.
+// Working a job out takes a loader longer than its tiles last, which counts once a block has several jobs.
 bool lists_jobs(const Problem& problem, const Kernel& kernel, const WorkSharing& sharing) {
   constexpr int kLeastWaves = 4;
-  constexpr int kLeastMeanKeys = 40;  // in a tile, so that the list takes under four bytes for each key and query head
+  constexpr int kLeastMeanKeys = 32;  // in a tile, so that the list takes under four bytes for each key and query head
   const plan::Batch& batch = problem.geometry.batch;
-  // The gradient of a sink needs the statistics of queries that no ticket may have.
-  return kernel.dq_adders > 0 && problem.dsinks == nullptr &&
-         sharing.most_tickets >= int64_t{kLeastWaves} * sharing.clusters && sharing.most_tickets > 0 &&
+  return kernel.can_read_jobs && sharing.most_tickets > int64_t{kLeastWaves} * sharing.clusters &&
          sharing.plan_rows * kLeastMeanKeys <= int64_t{batch.rows} * batch.queries;
+}
+
+// The plan is transposed, so its queries are the keys.
+bool owners_write_dq(const Problem& problem, const Kernel& kernel) {
+  const plan::Batch& batch = problem.geometry.batch;
+  const int tiles = batch.is_uniform() ? 1 : 2;  // in the mean, beyond which few sequences have only one
+  return kernel.can_write_dq && problem.dq.dtype != SPANATTN_FLOAT32 && !problem.is_deterministic() &&
+         batch.queries / batch.sequences_a_row() <= tiles * kernel.tile.queries;
 }
 
 plan::WorkOrder order_work(const Problem& problem, const Kernel& kernel, const WorkSharing& sharing) {
@@ -164,13 +170,13 @@ WorkSharing share_work(const Problem& problem, const Kernel& kernel, const Devic
   sharing.clusters =
       static_cast<int>(std::min<int64_t>(sharing.most_tickets * sharing.last_wave.most_pieces, sharing.clusters));
   if (lists_jobs(problem, kernel, sharing)) sharing.listed_tickets = sharing.most_tickets + sharing.last_wave.results;
+  sharing.owners_write_dq = owners_write_dq(problem, kernel);
   // No ticket may be kept for a block that has yet to start, if jobs wait for earlier ones, or if another stream's
-  // kernel may be holding its multiprocessor, as a ring's transfers do.
-  sharing.deals_first_tickets = !keeps_order(problem) && problem.spare_processors == 0 && !problem.is_part;
+  // kernel may be holding its multiprocessor.
+  sharing.deals_first_tickets = !keeps_order(problem) && problem.spare_processors == 0;
   // Equal jobs are as well dealt in rotation, which spares a launch to clear the counter.
-  const bool blocks_keep_step = has_equal_jobs(problem.geometry) && sharing.listed_tickets == 0;
   sharing.counts_tickets =
-      !sharing.deals_first_tickets || (sharing.most_tickets > sharing.clusters && !blocks_keep_step);
+      !sharing.deals_first_tickets || (sharing.most_tickets > sharing.clusters && !has_equal_jobs(problem.geometry));
   sharing.order = order_work(problem, kernel, sharing);
   return sharing;
 }

@@ -18,7 +18,8 @@ struct WorkSharing {
   int clusters = 0;
   bool counts_tickets = false;  // see cuda::Schedule::taken_tickets
   bool deals_first_tickets = true;
-  int64_t listed_tickets = 0;  // see cuda::JobList
+  int64_t listed_tickets = 0;  // see cuda::BackwardParams, as for the next
+  bool owners_write_dq = false;
   plan::WorkOrder order;
   plan::LastWave last_wave;
   int piece_rows = 0;  // of each result of the last wave

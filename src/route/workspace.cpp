@@ -55,6 +55,15 @@ TokenTensor writable(const TokenTensor& tensor, Arena& arena) {
   return is_whole && is_aligned(tensor) ? tensor : take_padded_like(tensor, arena);
 }
 
+cuda::QueryRows take_rows(const Problem& problem, const Route& route, Arena& arena) {
+  const Kernel& kernel = *route.main_kernel();
+  if (route.is_all_short) return {TokenTensor{}, 0, kernel.dq_layout, /*notes_written=*/false, arena};
+  const bool has_owners = route.sharing.owners_write_dq;
+  const bool needs_sums = !has_owners || problem.k.tokens > kernel.tile.queries;
+  return {problem.q, needs_sums ? kernel.head_size : 0, kernel.dq_layout, has_owners || route.short_kernel != nullptr,
+          arena};
+}
+
 }  // namespace
 
 MainScratch::MainScratch(const Problem& problem, const WorkSharing& sharing, Arena& arena)
@@ -110,14 +119,12 @@ BackwardWorkspace::BackwardWorkspace(const Problem& problem, const Route& route,
       dq(writable(problem.dq, arena_)),
       dk(problem.listing ? sums_of(problem.dk, arena_) : writable(problem.dk, arena_)),
       dv(problem.listing ? sums_of(problem.dv, arena_) : writable(problem.dv, arena_)),
-      rows(route.is_all_short ? TokenTensor{} : problem.q, route.main_kernel()->head_size,
-           route.main_kernel()->dq_layout,
-           !route.is_all_short && (route.short_kernel != nullptr || route.sharing.listed_tickets > 0), arena_),
+      rows(take_rows(problem, route, arena_)),
       mark_count(problem.is_deterministic() ? route.sharing.plan_rows * problem.q.heads * route.main_kernel()->dq_marks
                                             : 0),
       dq_marks(mark_count > 0 ? arena_.take<int>(mark_count) : nullptr) {
   if (route.sharing.listed_tickets > 0)
-    list = cuda::JobList(route.sharing.listed_tickets, route.sharing.order.heads_per_ticket, arena_);
+    jobs = arena_.take<cuda::BackwardJob>(route.sharing.listed_tickets * route.sharing.order.heads_per_ticket);
 }
 
 }  // namespace spanattn::route

@@ -48,7 +48,7 @@ class BackwardWorkspace {
   MainScratch main;
   TokenTensor q, k, v, out, out_residual, dout, dq, dk, dv;
   cuda::QueryRows rows;
-  cuda::JobList list;
+  cuda::BackwardJob* jobs = nullptr;
   int64_t mark_count;
   int* dq_marks;
 };

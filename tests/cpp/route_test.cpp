@@ -220,10 +220,15 @@ TEST(Route, ManyShortSequencesHaveTheirOwnKernelsAndNoFloat32Dq) {
 TEST(Route, OnlyBackwardPassesOfSeveralWavesListTheirJobs) {
   const WorkSharing listing = route_of({.mask = Mask::kNone, .is_backward = true, .rows = 4}, kH100).sharing;
   EXPECT_GE(listing.listed_tickets, listing.last_wave.cut(static_cast<int>(listing.most_tickets)).tickets);
-  EXPECT_TRUE(listing.counts_tickets);
   EXPECT_EQ(route_of({.is_backward = true}, kH100).sharing.listed_tickets, 0);
   EXPECT_EQ(route_of({.rows = 4}, kH100).sharing.listed_tickets, 0);
   EXPECT_EQ(route_of({.is_backward = true, .rows = 4}, kA100).sharing.listed_tickets, 0);
+}
+
+TEST(Route, OneTileOfKeysNeedsNoFloat32Dq) {
+  constexpr size_t kSumBytes = size_t{4096} * 32 * 128 * sizeof(float);
+  EXPECT_LT(route_of({.keys = 128, .is_backward = true}, kH100).workspace_bytes, kSumBytes / 16);
+  EXPECT_GT(route_of({.keys = 129, .is_backward = true}, kH100).workspace_bytes, kSumBytes);
 }
 
 TEST(Route, BesideTransfersNoTicketIsKeptForABlockThatMayStartLate) {

@@ -202,5 +202,13 @@ def dirty_allocator(*likes):
     del blocks
 
 
+def kernels_among(names, function):
+    """Those of the `names` that are part of the name of a GPU kernel that the function launches."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        function()
+        torch.cuda.synchronize()
+    return [name for name in names if any(name in event.key for event in profile.key_averages())]
+
+
 def largest(tensor):
     return tensor.abs().max().item() if tensor.numel() else 0.0

@@ -86,7 +86,7 @@ def run_stored():
 
 
 def run_many():
-    """Enough heads for the kernels of short sequences, and enough waves for the backward kernel's chores."""
+    """Enough heads for the kernels of short sequences, and enough waves for a list of jobs."""
     calls = 0
     for lengths, size in itertools.product(([0, 3, 16, 32, 17], [9, 33, 0, 260, 131, 20]), (20, 128)):
         offsets = torch.tensor([2, *lengths * 2], device="cuda").cumsum(0)

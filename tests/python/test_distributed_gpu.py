@@ -73,7 +73,7 @@ def test_messages_through_nccl(worlds, spare_processors, blocks):
 
 def call_without_waiting(strategy):
     cp = ContextParallel(TOKENS, CASES["packed"][1], strategy=strategy, replicated=range(9))
-    q = torch.randn(TOKENS, 2, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    q = torch.randn(cp.local_tokens, 2, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     cp.attention(q, q, q).sum().backward()
     torch.cuda.set_sync_debug_mode("error")
     try:

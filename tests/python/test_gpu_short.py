@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import reference
-from checks import Expected
+from checks import Expected, kernels_among
 from spanattn import masks
 from spanattn.masks import _lenient
 
@@ -19,13 +19,6 @@ BANDS = {
     "window": (masks.window(5, 2), reference.window(5, 2)),
 }
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-
-
-def kernels_of(gpu, q, k, v, mask=None, **options):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
-        gpu.run(q, k, v, mask, dout=q[..., : v.shape[-1]], **options)
-        torch.cuda.synchronize()
-    return " ".join(event.name for event in profile.events())
 
 
 @DTYPES
@@ -54,7 +47,7 @@ def test_packed_among_long_sequences(gpu, size, band, seed):
     gpu.check(*inputs, packed if mask is None else packed & mask, visible, inside=inside)
 
 
-@pytest.mark.parametrize("padded_to", [30, 100])
+@pytest.mark.parametrize("padded_to", [30, 100, 200])
 def test_padded(gpu, padded_to):
     q_lens, k_lens = (torch.randint(padded_to + 1, (90,)).tolist() for _ in range(2))
     mask = masks.padded(q_lens=gpu.tensor(q_lens), k_lens=gpu.tensor(k_lens)) & masks.causal()
@@ -67,15 +60,15 @@ def test_padded(gpu, padded_to):
 @pytest.mark.parametrize("scale", [-0.3, 0.0, 4.0, 3000.0])
 def test_peaked_scores_and_the_gradient_of_lse(gpu, dtype, scale):
     q, k, v = gpu.inputs(200, 24, 24, 4, 2, 64, dtype=dtype)
+    if scale > 100:  # an lse near zero would be lost in the rounding of such scores
+        q, k = q.abs(), k.abs()
     dout, dlse = torch.randn_like(q) / 1000, torch.randn(200, 4, 24, device="cuda").transpose(1, 2) / 1000
     results = gpu.run(q, k, v, masks.causal(), dout=dout, dlse=dlse, scale=scale)
     Expected(q, k, v, reference.causal(24, 24), dout, dlse, scale=scale).assert_matches(results, unit_normal=False)
 
 
 def test_they_serve_what_they_should(gpu):
-    inputs = gpu.inputs(150, 16, 16, 2, size=64)
-    kernels = kernels_of(gpu, *inputs)
-    assert "short_attention" in kernels
-    assert "short_backward_attention" in kernels
-    assert "write_dq" not in kernels
-    assert "short_" not in kernels_of(gpu, *inputs, deterministic=True)
+    q, k, v = gpu.inputs(150, 16, 16, 2, size=64)
+    names = ["short_attention", "short_backward_attention", "write_dq"]
+    assert kernels_among(names, lambda: gpu.run(q, k, v, dout=q)) == names[:2]
+    assert kernels_among(names, lambda: gpu.run(q, k, v, dout=q, deterministic=True)) == names[2:]

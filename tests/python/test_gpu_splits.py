@@ -8,7 +8,7 @@ import torch
 
 import reference
 import spanattn
-from checks import Expected, assert_identical, assert_l2_close, assert_lse_close
+from checks import Expected, assert_identical, assert_l2_close, assert_lse_close, kernels_among
 from spanattn import masks
 from spanattn._api.attention import attention_gradients
 from spanattn._runtime.options import DEFAULT_OPTIONS
@@ -23,11 +23,7 @@ EITHER_KERNEL = pytest.mark.parametrize("queries", [3, 150])
 
 
 def kernels_of(function):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        function()
-        torch.cuda.synchronize()
-    names = ("decode_attention", "merge_decoded_rows", "forward_attention", "merge_wave_rows")
-    return [name for name in names if any(name in event.key for event in profile.key_averages())]
+    return kernels_among(("decode_attention", "merge_decoded_rows", "forward_attention", "merge_wave_rows"), function)
 
 
 def test_each_shape_takes_its_kernels(gpu):

@@ -55,6 +55,7 @@ class Ring:
         final = new_results(out, _new_like(q, (), lse_dtype(q.dtype)), q.dtype, for_gradients)
         partials = {rows: Partial(final.map(itemgetter(place_in(own, rows))), q.dtype) for rows in self.schedule.merged}
 
+        begun: list[Part] = []
         for n, launch, call in self._calls(q, k, v):
             queries, is_final = launch.part.queries, launch.part.queries in self.schedule.final
             if is_final:
@@ -62,7 +63,10 @@ class Ring:
             else:
                 rows, partial = next(item for item in partials.items() if overlap(item[0], queries))
                 results = partial.results.map(launch._replace(rows=place_in([rows], queries)).of_query)
-            passes.forward(call, results, merges=not is_final, spare_processors=self._spare(n + 1))
+            # Merging is slow, and the first call on some rows has nothing to merge with.
+            merges = any(overlap(part.queries, queries) and part.heads == launch.part.heads for part in begun)
+            begun.append(launch.part)
+            passes.forward(call, results, merges=merges, spare_processors=self._spare(n + 1))
             del call  # so that its keys are freed before the step after the next has any
         sinks = options_of(Part.all_of(self.whole)._replace(heads=self.heads.queries), self.options, True).sinks
         for partial in partials.values():

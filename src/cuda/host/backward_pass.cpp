@@ -19,7 +19,8 @@ PeakFactor peak_factor(const Problem& problem, const route::Route& route, const 
 }
 
 void clear_sums(const Problem& problem, const route::BackwardWorkspace& workspace) {
-  if (workspace.rows.states != nullptr) clear(workspace.rows.states, workspace.rows.count_stretches(), problem.stream);
+  if (workspace.rows.written != nullptr)
+    clear(workspace.rows.written, workspace.rows.count_stretches(), problem.stream);
   clear(workspace.dq_marks, workspace.mark_count, problem.stream);
   if (problem.accumulates) copy_unless_same(problem.dq, workspace.dq, problem.stream);
   if (problem.listing) {
@@ -60,12 +61,13 @@ void backward(const Problem& problem, const route::Route& route, const plan::Pla
       .sources = {workspace.out, workspace.out_residual, problem.weight_excess, workspace.dout, problem.lse,
                   problem.lse_parts, problem.lse_residual, problem.dlse, peak_factor(problem, route, plan)},
       .dq = {workspace.dq, problem.scale.with_sign(), problem.accumulates},
-      .list = workspace.list,
+      .owners_write_dq = route.sharing.owners_write_dq,
+      .jobs = workspace.jobs,
       .dq_marks = workspace.dq_marks,
       .dk_scale = problem.scale.with_sign(),
       .accumulates = problem.accumulates};
   if (route.short_kernel != nullptr) launch_short(problem, route, plan, params);
-  if (params.list.jobs == nullptr) prepare_rows(problem, params.sources, params.rows);
+  prepare_rows(problem, params.sources, params.rows);
   if (problem.k.vectors() > 0 && !route.is_all_short)
     problem.listing ? launch_listed(problem, route, params) : launch_main(problem, route, plan, workspace.main, params);
   finish_dq(problem, params.rows, params.dq);

@@ -63,7 +63,7 @@ void launch_variants(const Problem& problem, const route::Route& route, const pl
   clear(taken_tickets, taken_tickets == nullptr ? 0 : 1, problem.stream);
   params.schedule = schedule_of(problem, route, plan, taken_tickets);
   if constexpr (std::is_same_v<Params, BackwardParams>) {
-    if (sharing.listed_tickets > 0) list_jobs(params, sharing, route.main_kernel()->dq_adders, problem);
+    if (sharing.listed_tickets > 0) list_jobs(params, sharing.listed_tickets, problem);
   }
   if (route.lean != nullptr) {
     params.scale = problem.scale;

@@ -5,7 +5,7 @@
 #include "core/stored_keys.hpp"
 #include "cuda/kernels/quantised.hpp"
 #include "cuda/kernels/score_changes.hpp"
-#include "cuda/pipeline/job_list.hpp"
+#include "cuda/pipeline/backward_job.hpp"
 #include "cuda/pipeline/schedule.hpp"
 #include "cuda/support/backward_rows.hpp"
 #include "plan/decoding.hpp"
@@ -76,7 +76,8 @@ struct BackwardParams {
   QueryRows rows;
   RowSources sources;
   DqTarget dq;
-  JobList list;
+  bool owners_write_dq;  // a block that has all of a sequence's keys does, without sums
+  BackwardJob* jobs;     // [tickets, their heads]; null if the kernel is to work them out
   int* dq_marks;  // null unless deterministic: [heads, a job's marks, rows of the plan], zero at first; see DqTurn
   float dk_scale;
   bool accumulates;

@@ -97,7 +97,4 @@ SPANATTN_DEVICE void await_stores() { asm volatile("cp.async.bulk.wait_group 0;"
 // Makes this thread's writes to shared memory visible to TMA and wgmma.
 SPANATTN_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// The same for its writes to global memory.
-SPANATTN_DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
-
 }  // namespace spanattn::ptx

@@ -13,41 +13,40 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kSinkThreads = 1024;
 
-// Calls `visit(stretch, its states)` for the warp's stretches that have work left. Most may have none, so each lane
+// Calls `visit(stretch)` for the warp's stretches that have work left. Most may have none, so each lane
 // looks at one, and they lie far apart, so that the work that is left is spread evenly.
 template <ptx::Element kElement, class Visit>
 SPANATTN_DEVICE void for_own_stretches(const QueryRows& rows, const Visit& visit) {
   const int64_t warps = int64_t{gridDim.x} * (kThreads / kWarpSize);
   const int64_t own = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kWarpSize + WarpTeam::member() * warps;
   const bool exists = own < rows.count_stretches();
-  const uint32_t states = exists && rows.states != nullptr ? rows.states[own] : RowStates::summed(low_bits(kWarpRows));
+  const uint32_t written = exists && rows.written != nullptr ? rows.written[own] : 0;
   const auto passed = static_cast<int>(exists ? own / rows.heads : 0);
   const auto head = static_cast<int>(own - int64_t{passed} * rows.heads);
   const int batch = passed / ceil_div(rows.queries, kWarpRows);
   const int first_query = passed % ceil_div(rows.queries, kWarpRows) * kWarpRows;
-  const uint32_t members = exists ? RowStates::members({0, rows.queries}, first_query) & ~(states >> kWarpRows) : 0;
+  const uint32_t members = exists ? stretch_members({0, rows.queries}, first_query) & ~written : 0;
 #pragma unroll 1
   for (uint32_t lanes = WarpTeam::ballot(members != 0); lanes != 0; lanes &= lanes - 1) {
     const auto of_lane = [&](auto value) { return WarpTeam::broadcast(value, lowest_bit(lanes)); };
-    visit(QueryStretch<kElement>(rows, of_lane(batch), of_lane(head), of_lane(first_query), of_lane(members)),
-          of_lane(states));
+    visit(QueryStretch<kElement>(rows, of_lane(batch), of_lane(head), of_lane(first_query), of_lane(members)));
   }
 }
 
 template <ptx::Element kElement>
 __global__ void __launch_bounds__(kThreads)
     write_statistics(const __grid_constant__ QueryRows rows, const __grid_constant__ RowSources from) {
-  for_own_stretches<kElement>(rows, [&](const auto& stretch, uint32_t) { stretch.prepare(from, rows.layout); });
+  for_own_stretches<kElement>(rows, [&](const auto& stretch) { stretch.prepare(from); });
 }
 
 template <ptx::Element kElement>
 __global__ void __launch_bounds__(kThreads, 4)
     write_dq(const __grid_constant__ QueryRows rows, const __grid_constant__ DqTarget to) {
-  for_own_stretches<kElement>(rows, [&](const auto& stretch, uint32_t states) {
+  for_own_stretches<kElement>(rows, [&](const auto& stretch) {
     using enum DqLayout;
-    if (rows.layout == kSlabs) stretch.template round<kSlabs>(to, states);
-    if (rows.layout == kSixteens) stretch.template round<kSixteens>(to, states);
-    if (rows.layout == kFours) stretch.template round<kFours>(to, states);
+    if (rows.layout == kSlabs) stretch.template round<kSlabs>(to);
+    if (rows.layout == kSixteens) stretch.template round<kSixteens>(to);
+    if (rows.layout == kFours) stretch.template round<kFours>(to);
   });
 }
 
@@ -77,7 +76,7 @@ void launch_over_rows(void (*kernel)(QueryRows, Tensors), const Problem& problem
   constexpr int kEnoughWarps = 8192;  // to fill any GPU
   const int64_t stretches = rows.count_stretches();
   if (stretches == 0) return;
-  const int stretches_a_warp = rows.states == nullptr ? 1 : clamp_to(stretches / kEnoughWarps, 1, kWarpSize);
+  const int stretches_a_warp = rows.written == nullptr ? 1 : clamp_to(stretches / kEnoughWarps, 1, kWarpSize);
   const auto blocks = static_cast<unsigned>(ceil_div<int64_t>(stretches, stretches_a_warp * kThreads / kWarpSize));
   kernel<<<blocks, kThreads, 0, static_cast<cudaStream_t>(problem.stream)>>>(rows, tensors);
   check(cudaGetLastError(), "launching a pass over the queries");

@@ -23,21 +23,16 @@ struct alignas(16) RowStatistics {
 // Brings together the four of each 16 columns that one thread holds of a fragment's row.
 SPANATTN_HD int position_among_sixteen(int column) { return (column & ~14) | (column & 6) << 1 | (column & 8) >> 2; }
 
-// What has become of a stretch of 16 queries from a multiple of 16, with two bits for each.
-struct RowStates {
-  // The bits of those that lie in `queries`.
-  SPANATTN_HD static uint32_t members(plan::Interval queries, int first_query) {
-    const auto below = [&](int query) { return low_bits(clamp_to(int64_t{query} - first_query, 0, kWarpRows)); };
-    return below(queries.end) & ~below(queries.begin);
-  }
-  SPANATTN_HD static uint32_t summed(uint32_t members) { return members; }                // they have been prepared
-  SPANATTN_HD static uint32_t written(uint32_t members) { return members << kWarpRows; }  // their dQ is final
-};
+// A bit for each of the 16 queries from `first_query` that lie in `queries`.
+SPANATTN_HD uint32_t stretch_members(plan::Interval queries, int first_query) {
+  const auto below = [&](int query) { return low_bits(clamp_to(int64_t{query} - first_query, 0, kWarpRows)); };
+  return below(queries.end) & ~below(queries.begin);
+}
 
 struct QueryRows {
   static constexpr int kSlabColumns = 32;
 
-  QueryRows(const TokenTensor& q, int width, DqLayout layout, bool has_states, Arena& workspace)
+  QueryRows(const TokenTensor& q, int width, DqLayout layout, bool notes_written, Arena& workspace)
       : statistics(workspace.take<RowStatistics>(q.vectors())),
         dq_sums(workspace.take<float>(q.vectors() * width)),
         batch(q.batch),
@@ -45,15 +40,15 @@ struct QueryRows {
         queries(q.tokens),
         width(width),
         layout(layout) {
-    if (has_states) states = workspace.take<uint32_t>(count_stretches());
+    if (notes_written) written = workspace.take<uint32_t>(count_stretches());
   }
 
   [[nodiscard]] SPANATTN_HD int64_t count_stretches() const {
     return int64_t{batch} * ceil_div(queries, kWarpRows) * heads;
   }
 
-  [[nodiscard]] SPANATTN_HD uint32_t* states_at(int row, int head, int first_query) const {
-    return states + (int64_t{row} * ceil_div(queries, kWarpRows) + first_query / kWarpRows) * heads + head;
+  [[nodiscard]] SPANATTN_HD uint32_t* written_at(int row, int head, int first_query) const {
+    return written + (int64_t{row} * ceil_div(queries, kWarpRows) + first_query / kWarpRows) * heads + head;
   }
 
   [[nodiscard]] SPANATTN_HD int64_t index(int row, int head, int query) const {
@@ -87,12 +82,13 @@ struct QueryRows {
 
   RowStatistics* statistics;  // [batch, heads, queries]
   float* dq_sums;             // not yet scaled
-  // [batch, stretches, heads] of RowStates, zero at first. Null if the passes below see to every query.
-  uint32_t* states = nullptr;
+  // [batch, stretches, heads], zero at first: stretch_members() of the queries whose dQ a kernel has written whole.
+  // Null if none may.
+  uint32_t* written = nullptr;
   int batch;
   int heads;
   int queries;
-  int width;  // a multiple of 64, up to 256
+  int width;  // a multiple of 64, up to 256; 0 if no query needs sums
   DqLayout layout;
 };
 
@@ -116,7 +112,7 @@ struct DqTarget {
 };
 
 // The first writes the statistics and clears the sums, and the second rounds the sums. Both leave out the queries whose
-// dQ is final.
+// dQ has been written.
 void prepare_rows(const Problem& problem, const RowSources& from, const QueryRows& rows);
 void finish_dq(const Problem& problem, const QueryRows& rows, const DqTarget& to);
 

@@ -7,15 +7,20 @@
 #include <numbers>
 
 #include "core/residuals.hpp"
-#include "cuda/ptx/global.cuh"
-#include "cuda/ptx/mma.cuh"
 #include "cuda/support/backward_rows.hpp"
 #include "cuda/tile/teams.cuh"
 
 namespace spanattn::cuda {
 
-// Some of 16 consecutive queries of one head. Every method is by a whole warp, and those that write need the first
-// query to be a multiple of 16.
+// By a whole warp, for up to 256 queries.
+SPANATTN_DEVICE void note_written(const QueryRows& rows, int batch, int head, plan::Interval queries) {
+  const int64_t first_query = (queries.begin / kWarpRows + int64_t{ptx::lane_afresh()}) * kWarpRows;
+  if (first_query >= queries.end) return;
+  const auto first = static_cast<int>(first_query);
+  atomicOr(rows.written_at(batch, head, first), stretch_members(queries, first));
+}
+
+// Some of 16 consecutive queries of one head. Every method is by a whole warp.
 template <ptx::Element kElement>
 class QueryStretch {
   static constexpr int kDtype = kElement == ptx::Element::kBfloat16 ? SPANATTN_BFLOAT16 : SPANATTN_FLOAT16;
@@ -48,16 +53,15 @@ class QueryStretch {
     return row.offset == -INFINITY ? RowStatistics{.offset = INFINITY} : row;
   }
 
-  SPANATTN_DEVICE void prepare(const RowSources& from, DqLayout layout) const {
+  SPANATTN_DEVICE void prepare(const RowSources& from) const {
+    clear_sums();
     const RowStatistics row = statistics(from);
     if (has(own_row())) rows_.statistics[rows_.index(batch_, head_, first_query_ + own_row())] = row;
-    clear_sums(layout);
-    mark(RowStates::summed(members_));
   }
 
-  // The members that are not among `summed` were never prepared, and have a dQ of zero.
+  // Without sums, the dQ is zero.
   template <DqLayout kLayout>
-  SPANATTN_DEVICE void round(const DqTarget& to, uint32_t summed) const {
+  SPANATTN_DEVICE void round(const DqTarget& to) const {
     constexpr bool kIsInFours = kLayout == DqLayout::kFours;
     constexpr int kQuadsARow = kIsInFours ? 1 : kLayout == DqLayout::kSixteens ? 4 : 8;  // in a slab
     const TokenTensor& dq = to.tensor;
@@ -70,7 +74,7 @@ class QueryStretch {
     for (int first = 0; first < dq.size; first += kPanelColumns) {
       const int quad = first / 4 + lane_ % 16;
       const int column = kIsInFours ? 4 * quad : 16 * (quad / 4) + 8 * (quad % 2) + 2 * (quad & 2);
-      const uint32_t read = (members_ & summed) >> lane_ / 16;
+      const uint32_t read = rows_.width > 0 ? members_ >> lane_ / 16 : 0;
       const uint32_t written = column < dq.size ? members_ >> lane_ / 16 : 0;
       const float4* from = quad_of<kLayout>(query, quad);
       std::byte* place = static_cast<std::byte*>(dq.data) + (dq.offset(batch_, query, head_) + column) * element_bytes;
@@ -90,37 +94,14 @@ class QueryStretch {
         const float4 start = held[row / 2];
         const float4 values{fmaf(to.scale, own.x, start.x), fmaf(to.scale, own.y, start.y),
                             fmaf(to.scale, own.z, start.z), fmaf(to.scale, own.w, start.w)};
-        const bool is_written = (written >> row & 1) != 0;
-        ptx::store_if(is_written && is_wide, place, values);
-        ptx::store_if(is_written && !is_wide, place,
-                      uint2{ptx::pack<kElement>(values.x, values.y), ptx::pack<kElement>(values.z, values.w)});
+        if ((written >> row & 1) == 0) continue;
+        if (is_wide) {
+          *reinterpret_cast<float4*>(place) = values;
+        } else {
+          *reinterpret_cast<uint2*>(place) = {ptx::pack<kElement>(values.x, values.y),
+                                              ptx::pack<kElement>(values.z, values.w)};
+        }
       }
-    }
-    mark(RowStates::written(members_));
-  }
-
-  // Into L2, what those two read. A block that fills its shared memory has too little L1 to wait for DRAM at speed.
-  SPANATTN_DEVICE void prefetch(const RowSources& from) const {
-    if (!has(lane_ / 2)) return;
-    const int query = first_query_ + lane_ / 2;
-    ptx::prefetch_line(in<float>(from.lse_parts.data != nullptr ? from.lse_parts : from.lse, query));
-    if (from.weight_excess.data != nullptr) ptx::prefetch_line(in<float>(from.weight_excess, query));
-#pragma unroll 1
-    for (int column = lane_ % 2 * kPanelColumns; column < from.out.size; column += 2 * kPanelColumns) {
-      ptx::prefetch_line(in<uint16_t>(from.out, query) + column);
-      ptx::prefetch_line(in<uint16_t>(from.dout, query) + column);
-      if (from.out_residual.data != nullptr) ptx::prefetch_line(in<int8_t>(from.out_residual, query) + column);
-    }
-  }
-
-  template <DqLayout kLayout>
-  SPANATTN_DEVICE void prefetch(const DqTarget& to) const {
-    if (!has(lane_ / 2)) return;
-    const int query = first_query_ + lane_ / 2;
-#pragma unroll 1
-    for (int column = lane_ % 2 * 16; column < to.tensor.size; column += 32) {
-      ptx::prefetch_line(quad_of<kLayout>(query, column / 4));
-      if (to.accumulates) ptx::prefetch_line(in<float>(to.tensor, query) + column);
     }
   }
 
@@ -139,10 +120,6 @@ class QueryStretch {
   // 0 if the call lacks the tensor.
   SPANATTN_DEVICE float number_in(const TokenTensor& tensor, int query) const {
     return tensor.data == nullptr ? 0 : *in<float>(tensor, query);
-  }
-
-  SPANATTN_DEVICE void mark(uint32_t bits) const {
-    if (rows_.states != nullptr && lane_ == 0) atomicOr(rows_.states_at(batch_, head_, first_query_), bits);
   }
 
   // The offset and the peak.
@@ -225,8 +202,8 @@ class QueryStretch {
   }
 
   // In every layout a slab holds some fours of columns for one query after another.
-  SPANATTN_DEVICE void clear_sums(DqLayout layout) const {
-    const int quad_bits = layout == DqLayout::kSlabs ? 3 : layout == DqLayout::kSixteens ? 2 : 0;
+  SPANATTN_DEVICE void clear_sums() const {
+    const int quad_bits = rows_.layout == DqLayout::kSlabs ? 3 : rows_.layout == DqLayout::kSixteens ? 2 : 0;
     const int quads = kWarpRows << quad_bits;  // of the stretch in a slab
     auto* sums = reinterpret_cast<float4*>(rows_.dq_sums + rows_.index(batch_, head_, 0) * rows_.width) +
                  (int64_t{first_query_} << quad_bits);

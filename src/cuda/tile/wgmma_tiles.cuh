@@ -119,13 +119,11 @@ SPANATTN_DEVICE ptx::Descriptor step_of(SharedRows<kRows, kColumns> left, int st
   return left.tile.descriptor(left.first_row) + left.tile.column_step_bytes(step);
 }
 
-// Starts result = left right^T, or +=, for right's rows from `first_row`. Nothing may touch `result` or `left` until
-// wgmma_wait has passed it.
-template <Element kElement, class Left, int kUsedRows, int kRows, int kColumns>
-SPANATTN_DEVICE void issue_product_transposed(Accumulator<kUsedRows>& result, const Left& left,
-                                              const SharedTile<kRows, kColumns>& right, bool adds = false,
-                                              int first_row = 0) {
-  const ptx::Descriptor first = right.descriptor(first_row);
+// Starts result = left right^T, or +=. Nothing may touch `result` or `left` until wgmma_wait has passed it.
+template <Element kElement, class Left, int kRows, int kColumns>
+SPANATTN_DEVICE void issue_product_transposed(Accumulator<kRows>& result, const Left& left,
+                                              const SharedTile<kRows, kColumns>& right, bool adds = false) {
+  const ptx::Descriptor first = right.descriptor();
   ptx::pin(result.values);
   ptx::wgmma_fence();
 #pragma unroll

@@ -130,13 +130,7 @@ class ShortBackwardWarp {
       whole(tiles_.q, first).template store<T::kElement, cuda::kPanelColumns / 16>(0, dq[0]);
     }
     sequence_.store(tiles_.q, params_.dq.tensor, head, queries.begin, queries);
-
-    // These queries lie in two stretches at most.
-    const int first_query = (queries.begin / kWarpRows + ptx::lane_afresh()) * kWarpRows;
-    if (params_.rows.states != nullptr && ptx::lane_afresh() < 2 && first_query < queries.end) {
-      atomicOr(params_.rows.states_at(sequence_.batch, head, first_query),
-               cuda::RowStates::written(cuda::RowStates::members(queries, first_query)));
-    }
+    if (params_.rows.written != nullptr) cuda::note_written(params_.rows, sequence_.batch, head, queries);
   }
 
   const cuda::BackwardParams& params_;

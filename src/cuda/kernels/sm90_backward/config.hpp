@@ -46,7 +46,8 @@ struct BackwardConfig {
             .dq_marks = kGroups,
             .can_cut = !is_general && head_size == 128,  // the others have no registers for it
             .can_sweep = !is_general,
-            .dq_adders = kGroups};
+            .can_read_jobs = true,
+            .can_write_dq = head_size <= 128};
   }
 };
 

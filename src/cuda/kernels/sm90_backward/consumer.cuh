@@ -6,7 +6,6 @@
 // late, so neither waits for the other, and one's exponentials fall under the other's products.
 #pragma once
 
-#include "cuda/kernels/sm90_backward/chores.cuh"
 #include "cuda/kernels/sm90_backward/dq.cuh"
 #include "cuda/kernels/sm90_backward/output.cuh"
 #include "cuda/tile/fragment_options.cuh"
@@ -25,7 +24,6 @@ class BackwardConsumer {
     uint32_t tickets = 0;
     for (int member = 0; shared_.await_job(job_); ++job_) {
       if (member == 0) {
-        Chores<T>(params_).run(shared_.job(job_));
         dk_ = {};
         dv_ = {};
         shared_.key_channel.await(tickets++);
@@ -87,7 +85,6 @@ class BackwardConsumer {
   static constexpr bool kAddsRemainders = T::kElement == Element::kBfloat16 && !T::kIsGeneral && kQueries == kGroupRows;
   // See sink_remainders.cuh. It would gain little where dS comes from the rounded P.
   static constexpr bool kMendsSinks = T::kElement == Element::kBfloat16 && !kRoundsEarly && !T::kSplitsRoles;
-  static constexpr bool kKeepsLane = kQueries == kGroupRows && !kDpWaits;  // the others are short of that register
   static_assert(!(T::kIsGeneral && kDpWaits));
 
   SPANATTN_DEVICE void await_tile() {
@@ -438,7 +435,7 @@ class BackwardConsumer {
 
   SPANATTN_DEVICE const plan::WorkItem& item() const { return shared_.job(job_).item; }
   // Seems to change at each step, so that the addresses made from it are not all kept in registers.
-  SPANATTN_DEVICE int lane() const { return kKeepsLane ? ptx::blur_lowest_bit(lane_, tile_) : ptx::lane_afresh(); }
+  SPANATTN_DEVICE int lane() const { return ptx::blur_lowest_bit(lane_, tile_); }
   SPANATTN_DEVICE int key_warp() const { return T::kSharesKeys ? warp_ & 3 : warp_; }
   SPANATTN_DEVICE int group() const { return warp_ >> 2; }
   // The same, but seeming to change at each step: the compiler would otherwise keep some thirty descriptors of K and V

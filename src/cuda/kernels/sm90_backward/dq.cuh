@@ -5,6 +5,7 @@
 
 #include "cuda/kernels/sm90_backward/shared.cuh"
 #include "cuda/pipeline/dq_turn.cuh"
+#include "cuda/tile/query_stretch.cuh"
 
 namespace spanattn::sm90 {
 
@@ -58,10 +59,15 @@ class DqOutput {
     uint32_t tile = 0;
     for (uint32_t job = 0; shared_.await_job(job); ++job) {
       const plan::WorkItem& item = shared_.job(job).item;
+      int left = WarpTeam::uniform(item.tile_count);
+      if constexpr (T::kCanWriteDq) {
+        const bool is_owner = WarpTeam::any(params_.owners_write_dq && item.sequence.queries.size() <= T::kBlockKeys);
 #pragma unroll 1
-      for (int left = WarpTeam::uniform(item.tile_count); left > 0; --left) add(tile++, item);
+        for (; is_owner && left > 0; --left) write(tile++, item);
+      }
+#pragma unroll 1
+      for (; left > 0; --left) add(tile++, item);
       if (params_.dq_marks != nullptr) turn_of(item).move_mark(plan::kMaxTokens);
-      if (WarpTeam::any((shared_.job(job).duties & BackwardJob::kEndsTicket) != 0)) sign_off(shared_.job(job));
       __syncwarp();
       shared_.job_channel.release(job);
     }
@@ -91,10 +97,37 @@ class DqOutput {
     turn_of(item).move_mark(padding.end + 1);
   }
 
-  SPANATTN_DEVICE void sign_off(const BackwardJob& job) const {
-    ptx::await_stores();
+  // In place of adding, where no other block has keys of the sequence. It gives the same bits.
+  SPANATTN_DEVICE void write(uint32_t tile, const plan::WorkItem& item) const {
+    static_assert(T::kDirectSlabs == 0 && !kIsNarrow);
+    Channel<1>& channel = shared_.dq_channels[group()];
+    channel.await(tile);
+    const Interval padding = shared_.dq_paddings[group()];
+    const int first_query = padding.begin + T::first_dq_row(warp_);
+    const Interval queries{greater(first_query, padding.end), first_query + kGroupRows};
+    const TokenTensor& dq = params_.dq.tensor;
+    const int chunks = 4 * T::kDqSlabs;  // of 16 bytes, in a row of the share
+#pragma unroll 1
+    for (int n = (queries.begin - first_query) * chunks + ptx::lane_afresh(); n < kGroupRows * chunks;
+         n += cuda::kWarpSize) {
+      const int row = n / chunks;
+      const int chunk = n % chunks;
+      const float* sixteen = shared_.buffers[chunk / 4][warp_ + row / kWarpRows].dq + row % kWarpRows * kSlabColumns +
+                             cuda::QueryRows::sixteen_at(chunk / 2 % 2, first_query + row);
+      const auto pair = [&](int m) {
+        const float2 sums = reinterpret_cast<const float2*>(sixteen)[2 * m + chunk % 2];
+        return ptx::pack<T::kElement>(fmaf(params_.dq.scale, sums.x, 0), fmaf(params_.dq.scale, sums.y, 0));
+      };
+      const uint4 values{pair(0), pair(1), pair(2), pair(3)};
+      const int column = typename T::DqColumns{group()}.column(8 * chunk);
+      if (column < dq.size)
+        static_cast<uint4*>(dq.data)[(dq.offset(item.sequence.batch, first_query + row, item.head) + column) >> 3] =
+            values;
+    }
     __syncwarp();
-    if (WarpTeam::member() == 0) ptx::add_release(&params_.list.groups[job.own_group].adders, -1);
+    channel.release(tile);
+    if (!queries.empty()) cuda::note_written(params_.rows, item.sequence.batch, item.head, queries);
+    __syncwarp();
   }
 
   // From this warp's first row on.

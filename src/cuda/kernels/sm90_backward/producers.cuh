@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/kernels/sm90_backward/shared.cuh"
-#include "cuda/ptx/global.cuh"
 
 namespace spanattn::sm90 {
 
@@ -24,32 +23,27 @@ class BackwardLoader {
         ticket = next_ticket(schedule, ticket);
       }
       shared_.job_channel.await_room(job);
-      write(job, ticket < tickets ? ticket : -1, member);
+      write(shared_.job(job), ticket < tickets ? ticket : -1, member);
       shared_.job_channel.filled[shared_.job_channel.stage(job)].arrive_if(true);
       // Read back, since ptxas keeps nothing that hangs on an atomic's result in uniform registers.
       shared_.job_channel.await(job);
-      if ((shared_.job(job).duties & BackwardJob::kStops) != 0) break;
-      load_job(shared_.job(job), member);
+      if (shared_.job(job).stops != 0) break;
+      load_job(shared_.job(job).item, member);
     }
     take_stage(nullptr, {});
   }
 
  private:
   // A negative ticket stops the block.
-  SPANATTN_DEVICE void write(uint32_t count, int ticket, int member) {
-    BackwardJob& job = shared_.job(count);
+  SPANATTN_DEVICE void write(BackwardJob& job, int ticket, int member) {
     const cuda::Schedule& schedule = params_.schedule;
-    if (ticket < 0) {
-      job.duties = BackwardJob::kStops;
-    } else if (params_.list.jobs != nullptr) {
-      copy(job, params_.list.jobs[ticket * schedule.order.heads_per_ticket + member]);
-      const BackwardJob& previous = shared_.job(count + T::kJobStages - 1);
-      job.last_group = member == 0 ? previous.own_group : previous.last_group;
-      if (member == 0) find_chores(job, previous);
+    job.stops = ticket < 0 ? 1 : 0;
+    if (ticket < 0) return;
+    if (params_.jobs != nullptr) {
+      copy(job, params_.jobs[ticket * schedule.order.heads_per_ticket + member]);
     } else {
       const int whole = T::kCanCut ? plan::LastWave::uncut(params_.cut, ticket) : ticket;
       job.item = schedule.order.item(schedule.plan, whole, member);
-      job.duties = 0;
       if (T::kCanCut && ticket >= params_.cut.whole_tickets) {
         ptx::forget_memory();  // the item is cut where it lies, for want of registers
         plan::LastWave::narrow(job.item, params_.cut, ticket);
@@ -64,32 +58,15 @@ class BackwardLoader {
     ptx::await_copies();
   }
 
-  SPANATTN_DEVICE void find_chores(BackwardJob& job, const BackwardJob& previous) const {
-    const QueryGroup* groups = params_.list.groups;
-    const bool may_round = (job.duties & BackwardJob::kRoundsEarlier) != 0 && tickets_ >= 2;
-    job.earlier_group = may_round ? previous.last_group : job.own_group;
-    const int unprepared = ptx::load_relaxed(&groups[job.own_group].unprepared);
-    const int to_prepare = ptx::load_relaxed(&groups[job.later_group].to_prepare);
-    const int adders = ptx::load_relaxed(&groups[job.earlier_group].adders);
-    const int to_round = ptx::load_relaxed(&groups[job.earlier_group].to_round);
-    ptx::fence_gpu();
-    job.duties = (job.duties & BackwardJob::kEndsTicket) | (unprepared > 0 ? BackwardJob::kPreparesOwn : 0) |
-                 (to_prepare > 0 ? BackwardJob::kPreparesLater : 0) |
-                 (may_round && adders == 0 && to_round > 0 ? BackwardJob::kRoundsEarlier : 0);
-  }
-
   // K and V have one buffer, which is busy until the previous ticket's last product. So they are fetched as far as L2,
   // and loaded once the stages are full of this job's queries.
-  SPANATTN_DEVICE void load_job(const BackwardJob& job, int member) {
-    const plan::WorkItem& item = job.item;
+  SPANATTN_DEVICE void load_job(const plan::WorkItem& item, int member) {
     const bool has_new_keys = member == 0;
     int until_keys = has_new_keys ? T::kQueryStages : 0;
     if (has_new_keys) {
       shared_.k.prefetch(params_.k_map, keys_of(item));
       shared_.v.prefetch(params_.v_map, keys_of(item));
     }
-    // Every stretch is claimed by now, or soon will be, by a warp that waits for nothing.
-    if ((job.duties & BackwardJob::kPreparesOwn) != 0) ptx::await_zero(&params_.list.groups[job.own_group].unprepared);
     const plan::WorkOrder& order = params_.schedule.order;
     const int sweep = T::kIsGeneral ? 0 : order.sweep_of(item, {T::kBlockKeys, T::kTileQueries});
 #pragma unroll 1

@@ -12,7 +12,6 @@
 namespace spanattn::sm90 {
 
 using cuda::BackwardJob;
-using cuda::QueryGroup;
 
 template <spanattn_dtype kDtype, const BackwardConfig& kConfig>
 struct BackwardTraits : cuda::KernelTraits<kDtype, kConfig> {
@@ -28,6 +27,7 @@ struct BackwardTraits : cuda::KernelTraits<kDtype, kConfig> {
   static constexpr int kThreads = kConfig.row().threads;
   static constexpr int kJobStages = 3;
   static constexpr int kDsStages = 2;
+  static constexpr bool kCanWriteDq = kConfig.row().can_write_dq;
   static constexpr bool kCanCut = kConfig.row().can_cut;
 
   // A warpgroup's columns of each gradient. The two split dQ by its queries if those make two warpgroups' rows.
@@ -35,8 +35,7 @@ struct BackwardTraits : cuda::KernelTraits<kDtype, kConfig> {
   using DvColumns = ColumnShare<kConfig.value_size, kSharesKeys ? kGroups : 1>;
   using DqColumns = ColumnShare<kConfig.head_size, kGroups * kGroupRows / kTileQueries>;
 
-  static constexpr DqLayout kDqLayout = kConfig.dq_layout;
-  static constexpr int kSumColumns = kDqLayout == DqLayout::kSixteens ? 16 : 32;  // of a slab of the sums
+  static constexpr int kSumColumns = kConfig.dq_layout == DqLayout::kSixteens ? 16 : 32;  // of a slab of the sums
   // The slabs of a share that the buffers have no room for.
   static constexpr int kDirectSlabs = DqColumns::kCount / cuda::QueryRows::kSlabColumns - kDqSlabs;
 
@@ -108,7 +107,7 @@ struct BackwardShared {
   // By a whole warp. False if the block is to stop instead.
   SPANATTN_DEVICE bool await_job(uint32_t count) {
     job_channel.await(count);
-    return (WarpTeam::uniform(job(count).duties) & BackwardJob::kStops) == 0;
+    return WarpTeam::uniform(job(count).stops) == 0;
   }
 };
 

@@ -25,7 +25,6 @@ struct ForwardConfig {
   bool chains_jobs = false;  // issues a job's first scores before the previous job's last values
   // Keeps K until a tile's exponentials are known to fit, which spares it the scores' maxima. No general kernel does.
   bool redoes_tiles = true;
-  bool halves_tiles = false;  // skips the half of a tile that the band hides from a warpgroup
   Turns turns = Turns::kNone;
   int shared_kib;  // the kernel asserts it
 
@@ -84,7 +83,6 @@ inline constexpr ForwardConfig kHead128{.head_size = 128,
                                         .out_panels = 2,
                                         .q_in_registers = true,
                                         .chains_jobs = true,
-                                        .halves_tiles = true,
                                         .turns = Turns::kProducts,
                                         .shared_kib = 227};
 // nbhd-480p.

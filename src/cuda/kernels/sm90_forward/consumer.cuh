@@ -43,8 +43,6 @@ class Consumer {
         if (tiles_left_ == 0) break;
         if constexpr (T::kIsGeneral) {
           step<Step::kGeneral>();
-        } else if (const int half = T::kHalvesTiles && !next_is_open_ ? visible_half() : -1; half >= 0) {
-          half_step(half * T::kTileKeys / 2);
         } else if (!next_is_open_) {
           step<Step::kMasked>();
         } else if (!T::kRedoesTiles || !softmax_.is_at_zero() || wary_tiles_ > 0) {
@@ -167,7 +165,8 @@ class Consumer {
       if (!kIsOpen && !T::kIsGeneral &&
           WarpTeam::any((visible.rows[0] & visible.rows[1]) != low_bits(T::kTileKeys / 4)))
         scores_.hide_all_but(visible);
-      rescale = follow(scores_);
+      rescale = softmax_.follow(scores_, params_.scale);
+      wary_tiles_ = rescale.is_needed ? kWaryTiles : greater(wary_tiles_ - 1, 0);
     }
     // Without a branch, so that it runs among the exponentials.
     if constexpr (T::kRedoesTiles && kStep == Step::kMasked) scores_.hide_all_but(visible);
@@ -188,61 +187,6 @@ class Consumer {
     if constexpr (kOpensJob) clear_out();
     ++tile_;
     return {sums, next_is_open};
-  }
-
-  template <int kKeys>
-  SPANATTN_DEVICE cuda::Rescale follow(Accumulator<kKeys>& scores) {
-    const cuda::Rescale rescale = softmax_.follow(scores, params_.scale);
-    wary_tiles_ = rescale.is_needed ? kWaryTiles : greater(wary_tiles_ - 1, 0);
-    return rescale;
-  }
-
-  // Which half of the next tile holds all the keys that the warpgroup sees, or -1.
-  SPANATTN_DEVICE int visible_half() const {
-    shared_.k_channel.await(tile_);
-    const plan::TileVisit& visit = shared_.visits[shared_.k_channel.stage(tile_)];
-    const int first = query_at(group() * kGroupRows);
-    const int last = first + params_.schedule.packed.queries(kGroupRows) - 1;
-    if (WarpTeam::any(last + visit.upper < T::kTileKeys / 2)) return 0;
-    return WarpTeam::any(greater(first + visit.lower, visit.columns.begin) >= T::kTileKeys / 2) ? 1 : -1;
-  }
-
-  // It gives the same bits as a masked step.
-  SPANATTN_DEVICE void half_step(int first_column) {
-    if constexpr (T::kHalvesTiles) {
-      constexpr int kKeys = T::kTileKeys / 2;
-      const uint32_t stage = shared_.k_channel.stage(tile_);
-      --tiles_left_;
-      take_turn();
-      Accumulator<kKeys> scores;
-      issue_product_transposed<T::kElement>(scores, q_, shared_.k[stage], /*adds=*/false, first_column);
-      issue_values();
-      pass_turn();
-
-      plan::CellBits visible = plan::band_cells(shared_.visits[stage], query_at(warp_ * kWarpRows), WarpTeam::member());
-      for (uint32_t& row : visible.rows) row >>= first_column / 4;
-      next_is_open_ = WarpTeam::any(shared_.visits[stage].next_is_open != 0);
-      count_rounding();
-      ptx::wgmma_wait<1>();
-      ptx::pin(scores.values);
-      scores.hide_all_but(visible);
-      const bool follows = softmax_.must_follow() || wary_tiles_ > 0;
-      const cuda::Rescale rescale = follows ? follow(scores) : cuda::Rescale{};
-      const cuda::TileSums sums = softmax_.exponentiate(scores, params_.scale);
-      ptx::pin(scores.values);
-
-      await_values();
-      Operand<kKeys> rounded;
-      scores.template round_into<T::kElement>(rounded);
-#pragma unroll
-      for (int n = 0; n < T::kTileKeys / 4; ++n) {
-        const bool is_seen = n / (kKeys / 4) * kKeys == first_column;
-        probabilities_.steps[n / 4][n % 4] = is_seen ? rounded.steps[n / 4 % rounded.kSteps][n % 4] : 0;
-      }
-      if (rescale.is_needed) out_.scale_rows(rescale.factor);
-      is_outgrown_ = !follows && WarpTeam::any(sums.has_outgrown);
-      accept(tile_++, sums, !is_outgrown_);
-    }
   }
 
   // The last step's exponentials outgrew their type, and so lost its scores. The warp computes them again by itself,

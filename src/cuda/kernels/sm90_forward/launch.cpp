@@ -14,22 +14,12 @@ PageMaps make_page_maps(const TokenTensor& cache, int tile_keys) {
   return maps;
 }
 
-// The same bytes of a float32 tensor.
-TokenTensor as_halves(TokenTensor tensor) {
-  tensor.size *= 2;
-  for (int64_t* stride : {&tensor.batch_stride, &tensor.token_stride, &tensor.head_stride}) *stride *= 2;
-  return tensor;
-}
-
 }  // namespace
 
 void launch_forward(const Kernel& kernel, const cuda::Grid& grid, const cuda::ForwardParams& common) {
   ForwardParams params{common};
   const plan::PackedHeads packed = params.schedule.packed;
-  const auto make_map_of_queries = [&](const TokenTensor& tensor) {
-    return make_plain_map(tensor, packed.queries(kernel.tile.queries) / kernel.blocks, packed.count);
-  };
-  params.q_map = make_map_of_queries(params.q);
+  params.q_map = make_plain_map(params.q, packed.queries(kernel.tile.queries) / kernel.blocks, packed.count);
   // A map that is never used must still be valid to prefetch.
   const bool has_keys = params.schedule.plan.batch.keys > 0 && !params.pages;
   params.k_map = has_keys ? make_clipping_map(params.k, kernel.tile.keys / kernel.blocks) : params.q_map;
@@ -39,7 +29,6 @@ void launch_forward(const Kernel& kernel, const cuda::Grid& grid, const cuda::Fo
     params.v_pages = make_page_maps(params.v, kernel.tile.keys);
   }
   if (params.out.dtype != SPANATTN_FLOAT32) params.out_map = make_plain_map(params.out, kWarpRows);
-  if (params.merges) params.out_map = make_map_of_queries(as_halves(params.out));
   grid.launch(&params);
 }
 

@@ -18,7 +18,7 @@ struct PageMaps {
 };
 
 struct ForwardParams : cuda::ForwardParams {
-  CUtensorMap q_map, k_map, v_map, out_map;  // see tensor_map.hpp; in a merge, the last is only for prefetching
+  CUtensorMap q_map, k_map, v_map, out_map;  // see tensor_map.hpp
   PageMaps k_pages, v_pages;                 // instead of k_map and v_map
 };
 

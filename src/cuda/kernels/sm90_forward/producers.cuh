@@ -18,8 +18,6 @@ SPANATTN_DEVICE void load_queries(const ForwardParams& params, ForwardShared<T>&
     const plan::PackedHeads packed = params.schedule.packed;
     shared.q.template load<1>(params.q_map, from, 0, shared.q_channel.filled[0],
                               packed.count * packed.queries(T::kBlockQueries));
-    // The consumers would wait for DRAM several times over.
-    if (params.merges) SharedTile<T::kBlockQueries, 2 * T::kValueSize>::prefetch(params.out_map, from);
   });
 }
 

@@ -13,7 +13,6 @@ template <spanattn_dtype kDtype, const ForwardConfig& kConfig>
 struct ForwardTraits : cuda::KernelTraits<kDtype, kConfig> {
   static constexpr int kTileKeys = kConfig.tile_keys;
   static constexpr bool kHasPatterns = kConfig.has_patterns;
-  static constexpr bool kHalvesTiles = kConfig.halves_tiles;
   static constexpr int kGroups = kConfig.groups;
   static constexpr int kBlocks = kConfig.blocks;
   static constexpr int kKeyStages = kConfig.key_stages;

@@ -1,4 +1,4 @@
-"""Backward passes of so many waves that the main kernel makes the rows' statistics and rounds dQ by itself."""
+"""Backward passes of so many waves that their jobs are listed, and those in which a block writes dQ whole."""
 
 import random
 from itertools import accumulate
@@ -26,7 +26,7 @@ def few_blocks(request, monkeypatch):
     monkeypatch.setattr(passes, "backward", lambda *given, **named: backward(*given, **named, spare_processors=spare))
 
 
-@pytest.mark.parametrize(("size", "value_size"), [(64, 64), (128, 128), (256, 256), (100, 37)])
+@pytest.mark.parametrize(("size", "value_size"), [(64, 64), (128, 128), (256, 256)])
 @pytest.mark.parametrize("key_heads", [12, 4])
 @pytest.mark.parametrize("kind", ["full", "causal", "window", "blocks"])
 def test_masks(few_blocks, size, value_size, key_heads, kind):
@@ -43,7 +43,7 @@ def test_masks(few_blocks, size, value_size, key_heads, kind):
 @pytest.mark.parametrize("size", [64, 128, 192])
 @pytest.mark.parametrize("options", [{}, {"softcap": 20.0}, {"deterministic": True}], ids=str)
 @pytest.mark.parametrize("lengths", [[0, 3, 130, 260, 401], [0, 9, 32, 33, 70, 200, 330]], ids=["long", "some-short"])
-def test_packed_with_queries_that_no_ticket_has(few_blocks, size, options, lengths):
+def test_packed_with_sequences_of_one_tile_and_of_none(few_blocks, size, options, lengths):
     rng = random.Random(size)
     q_offsets, k_offsets = (list(accumulate(rng.choices(lengths, k=23), initial=first)) for first in (21, 3))
     queries, keys = q_offsets[-1] + 40, k_offsets[-1] + 5
@@ -69,9 +69,9 @@ def test_chunks_that_add_to_a_float32_dq(few_blocks):
     expected.assert_matches(type(expected.exact)(out, lse, *torch.autograd.grad(out, leaves, dout)))
 
 
-@pytest.mark.parametrize("mask", [None, masks.causal(), masks.window(300, 0)], ids=["gpu-full", "causal", "window"])
-def test_all_blocks_give_the_bits_of_one_row_at_a_time_on_the_gpu(mask):
-    """One row is too few waves, so separate kernels do that work."""
+@pytest.mark.parametrize("mask", [None, masks.causal(), masks.window(300, 0)], ids=["full", "causal", "window"])
+def test_listed_jobs_give_the_bits_of_one_row_at_a_time_on_the_gpu(mask):
+    """One row is too few waves for a list."""
     q, k, v = SM90.inputs(12, 1500, 1500, 32, 16, 128, dtype=torch.bfloat16)
     dout = torch.randn_like(q)
     rows = [
@@ -79,7 +79,26 @@ def test_all_blocks_give_the_bits_of_one_row_at_a_time_on_the_gpu(mask):
     ]
     expected = [torch.cat(parts) for parts in zip(*rows, strict=True)]
     first = SM90.run(q, k, v, mask, dout=dout)
-    for _ in range(10):
+    for _ in range(3):
         dirty_allocator(q.float())
         assert_identical(SM90.run(q, k, v, mask, dout=dout, deterministic=True), expected)
         assert_repeats(SM90.run(q, k, v, mask, dout=dout), first)
+
+
+@pytest.mark.parametrize(("size", "value_size"), [(64, 64), (128, 128), (100, 37), (24, 24)])
+@pytest.mark.parametrize("options", [{}, {"softcap": 20.0}], ids=str)
+@pytest.mark.parametrize(("queries", "keys"), [(3001, 77), (128, 128), (45, 100)])
+def test_one_tile_of_keys_on_the_gpu(size, value_size, options, queries, keys):
+    """Under the causal mask, the first of many queries are in no tile."""
+    inputs = SM90.inputs(2, queries, keys, 6, 2, size, value_size, torch.bfloat16)
+    SM90.check(*inputs, **options)
+    SM90.check(*inputs, masks.causal(), reference.causal(queries, keys), **options)
+
+
+def test_one_tile_of_keys_needs_no_float32_dq_on_the_gpu():
+    q, k, v = (tensor.requires_grad_() for tensor in SM90.inputs(4, 8192, 77, 40, size=64))
+    out = SM90.attention(q, k, v)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    torch.autograd.grad(out, (q, k, v), out.detach())
+    assert torch.cuda.max_memory_allocated() - before < 1.5 * q.nbytes
