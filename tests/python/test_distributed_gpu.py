@@ -29,8 +29,11 @@ def worlds():
         world.close()
 
 
-@on_each_grid
-@pytest.mark.parametrize("name", CASES)
+# NCCL's kernels spin while the other rank has the GPU, so it gets few cases.
+@pytest.mark.parametrize("strategy", ["ring", "ulysses"])
+@pytest.mark.parametrize(
+    ("backend", "name"), [*(("gloo", name) for name in CASES), ("nccl", "full"), ("nccl", "packed")]
+)
 def test_masks(worlds, gpu, backend, strategy, name):
     settings = {"strategy": strategy, "replicated": range(TOKENS - 77, TOKENS) if name == "full" else range(0)}
     check(worlds[backend], CASES[name], settings, options={"backend": gpu.backend}, dtype=torch.bfloat16, **SHAPES)

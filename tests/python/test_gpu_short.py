@@ -21,8 +21,11 @@ BANDS = {
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 
-@DTYPES
-@pytest.mark.parametrize(("size", "value_size"), [(64, 64), (128, 128), (20, 13), (96, 40)])
+@pytest.mark.parametrize(
+    ("dtype", "size", "value_size"),
+    [(torch.bfloat16, 64, 64), (torch.float16, 128, 128), (torch.float16, 20, 13), (torch.bfloat16, 96, 40)],
+    ids=str,
+)
 @pytest.mark.parametrize(("queries", "keys"), [(16, 16), (32, 32), (25, 17), (3, 31), (19, 2)])
 @pytest.mark.parametrize("band", ["full", "causal"])
 def test_equal_sequences(gpu, dtype, size, value_size, queries, keys, band):

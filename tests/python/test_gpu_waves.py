@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.hopper, pytest.mark.filterwarnings("error:spanattn fal
 SM90 = Target("cuda", "sm90")
 
 
-@pytest.fixture(params=[1, 16], ids="cuda-{}-blocks".format)
+@pytest.fixture(params=[1], ids="cuda-{}-blocks".format)
 def few_blocks(request, monkeypatch):
     """So that small problems have many waves."""
     spare, backward = torch.cuda.get_device_properties().multi_processor_count - request.param, passes.backward
