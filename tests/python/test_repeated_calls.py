@@ -63,6 +63,21 @@ def test_calls_that_differ_in_one_thing_are_told_apart(device):
         assert_identical([spanattn.attention(*arguments, scale=scale)], [usual(*arguments, scale=scale)])
 
 
+def test_a_call_that_overtakes_another_leaves_its_addresses_alone(device, monkeypatch):
+    """As another thread's may, once the first has let go of the interpreter."""
+    first, second, forward, results = inputs(device), inputs(device), repeats.library.spanattn_forward, []
+
+    def overtaken(call):
+        monkeypatch.setattr(repeats.library, "spanattn_forward", forward)
+        results.append(spanattn.attention(*second))
+        return forward(call)
+
+    warm(*first)
+    monkeypatch.setattr(repeats.library, "spanattn_forward", overtaken)
+    results.append(spanattn.attention(*first))
+    assert_identical(results, [usual(*second), usual(*first)])
+
+
 def test_a_mask_with_tensors_is_read_again(device):
     qkv, lengths = inputs(device), torch.tensor([70, 70], device=device)
     mask = masks.padded(lengths, lengths)

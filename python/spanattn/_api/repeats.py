@@ -1,8 +1,9 @@
 """A short way for the commonest eager calls, whose time is mostly Python's.
 
-The first call with some layouts leaves its struct here. A later one copies it, and changes only the addresses.
+The first call with some layouts leaves its struct here. A later one changes only the addresses.
 """
 
+from ctypes import byref
 from typing import NamedTuple
 
 import torch
@@ -23,9 +24,13 @@ _MOST_KEPT = 1024
 _ALIGNMENT = 16  # below it, a kernel needs room for a copy
 _NATIVE = {abi.BACKEND_IDS[name] for name in ("sm90", "sm80", "cpu")}
 
+# Places among a struct's 64-bit words, which are several times as quick to write as its fields.
+_Q, _K, _V, _OUT, _STREAM = (getattr(abi.Call, name).offset // 8 for name in ("q", "k", "v", "out", "stream"))
+
 
 class _Prepared(NamedTuple):
     struct: bytes
+    idle: list[tuple[abi.Call, memoryview, object]]  # copies that no thread is using, with their words and a pointer
     out_shape: tuple[int, ...] | None  # None if it is q's
     workspace_bytes: int
     gpu: torch.device | None
@@ -60,24 +65,29 @@ def repeat(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, scale: float | No
             _kept[key] = _prepare(q, k, v, mask, scale)
         return None
 
-    template, out_shape, workspace_bytes, gpu = prepared
-    struct = abi.Call.from_buffer_copy(template)
+    template, idle, out_shape, workspace_bytes, gpu = prepared
+    try:
+        struct, words, pointer = idle.pop()
+    except IndexError:
+        struct = abi.Call.from_buffer_copy(template)
+        words, pointer = memoryview(struct).cast("B").cast("Q"), byref(struct)
     out = torch.empty_like(q, memory_format=torch.contiguous_format) if out_shape is None else q.new_empty(out_shape)
-    struct.q.data, struct.k.data, struct.v.data, struct.out.data = q_at, k_at, v_at, out.data_ptr()
+    words[_Q], words[_K], words[_V], words[_OUT] = q_at, k_at, v_at, out.data_ptr()
     if workspace_bytes:
         workspace = q.new_empty(workspace_bytes, dtype=torch.uint8)
         struct.workspace, struct.workspace_bytes = workspace.data_ptr(), workspace_bytes
     if gpu is None:
         struct.threads = torch.get_num_threads()
     else:
-        struct.stream = current_stream(gpu)
+        words[_STREAM] = current_stream(gpu)
         if faults.portable_records:
             faults.raise_earlier(gpu)
-    if status := library.spanattn_forward(struct):
+    if status := library.spanattn_forward(pointer):
         if status != abi.BAD_VALUE:
             check(status)
         _kept.pop(key, None)  # a variable of the environment has changed its route
         return None
+    idle.append((struct, words, pointer))
     return out
 
 
@@ -88,4 +98,5 @@ def _prepare(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, scale: float | 
     if dispatch.backend not in _NATIVE or dispatch.plan_bytes:
         return None
     native_calls.new_results(struct, call, Wanted())
-    return _Prepared(bytes(struct), struct.result_shapes.out, dispatch.workspace_bytes, None if q.is_cpu else q.device)
+    gpu = None if q.is_cpu else q.device
+    return _Prepared(bytes(struct), [], struct.result_shapes.out, dispatch.workspace_bytes, gpu)
