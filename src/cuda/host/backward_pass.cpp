@@ -63,9 +63,7 @@ void backward(const Problem& problem, const route::Route& route, const plan::Pla
       .dq = {workspace.dq, problem.scale.with_sign(), problem.accumulates},
       .owners_write_dq = route.sharing.owners_write_dq,
       .jobs = workspace.jobs,
-      .dq_marks = workspace.dq_marks,
-      .dk_scale = problem.scale.with_sign(),
-      .accumulates = problem.accumulates};
+      .dq_marks = workspace.dq_marks};
   if (route.short_kernel != nullptr) launch_short(problem, route, plan, params);
   prepare_rows(problem, params.sources, params.rows);
   if (problem.k.vectors() > 0 && !route.is_all_short)

@@ -1,7 +1,5 @@
 #include "cuda/host/launch.hpp"
 
-#include <type_traits>
-
 #include "core/error.hpp"
 #include "cuda/host/runtime.hpp"
 #include "cuda/kernels/claims.hpp"
@@ -62,9 +60,6 @@ void launch_variants(const Problem& problem, const route::Route& route, const pl
   };
   clear(taken_tickets, taken_tickets == nullptr ? 0 : 1, problem.stream);
   params.schedule = schedule_of(problem, route, plan, taken_tickets);
-  if constexpr (std::is_same_v<Params, BackwardParams>) {
-    if (sharing.listed_tickets > 0) list_jobs(params, sharing.listed_tickets, problem);
-  }
   if (route.lean != nullptr) {
     params.scale = problem.scale;
     launch_one(*route.lean, Runs::kUnlessMasksAdd);
@@ -109,6 +104,8 @@ void launch_main(const Problem& problem, const route::Route& route, const plan::
     params.dk_results = columns_of(scratch.results, 0, params.dk.size);
     params.dv_results = columns_of(scratch.results, PieceResults::width_for(params.dk.size), params.dv.size);
   }
+  if (params.jobs != nullptr)
+    list_jobs(params, schedule_of(problem, route, plan, nullptr), route.sharing.listed_tickets, problem);
   launch_variants(problem, route, plan, scratch.taken_tickets, params);
 }
 

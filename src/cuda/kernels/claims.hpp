@@ -37,17 +37,24 @@ constexpr Set<KeySource> key_sources(bool reads_pages) {
 
 inline constexpr int kShortWarps = 2;  // of a block
 
-constexpr Kernel short_row(Pass pass, int head_size, int shared_kib) {
-  return {.backends = {SPANATTN_SM90, SPANATTN_SM80},
-          .pass = pass,
-          .dtypes = kHalfDtypes,
-          .head_size = head_size,
-          .value_size = head_size,
-          .key_sources = {KeySource::kContiguous},
-          .tile = {kWarpRows, plan::kShortTokens},
-          .shared_kib = shared_kib,
-          .threads = kShortWarps * kWarpSize};
-}
+struct ShortConfig {
+  Pass pass;
+  int head_size;  // smaller ones are filled with zeros on load
+  int value_size = head_size;
+  int shared_kib;  // the kernel asserts it
+
+  [[nodiscard]] constexpr Kernel row() const {
+    return {.backends = {SPANATTN_SM90, SPANATTN_SM80},
+            .pass = pass,
+            .dtypes = kHalfDtypes,
+            .head_size = head_size,
+            .value_size = value_size,
+            .key_sources = {KeySource::kContiguous},
+            .tile = {kWarpRows, plan::kShortTokens},
+            .shared_kib = shared_kib,
+            .threads = kShortWarps * kWarpSize};
+  }
+};
 
 inline constexpr int kLatentHeadSize = 576;
 inline constexpr int kLatentValueSize = 512;

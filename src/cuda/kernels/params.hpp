@@ -75,12 +75,10 @@ struct BackwardParams {
   TokenTensor q, k, v, dout, dk, dv;
   QueryRows rows;
   RowSources sources;
-  DqTarget dq;
+  DqTarget dq;           // its scale serves dK too, and where it accumulates all three gradients do
   bool owners_write_dq;  // a block that has all of a sequence's keys does, without sums
   BackwardJob* jobs;     // [tickets, their heads]; null if the kernel is to work them out
   int* dq_marks;  // null unless deterministic: [heads, a job's marks, rows of the plan], zero at first; see DqTurn
-  float dk_scale;
-  bool accumulates;
   // Of the last wave, which is cut only where the host knows every ticket. The results are [pieces, a tile's keys, 1,
   // size].
   plan::LastWave::Cut cut{.whole_tickets = INT32_MAX, .pieces = 1};

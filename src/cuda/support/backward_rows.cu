@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "core/dtypes.hpp"
 #include "cuda/host/runtime.hpp"
 #include "cuda/tile/query_stretch.cuh"
 
@@ -71,13 +72,15 @@ __global__ void sum_dsinks(HeadTable sinks, TokenTensor lse, QueryRows rows, flo
 }
 
 template <class Tensors>
-void launch_over_rows(void (*kernel)(QueryRows, Tensors), const Problem& problem, const QueryRows& rows,
-                      const Tensors& tensors) {
+void launch_over_rows(void (*of_bfloat16)(QueryRows, Tensors), void (*of_float16)(QueryRows, Tensors),
+                      const Problem& problem, const QueryRows& rows, const Tensors& tensors) {
   constexpr int kEnoughWarps = 8192;  // to fill any GPU
   const int64_t stretches = rows.count_stretches();
   if (stretches == 0) return;
   const int stretches_a_warp = rows.written == nullptr ? 1 : clamp_to(stretches / kEnoughWarps, 1, kWarpSize);
   const auto blocks = static_cast<unsigned>(ceil_div<int64_t>(stretches, stretches_a_warp * kThreads / kWarpSize));
+  const auto kernel = for_dtype<decltype(of_float16)>(
+      problem.q.dtype, {{SPANATTN_BFLOAT16, of_bfloat16}, {SPANATTN_FLOAT16, of_float16}});
   kernel<<<blocks, kThreads, 0, static_cast<cudaStream_t>(problem.stream)>>>(rows, tensors);
   check(cudaGetLastError(), "launching a pass over the queries");
 }
@@ -86,13 +89,12 @@ void launch_over_rows(void (*kernel)(QueryRows, Tensors), const Problem& problem
 
 void prepare_rows(const Problem& problem, const RowSources& from, const QueryRows& rows) {
   using enum ptx::Element;
-  const bool is_float16 = problem.q.dtype == SPANATTN_FLOAT16;
-  launch_over_rows(is_float16 ? write_statistics<kFloat16> : write_statistics<kBfloat16>, problem, rows, from);
+  launch_over_rows(write_statistics<kBfloat16>, write_statistics<kFloat16>, problem, rows, from);
 }
 
 void finish_dq(const Problem& problem, const QueryRows& rows, const DqTarget& to) {
   using enum ptx::Element;
-  launch_over_rows(problem.q.dtype == SPANATTN_FLOAT16 ? write_dq<kFloat16> : write_dq<kBfloat16>, problem, rows, to);
+  launch_over_rows(write_dq<kBfloat16>, write_dq<kFloat16>, problem, rows, to);
 }
 
 void write_dsinks(const Problem& problem, const QueryRows& rows) {

@@ -17,8 +17,7 @@ __global__ void write_jobs(BackwardJob* jobs, plan::WorkOrder order, const __gri
 
 }  // namespace
 
-void list_jobs(const BackwardParams& params, int64_t most_tickets, const Problem& problem) {
-  const Schedule& schedule = params.schedule;
+void list_jobs(const BackwardParams& params, const Schedule& schedule, int64_t most_tickets, const Problem& problem) {
   const auto blocks = ceil_div<int64_t>(most_tickets * schedule.order.heads_per_ticket, kThreads);
   write_jobs<<<static_cast<unsigned>(blocks), kThreads, 0, static_cast<cudaStream_t>(problem.stream)>>>(
       params.jobs, schedule.order, schedule.plan, params.cut);

@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kThreads) add_wave_rows(const __grid_constant_
       sum += static_cast<const float*>(results.data)[results.offset(split.result(n), row, 0) + column];
     if (to.dtype == SPANATTN_FLOAT32) {
       float& held = static_cast<float*>(to.data)[offset + column];
-      held = params.accumulates ? held + sum : sum;
+      held = params.dq.accumulates ? held + sum : sum;
     } else {
       static_cast<uint16_t*>(to.data)[offset + column] =
           to.dtype == SPANATTN_BFLOAT16 ? rounded<Bfloat16>(sum).bits : rounded<Float16>(sum).bits;

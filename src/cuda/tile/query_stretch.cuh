@@ -47,7 +47,7 @@ class QueryStretch {
       dlse = number_in(from.dlse, query);
       tail = dot_of_tail(from, query);
     }
-    row.delta = kUnit * (__fdividef(dot_of_own_row(from) + tail, 1 + row.excess) - dlse);
+    row.delta = kUnit * ((dot_of_own_row(from) + tail) / (1 + row.excess) - dlse);
     row.offset -= kBinades;
     // Such a row has no gradient, whatever came for it.
     return row.offset == -INFINITY ? RowStatistics{.offset = INFINITY} : row;
@@ -133,7 +133,7 @@ class QueryStretch {
     }
     const float lse = *in<float>(from.lse, query);
     const float to_score = is_one ? 1 : from.peak_factor.to_score;
-    const float quotient = __fdividef(lse, to_score);
+    const float quotient = lse / to_score;
     const float peak = fabsf(lse) > kLargestLse && isfinite(quotient) ? quotient : 0;
     return {.offset = (fmaf(-peak, to_score, lse) + number_in(from.lse_residual, query)) * std::numbers::log2e_v<float>,
             .peak = peak};

@@ -40,7 +40,7 @@ class ShortBackwardWarp {
     const int origin = region.keys.end - (has_last_keys_ ? kWarpRows : kKeys);
     const Interval keys = region.keys & Interval{origin, origin + kWarpRows};
     dv_[0].scale_rows({kUnit, kUnit});
-    dk_[0].scale_rows({params_.dk_scale, params_.dk_scale});
+    dk_[0].scale_rows({params_.dq.scale, params_.dq.scale});
     sequence_.store<T::kElement>(dk_[0], tiles_.q, params_.dk, key_head(), origin, keys);
     sequence_.store<T::kElement>(dv_[0], tiles_.dout, params_.dv, key_head(), origin, keys);
   }
@@ -159,7 +159,7 @@ __global__ void __launch_bounds__(cuda::kShortWarps* cuda::kWarpSize, T::kHeadSi
   ShortBackwardWarp<T>(params, tiles, sequence, has_last_keys).run();
 }
 
-template <spanattn_dtype kDtype, const ShortBackwardConfig& kConfig>
+template <spanattn_dtype kDtype, const cuda::ShortConfig& kConfig>
 cuda::KernelImage compiled() {
   using Traits = cuda::KernelTraits<kDtype, kConfig>;
   return Traits::template image<ShortBackwardTiles<Traits>[cuda::kShortWarps]>(

@@ -5,15 +5,7 @@
 
 namespace spanattn::sm80 {
 
-struct ShortForwardConfig {
-  int head_size;  // smaller ones are filled with zeros on load
-  int value_size;
-  int shared_kib;  // the kernel asserts it
-
-  [[nodiscard]] constexpr Kernel row() const { return cuda::short_row(Pass::kShortForward, head_size, shared_kib); }
-};
-
-inline constexpr ShortForwardConfig kShortForward64{.head_size = 64, .value_size = 64, .shared_kib = 20};
-inline constexpr ShortForwardConfig kShortForward128{.head_size = 128, .value_size = 128, .shared_kib = 40};
+inline constexpr cuda::ShortConfig kShortForward64{.pass = Pass::kShortForward, .head_size = 64, .shared_kib = 20};
+inline constexpr cuda::ShortConfig kShortForward128{.pass = Pass::kShortForward, .head_size = 128, .shared_kib = 40};
 
 }  // namespace spanattn::sm80

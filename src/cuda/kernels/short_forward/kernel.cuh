@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(cuda::kShortWarps* cuda::kWarpSize)
     attend_short<T>(params, sequence, head, own.queries.slice(first, kWarpRows), tiles);
 }
 
-template <spanattn_dtype kDtype, const ShortForwardConfig& kConfig>
+template <spanattn_dtype kDtype, const cuda::ShortConfig& kConfig>
 cuda::KernelImage compiled() {
   using Traits = cuda::KernelTraits<kDtype, kConfig>;
   return Traits::template image<ShortForwardTiles<Traits>[cuda::kShortWarps]>(

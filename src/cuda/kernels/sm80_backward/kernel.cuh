@@ -138,7 +138,7 @@ class BackwardWarp {
     __syncthreads();
     if (WarpTeam::any(T::has_dv()))
       return write(value_factor<T>(params_), shared_.v, job().own_rows(params_.dv, key_head));
-    write(params_.dk_scale, shared_.k, job().own_rows(params_.dk, key_head));
+    write(params_.dq.scale, shared_.k, job().own_rows(params_.dk, key_head));
   }
 
   template <int kColumns>
@@ -163,7 +163,7 @@ class BackwardWarp {
     unrolled<kColumns / 8>([&](int n) {
       if (8 * n >= columns) return;
       const float* own = sums_[eight / 2].values + 4 * n + eight % 2 * 2;
-      const float2 held = params_.accumulates ? pairs[4 * n] : float2{};
+      const float2 held = params_.dq.accumulates ? pairs[4 * n] : float2{};
       pairs[4 * n] = {held.x + own[0], held.y + own[1]};
     });
   }

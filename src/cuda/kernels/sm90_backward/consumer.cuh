@@ -413,7 +413,7 @@ class BackwardConsumer {
     const bool both_are_dk = T::kSplitsRoles && group() == 1;
     const bool both_are_dv = T::kSplitsRoles && group() == 0;
     const auto store = [&](auto& sums, auto columns, bool is_dk) {
-      const float factor = is_dk ? params_.dk_scale : value_factor();
+      const float factor = is_dk ? params_.dq.scale : value_factor();
       sums.scale_rows({factor, factor});
       const TokenTensor& dk = is_piece ? params_.dk_results : params_.dk;
       const TokenTensor& dv = is_piece ? params_.dv_results : params_.dv;

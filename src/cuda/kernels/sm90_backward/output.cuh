@@ -14,7 +14,7 @@ class KeyOutput {
   SPANATTN_DEVICE KeyOutput(const BackwardParams& params, BackwardShared<T>& shared, const plan::WorkItem& item,
                             int first_row, int warp)
       : panel_(shared.buffers[0][warp].panel),
-        accumulates_(params.accumulates),
+        accumulates_(params.dq.accumulates),
         batch_(item.sequence.batch),
         head_(item.head / params.schedule.order.heads_per_ticket),
         first_key_(item.region.queries.begin),
