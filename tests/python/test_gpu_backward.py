@@ -12,6 +12,7 @@ import spanattn
 from checks import Expected, assert_identical, assert_l2_close
 from random_call import RandomCall
 from spanattn import masks
+from spanattn._ops.gradients import RECORDED_RESULTS
 from spanattn._runtime import passes
 from spanattn.masks import _lenient
 
@@ -81,6 +82,17 @@ def test_deterministic_dq_repeats_bit_for_bit(gpu, size, value_size, repeats, ki
         assert_l2_close(getattr(first, name), getattr(unordered, name).double(), q.dtype, name)
     for _ in range(repeats):
         assert_identical(gpu.run(q, k, v, mask, deterministic=True, **options), first)
+
+
+@HEAD_SIZES
+@pytest.mark.parametrize("kind", ["causal", "blocks"])
+def test_what_a_row_saves_does_not_depend_on_which_job_follows_it(gpu, size, value_size, kind):
+    """Alone, each job is its block's last. A saved number's last bit seldom shows in the gradients of one call."""
+    q, k, v = (x.requires_grad_() for x in gpu.inputs(40, 500, 500, 4, 4, size, value_size, torch.bfloat16))
+    mask = masks.causal() if kind == "causal" else masks.blocks(torch.ones(4, 4, dtype=torch.bool).tril())
+    alone, among = (gpu.attention(q[:n], k[:n], v[:n], mask, deterministic=True) for n in (1, 40))
+    saved = [[tensor[0] for tensor in out.grad_fn.saved_tensors[:RECORDED_RESULTS]] for out in (alone, among)]
+    assert_identical(*saved)
 
 
 @HEAD_SIZES

@@ -77,5 +77,10 @@ def test_kernels(native, name):
     assert_all_repeats_equal(native, tokens, heads, *CALLS[name])
 
 
+@pytest.mark.gpu
+def test_enough_waves_for_a_list_of_jobs(gpu):
+    assert_all_repeats_equal(gpu, 2100, 80, *CALLS["mixed_ordered"])
+
+
 def test_portable(portable):
     assert_all_repeats_equal(portable, 200, 2, (64, 64), "causal", {"deterministic": True})

@@ -242,10 +242,13 @@ class Consumer {
   // Ends a job that no other follows at once.
   SPANATTN_DEVICE void drain(uint32_t job) {
     issue_values();
-    if constexpr (!T::kIsGeneral) count_rounding();
-    cuda::RowTotals totals = softmax_.totals();
-    if constexpr (T::kIsGeneral)
+    cuda::RowTotals totals = softmax_.template totals</*kHasExcess=*/T::kIsGeneral>();
+    if constexpr (T::kIsGeneral) {
       totals.add_options(params_.changes.options, shared_.jobs[job].item, own_head(), params_.scale);
+    } else if (counts_rounding()) {
+      // In a handover's order of sums, because timing decides which of the two ends a job.
+      totals.excess = softmax_.excess_with(probabilities_, softmax_.own_excess(), totals.inverse_sum);
+    }
     await_values();
     finish_job(job, totals.inverse_sum, totals);
   }
