@@ -143,6 +143,7 @@ class BackwardConsumer {
     next_is_loaded_ = false;
   }
 
+  // See DqOutput::stage.
   SPANATTN_DEVICE static Interval padding_of(const plan::TileVisit& visit) {
     return {visit.first_key - visit.columns.begin, visit.first_key};
   }
@@ -153,22 +154,23 @@ class BackwardConsumer {
     const uint32_t stage = shared_.query_channel.stage(tile_);
     Operand<kQueries> probabilities;
     Operand<kQueries> ds;
-    Interval padding;
     if constexpr (T::kSplitsRoles) {
-      padding = find_weights_of_role(stage, ds);
+      find_weights_of_role(stage, ds);
     } else {
-      padding = find_ds<kOwesDq>(stage, probabilities, ds);
+      find_ds<kOwesDq>(stage, probabilities, ds);
     }
 
     Dq dq;
     if constexpr (kOwesDq && !kDqWaits) issue_dq(dq);
-    next_is_loaded_ = shared_.query_channel.is_filled(tile_ + 1);
     issue_product<T::kElement>(dv_, T::kSplitsRoles ? ds : probabilities, dv_source(stage), dv_columns());
-    if (next_is_loaded_) flags_ = shared_.notes[shared_.query_channel.stage(tile_ + 1)].visit.flags;
     stage_ds(ds);
     issue_product<T::kElement>(dk_, ds, dk_source(stage), dk_columns());
+    // These reads wait behind the products' operands, so they come when no product or exponential waits for them.
+    next_is_loaded_ = shared_.query_channel.is_filled(tile_ + 1);
     if constexpr (kOwesDq && !kDqWaits) await_dq<2>(dq);
     publish_ds();
+    if (next_is_loaded_) flags_ = shared_.notes[shared_.query_channel.stage(tile_ + 1)].visit.flags;
+    const Interval padding = padding_of(shared_.notes[stage].visit);
     if constexpr (kOwesDq && !kDqWaits) stage_dq(dq);
 
     ptx::wgmma_wait<0>();
@@ -191,9 +193,9 @@ class BackwardConsumer {
     owed_padding_ = padding;
   }
 
-  // P, as dropout leaves it, and dS = P (dP - delta). Returns the tile's padding; see DqOutput::stage.
+  // P, as dropout leaves it, and dS = P (dP - delta).
   template <bool kOwesDq>
-  SPANATTN_DEVICE Interval find_ds(uint32_t stage, Operand<kQueries>& probabilities, Operand<kQueries>& rounded_ds) {
+  SPANATTN_DEVICE void find_ds(uint32_t stage, Operand<kQueries>& probabilities, Operand<kQueries>& rounded_ds) {
     const Notes& notes = shared_.notes[stage];
     const bool is_masked = WarpTeam::any((flags_ & Notes::kIsMasked) != 0) || first_row_ < 0;
     const bool has_peaks = WarpTeam::any((flags_ & Notes::kHasPeaks) != 0);
@@ -223,10 +225,9 @@ class BackwardConsumer {
       issue_dp();  // the options needed its registers
     }
     if (has_peaks) subtract_peaks(scores, notes);
-    if constexpr (!kReadsAhead) offset = notes.offset.own(lane());
+    if constexpr (!kReadsAhead) offset = notes.offset.own(kDpWaits ? lane_ : lane());  // either other way spills
     const bool dq_may_start =
         kOwesDq && !kDqWaits && (shared_.ds_channel.is_filled(tile_ - 1) & dq_output().has_room(tile_ - 1));
-    const Interval padding = padding_of(notes.visit);
     exponentiate(scores, offset);
     Numbers delta;
     if constexpr (kReadsAhead) delta = notes.delta.own(lane());
@@ -238,7 +239,7 @@ class BackwardConsumer {
     }
     if constexpr (kDpWaits) {
       // With no registers to keep delta in, the product starts from it.
-      const Numbers start = notes.delta.own(lane());
+      const Numbers start = notes.delta.own(lane_);
       for_each_index([&](int n) { ds.values[n] = -start[n] * (1 / T::kProbabilityUnit); });
       issue_dp();
     }
@@ -268,7 +269,6 @@ class BackwardConsumer {
     ds.template round_into<T::kElement>(rounded_ds);
     if (kMendsSinks && __builtin_expect(holds_first_key_, 0) && cuda::has_sink(probabilities))
       mend_sink(stage, ds, rounded_ds);
-    return padding;
   }
 
   // Under an anchor of zero the forward pass also rounded the sink's weight. That moved delta, which divides the sink's
@@ -293,8 +293,8 @@ class BackwardConsumer {
     }
   }
 
-  // P for the first warpgroup, which leaves it where dS will be; dS for the second. Returns the tile's padding.
-  SPANATTN_DEVICE Interval find_weights_of_role(uint32_t stage, Operand<kQueries>& weights) {
+  // P for the first warpgroup, which leaves it where dS will be; dS for the second.
+  SPANATTN_DEVICE void find_weights_of_role(uint32_t stage, Operand<kQueries>& weights) {
     const Notes& notes = shared_.notes[stage];
     const bool is_masked = group() == 0 && (WarpTeam::any((flags_ & Notes::kIsMasked) != 0) || first_row_ < 0);
     plan::CellBits visible = plan::CellBits::all();
@@ -303,7 +303,6 @@ class BackwardConsumer {
     issue_product_transposed<T::kElement>(values, own_rows(by_role(shared_.k, shared_.v)),
                                           by_role(shared_.q[stage], shared_.dout[stage]));
     const Numbers numbers = (group() == 0 ? notes.offset : notes.delta).own(lane());
-    const Interval padding = padding_of(notes.visit);
     await_ds_room();
     ptx::wgmma_wait<0>();
     ptx::pin(values.values);
@@ -325,7 +324,6 @@ class BackwardConsumer {
       });
       values.template round_into<T::kElement>(weights);
     }
-    return padding;
   }
 
   template <class Tile>
