@@ -81,6 +81,8 @@ class BackwardConsumer {
   static constexpr bool kDqWaits = Scores::kCount + Dq::kCount > kFreeRegisters;
   static constexpr bool kRoundsEarly = kDpWaits || T::kIsGeneral;               // and so forms dS from the rounded P
   static constexpr bool kReadsAhead = !kRoundsEarly && kQueries == kGroupRows;  // the statistics, into 16 registers
+  // Before the products, whose operands the stores would wait behind. Elsewhere dV may start before dS is known.
+  static constexpr bool kStagesDsFirst = kReadsAhead && !T::kSplitsRoles;
   // The other kernels have no register for it.
   static constexpr bool kAddsRemainders = T::kElement == Element::kBfloat16 && !T::kIsGeneral && kQueries == kGroupRows;
   // See sink_remainders.cuh. It would gain little where dS comes from the rounded P.
@@ -161,17 +163,18 @@ class BackwardConsumer {
     }
 
     Dq dq;
+    if constexpr (kStagesDsFirst) stage_ds(ds);
     if constexpr (kOwesDq && !kDqWaits) issue_dq(dq);
     issue_product<T::kElement>(dv_, T::kSplitsRoles ? ds : probabilities, dv_source(stage), dv_columns());
-    stage_ds(ds);
+    if constexpr (!kStagesDsFirst) stage_ds(ds);
     issue_product<T::kElement>(dk_, ds, dk_source(stage), dk_columns());
     // These reads wait behind the products' operands, so they come when no product or exponential waits for them.
     next_is_loaded_ = shared_.query_channel.is_filled(tile_ + 1);
     if constexpr (kOwesDq && !kDqWaits) await_dq<2>(dq);
     publish_ds();
+    if constexpr (kOwesDq && !kDqWaits) stage_dq(dq);
     if (next_is_loaded_) flags_ = shared_.notes[shared_.query_channel.stage(tile_ + 1)].visit.flags;
     const Interval padding = padding_of(shared_.notes[stage].visit);
-    if constexpr (kOwesDq && !kDqWaits) stage_dq(dq);
 
     ptx::wgmma_wait<0>();
     ptx::pin(dk_.values);
