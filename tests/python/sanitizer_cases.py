@@ -11,6 +11,7 @@ import torch
 import spanattn
 from spanattn import masks
 from spanattn.masks import _lenient
+from stored_keys import flash_mla_cache
 
 
 def cases(queries, keys):
@@ -99,6 +100,36 @@ def run_many():
     return calls
 
 
+def run_eight_bits():
+    """Under the masks that add nothing, and under one that is chosen from the values."""
+    calls = 0
+    for (queries, keys), size in itertools.product(((13, 9), (205, 331), (40, 4200)), (24, 128)):
+        q, k, v = (torch.randn(n, 2, size, device="cuda").bfloat16() for n in (queries, keys, keys))
+        for mask in (*itertools.islice(cases(queries, keys), 4), masks.top_blocks(q, k, 0.5, (48, 80))):
+            out = spanattn.attention(q, k, v, mask, precision="8bit", backend=sys.argv[1])
+            assert met_a_bad_value() or out.isfinite().all()
+            calls += 1
+    return calls
+
+
+def run_parts():
+    """Chunks that merge in both passes, appending to an 8-bit cache, and FlashMLA's bytes."""
+    q, k, v = (torch.randn(1, n, 2, 40, device="cuda").bfloat16().requires_grad_() for n in (205, 331, 331))
+    out = spanattn.chunked_attention(q, k.split(130, 1), v.split(130, 1), masks.causal(), backend=sys.argv[1])
+    out.sum().backward()
+    caches = [torch.zeros(1, 333, 2, 40, device="cuda").to(torch.float8_e4m3fn) for _ in range(2)]
+    spanattn.append(*caches, k.detach(), v.detach(), 2, k_scale=0.1, v_scale=0.1)
+    results = [out, q.grad, k.grad, v.grad]
+    for token_bytes, size in ((656, 576), (584, 512)):
+        cache, _ = flash_mla_cache(12, 22, token_bytes, "cuda", padding=48)
+        q = torch.randn(2, 3, 20, size, device="cuda").bfloat16()
+        options = {"page_table": torch.randperm(12).view(2, 6), "cache_layout": "flash_mla", "backend": sys.argv[1]}
+        for mask in (None, masks.indices(torch.randint(-9, 132, (2, 3, 1, 77), device="cuda"))):
+            results.append(spanattn.attention(q, cache, cache[..., :512], mask, **options))
+    assert all(result.isfinite().all() for result in results)
+    return 6
+
+
 def main():
     shapes = [
         (queries, keys, *sizes)
@@ -108,7 +139,7 @@ def main():
     shapes.append((131, 131, 64, 64))
     shapes.append((2055, 2049, 128, 128))  # long enough for clusters
     shapes += [(13, 4200, 128, 128), (40, 4200, 20, 131)]  # whose keys are cut
-    calls = run_stored() + run_many()
+    calls = run_stored() + run_many() + run_eight_bits() + run_parts()
     for (queries, keys, size, value_size), dtype in zip(
         [shapes[int(n)] for n in sys.argv[2:]] or shapes,
         itertools.cycle((torch.bfloat16, torch.float16, torch.bfloat16)),
