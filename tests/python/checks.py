@@ -167,8 +167,21 @@ def assert_lse_close(got, exact):
 
 def assert_identical(first, second):
     """Two sequences of tensors, such as `Results`, hold the same numbers, and no NaN."""
-    for index, (a, b) in enumerate(zip(first, second, strict=True)):
-        assert (a is None and b is None) or torch.equal(a, b), f"result {index} differs"
+    differences = [
+        f"result {index} differs{_where_unequal(a, b)}"
+        for index, (a, b) in enumerate(zip(first, second, strict=True))
+        if not ((a is None and b is None) or torch.equal(a, b))
+    ]
+    assert not differences, "; ".join(differences)
+
+
+def _where_unequal(a, b):
+    """A rare failure must tell a changed order of sums from a wrong result."""
+    if a.shape != b.shape:
+        return " in shape"
+    places = (a != b).nonzero()
+    extent = f"from {places.amin(0).tolist()} to {places.amax(0).tolist()}"
+    return f" in {len(places)} places {extent}, by up to {largest(a.double() - b.double()):.3g}"
 
 
 def assert_repeats(first, second):

@@ -89,6 +89,7 @@ def test_deterministic_dq_repeats_bit_for_bit(gpu, size, value_size, repeats, ki
 def test_what_a_row_saves_does_not_depend_on_which_job_follows_it(gpu, size, value_size, kind):
     """Alone, each job is its block's last. A saved number's last bit seldom shows in the gradients of one call."""
     q, k, v = (x.requires_grad_() for x in gpu.inputs(40, 500, 500, 4, 4, size, value_size, torch.bfloat16))
+    q = 4 * q  # the sums of unit-normal scores' rounded weights are mostly exact
     mask = masks.causal() if kind == "causal" else masks.blocks(torch.ones(4, 4, dtype=torch.bool).tril())
     alone, among = (gpu.attention(q[:n], k[:n], v[:n], mask, deterministic=True) for n in (1, 40))
     saved = [[tensor[0] for tensor in out.grad_fn.saved_tensors[:RECORDED_RESULTS]] for out in (alone, among)]

@@ -74,6 +74,28 @@ def test_a_large_pattern_is_drawn_in_pieces_and_run_in_slabs(triton, launches):
     assert sum(launch.kernel.__name__ == "forward_kernel" for launch in launches) >= 3
 
 
+@pytest.mark.parametrize("kind", ["key_row", "window", "spans", "spans_or_blocks"])
+def test_a_large_pattern_is_drawn_only_within_reach(triton, launches, monkeypatch, kind):
+    monkeypatch.setattr("spanattn.triton._plan._MOST_PLAN_BYTES", 1)
+    monkeypatch.setattr("spanattn.triton._plan._STRETCH_TOKENS", 128)
+    sizes, cuts, row = (600, 630), ([0, 140, 140, 270, 400, 500], [0, 130, 150, 290, 500, 620]), torch.rand(630) < 0.7
+    spans = [[0, 100], [130, 250], [520, 600]], [[530, 630], [270, 375], [3, 90]], [0, 1, 2]
+    keep, padding = torch.eye(5, dtype=torch.bool).roll(3, 1), masks.dense(triton.tensor(row))
+    mask, visible = {
+        "key_row": (masks.packed(*cuts) & padding, reference.packed(*cuts, *sizes) & row),
+        "window": (masks.window(40, 9) & padding, reference.window(40, 9)(*sizes) & row),
+        "spans": (masks.spans(*spans), reference.spans(*spans, *sizes)),
+        "spans_or_blocks": (
+            masks.spans(*spans) | masks.blocks(keep),
+            reference.spans(*spans, *sizes) | reference.blocks(keep, 128, 128, *sizes),
+        ),
+    }[kind]
+    triton.check(*triton.inputs(1, *sizes, heads=1), mask, visible)
+    plans = [launch.arguments[0] for launch in launches if launch.kernel.__name__ == "lists_kernel"]
+    if kind != "spans_or_blocks":  # nothing bounds a map
+        assert sum(32 * plan.pattern.bits.own for plan in plans) < 0.6 * 630 * len(plans)
+
+
 def test_a_frozen_mask_is_planned_once(triton, launches):
     q, k, v = triton.inputs(1, 200, 200, heads=1)
     mask = masks.blocks(triton.tensor([[True, False], [True, True]])).frozen()

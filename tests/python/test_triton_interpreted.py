@@ -17,6 +17,7 @@ SAMPLE = [
     *(f"test_triton.py::test_a_seeded_sample_of_calls[cpu-triton-{seed}]" for seed in (0, 1, 2, 4)),
     "test_triton.py::test_the_lists_hold_just_the_visible_tiles[cpu-triton-(48, 20)]",
     "test_triton.py::test_a_large_pattern_is_drawn_in_pieces_and_run_in_slabs[cpu-triton-float32]",
+    "test_triton.py::test_a_large_pattern_is_drawn_only_within_reach[cpu-triton-float32-spans]",
     "test_triton.py::test_oblong_and_narrow_tiles[cpu-triton-float32-sm_90]",
     "test_triton.py::test_a_frozen_mask_is_planned_once[cpu-triton]",
     "test_triton.py::test_a_head_size_that_no_native_kernel_differentiates[cpu-triton]",

@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from spanattn import masks
 pytest.importorskip("triton", minversion="3.6")
 pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter compiles nothing")
 
-from spanattn.triton import _launch, _pattern, _tiles  # noqa: E402
+from spanattn.triton import _launch, _pattern, _reach, _tiles  # noqa: E402
 from triton_targets import (  # noqa: E402
     GPUS,
     TENSOR_MEMORY_COLUMNS,
@@ -64,6 +65,13 @@ def test_hoppers_loops_over_full_tiles_spill_nothing():
 def test_either_half_of_paging_compiles_alone(pages):
     (launch,) = launches_of("sm_90", *inputs(size=64), masks.padded(k_lens=[9]), gradients=False, **pages)
     fitting("sm_90", launch)
+
+
+@pytest.mark.parametrize("architecture", ["sm_90", "gfx942"])
+def test_the_kernel_of_reaches_compiles(architecture):
+    lists, _ = launches_of(architecture, *inputs(), BLOCKS, gradients=False)
+    arguments = (lists.arguments[0].sequences, torch.zeros(3, dtype=torch.int64))
+    fitting(architecture, _launch.Launch(_reach.reach_kernel, 1, arguments, replace(lists.config, warps=1)))
 
 
 def test_keys_and_values_of_different_widths():

@@ -1,8 +1,7 @@
 """Splits a mask's expression into a band and a pattern, and draws the pattern with `Raster`."""
 
 from collections.abc import Sequence
-from functools import partial
-from math import gcd
+from math import gcd, prod
 from typing import NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from torch.nn.functional import pad
 from spanattn.masks._geometry import Extent, Geometry
 from spanattn.masks._raster import Raster, evaluate
 from spanattn.masks._terms import AND, BAND, BLOCKS, DOCUMENTS, OR, UNBOUNDED, Term
-from spanattn.triton._records import Config
+from spanattn.triton._records import Cells, Config
 
 Program = tuple[Term, ...]
 
@@ -46,7 +45,7 @@ class Drawing(NamedTuple):
     """Both are `[batch or 1, heads or 1, rows, columns]`."""
 
     coverage: Tensor  # for each tile: 0 if it is hidden, 2 if it is full, and otherwise 1
-    bits: Tensor | None  # as in `Pattern`; None if every tile is hidden or full
+    bits: Cells | None  # as in `Pattern`; None if every tile is hidden or full
 
 
 class Painter:
@@ -64,36 +63,50 @@ class Painter:
         self._raster, self._config = Raster(geometry, extent, device), config
         own, other = reversed(grains) if config.owns_keys else grains
         self.grain, self._other_grain = gcd(own, config.own), gcd(other, config.other)
-        self._others = extent.queries if config.owns_keys else extent.keys
-        self.tiles = -(-self._others // config.other)
-        self._has_bits = (self.grain, self._other_grain) != (config.own, config.other)
+        self.others = range(extent.queries if config.owns_keys else extent.keys)
+        self.has_bits = (self.grain, self._other_grain) != (config.own, config.other)
         self.batch, self.heads = self._raster.visible(range(1), range(1)).shape[:2]
 
-    def bits_bytes(self) -> int:
+    def widened(self, others: range) -> range:
+        """To whole tiles and words, and to one at least."""
+        unit = max(self._config.other, _WORD_BITS)
+        begin = others.start // unit * unit if others else 0
+        return self.others[begin : max(-(-others.stop // unit) * unit if others else 0, begin + unit)]
+
+    def count_tiles(self, others: range) -> int:
+        return -(-len(others) // self._config.other)
+
+    def bits_bytes(self, others: range) -> int:
         """Of one row of tiles."""
         rows = self.batch * self.heads * self._config.own // self.grain
-        return rows * self._others // 8 if self._has_bits else 0
+        return rows * len(others) // 8 if self.has_bits else 0
 
-    def draw(self, own: range) -> Drawing:
-        if not self._has_bits:
-            return Drawing(self._cells(own).to(torch.uint8) * 2, None)
-        step = max(_CELLS_A_PIECE // max(8 * self.bits_bytes(), 1), 1) * self._config.own
-        rows, words = -(-len(own) // self._config.own), -(-self.tiles * self._config.other // _WORD_BITS)
-        new = partial(torch.empty, device=self._raster.device)
-        coverage = new((self.batch, self.heads, rows, self.tiles), dtype=torch.uint8)
-        bits = new((self.batch, self.heads, rows * self._config.own // self.grain, words), dtype=torch.int32)
+    def draw(self, own: range, others: range) -> Drawing:
+        """Tiles outside `others` are hidden. Without bits, those must be all."""
+        if not self.has_bits:
+            return Drawing(self._cells(own, others).to(torch.uint8) * 2, None)
+        tall, wide, tiles = self._config.own, self._config.other, self.count_tiles(others)
+        step = max(_CELLS_A_PIECE // max(8 * self.bits_bytes(others), 1), 1) * tall
+        rows, device = -(-len(own) // tall), self._raster.device
+        shape = (self.batch, self.heads, rows, self.count_tiles(self.others))
+        coverage = torch.zeros(shape, dtype=torch.uint8, device=device)
+        # The kernels count a row's words from the first token, so the rows lie that many words into their memory.
+        shape = (self.batch, self.heads, rows * tall // self.grain, -(-tiles * wide // _WORD_BITS))
+        memory = coverage.new_empty(others.start // _WORD_BITS + prod(shape), dtype=torch.int32)
+        bits = memory[others.start // _WORD_BITS :].view(shape)
+        drawn = (coverage.narrow(3, others.start // wide, tiles), bits)
         for start in range(0, len(own), step):
-            piece = self._draw_piece(own[start : start + step])
-            for whole, part, unit in zip((coverage, bits), piece, (self._config.own, self.grain), strict=True):
+            piece = self._draw_piece(own[start : start + step], others)
+            for whole, part, unit in zip(drawn, piece, (tall, self.grain), strict=True):
                 whole.narrow(2, start // unit, part.shape[2]).copy_(part)
-        return Drawing(coverage, bits)
+        return Drawing(coverage, Cells.of(bits)._replace(data=memory))
 
-    def _cells(self, own: range) -> Tensor:
-        rows, columns = own[:: self.grain], range(0, self._others, self._other_grain)
+    def _cells(self, own: range, others: range) -> Tensor:
+        rows, columns = own[:: self.grain], others[:: self._other_grain]
         return self._raster.visible(columns, rows).mT if self._config.owns_keys else self._raster.visible(rows, columns)
 
-    def _draw_piece(self, own: range) -> tuple[Tensor, Tensor]:
-        cells = self._cells(own).view(torch.uint8)
+    def _draw_piece(self, own: range, others: range) -> tuple[Tensor, Tensor]:
+        cells = self._cells(own, others).view(torch.uint8)
         tall, wide = self._config.own // self.grain, self._config.other // self._other_grain
         cells = pad(cells, (0, -cells.shape[3] % wide, 0, -cells.shape[2] % tall))
         tiles = cells.unflatten(3, (-1, wide)).unflatten(2, (-1, tall))

@@ -1,12 +1,13 @@
-"""Turns a mask into the kernels' plans, on the device and without waiting for it."""
+"""Turns a mask into the kernels' plans, on the device. Only one that is too large to keep waits for it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, reduce
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from spanattn._runtime.streams import is_capturing
 from spanattn.masks._geometry import Extent, Geometry, Part
 from spanattn.masks._raster import numbered
 from spanattn.masks._terms import BOTTOM_RIGHT, TOP_LEFT, UNBOUNDED
@@ -14,10 +15,13 @@ from spanattn.portable._findings import rising
 from spanattn.triton import _launch
 from spanattn.triton._lists_kernel import lists_kernel
 from spanattn.triton._pattern import Painter, split
+from spanattn.triton._reach import reaches_of
 from spanattn.triton._records import Axis, Cells, Config, Pattern, Plan, Sequences, Table
 
 # A pattern whose plan would take more is planned and run in slabs of own tokens, at every call.
 _MOST_PLAN_BYTES = 1 << 29
+# Own tokens that share a reach: enough to fill a GPU, and few enough to follow a diagonal.
+_STRETCH_TOKENS = 1 << 14
 
 
 @cache
@@ -32,16 +36,19 @@ def tensors_of(record: object) -> list[Tensor]:
     return [record] if isinstance(record, Tensor) and record.numel() else []
 
 
+def _cut(tokens: range, length: int) -> list[range]:
+    return [tokens[begin : begin + length] for begin in range(0, len(tokens), length)]
+
+
 class Planner:
     def __init__(self, geometry: Geometry, extent: Extent, device: torch.device, config: Config) -> None:
         self._geometry, self._extent, self._device, self._config = geometry, extent, device, config
-        self._bands, self._documents, pattern = split(geometry.program)
+        self._bands, self._documents, self._pattern = split(geometry.program)
         self._painter = None
         self._tokens = self._slab = extent.keys if config.owns_keys else extent.queries
-        if pattern and all(extent):
-            self._painter = painter = Painter(geometry._replace(program=pattern), extent, device, config)
-            row_bytes = painter.bits_bytes() + 4 * extent.batch * painter.heads * painter.tiles
-            self._slab = max(_MOST_PLAN_BYTES // row_bytes, 1) * config.own
+        if self._pattern and all(extent):
+            self._painter = Painter(geometry._replace(program=self._pattern), extent, device, config)
+            self._slab = self._largest_slab(self._painter, self._painter.others)
 
     @property
     def is_worth_keeping(self) -> bool:
@@ -50,9 +57,27 @@ class Planner:
         return 0 < self._tokens <= self._slab and (has_layout or bool(self._documents) or self._painter is not None)
 
     def __iter__(self) -> Iterator[Plan]:
-        for begin in range(0, self._tokens, max(self._slab, 1)):
-            own = range(begin, min(begin + self._slab, self._tokens))
-            yield self._with_pattern(self._sequences(own), own)
+        own, nothing = range(self._tokens), absent(torch.int32, self._device)
+        pattern = Pattern(lists=nothing, job=0, head=0, has_bits=0, bits=Cells(nothing, 0, 0, 0, 0), grain=1)
+        if (painter := self._painter) is None:
+            if own:
+                yield Plan(self._sequences(own), pattern)
+            return
+        for stretch, others in self._stretches(painter, own):
+            for slab in _cut(stretch, self._largest_slab(painter, others)):
+                yield self._with_lists(Plan(self._sequences(slab), pattern), painter, slab, others)
+
+    def _largest_slab(self, painter: Painter, others: range) -> int:
+        row_bytes = painter.bits_bytes(others) + 4 * self._extent.batch * painter.heads * painter.count_tiles(others)
+        return max(_MOST_PLAN_BYTES // row_bytes, 1) * self._config.own
+
+    def _stretches(self, painter: Painter, own: range) -> Iterable[tuple[range, range]]:
+        """With the other tokens to draw for each. Drawing them all would take far longer than one wait."""
+        if len(own) <= self._slab or not painter.has_bits or is_capturing(self._device):
+            return [(own, painter.others)]
+        stretches, part = _cut(own, _STRETCH_TOKENS), self._geometry.part or Part.all_of(self._extent)
+        reaches = reaches_of(stretches, self._sequences(own), self._pattern, part, self._config)
+        return zip(stretches, map(painter.widened, reaches), strict=True)
 
     def _axes(self) -> tuple[Axis, Axis]:
         geometry = self._geometry
@@ -125,16 +150,12 @@ class Planner:
         ends = torch.stack([torch.searchsorted(numbers, rows, right=right) for right in (False, True)], 2)
         return Table.of((ends - other.first).flatten(1))
 
-    def _with_pattern(self, sequences: Sequences, own: range) -> Plan:
-        nothing = absent(torch.int32, self._device)
-        pattern = Pattern(lists=nothing, job=0, head=0, has_bits=0, bits=Cells(nothing, 0, 0, 0, 0), grain=1)
-        if (painter := self._painter) is None:
-            return Plan(sequences, pattern)
-        coverage, bits = painter.draw(own)
-        lists = nothing.new_empty((sequences.jobs, painter.heads, 2 + painter.tiles))
+    def _with_lists(self, plan: Plan, painter: Painter, own: range, others: range) -> Plan:
+        (sequences, pattern), (coverage, bits) = plan, painter.draw(own, others)
+        lists = pattern.lists.new_empty((sequences.jobs, painter.heads, 2 + painter.count_tiles(others)))
         pattern = pattern._replace(lists=lists, job=lists.stride(0), head=lists.stride(1) if painter.heads > 1 else 0)
         if bits is not None:
-            pattern = pattern._replace(has_bits=1, bits=Cells.of(bits), grain=painter.grain)
+            pattern = pattern._replace(has_bits=1, bits=bits, grain=painter.grain)
         plan = Plan(sequences, pattern)
         config = Config(self._config.own, self._config.other, warps=4, stages=1)
         launch = _launch.Launch(lists_kernel, sequences.jobs * painter.heads, (plan, Cells.of(coverage)), config)
