@@ -15,9 +15,11 @@ std::span<const int64_t> shape_of(const spanattn_tensor& tensor) {
 }
 
 CellTensor cell_tensor(const spanattn_tensor& tensor) {
+  // An empty tensor's data may be null, to which no offset may be added.
+  const bool is_empty = Argument{"", tensor}.is_empty();
   const auto stride = [&](int from_end) {
     const int axis = tensor.rank - from_end;
-    return axis >= 0 && tensor.shape[axis] > 1 ? tensor.strides[axis] : 0;
+    return !is_empty && axis >= 0 && tensor.shape[axis] > 1 ? tensor.strides[axis] : 0;
   };
   return {tensor.data, tensor.dtype, stride(4), stride(3), stride(2), stride(1)};
 }

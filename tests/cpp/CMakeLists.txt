@@ -5,8 +5,9 @@ FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googlet
                      FIND_PACKAGE_ARGS NAMES GTest)
 FetchContent_MakeAvailable(googletest)
 
-add_executable(spanattn_tests api_test.cpp audit_test.cpp cpu_test.cpp dropout_test.cpp numbers_test.cpp
-  planner_test.cpp quantised_test.cpp route_test.cpp splits_test.cpp structs_test.cpp video_masks_test.cpp)
+add_executable(spanattn_tests api_test.cpp audit_test.cpp cpu_test.cpp dropout_test.cpp fuzzed_call_test.cpp
+  numbers_test.cpp planner_test.cpp quantised_test.cpp route_test.cpp splits_test.cpp structs_test.cpp
+  video_masks_test.cpp)
 target_compile_definitions(spanattn_tests PRIVATE SPANATTN_DOCS="${PROJECT_SOURCE_DIR}/docs")
 target_link_libraries(spanattn_tests PRIVATE spanattn_objects GTest::gtest_main GTest::gmock)
 # Most of a file's compile time goes to GoogleTest's headers, and optimising further costs more than it saves.
@@ -18,7 +19,6 @@ if(SPANATTN_SANITIZE)
   target_compile_options(spanattn_tests PRIVATE -fno-sanitize=fuzzer-no-link)
   add_executable(spanattn_fuzzer api_fuzzer.cpp)
   target_link_libraries(spanattn_fuzzer PRIVATE spanattn_objects -fsanitize=fuzzer)
-  add_test(NAME Fuzzer.SeededRun COMMAND spanattn_fuzzer -seed=1 -runs=3000 -max_len=600 -len_control=0 -print_funcs=0)
   return()
 endif()
 
