@@ -127,7 +127,8 @@ class LatentProducer {
     }
   }
 
-  // Once all that the warp has stored or started to copy has landed.
+  // Once all that the warp has stored or started to copy has landed. Only stores get a fence: as in CUTLASS's
+  // cp.async pipelines, the barrier alone hands copies to wgmma.
   SPANATTN_DEVICE void signal(ptx::Barrier& filled) const {
     if (params_.stored.has_bytes()) ptx::fence_async_proxy();
     filled.expect_copies();
