@@ -68,6 +68,16 @@ class RowSoftmax {
     review();
   }
 
+  // False in every lane only if follow() would do nothing, so that one vote can serve several fragments.
+  template <int kColumns>
+  SPANATTN_DEVICE bool has_to_follow(Accumulator<kColumns>& scores, Scale scale) const {
+    const RowValues own = scores.own_maxima();
+    const auto may_move = [&](int row) {
+      return (fmaf(own[row], scale.base2, -anchor_[row]) > kCarefulLead) | (anchor_[row] == kNoAnchor);
+    };
+    return may_move(0) | may_move(1) | has_peaks_;
+  }
+
   // Takes a tile's raw scores, hidden ones being minus infinity. Moves the references that they outrun, and subtracts
   // the peaks.
   template <int kColumns>

@@ -123,12 +123,19 @@ class ForwardWarp {
                                         part(shared_.k).right_transposed());
     pass_to_values(n);
 
+    // One vote for all fragments, since each would wait for the one before and for its anchors in shared memory.
+    bool has_to_follow = false;
     unrolled<T::kFragments>([&](int m) {
       if constexpr (T::kIsGeneral) options(n, m).change(scores[m], [](int, const auto&) {});
       if (!kIsPlain && job().tile(n).tests != 0) scores[m].hide_all_but(visible[m]);
-      const cuda::Rescale rescale = softmax(m).follow(scores[m], params_.scale);
-      if (rescale.is_needed) out_[m].scale_rows(rescale.factor);
+      has_to_follow |= softmax(m).has_to_follow(scores[m], params_.scale);
     });
+    if (__builtin_expect(WarpTeam::any(has_to_follow), 0)) {
+      unrolled<T::kFragments>([&](int m) {
+        const cuda::Rescale rescale = softmax(m).follow(scores[m], params_.scale);
+        if (rescale.is_needed) out_[m].scale_rows(rescale.factor);
+      });
+    }
     // With no branch from here to the products, the exponentials run among them.
     cuda::Operand<T::kTileKeys> probabilities[T::kFragments];
     const auto count_rounding = [&] {
