@@ -160,6 +160,7 @@ __global__ void __launch_bounds__(cuda::kShortWarps* cuda::kWarpSize, T::kHeadSi
 }
 
 template <spanattn_dtype kDtype, const cuda::ShortConfig& kConfig>
+  requires(kConfig.pass == Pass::kShortBackward)
 cuda::KernelImage compiled() {
   using Traits = cuda::KernelTraits<kDtype, kConfig>;
   return Traits::template image<ShortBackwardTiles<Traits>[cuda::kShortWarps]>(

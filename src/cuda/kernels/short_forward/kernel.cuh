@@ -68,6 +68,7 @@ __global__ void __launch_bounds__(cuda::kShortWarps* cuda::kWarpSize)
 }
 
 template <spanattn_dtype kDtype, const cuda::ShortConfig& kConfig>
+  requires(kConfig.pass == Pass::kShortForward)
 cuda::KernelImage compiled() {
   using Traits = cuda::KernelTraits<kDtype, kConfig>;
   return Traits::template image<ShortForwardTiles<Traits>[cuda::kShortWarps]>(
