@@ -72,15 +72,11 @@ class Backward final : public BackwardKernel {
         }
       });
       const Floats no_decay[2] = {broadcast(1), broadcast(1)};
-      add_weighted(douts_.across(reach.begin), reach.size(), weights_, vectors, problem.v.size, no_decay, dv_[panel],
-                   lookahead_);
-      add_weighted(queries_.across(reach.begin), reach.size(), dscores_, vectors, problem.q.size, no_decay, dk_[panel],
-                   lookahead_);
+      add_weighted(douts_, reach, weights_, vectors, problem.v.size, no_decay, dv_[panel], lookahead_);
+      add_weighted(queries_, reach, dscores_, vectors, problem.q.size, no_decay, dk_[panel], lookahead_);
       if (keeps_remainders(panel, 0)) {
-        add_weighted(douts_.across(reach.begin), reach.size(), weight_remainders_, 1, problem.v.size, no_decay,
-                     dv_[panel], lookahead_);
-        add_weighted(queries_.across(reach.begin), reach.size(), dscore_remainders_, 1, problem.q.size, no_decay,
-                     dk_[panel], lookahead_);
+        add_weighted(douts_, reach, weight_remainders_, 1, problem.v.size, no_decay, dv_[panel], lookahead_);
+        add_weighted(queries_, reach, dscore_remainders_, 1, problem.q.size, no_decay, dk_[panel], lookahead_);
       }
     }
 
@@ -98,9 +94,9 @@ class Backward final : public BackwardKernel {
     const int first_word = seen_panels_.begin * kPanel / kPerWord;
     const int depth = words_for(lesser(seen_panels_.end * kPanel, rows_.rows().count())) - first_word;
     for (int first = 0; first < problem_.q.size; first += kPanel) {
-      multiply<Steps{.left_line = kPitch, .left_depth = 1, .right_depth = kPitch}>(
-          {dscore_lines_.words[seen_queries_.begin] + first_word, key_lines_.words[first_word] + first,
-           seen_queries_.size(), depth, problem_.q.size - first > kLanes ? 2 : 1, &lookahead_},
+      multiply<Steps{.left_line = kDscorePitch, .left_depth = 1, .right_depth = kPitch}>(
+          {dscore_lines_[seen_queries_.begin] + first_word, key_lines_.at(first_word, first), seen_queries_.size(),
+           depth, problem_.q.size - first > kLanes ? 2 : 1, &lookahead_},
           [dq = dq_of(first_query_ + seen_queries_.begin) + first, pitch = sums_.dq_pitch](int line, int v,
                                                                                            Floats sums) {
             float* sum = dq + (line * pitch + v * kLanes);
@@ -121,6 +117,7 @@ class Backward final : public BackwardKernel {
 
  private:
   static constexpr QueryStatistics kKeyless{kInfinity, 0, 0};
+  static constexpr int kDscorePitch = pitch_of(words_for(kTileRows));
 
   void begin_tile(const Tile& tile, int head) {
     if (!has_keys_) pack_keys();
@@ -136,10 +133,9 @@ class Backward final : public BackwardKernel {
                                        const Visit& visit) {
     const Problem& problem = problem_;
     const int vectors = rows_.vectors_in(panel);
-    multiply_cells(queries_.along(reach.begin), reach.size(), keys_[panel], vectors, problem.q.size,
-                   problem.scale.with_sign(), weights_, lookahead_);
-    multiply_cells(douts_.along(reach.begin), reach.size(), values_[panel], vectors, problem.v.size, 1, dscores_,
+    multiply_cells(queries_.along(), reach, keys_[panel], vectors, problem.q.size, problem.scale.with_sign(), weights_,
                    lookahead_);
+    multiply_cells(douts_.along(), reach, values_[panel], vectors, problem.v.size, 1, dscores_, lookahead_);
     for (int v = 0; v < vectors; ++v) {
       const Cells cells(problem, rows_, panel, v, Ints{} + head, tile, reach);
       cells.make_scores(weights_, derivatives_);
@@ -149,8 +145,8 @@ class Backward final : public BackwardKernel {
   }
 
   // The bound matters where lse, in one part, has been rounded below a huge score.
-  [[nodiscard]] SPANATTN_INLINE Floats weight_of(int n, int v, QueryStatistics query) const {
-    return exp2(at_most((weights_.at[n][v] - query.peak) * kLog2E - query.log2_total, Floats{}));
+  [[nodiscard]] SPANATTN_INLINE Floats log2_weight_of(int n, int v, QueryStatistics query) const {
+    return at_most((weights_.at[n][v] - query.peak) * kLog2E - query.log2_total, Floats{});
   }
   [[nodiscard]] SPANATTN_INLINE Floats dweight_of(int n, int v, bool drops) const {
     return drops ? dscores_.at[n][v] * factors_.at[n][v] : dscores_.at[n][v];
@@ -169,7 +165,7 @@ class Backward final : public BackwardKernel {
 #ifdef SPANATTN_AMX
     // Only AMX rounds as AMX does, so this is the diagonal of a product.
     key_lines_.pack_along(kLanes, problem_.v.size, lanes.lines_of(problem_.dout));
-    multiply_cells(key_lines_.words[0], kLanes, both, 1, problem_.v.size, 1, dscores_, lookahead_);
+    multiply_cells(key_lines_, {0, kLanes}, both, 1, problem_.v.size, 1, dscores_, lookahead_);
     for (int lane = 0; lane < kLanes; ++lane) sums[lane] = dscores_.at[lane][0][lane];
 #else
     both.pack(1, problem_.v.size, lanes.lines_of(problem_.dout));
@@ -229,7 +225,7 @@ class Backward final : public BackwardKernel {
   }
 
   SPANATTN_INLINE void set_dscore_line(int query, int panel, int v, Floats dscores) {
-    float* words = dscore_lines_.words[query] + (panel * kPanel + v * kLanes) / kPerWord;
+    float* words = dscore_lines_[query] + (panel * kPanel + v * kLanes) / kPerWord;
     if constexpr (kPerWord == 1) {
       store(words, dscores);
     } else {
@@ -251,14 +247,15 @@ class Backward final : public BackwardKernel {
     const ScoreOptions& options = problem_.options;
     const bool drops = !kIsPlain && options.dropout.threshold > 0;
     const bool caps = !kIsPlain && options.softcap > 0;
-    for (int even = 0; even < reach.size(); even += 2) {
-      Floats weights[2];
+    const auto exponent_of = [&](int n) { return log2_weight_of(n, v, statistics_[reach.begin + n]); };
+    exp2_pairs(0, reach.size(), exponent_of, [&](int even, Floats first, Floats second) __attribute__((always_inline)) {
+      Floats weights[2] = {first, second};
       Floats dscores[2];
 #pragma GCC unroll 2
       for (int member = 0; member < 2; ++member) {
         const int n = even + member;
         const QueryStatistics query = statistics_[reach.begin + n];
-        const Floats weight = weight_of(n, v, query);
+        const Floats weight = weights[member];
         const Floats dscore = weight == 0 ? Floats{} : weight * (dweight_of(n, v, drops) - query.delta);
         if (!kIsPlain && n < reach.size()) add_to_addends(cells, n, dscore);
         weights[member] = drops ? weight * factors_.at[n][v] : weight;
@@ -267,12 +264,12 @@ class Backward final : public BackwardKernel {
       }
       weights_.set_pair(even, v, weights[0], weights[1]);
       dscores_.set_pair(even, v, dscores[0], dscores[1]);
-      if (!keeps_remainders(panel, v)) continue;
+      if (!keeps_remainders(panel, v)) return;
       for (Floats& dscore : dscores) dscore -= from_bfloat16(to_operands(dscore));
       for (Floats& weight : weights) weight -= from_bfloat16(to_operands(weight));
       weight_remainders_.set_pair(even, v, weights[0], weights[1]);
       dscore_remainders_.set_pair(even, v, dscores[0], dscores[1]);
-    }
+    });
   }
 
   void add_to_addends(const Cells& cells, int column, Floats dscores) const {
@@ -305,7 +302,7 @@ class Backward final : public BackwardKernel {
   QueryStatistics statistics_[kTileColumns + 1];
   TileLines<true> queries_;
   TileLines<true> douts_;
-  Matrix<kTileColumns> dscore_lines_;
+  alignas(kCacheLine) float dscore_lines_[kTileColumns + kSpareLines][kDscorePitch];
 
   // A panel's cells.
   CellPanel weights_;

@@ -52,8 +52,8 @@ class Queries final : public ForwardRows {
       const plan::Interval reach = rows_.reach(tile, panel);
       if (reach.empty()) continue;
       const int vectors = rows_.vectors_in(panel);
-      multiply_cells(tile_.keys.words[reach.begin], reach.size(), queries_[panel], vectors, problem.q.size,
-                     problem.scale.with_sign(), tile_.cells, tile_.lookahead);
+      multiply_cells(tile_.keys, reach, queries_[panel], vectors, problem.q.size, problem.scale.with_sign(),
+                     tile_.cells, tile_.lookahead);
       Floats decay[2] = {};
       for (int v = 0; v < vectors; ++v) {
         const Cells cells(problem, rows_, panel, v, rows_.at(panel, v).heads, tile, reach);
@@ -62,8 +62,7 @@ class Queries final : public ForwardRows {
         const bool is_plain = problem.options.dropout.threshold == 0 && !counts_rounding();
         decay[v] = is_plain ? exponentiate<true>(panel, v, reach.size()) : exponentiate<false>(panel, v, reach.size());
       }
-      add_weighted(tile_.values.across(reach.begin), reach.size(), tile_.cells, vectors, problem.v.size, decay,
-                   sums_[panel], tile_.lookahead);
+      add_weighted(tile_.values, reach, tile_.cells, vectors, problem.v.size, decay, sums_[panel], tile_.lookahead);
     }
   }
 
@@ -193,16 +192,12 @@ class Queries final : public ForwardRows {
     const bool counts = !kIsPlain && counts_rounding();
     Floats total{};
     Floats excess{};
-    for (int n = 0; n < count; n += 2) {
-      const Floats even = exp(cells.at[n][v] - reference);
-      const Floats odd = exp(cells.at[n + 1][v] - reference);
+    const auto exponent_of = [&](int n) { return (cells.at[n][v] - reference) * kLog2E; };
+    exp2_pairs(0, count, exponent_of, [&](int n, Floats even, Floats odd) __attribute__((always_inline)) {
       total += even + odd;
       const Floats first = drops ? even * factors.at[n][v] : even;
       const Floats second = drops ? odd * factors.at[n + 1][v] : odd;
-      if constexpr (kPerWord == 1) {
-        cells.set_pair(n, v, first, second);
-        continue;
-      }
+      if constexpr (kPerWord == 1) return cells.set_pair(n, v, first, second);
       // Products this fast would wait for the sums that they add to.
       for (int line = n; line < n + 2; ++line) __builtin_prefetch(&sums_[panel].at[line][v]);
       const Words pairs = to_weight_pairs(first, second);
@@ -211,7 +206,7 @@ class Queries final : public ForwardRows {
         const Floats added = (bits_as<Floats>(pairs << 16) - first) + (bits_as<Floats>(pairs & 0xFFFF0000U) - second);
         excess += drops ? added / problem_.options.dropout.factor : added;
       }
-    }
+    });
     softmax.total += total;
     softmax.excess += excess;
     return decay;

@@ -21,6 +21,10 @@ struct Line {
     return {tensor.data, tensor.dtype, tensor.size, tensor.offset(batch, token, head), tensor.element_stride};
   }
 
+  [[nodiscard]] SPANATTN_INLINE Line slice(int first, int most) const {
+    return {data, dtype, clamp_to(size - first, 0, most), offset + first * stride, stride};
+  }
+
   SPANATTN_INLINE void prefetch() const {
     if (stride != 1 || size == 0) return;
     const int width = dtype == SPANATTN_FLOAT64 ? 8 : dtype == SPANATTN_FLOAT32 ? 4 : 2;

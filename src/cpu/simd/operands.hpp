@@ -40,16 +40,29 @@ namespace spanattn::cpu::SPANATTN_LEVEL {
 }
 
 // An odd number of cache lines, which spreads a column over all of the cache's sets.
-inline constexpr int kPitch = greater(kMaxHeadSize, kTileRows) + kCacheLine / sizeof(float);
+SPANATTN_INLINE constexpr int pitch_of(int words) { return words + kCacheLine / static_cast<int>(sizeof(float)); }
+
+// Products are faster the closer their lines lie, so a wide head is stored in slabs of so many words. The bfloat16
+// products sum a head in one go, and need it whole.
+inline constexpr int kSlab = kPerWord == 1 ? 128 : kMaxHeadSize;
+inline constexpr int kPitch = pitch_of(kSlab);
 
 // A token's vector in each line: the layout of a left operand.
 template <int kLines>
-struct alignas(kCacheLine) Matrix {
-  float words[kLines + kSpareLines][kPitch];
+class alignas(kCacheLine) Matrix {
+ public:
+  // The rest of that word's slab follows it.
+  [[nodiscard]] const float* at(int line, int word) const { return slabs_[word / kSlab][line] + word % kSlab; }
+  [[nodiscard]] float* at(int line, int word) { return slabs_[word / kSlab][line] + word % kSlab; }
 
   template <class LineOf>
   void pack_along(int count, int size, const LineOf& line_of) {
-    for (int n = 0; n < count; ++n) copy_words(fetch(n, count, line_of), size, words[n]);
+    for (int n = 0; n < count; ++n) {
+      const Line line = fetch(n, count, line_of);
+      for (int first = 0; first < size; first += kSlab) {
+        copy_words(line.slice(first, kSlab), lesser(size - first, kSlab), at(n, first));
+      }
+    }
   }
 
   // A word pairs an element of neighbouring lines.
@@ -61,7 +74,7 @@ struct alignas(kCacheLine) Matrix {
       const Line odd = n + 1 < count ? fetch(n + 1, count, line_of) : Line{};
       for (int first = 0; first < size; first += kLanes) {
         const auto widened = [&](const Line& line) { return widen(line.stored<Shorts, uint16_t>(first)); };
-        store(words[n / 2] + first, bits_as<Floats>(widened(even) | widened(odd) << 16));
+        store(at(n / 2, first), bits_as<Floats>(widened(even) | widened(odd) << 16));
       }
     }
   }
@@ -74,6 +87,8 @@ struct alignas(kCacheLine) Matrix {
     if (n + kAhead < count) line_of(n + kAhead).prefetch();
     return line_of(n);
   }
+
+  float slabs_[ceil_div(kMaxHeadSize, kSlab)][kLines + kSpareLines][kPitch];
 };
 
 // A tile's tokens as the left operand of a sum across them and, if kBothWays, also of sums along their vectors.
@@ -86,13 +101,13 @@ class TileLines {
  public:
   static constexpr Steps kAcross{.left_line = kAcrossPitch, .left_depth = 1, .right_depth = kPanel};
 
-  [[nodiscard]] const float* along(int line) const { return along_.words[line]; }
-  [[nodiscard]] const float* across(int line) const { return across_[0] + line / 2; }
+  [[nodiscard]] const Matrix<kTileColumns>& along() const { return along_; }
+  [[nodiscard]] const float* across(int line, int element) const { return across_[element] + line / 2; }
 
   template <class LineOf>
   void pack(int count, int size, const LineOf& line_of) {
     along_.pack_along(count, size, line_of);
-    if (count % 2 != 0) copy_words(Line{}, size, along_.words[count]);
+    if (count % 2 != 0) copy_words(Line{}, size, along_.at(count, 0));
     for (int line = 0; line < count; line += 2 * kLanes) {
       for (int word = 0; word < words_for(size); word += kLanes) {
         transpose_member<0>(line, word);
@@ -108,8 +123,8 @@ class TileLines {
     Floats square[kLanes];
 #pragma GCC unroll 16
     for (int n = 0; n < kLanes; ++n) {
-      const auto even = load<Words>(along_.words[line + 2 * n] + word);
-      const auto odd = load<Words>(along_.words[line + 2 * n + 1] + word);
+      const auto even = load<Words>(along_.at(line + 2 * n, word));
+      const auto odd = load<Words>(along_.at(line + 2 * n + 1, word));
       square[n] = bits_as<Floats>(kMember == 0 ? (even & 0xFFFF) | odd << 16 : even >> 16 | (odd & 0xFFFF0000U));
     }
     transpose(square);
@@ -128,18 +143,17 @@ class TileLines {
  public:
   static constexpr Steps kAcross{.left_line = 1, .left_depth = kPitch, .right_depth = kPanel};
 
-  [[nodiscard]] const float* along(int line) const { return kPacksTwice ? along_.words[line] : across_.words[line]; }
-  [[nodiscard]] const float* across(int line) const { return across_.words[line / kPerWord]; }
+  [[nodiscard]] const Matrix<kTileColumns>& along() const { return packings_[kPacksTwice ? 1 : 0]; }
+  [[nodiscard]] const float* across(int line, int element) const { return packings_[0].at(line / kPerWord, element); }
 
   template <class LineOf>
   void pack(int count, int size, const LineOf& line_of) {
-    if constexpr (kPacksTwice) along_.pack_along(count, size, line_of);
-    across_.pack_across(count, size, line_of);
+    if constexpr (kPacksTwice) packings_[1].pack_along(count, size, line_of);
+    packings_[0].pack_across(count, size, line_of);
   }
 
  private:
-  Matrix<kPacksTwice ? kTileColumns : 0> along_;
-  Matrix<kTileColumns> across_;
+  Matrix<kTileColumns> packings_[kPacksTwice ? 2 : 1];
 };
 #endif
 
@@ -168,7 +182,7 @@ struct alignas(kCacheLine) Panel {
     lines.pack_along(kLanes, size, line_of);
     for (int first = 0; first < words_for(size); first += kLanes) {
       Floats square[kLanes];
-      for (int lane = 0; lane < kLanes; ++lane) square[lane] = load(lines.words[lane] + first);
+      for (int lane = 0; lane < kLanes; ++lane) square[lane] = load(lines.at(lane, first));
       transpose(square);
       for (int n = 0; n < kLanes; ++n) at[first + n][v] = square[n];
     }
@@ -205,14 +219,16 @@ inline constexpr int kPanels = kTileRows / kPanel;
 // A sum's rounding error grows with its length, so a wide head's dot products are summed in stretches of so many words.
 SPANATTN_INLINE int stretch_of(int depth) { return kPerWord == 1 && depth > 128 ? 64 : depth; }
 
-// cells = scale * the dot products of `count` lines of a matrix with a panel's lanes.
-inline void multiply_cells(const float* lines, int count, const HeadPanel& rows, int vectors, int size, float scale,
-                           CellPanel& cells, Lookahead& lookahead) {
+// cells = scale * the dot products of some lines of a matrix with a panel's lanes.
+template <int kLines>
+void multiply_cells(const Matrix<kLines>& matrix, plan::Interval lines, const HeadPanel& rows, int vectors, int size,
+                    float scale, CellPanel& cells, Lookahead& lookahead) {
   const int depth = ceil_div(words_for(size), kDepthStep) * kDepthStep;  // both are packed with zeros that far
   const int stretch = stretch_of(depth);
   const auto multiply_from = [&](int first, const auto& take) {
     multiply<Steps{.left_line = kPitch, .left_depth = 1, .right_depth = kPanel}>(
-        {lines + first, rows.data() + first * kPanel, count, lesser(stretch, depth - first), vectors, &lookahead},
+        {matrix.at(lines.begin, first), rows.data() + first * kPanel, lines.size(), lesser(stretch, depth - first),
+         vectors, &lookahead},
         take);
   };
   multiply_from(0, [&cells, scale](int line, int v, Floats sums) { cells.at[line][v] = sums * scale; });
@@ -221,12 +237,17 @@ inline void multiply_cells(const float* lines, int count, const HeadPanel& rows,
   }
 }
 
-// sums = sums * decay + `count` of a tile's lines, from across(), weighted by each lane's cells.
-inline void add_weighted(const float* lines, int count, const CellPanel& cells, int vectors, int size,
-                         const Floats (&decay)[2], HeadPanel& sums, Lookahead& lookahead) {
-  multiply<TileLines<false>::kAcross>(
-      {lines, cells.data(), size, words_for(count), vectors, &lookahead},
-      [&sums, &decay](int line, int v, Floats added) { sums.at[line][v] = sums.at[line][v] * decay[v] + added; });
+// sums = sums * decay + some of a tile's lines, weighted by each lane's cells.
+template <bool kBothWays>
+void add_weighted(const TileLines<kBothWays>& tile, plan::Interval lines, const CellPanel& cells, int vectors, int size,
+                  const Floats (&decay)[2], HeadPanel& sums, Lookahead& lookahead) {
+  for (int first = 0; first < size; first += kSlab) {
+    multiply<TileLines<kBothWays>::kAcross>({tile.across(lines.begin, first), cells.data(), lesser(size - first, kSlab),
+                                             words_for(lines.size()), vectors, &lookahead},
+                                            [slab = sums.at + first, &decay](int line, int v, Floats added) {
+                                              slab[line][v] = slab[line][v] * decay[v] + added;
+                                            });
+  }
 }
 
 }  // namespace spanattn::cpu::SPANATTN_LEVEL

@@ -45,8 +45,14 @@ SPANATTN_INLINE void store(float* to, Floats values) {
 SPANATTN_INLINE Floats broadcast(float value) { return value - Floats{}; }
 
 // Both give `value` if either is NaN.
+#if defined(__AVX2__) && SPANATTN_LANES == 8
+// Left to itself, GCC compares and blends where the bound is a constant.
+SPANATTN_INLINE Floats at_least(Floats value, Floats bound) { return __builtin_ia32_maxps256(bound, value); }
+SPANATTN_INLINE Floats at_most(Floats value, Floats bound) { return __builtin_ia32_minps256(bound, value); }
+#else
 SPANATTN_INLINE Floats at_least(Floats value, Floats bound) { return bound > value ? bound : value; }
 SPANATTN_INLINE Floats at_most(Floats value, Floats bound) { return bound < value ? bound : value; }
+#endif
 
 inline constexpr uint32_t kSignBit = 1U << 31;
 
