@@ -1,5 +1,6 @@
 """At ten times the length, time grows no faster than the visible cells, and memory no faster than the tokens."""
 
+import statistics
 import time
 
 import pytest
@@ -15,6 +16,16 @@ USUAL_TOKENS = {"cuda": 32_768, "cpu": 2048}
 # A long call runs at a lower clock and misses more caches. Work that grew with the square would be 10 times over.
 TIME_ALLOWANCE = 1.5
 MEMORY_ALLOWANCE = 1.05
+TURNS = 5
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """The process's time would include a second thread's waiting, which varies twofold between equal calls."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 def geometry(name, tokens, reach, device):
@@ -46,7 +57,7 @@ def seconds(device, function):
     clock = time.perf_counter if device == "cuda" else time.process_time
     wait()
     began, calls = clock(), 0
-    while clock() - began < 0.05 or not calls:  # another thread's time is counted only at the scheduler's ticks
+    while clock() - began < 0.05 or not calls:
         function()
         wait()
         calls += 1
@@ -54,7 +65,7 @@ def seconds(device, function):
 
 
 def costs(target, name, tokens):
-    """Seconds for a cell and bytes for a token, of planning and both passes."""
+    """Of planning and both passes: a function that measures the seconds for a cell, and the bytes for a token."""
     heads = 1 if name in ("none", "causal") or target.device == "cpu" else 8
     q, k, v = target.inputs(1, tokens, tokens, heads, size=128 if target.device == "cuda" else 32)
     make_mask, cells = geometry(name, tokens, USUAL_TOKENS[target.device] // 16, target.device)
@@ -62,18 +73,17 @@ def costs(target, name, tokens):
     def call():
         differentiate(lambda *qkv: target.attention(*qkv, make_mask(), return_lse=True), q, k, v, q)
 
-    peak = peak_bytes(target.device, call)
-    times = [seconds(target.device, call)]
-    while len(times) < 5 and sum(times) < 0.3:
-        times.append(seconds(target.device, call))
-    return min(times) / cells, peak / tokens
+    return lambda: seconds(target.device, call) / cells, peak_bytes(target.device, call) / tokens
 
 
 def assert_grows_in_proportion(target, name):
-    usual, long = (costs(target, name, factor * USUAL_TOKENS[target.device]) for factor in (1, 10))
-    print(f"{target} {name}: time for a cell x {long[0] / usual[0]:.2f}, memory for a token x {long[1] / usual[1]:.2f}")
-    assert long[0] <= TIME_ALLOWANCE * usual[0]
-    assert long[1] <= MEMORY_ALLOWANCE * usual[1]
+    tokens = USUAL_TOKENS[target.device]
+    (time_usual, usual_bytes), (time_long, long_bytes) = (costs(target, name, n) for n in (tokens, 10 * tokens))
+    # The lengths take turns, because a shared host's speed drifts.
+    growth = statistics.median(time_long() / time_usual() for _ in range(TURNS))
+    print(f"{target} {name}: time for a cell x {growth:.2f}, memory for a token x {long_bytes / usual_bytes:.2f}")
+    assert growth <= TIME_ALLOWANCE
+    assert long_bytes <= MEMORY_ALLOWANCE * usual_bytes
 
 
 @pytest.mark.parametrize("name", ["none", "causal", "window", "packed", "spans", "blocks", "key_row", "tall_spans"])
