@@ -9,6 +9,7 @@ import torch
 from checks import differentiate
 from memory import peak_bytes
 from spanattn import masks
+from thread_count import threads
 
 pytestmark = [pytest.mark.stress, pytest.mark.alone]
 
@@ -21,11 +22,9 @@ TURNS = 5
 
 @pytest.fixture(autouse=True)
 def one_thread():
-    """The process's time would include a second thread's waiting, which varies twofold between equal calls."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
+    """On two threads, the process's time varies almost twofold between equal calls."""
+    with threads(1):
+        yield
 
 
 def geometry(name, tokens, reach, device):
