@@ -44,6 +44,16 @@ def test_it_reads_the_new_tensors(device, mask, sizes, scale, monkeypatch):
     assert_identical([spanattn.attention(*qkv, mask, scale=scale) for qkv in (first, second)], expected)
 
 
+def test_tensors_at_low_addresses_take_it_too(device, monkeypatch):
+    """Debian's and Ubuntu's Python has its heap there."""
+    monkeypatch.setattr(repeats, "SURELY_MEMORY", 1 << 64)
+    qkv = inputs(device)
+    expected = usual(*qkv)
+    warm(*qkv)
+    monkeypatch.delattr(passes, "forward")
+    assert_identical([spanattn.attention(*qkv)], [expected])
+
+
 def test_calls_that_differ_in_one_thing_are_told_apart(device):
     q, k, v = inputs(device)
     shifted = torch.randn(q.numel() + 1, device=device).to(q.dtype)[1:].view(q.shape)

@@ -17,7 +17,7 @@ from spanattn._runtime.modes import is_recorded, needs_operator
 from spanattn._runtime.placing import place
 from spanattn._runtime.results import Wanted
 from spanattn._runtime.streams import current_stream, is_capturing
-from spanattn._runtime.views import SURELY_MEMORY
+from spanattn._runtime.views import SURELY_MEMORY, has_memory
 from spanattn.masks import Mask
 
 _MOST_KEPT = 1024
@@ -50,7 +50,8 @@ def repeat(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, scale: float | No
     if forward_ad._current_level >= 0 or torch._C._is_any_autocast_enabled() or q.is_neg() or k.is_neg() or v.is_neg():
         return None
     q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
-    if (q_at | k_at | v_at) % _ALIGNMENT or q_at < SURELY_MEMORY or k_at < SURELY_MEMORY or v_at < SURELY_MEMORY:
+    may_be_freed = q_at < SURELY_MEMORY or k_at < SURELY_MEMORY or v_at < SURELY_MEMORY
+    if (q_at | k_at | v_at) % _ALIGNMENT or (may_be_freed and not all(map(has_memory, (q, k, v)))):
         return None
     key = (
         bands, scale,
