@@ -25,6 +25,15 @@ def test_long_unmasked_sequences(gpu, dtype, size, value_size, q_len):
     check_forward(gpu, *gpu.inputs(2, q_len, 2077, 8, 4, size, value_size, dtype))
 
 
+@pytest.mark.parametrize(("size", "value_size"), [(40, 8), (96, 56), (136, 72), (200, 248), (100, 96)])
+def test_long_rows_of_narrow_heads_with_nan_beside_them(gpu, size, value_size):
+    def beside_nan(tensor):
+        return tensor.new_full((*tensor.shape[:-1], 256), torch.nan)[..., : tensor.shape[-1]].copy_(tensor)
+
+    q, k, v = map(beside_nan, gpu.inputs(1, 200, 4500, 2, 2, size, value_size))
+    check_forward(gpu, q, k, v, plain_options={}, deterministic=True)  # which keeps a row in one piece
+
+
 @HEAD_SIZES
 def test_long_packed_sequences_with_nan_between(gpu, size, value_size):
     cu_q, cu_k = [3, 2300, 2300, 6400], [70, 71, 300, 6100]

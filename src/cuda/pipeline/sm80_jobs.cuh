@@ -59,8 +59,11 @@ class Job {
   SPANATTN_DEVICE void look_ahead(int tile) {
     if (threadIdx.x >= cuda::kWarpSize) return;
 #pragma unroll 1
-    while (cursor_.listed < lesser(tile + 3, item_.tile_count)) list_word();
+    while (has_to_list(tile)) list_word();
   }
+
+  // If not, this warp may leave look_ahead() out.
+  SPANATTN_DEVICE bool has_to_look_ahead(int tile) const { return threadIdx.x < cuda::kWarpSize && has_to_list(tile); }
 
   SPANATTN_DEVICE const plan::WorkItem& item() const { return item_; }
   SPANATTN_DEVICE int member() const { return member_; }
@@ -95,6 +98,8 @@ class Job {
     if constexpr (kIsForward) return plan::LastWave::item(schedule.order, schedule.plan, cut_, ticket_);
     return schedule.order.item(schedule.plan, ticket_, member_);
   }
+
+  SPANATTN_DEVICE bool has_to_list(int tile) const { return cursor_.listed < lesser(tile + 3, item_.tile_count); }
 
   // A lane for each of a word's tiles.
   SPANATTN_DEVICE void list_word() {

@@ -63,13 +63,9 @@ SPANATTN_DEVICE void start_gather(SwizzledTile<kRows, kColumns>& tile, const Tok
   }
 }
 
-template <int kThreads, int kRows, int kColumns>
-SPANATTN_DEVICE void start_load(SwizzledTile<kRows, kColumns>& tile, const TileRows& from, int thread) {
-  if (from.rows.end - from.rows.begin != kRows || from.tensor.size != kColumns) {
-    return start_gather<kThreads>(tile, from.tensor, from.rows, thread, [&](int row) {
-      return from.head_offset + (from.origin + row) * from.tensor.token_stride;
-    });
-  }
+// Of all the tile's rows, without a branch. Vectors that are narrower than the tile must end at a multiple of 8.
+template <int kThreads, bool kMayBeNarrow, int kRows, int kColumns>
+SPANATTN_DEVICE void start_full_load(SwizzledTile<kRows, kColumns>& tile, const TileRows& from, int thread) {
   constexpr int kRowsAPass = kThreads / 8;
   const int row = thread >> 3;
   const uint32_t to = tile.address(0, row) + ((thread ^ row) & 7) * 16;
@@ -78,10 +74,26 @@ SPANATTN_DEVICE void start_load(SwizzledTile<kRows, kColumns>& tile, const TileR
 #pragma unroll
   for (int first = 0; first < kRows; first += kRowsAPass, values += pass_stride) {
 #pragma unroll
-    for (int panel = 0; panel < tile.kPanels; ++panel)
-      ptx::copy_chunk(tile.moved(to, 8 * panel + first % 8) + first * tile.kRowBytes,
-                      values + panel * cuda::kPanelColumns);
+    for (int panel = 0; panel < tile.kPanels; ++panel) {
+      const uint32_t chunk = tile.moved(to, 8 * panel + first % 8) + first * tile.kRowBytes;
+      const int column = panel * cuda::kPanelColumns;
+      if constexpr (kMayBeNarrow) {
+        ptx::copy_chunk_if(column + (thread & 7) * 8 < from.tensor.size, chunk, values + column);
+      } else {
+        ptx::copy_chunk(chunk, values + column);
+      }
+    }
   }
+}
+
+template <int kThreads, int kRows, int kColumns>
+SPANATTN_DEVICE void start_load(SwizzledTile<kRows, kColumns>& tile, const TileRows& from, int thread) {
+  if (from.rows.end - from.rows.begin != kRows || from.tensor.size != kColumns) {
+    return start_gather<kThreads>(tile, from.tensor, from.rows, thread, [&](int row) {
+      return from.head_offset + (from.origin + row) * from.tensor.token_stride;
+    });
+  }
+  start_full_load<kThreads, /*kMayBeNarrow=*/false>(tile, from, thread);
 }
 
 // `place` is from.look_up().

@@ -65,8 +65,8 @@ class ForwardWarp {
 
  private:
   using Scores = Accumulator<T::kTileKeys>;
-  // Dropout must come after the count, and float16's largest tiles would otherwise spill.
-  static constexpr bool kCountsEarly = T::kIsGeneral || (T::kElement == Element::kFloat16 && T::kFragments > 1);
+  // Dropout must come after the count, and in float16 blocks that share a multiprocessor would otherwise spill.
+  static constexpr bool kCountsEarly = T::kIsGeneral || (T::kElement == Element::kFloat16 && T::kResidents > 1);
   using Tile = typename ForwardJob<T>::Tile;
 
   SPANATTN_DEVICE void attend() {
@@ -78,16 +78,14 @@ class ForwardWarp {
     });
 #pragma unroll 1
     for (int n = 0; n < job().item().tile_count; ++n) {
-      ptx::await_copies();
-      ptx::sync_block();
-      const Tile tile = job().tile(n);
-      load(shared_.v, tile, params_.v, shared_.v_offset);
-      job().look_ahead(n);
-      if (!T::kIsGeneral && tile.tests == 0 && first_query(0) < job().item().region.queries.size()) {
-        step</*kIsPlain=*/true>(n, tile);
-      } else {
-        step</*kIsPlain=*/false>(n, tile);
+      if (!T::kIsGeneral && first_query(0) < job().item().region.queries.size()) {
+        if (T::kReadsPages && params_.pages) {
+          n = take_plain_steps</*kIsPaged=*/true>(n);
+        } else if ((params_.k.size | params_.v.size) % 8 == 0) {
+          n = take_plain_steps</*kIsPaged=*/false>(n);
+        }
       }
+      step(n);
     }
   }
 
@@ -101,42 +99,83 @@ class ForwardWarp {
     });
   }
 
-  // A plain step needs no mask, and the warp has rows in it.
-  template <bool kIsPlain>
-  SPANATTN_DEVICE void step(int n, Tile tile) {
+  // Returns the first step that is not plain. Nothing is decided between a barrier and the products, and without pages
+  // the loads' addresses are worked out among them.
+  template <bool kIsPaged>
+  SPANATTN_DEVICE int take_plain_steps(int n) {
+    const auto load_full = [&](auto& to, int first_key, const TokenTensor& tensor, const int64_t& head_offset) {
+      if constexpr (kIsPaged) return load_pages(to, {first_key}, tensor);
+      start_full_load<T::kThreads, /*kMayBeNarrow=*/true>(to, {tensor, head_offset, first_key}, thread());
+    };
+#pragma unroll 1
+    for (bool goes_on = is_plain(n); goes_on; ++n) {
+      await_tile();
+      load_full(shared_.v, job().tile(n).first_key, params_.v, shared_.v_offset);
+      Scores scores[T::kFragments] = {};
+      multiply_keys(scores);
+      await_tile();
+      load_full(shared_.k, job().tile(n + 1).first_key, params_.k, shared_.k_offset);
+      follow(scores);
+      goes_on = is_plain(n + 1);
+      add_values(n, scores);
+    }
+    return n;
+  }
+
+  // The tile needs no mask, a full one follows it, and this warp has none to list.
+  SPANATTN_DEVICE bool is_plain(int n) const {
+    const bool both_are_simple = (job().tile(n).tests | job().tile(n + 1).empty_columns) == 0;
+    return (n + 1 < job().item().tile_count) & both_are_simple & !job().has_to_look_ahead(n);
+  }
+
+  SPANATTN_DEVICE void step(int n) {
+    await_tile();
+    const Tile tile = job().tile(n);
+    load(shared_.v, tile, params_.v, shared_.v_offset);
+    job().look_ahead(n);
+
     plan::CellBits visible[T::kFragments];
     unrolled<T::kFragments>([&](int m) { visible[m] = plan::CellBits::all(); });
-    const bool is_masked = !kIsPlain && tile.tests != 0;
-    if constexpr (!kIsPlain) {
-      uint32_t sees = !is_masked && first_query(0) < job().item().region.queries.size() ? 1 : 0;
+    const bool is_masked = tile.tests != 0;
+    uint32_t sees = !is_masked && first_query(0) < job().item().region.queries.size() ? 1 : 0;
 #pragma unroll 1
-      for (int m = 0; m < (is_masked ? T::kFragments : 0); ++m) {
-        const plan::CellBits cells = visible_cells(params_.schedule, job().item(), job().visit(tile), first_query(m));
-        unrolled<T::kFragments>([&](int own) { visible[own] = own == m ? cells : visible[own]; });
-        sees |= cells.rows[0] | cells.rows[1];
-      }
-      if (!WarpTeam::any(sees != 0)) return pass_to_values(n);
+    for (int m = 0; m < (is_masked ? T::kFragments : 0); ++m) {
+      const plan::CellBits cells = visible_cells(params_.schedule, job().item(), job().visit(tile), first_query(m));
+      unrolled<T::kFragments>([&](int own) { visible[own] = own == m ? cells : visible[own]; });
+      sees |= cells.rows[0] | cells.rows[1];
     }
+    if (!WarpTeam::any(sees != 0)) return pass_to_values(n);
 
     Scores scores[T::kFragments] = {};
-    multiply<T::kElement, T::kHeadSize>(scores, part(shared_.q, first_row(0)).left(),
-                                        part(shared_.k).right_transposed());
+    multiply_keys(scores);
     pass_to_values(n);
-
-    // One vote for all fragments, since each would wait for the one before and for its anchors in shared memory.
-    bool has_to_follow = false;
     unrolled<T::kFragments>([&](int m) {
       if constexpr (T::kIsGeneral) options(n, m).change(scores[m], [](int, const auto&) {});
-      if (!kIsPlain && job().tile(n).tests != 0) scores[m].hide_all_but(visible[m]);
-      has_to_follow |= softmax(m).has_to_follow(scores[m], params_.scale);
+      if (job().tile(n).tests != 0) scores[m].hide_all_but(visible[m]);
     });
+    follow(scores);
+    add_values(n, scores);
+  }
+
+  SPANATTN_DEVICE void multiply_keys(Scores (&scores)[T::kFragments]) const {
+    multiply<T::kElement, T::kHeadSize>(scores, part(shared_.q, first_row(0)).left(),
+                                        part(shared_.k).right_transposed());
+  }
+
+  // One vote for all fragments, since each would wait for the one before and for its anchors in shared memory.
+  SPANATTN_DEVICE void follow(Scores (&scores)[T::kFragments]) {
+    bool has_to_follow = false;
+    unrolled<T::kFragments>([&](int m) { has_to_follow |= softmax(m).has_to_follow(scores[m], params_.scale); });
     if (__builtin_expect(WarpTeam::any(has_to_follow), 0)) {
       unrolled<T::kFragments>([&](int m) {
         const cuda::Rescale rescale = softmax(m).follow(scores[m], params_.scale);
         if (rescale.is_needed) out_[m].scale_rows(rescale.factor);
       });
     }
-    // With no branch from here to the products, the exponentials run among them.
+  }
+
+  // With no branch before the products, the exponentials run among them.
+  SPANATTN_DEVICE void add_values(int n, Scores (&scores)[T::kFragments]) {
     cuda::Operand<T::kTileKeys> probabilities[T::kFragments];
     const auto count_rounding = [&] {
       if (params_.weight_excess.data != nullptr)
@@ -155,16 +194,24 @@ class ForwardWarp {
     if constexpr (!kCountsEarly) count_rounding();
   }
 
-  SPANATTN_DEVICE void pass_to_values(int n) {
+  SPANATTN_DEVICE static void await_tile() {
     ptx::await_copies();
     ptx::sync_block();
+  }
+
+  SPANATTN_DEVICE void pass_to_values(int n) {
+    await_tile();
     if (n + 1 < job().item().tile_count) load(shared_.k, job().tile(n + 1), params_.k, shared_.k_offset);
   }
 
   template <class SomeTile>
   SPANATTN_DEVICE void load(SomeTile& to, Tile tile, const TokenTensor& tensor, const int64_t& head_offset) const {
-    if (!T::kReadsPages || !params_.pages)
-      return start_load<T::kThreads>(to, job().rows_of(tile, tensor, head_offset), thread());
+    if (T::kReadsPages && params_.pages) return load_pages(to, tile, tensor);
+    start_load<T::kThreads>(to, job().rows_of(tile, tensor, head_offset), thread());
+  }
+
+  template <class SomeTile>
+  SPANATTN_DEVICE void load_pages(SomeTile& to, Tile tile, const TokenTensor& tensor) const {
     const PagedRows from{params_.pages, job().item().sequence.index, shared_.key_head,
                          shared_.zero_slot + tile.first_key - tile.empty_columns};
     const Interval rows{tile.empty_columns + keys_before_band(job().item().region, tile.first_key), T::kTileKeys};
