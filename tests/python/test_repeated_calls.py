@@ -45,7 +45,7 @@ def test_it_reads_the_new_tensors(device, mask, sizes, scale, monkeypatch):
 
 
 def test_tensors_at_low_addresses_take_it_too(device, monkeypatch):
-    """Debian's and Ubuntu's Python has its heap there."""
+    """Debian's Python has its heap there."""
     monkeypatch.setattr(repeats, "SURELY_MEMORY", 1 << 64)
     qkv = inputs(device)
     expected = usual(*qkv)
