@@ -80,9 +80,10 @@ struct Kernel {
   // On a GPU.
   int shared_kib = 0;  // of a block, rounded up
   int threads = 0;
-  int blocks = 1;             // of a cluster
-  int residents = 1;          // blocks on a multiprocessor
-  bool starts_early = false;  // and waits for the kernel before it by itself
+  int blocks = 1;              // of a cluster
+  int residents = 1;           // blocks on a multiprocessor
+  bool starts_early = false;   // and waits for the kernel before it by itself
+  bool can_read_jobs = false;  // from a list
 
   // A tile's rows are any queries and heads that share their keys, so one kernel can also decode. See cuda::RowJob.
   bool has_mixed_rows = false;
@@ -90,11 +91,10 @@ struct Kernel {
 
   // For a GPU's backward pass.
   DqLayout dq_layout = DqLayout::kSlabs;
-  int dq_marks = 0;            // of a job; see cuda::DqTurn
-  bool can_cut = false;        // its last wave, as every forward kernel can
-  bool can_sweep = false;      // see plan::WorkOrder::sweeping_tickets
-  bool can_read_jobs = false;  // from a list
-  bool can_write_dq = false;   // in 16 bits, of a sequence whose keys are one tile
+  int dq_marks = 0;           // of a job; see cuda::DqTurn
+  bool can_cut = false;       // its last wave, as every forward kernel can
+  bool can_sweep = false;     // see plan::WorkOrder::sweeping_tickets
+  bool can_write_dq = false;  // in 16 bits, of a sequence whose keys are one tile
 };
 
 }  // namespace spanattn

@@ -1,29 +1,10 @@
 // Where a sequence's keys lie in a paged cache. Whatever the caller's numbers, a place is inside the cache.
 #pragma once
 
+#include "plan/divisor.hpp"
 #include "plan/geometry.hpp"
 
 namespace spanattn {
-
-// Division by a number that only the host knows ahead, as a multiplication. Exact for dividends under 2^31.
-class Divisor {
- public:
-  Divisor() = default;
-  explicit Divisor(int value)
-      : value_(value),
-        shift_(static_cast<int>(std::bit_width(static_cast<uint32_t>(value - 1)))),
-        factor_(static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << (31 + shift_), value))) {}
-
-  [[nodiscard]] SPANATTN_HD int value() const { return value_; }
-  [[nodiscard]] SPANATTN_HD int divide(int dividend) const {
-    return static_cast<int>(static_cast<uint32_t>(uint64_t{factor_} * (2U * dividend) >> 32) >> shift_);
-  }
-
- private:
-  int value_ = 1;
-  int shift_ = 0;
-  uint32_t factor_ = 1U << 31;
-};
 
 // How many of a tile's keys, from `first_key` on, lie before the first that the band shows to the region's queries.
 // Their pages may have been freed and hold NaN, which a weight of zero would not cancel, so they must not be loaded.

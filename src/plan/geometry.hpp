@@ -179,6 +179,10 @@ struct Geometry {
   int document_leaves = 0;
   bool is_exact = true;  // false if an opaque leaf stands in for part of the mask
 
+  // Whether all rows of a sequence visit the same tiles, and whether those of the whole batch do.
+  [[nodiscard]] bool has_equal_tiles() const { return band == Band{} && pattern.empty(); }
+  [[nodiscard]] bool has_equal_jobs() const { return has_equal_tiles() && batch.is_uniform(); }
+
   // The same cells with queries and keys exchanged: what a pass that owns key tiles plans.
   [[nodiscard]] Geometry transposed() const;
 };

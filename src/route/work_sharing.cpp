@@ -2,15 +2,12 @@
 
 #include <algorithm>
 
+#include "cuda/pipeline/listed_job.hpp"
+
 namespace spanattn::route {
 namespace {
 
-// Whether all rows of a sequence visit the same tiles.
-bool tiles_are_equal(const plan::Geometry& geometry) {
-  return geometry.band == plan::Band{} && geometry.pattern.empty();
-}
-
-bool has_equal_jobs(const plan::Geometry& geometry) { return tiles_are_equal(geometry) && geometry.batch.is_uniform(); }
+constexpr int kLongRowKeys = 2048;
 
 int heads_per_key_head(const Problem& problem) { return std::max(problem.q.heads / std::max(problem.k.heads, 1), 1); }
 
@@ -24,22 +21,27 @@ int ticket_heads(const Problem& problem, const WorkSharing& sharing) {
   return problem.q.heads / heads_per_ticket(problem, sharing);
 }
 
+// At most, in a sequence of the mean length.
+int64_t count_seen_keys(const plan::Geometry& geometry) {
+  const plan::Region band = geometry.band.within(geometry.batch.uniform_sequence(0));
+  return std::min<int64_t>(geometry.batch.keys / geometry.batch.sequences_a_row(), int64_t{band.upper} - band.lower);
+}
+
+int64_t count_input_values(const Problem& problem) {
+  return problem.q.vectors() * problem.q.size + problem.k.vectors() * (problem.k.size + problem.v.size);
+}
+
 plan::LastWave cut_last_wave(const Problem& problem, const Kernel& kernel, const WorkSharing& sharing) {
-  // Shorter rows save less than the merge's launch costs, and after more waves the last hardly counts.
-  constexpr int kLeastKeys = 2048;
+  // Short rows save less than the merge's launch costs, and after more waves the last hardly counts.
   constexpr int kMostWaves = 64;
   constexpr int kMostPieces = 32;
   const plan::Geometry& geometry = problem.geometry;
   const plan::Batch& batch = geometry.batch;
   const int clusters = sharing.clusters;
   // Backward, a ticket's heads must be cut alike.
-  const bool can_cut = !problem.is_backward || (kernel.can_cut && has_equal_jobs(geometry));
+  const bool can_cut = !problem.is_backward || (kernel.can_cut && geometry.has_equal_jobs());
   if (!can_cut || problem.is_deterministic()) return {};
-  const int mean_keys = batch.keys / batch.sequences_a_row();
-  const plan::Region band = geometry.band.within(batch.uniform_sequence(0));
-  const int64_t band_keys = int64_t{band.upper} - band.lower;
-  if (std::min<int64_t>(mean_keys, band_keys) < kLeastKeys || sharing.most_tickets > int64_t{kMostWaves} * clusters)
-    return {};
+  if (count_seen_keys(geometry) < kLongRowKeys || sharing.most_tickets > int64_t{kMostWaves} * clusters) return {};
   // Elsewhere the last tickets are short already.
   const bool ends_with_long_rows =
       geometry.band == plan::Band{} || batch.keys / 2 >= batch.queries || 2 * sharing.most_tickets <= clusters;
@@ -53,8 +55,7 @@ plan::LastWave cut_last_wave(const Problem& problem, const Kernel& kernel, const
     wave.results = cut.pieces > 1 ? cut.tickets - cut.whole_tickets : 0;
   } else if (!problem.pages) {
     // Only the device knows whether they are needed, so they take under 2% of the inputs' bytes.
-    const int64_t inputs =
-        problem.q.vectors() * problem.q.size + problem.k.vectors() * (problem.k.size + problem.v.size);
+    const int64_t inputs = count_input_values(problem);
     wave.results = clamp_to(inputs / 104 / std::max(sharing.piece_rows * (problem.v.size + 2), 1), 0, clusters);
   }
   return wave.results < 2 ? plan::LastWave{} : wave;
@@ -91,12 +92,28 @@ bool can_sweep(const Problem& problem, const Kernel& kernel, int heads_per_ticke
 }
 
 // Working a job out takes a loader longer than its tiles last, which counts once a block has several jobs.
-bool lists_jobs(const Problem& problem, const Kernel& kernel, const WorkSharing& sharing) {
+bool lists_backward_jobs(const Problem& problem, const WorkSharing& sharing) {
   constexpr int kLeastWaves = 4;
   constexpr int kLeastMeanKeys = 32;  // in a tile, so that the list takes under four bytes for each key and query head
   const plan::Batch& batch = problem.geometry.batch;
-  return kernel.can_read_jobs && sharing.most_tickets > int64_t{kLeastWaves} * sharing.clusters &&
+  return sharing.most_tickets > int64_t{kLeastWaves} * sharing.clusters &&
          sharing.plan_rows * kLeastMeanKeys <= int64_t{batch.rows} * batch.queries;
+}
+
+// Short jobs have no room in the instruction cache for the code that works one out. Equal ones need little of it.
+bool lists_forward_jobs(const Problem& problem, const WorkSharing& sharing) {
+  constexpr int kLeastWaves = 16;
+  constexpr int kLeastValuesAJob = 50 * sizeof(cuda::ListedJob);  // so that the list takes 1% of the inputs' bytes
+  return !problem.geometry.has_equal_jobs() && count_seen_keys(problem.geometry) < kLongRowKeys &&
+         sharing.most_tickets > int64_t{kLeastWaves} * sharing.clusters &&
+         sharing.most_tickets <= count_input_values(problem) / kLeastValuesAJob;
+}
+
+int64_t count_listed_jobs(const Problem& problem, const Kernel& kernel, const WorkSharing& sharing) {
+  if (!kernel.can_read_jobs) return 0;
+  const int64_t tickets = sharing.most_tickets + sharing.last_wave.results;
+  if (problem.is_backward) return lists_backward_jobs(problem, sharing) ? tickets * heads_per_key_head(problem) : 0;
+  return lists_forward_jobs(problem, sharing) ? tickets : 0;
 }
 
 // The plan is transposed, so its queries are the keys.
@@ -120,12 +137,18 @@ plan::WorkOrder order_work(const Problem& problem, const Kernel& kernel, const W
   const int64_t streamed_bytes = int64_t{problem.is_backward ? per_ticket : 1} * streamed_bytes_a_head;
   // Rounded up to whole heads, a sweeping group should still fit two waves.
   const int last_tickets = sweeps ? 15 * sharing.clusters / 8 : 2 * sharing.clusters;
+  const auto cached_keys = static_cast<int>(kCacheBytes / streamed_bytes);
+  // Short equal jobs are bound by q and out, in which a token's heads lie together. So all heads take turns, if they
+  // fit.
+  const bool mixes_all_heads = !problem.is_backward && geometry.has_equal_jobs() &&
+                               geometry.batch.keys < kLongRowKeys &&
+                               cached_keys / std::max(geometry.batch.keys, 1) >= problem.k.heads;
   return {.band = geometry.band,
           .heads = heads,
           .heads_per_key_head = heads / std::max(problem.k.heads, 1),
           .heads_per_ticket = per_ticket,
-          .cached_keys = tiles_are_equal(geometry) ? 0 : static_cast<int>(kCacheBytes / streamed_bytes),
-          .least_last_tickets = tiles_are_equal(geometry) ? 0 : last_tickets,
+          .cached_keys = geometry.has_equal_tiles() && !mixes_all_heads ? 0 : cached_keys,
+          .least_last_tickets = geometry.has_equal_tiles() ? 0 : last_tickets,
           .keeps_order = keeps_order(problem),
           .sweeping_tickets = sweeps ? sharing.clusters : 0};
 }
@@ -169,14 +192,14 @@ WorkSharing share_work(const Problem& problem, const Kernel& kernel, const Devic
   sharing.last_wave = cut_last_wave(problem, kernel, sharing);
   sharing.clusters =
       static_cast<int>(std::min<int64_t>(sharing.most_tickets * sharing.last_wave.most_pieces, sharing.clusters));
-  if (lists_jobs(problem, kernel, sharing)) sharing.listed_tickets = sharing.most_tickets + sharing.last_wave.results;
+  sharing.listed_jobs = count_listed_jobs(problem, kernel, sharing);
   sharing.owners_write_dq = owners_write_dq(problem, kernel);
   // No ticket may be kept for a block that has yet to start, if jobs wait for earlier ones, or if another stream's
   // kernel may be holding its multiprocessor.
   sharing.deals_first_tickets = !keeps_order(problem) && problem.spare_processors == 0;
   // Equal jobs are as well dealt in rotation, which spares a launch to clear the counter.
   sharing.counts_tickets =
-      !sharing.deals_first_tickets || (sharing.most_tickets > sharing.clusters && !has_equal_jobs(problem.geometry));
+      !sharing.deals_first_tickets || (sharing.most_tickets > sharing.clusters && !problem.geometry.has_equal_jobs());
   sharing.order = order_work(problem, kernel, sharing);
   return sharing;
 }

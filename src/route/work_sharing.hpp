@@ -18,8 +18,8 @@ struct WorkSharing {
   int clusters = 0;
   bool counts_tickets = false;  // see cuda::Schedule::taken_tickets
   bool deals_first_tickets = true;
-  int64_t listed_tickets = 0;  // see cuda::BackwardParams, as for the next
-  bool owners_write_dq = false;
+  int64_t listed_jobs = 0;       // at most; see cuda::Schedule::jobs
+  bool owners_write_dq = false;  // see cuda::BackwardParams
   plan::WorkOrder order;
   plan::LastWave last_wave;
   int piece_rows = 0;  // of each result of the last wave

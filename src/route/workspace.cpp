@@ -67,7 +67,8 @@ cuda::QueryRows take_rows(const Problem& problem, const Route& route, Arena& are
 }  // namespace
 
 MainScratch::MainScratch(const Problem& problem, const WorkSharing& sharing, Arena& arena)
-    : taken_tickets(sharing.counts_tickets ? arena.take<int>(1) : nullptr) {
+    : taken_tickets(sharing.counts_tickets ? arena.take<int>(1) : nullptr),
+      jobs(sharing.listed_jobs > 0 ? arena.take<cuda::ListedJob>(sharing.listed_jobs) : nullptr) {
   if (!sharing.cuts_last_wave()) return;
   // Backward, a row has dK and then dV.
   const int dk_width = problem.is_backward ? cuda::PieceResults::width_for(problem.k.size) : 0;
@@ -122,9 +123,6 @@ BackwardWorkspace::BackwardWorkspace(const Problem& problem, const Route& route,
       rows(take_rows(problem, route, arena_)),
       mark_count(problem.is_deterministic() ? route.sharing.plan_rows * problem.q.heads * route.main_kernel()->dq_marks
                                             : 0),
-      dq_marks(mark_count > 0 ? arena_.take<int>(mark_count) : nullptr) {
-  if (route.sharing.listed_tickets > 0)
-    jobs = arena_.take<cuda::BackwardJob>(route.sharing.listed_tickets * route.sharing.order.heads_per_ticket);
-}
+      dq_marks(mark_count > 0 ? arena_.take<int>(mark_count) : nullptr) {}
 
 }  // namespace spanattn::route

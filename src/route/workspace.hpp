@@ -15,6 +15,7 @@ struct MainScratch {
   MainScratch(const Problem& problem, const WorkSharing& sharing, Arena& arena);
 
   int* taken_tickets;
+  cuda::ListedJob* jobs;
   cuda::PieceResults results;
 };
 
@@ -48,7 +49,6 @@ class BackwardWorkspace {
   MainScratch main;
   TokenTensor q, k, v, out, out_residual, dout, dq, dk, dv;
   cuda::QueryRows rows;
-  cuda::BackwardJob* jobs = nullptr;
   int64_t mark_count;
   int* dq_marks;
 };

@@ -13,6 +13,7 @@
 
 #include "api/call.hpp"
 #include "api/option_table.hpp"
+#include "plan/equal_jobs.hpp"
 #include "route/backends.hpp"
 #include "route/needs.hpp"
 #include "route/table.hpp"
@@ -217,12 +218,44 @@ TEST(Route, ManyShortSequencesHaveTheirOwnKernelsAndNoFloat32Dq) {
     EXPECT_EQ(route_of(request, kH100).short_kernel, nullptr);
 }
 
-TEST(Route, OnlyBackwardPassesOfSeveralWavesListTheirJobs) {
+TEST(Route, BackwardPassesOfSeveralWavesListTheirJobs) {
   const WorkSharing listing = route_of({.mask = Mask::kNone, .is_backward = true, .rows = 4}, kH100).sharing;
-  EXPECT_GE(listing.listed_tickets, listing.last_wave.cut(static_cast<int>(listing.most_tickets)).tickets);
-  EXPECT_EQ(route_of({.is_backward = true}, kH100).sharing.listed_tickets, 0);
-  EXPECT_EQ(route_of({.rows = 4}, kH100).sharing.listed_tickets, 0);
-  EXPECT_EQ(route_of({.is_backward = true, .rows = 4}, kA100).sharing.listed_tickets, 0);
+  EXPECT_GE(listing.listed_jobs, 4 * listing.last_wave.cut(static_cast<int>(listing.most_tickets)).tickets);
+  EXPECT_EQ(route_of({.is_backward = true}, kH100).sharing.listed_jobs, 0);
+  EXPECT_EQ(route_of({.is_backward = true, .rows = 4}, kA100).sharing.listed_jobs, 0);
+}
+
+TEST(Route, ForwardPassesListOnlyManyShortUnequalJobs) {
+  const WorkSharing listing = route_of({.queries = 1024, .keys = 1024, .rows = 16}, kH100).sharing;
+  EXPECT_EQ(listing.listed_jobs, listing.most_tickets);
+  for (const Request& request : {Request{.rows = 16}, Request{.queries = 1024, .keys = 1024, .rows = 4},
+                                 Request{.queries = 1024, .keys = 1024, .mask = Mask::kNone, .rows = 16},
+                                 Request{.queries = 1024, .keys = 1024, .head_size = 8, .rows = 16}})
+    EXPECT_EQ(route_of(request, kH100).sharing.listed_jobs, 0);
+}
+
+TEST(Route, EqualJobsAreThoseOfTheOrder) {
+  const auto fields = [](const plan::WorkItem& item) {
+    return std::array{
+        item.sequence.batch,       item.sequence.index,     item.head,        item.ordinal,   item.row,
+        item.region.queries.begin, item.region.queries.end, item.tiles.begin, item.tiles.end, item.tile_count};
+  };
+  std::set<std::pair<bool, bool>> kinds;
+  for (const int64_t queries : {70, 128, 700, 2500}) {
+    for (const int64_t keys : {0, 77, 512, 2047, 5000}) {
+      for (const int64_t head_size : {64, 128, 256}) {
+        const Problem problem = problem_of(
+            {.queries = queries, .keys = keys, .head_size = head_size, .mask = Mask::kNone, .rows = 3}, kH100);
+        const WorkSharing sharing = route(problem, kH100).sharing;
+        const plan::Plan plan(problem.geometry, sharing.tile, nullptr);
+        const plan::EqualJobs jobs(sharing.order, plan);
+        for (int ticket = 0; ticket < sharing.most_tickets; ++ticket)
+          ASSERT_EQ(fields(jobs.item(ticket)), fields(sharing.order.item(plan, ticket)));
+        kinds.emplace(sharing.order.cached_keys > 0, sharing.packed.count > 1);
+      }
+    }
+  }
+  EXPECT_EQ(kinds.size(), 4U);
 }
 
 TEST(Route, OneTileOfKeysNeedsNoFloat32Dq) {

@@ -106,7 +106,16 @@ class Trial:
     def check(self, target):
         results = target.run(*self.arguments, **self.options)
         self.expected.assert_matches(results, unit_normal=self.unit_normal)
+        if target.backend == "sm90" and not self.options.get("dropout_p"):
+            self.check_out_alone(target, results.out)
         return results
+
+    @torch.no_grad()
+    def check_out_alone(self, target, expected):
+        """Without an lse to store, sm90's forward kernels end a job in another way."""
+        options = {name: value for name, value in self.options.items() if name not in ("dout", "dlse")}
+        dirty_allocator(expected)
+        assert_identical([target.attention(*self.arguments, **options)], [expected])
 
 
 class Expected:

@@ -97,6 +97,10 @@ def run_many():
         out = spanattn.attention(q, k, v, _lenient.packed(offsets) & masks.causal(), backend=sys.argv[1])
         assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(out, (q, k, v), torch.randn_like(out)))
         calls += 1
+    q, k = (torch.randn(20, n, 36, 128, device="cuda").bfloat16() for n in (290, 140))
+    for mask in (None, masks.window(100, 0)):
+        assert spanattn.attention(q, k, k, mask, backend=sys.argv[1]).isfinite().all()
+        calls += 1
     return calls
 
 

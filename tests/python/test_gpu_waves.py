@@ -1,6 +1,7 @@
-"""Backward passes of so many waves that their jobs are listed, and those in which a block writes dQ whole."""
+"""Passes of so many waves that their jobs are listed, and backward ones in which a block writes dQ whole."""
 
 import random
+from functools import partial
 from itertools import accumulate
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 import reference
 import spanattn
-from checks import Expected, Target, assert_identical, assert_repeats, dirty_allocator
+from checks import Expected, Target, assert_identical, assert_l2_close, assert_repeats, dirty_allocator
 from random_call import RandomCall
 from spanattn import masks
 from spanattn._runtime import passes
@@ -22,8 +23,9 @@ SM90 = Target("cuda", "sm90")
 @pytest.fixture(params=[1], ids="cuda-{}-blocks".format)
 def few_blocks(request, monkeypatch):
     """So that small problems have many waves."""
-    spare, backward = torch.cuda.get_device_properties().multi_processor_count - request.param, passes.backward
-    monkeypatch.setattr(passes, "backward", lambda *given, **named: backward(*given, **named, spare_processors=spare))
+    spare = torch.cuda.get_device_properties().multi_processor_count - request.param
+    for name in ("forward", "backward"):
+        monkeypatch.setattr(passes, name, partial(getattr(passes, name), spare_processors=spare))
 
 
 @pytest.mark.parametrize(("size", "value_size"), [(64, 64), (128, 128), (256, 256)])
@@ -83,6 +85,23 @@ def test_listed_jobs_give_the_bits_of_one_row_at_a_time_on_the_gpu(mask):
         dirty_allocator(q.float())
         assert_identical(SM90.run(q, k, v, mask, dout=dout, deterministic=True), expected)
         assert_repeats(SM90.run(q, k, v, mask, dout=dout), first)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("keys", [100, 512])
+@pytest.mark.parametrize("mask", [None, masks.window(3000, 3000)], ids=["equal", "listed"])
+def test_values_that_overflow_in_a_few_of_many_short_jobs_on_the_gpu(size, keys, mask):
+    """Their warps must store nothing, nor pass anything on to the next job, which starts without clearing its rows."""
+    q, k, v = SM90.inputs(4, 3000, keys, 40, 40, size, dtype=torch.bfloat16)
+    calm = SM90.attention(q, k, v, mask)
+    q[1, ..., 3::8, 0], k[1, ..., 3::8, 0] = 8, 0
+    k[1, -1, 3::8, 0] = 1.5 * size**0.5
+    v[1, :, 3::8] *= 2.0**118
+    out = SM90.attention(q, k, v, mask)
+    wild = (slice(1, 2), slice(None), slice(3, None, 8))
+    assert_l2_close(out[wild], Expected(q[wild], k[wild], v[wild]).exact.out, torch.bfloat16)
+    calm[wild] = out[wild]
+    assert_identical([out], [calm])
 
 
 @pytest.mark.parametrize(("size", "value_size"), [(64, 64), (128, 128), (100, 37), (24, 24)])

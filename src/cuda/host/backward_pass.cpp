@@ -62,7 +62,6 @@ void backward(const Problem& problem, const route::Route& route, const plan::Pla
                   problem.lse_parts, problem.lse_residual, problem.dlse, peak_factor(problem, route, plan)},
       .dq = {workspace.dq, problem.scale.with_sign(), problem.accumulates},
       .owners_write_dq = route.sharing.owners_write_dq,
-      .jobs = workspace.jobs,
       .dq_marks = workspace.dq_marks};
   if (route.short_kernel != nullptr) launch_short(problem, route, plan, params);
   prepare_rows(problem, params.sources, params.rows);

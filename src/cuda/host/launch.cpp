@@ -26,10 +26,12 @@ void launch(const Kernel& kernel, int clusters, const Params& params, const Prob
   std::get<Launcher<Params>>(image.launcher)(kernel, grid, params);
 }
 
-Schedule schedule_of(const Problem& problem, const route::Route& route, const plan::Plan& plan, int* taken_tickets) {
+Schedule schedule_of(const Problem& problem, const route::Route& route, const plan::Plan& plan,
+                     const route::MainScratch& scratch) {
   const route::WorkSharing& sharing = route.sharing;
-  Schedule schedule{.taken_tickets = taken_tickets,
+  Schedule schedule{.taken_tickets = scratch.taken_tickets,
                     .dealt_tickets = sharing.deals_first_tickets ? sharing.clusters : 0,
+                    .jobs = scratch.jobs,
                     .order = sharing.order,
                     .last_wave = sharing.last_wave,
                     .packed = sharing.packed,
@@ -50,16 +52,20 @@ void launch_short_kernel(const Problem& problem, const route::Route& route, cons
 }
 
 template <class Params>
-void launch_variants(const Problem& problem, const route::Route& route, const plan::Plan& plan, int* taken_tickets,
-                     Params& params) {
+void launch_variants(const Problem& problem, const route::Route& route, const plan::Plan& plan,
+                     const route::MainScratch& scratch, Params& params) {
   const route::WorkSharing& sharing = route.sharing;
   const auto launch_one = [&](const Kernel& kernel, Runs beside_the_other) {
     params.schedule.runs = route.lean != nullptr && route.general != nullptr ? beside_the_other : Runs::kAlways;
     launch(kernel, sharing.clusters, params, problem);
     if (sharing.cuts_last_wave()) merge_last_wave(params, problem);
   };
-  clear(taken_tickets, taken_tickets == nullptr ? 0 : 1, problem.stream);
-  params.schedule = schedule_of(problem, route, plan, taken_tickets);
+  params.schedule = schedule_of(problem, route, plan, scratch);
+  if (scratch.jobs != nullptr) {
+    list_jobs(params.schedule, sharing.listed_jobs, problem);
+  } else if (scratch.taken_tickets != nullptr) {
+    clear(scratch.taken_tickets, 1, problem.stream);
+  }
   if (route.lean != nullptr) {
     params.scale = problem.scale;
     launch_one(*route.lean, Runs::kUnlessMasksAdd);
@@ -92,9 +98,9 @@ TokenTensor columns_of(const PieceResults& results, int first, int size) {
 void launch_main(const Problem& problem, const route::Route& route, const plan::Plan& plan,
                  const route::MainScratch& scratch, ForwardParams params) {
   params.results = scratch.results;
-  if (!route.main_kernel()->has_mixed_rows) return launch_variants(problem, route, plan, scratch.taken_tickets, params);
+  if (!route.main_kernel()->has_mixed_rows) return launch_variants(problem, route, plan, scratch, params);
   MixedParams mixed = mixed_params(problem, params, Walk::kTickets);
-  launch_variants(problem, route, plan, scratch.taken_tickets, mixed);
+  launch_variants(problem, route, plan, scratch, mixed);
 }
 
 void launch_main(const Problem& problem, const route::Route& route, const plan::Plan& plan,
@@ -104,15 +110,13 @@ void launch_main(const Problem& problem, const route::Route& route, const plan::
     params.dk_results = columns_of(scratch.results, 0, params.dk.size);
     params.dv_results = columns_of(scratch.results, PieceResults::width_for(params.dk.size), params.dv.size);
   }
-  if (params.jobs != nullptr)
-    list_jobs(params, schedule_of(problem, route, plan, nullptr), route.sharing.listed_tickets, problem);
-  launch_variants(problem, route, plan, scratch.taken_tickets, params);
+  launch_variants(problem, route, plan, scratch, params);
 }
 
 void launch_main(const Problem& problem, const route::Route& route, const plan::Plan& plan,
                  const route::MainScratch& scratch, EightBitParams params) {
   params.results = scratch.results;
-  launch_variants(problem, route, plan, scratch.taken_tickets, params);
+  launch_variants(problem, route, plan, scratch, params);
 }
 
 void launch_short(const Problem& problem, const route::Route& route, const plan::Plan& plan, ForwardParams params) {

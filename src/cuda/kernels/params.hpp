@@ -5,7 +5,6 @@
 #include "core/stored_keys.hpp"
 #include "cuda/kernels/quantised.hpp"
 #include "cuda/kernels/score_changes.hpp"
-#include "cuda/pipeline/backward_job.hpp"
 #include "cuda/pipeline/schedule.hpp"
 #include "cuda/support/backward_rows.hpp"
 #include "plan/decoding.hpp"
@@ -77,7 +76,6 @@ struct BackwardParams {
   RowSources sources;
   DqTarget dq;           // its scale serves dK too, and where it accumulates all three gradients do
   bool owners_write_dq;  // a block that has all of a sequence's keys does, without sums
-  BackwardJob* jobs;     // [tickets, their heads]; null if the kernel is to work them out
   int* dq_marks;  // null unless deterministic: [heads, a job's marks, rows of the plan], zero at first; see DqTurn
   // Of the last wave, which is cut only where the host knows every ticket. The results are [pieces, a tile's keys, 1,
   // size].

@@ -12,10 +12,11 @@ struct Channel {
   ptx::Barrier filled[kStages];
   ptx::Barrier emptied[kStages];
 
-  SPANATTN_DEVICE void init(int reading_warps_per_block, int writers = 1) {
+  // `own_readers` are single threads, each of which reads only its own block's stages.
+  SPANATTN_DEVICE void init(int reading_warps_per_block, int writers = 1, int own_readers = 0) {
     for (int stage = 0; stage < kStages; ++stage) {
       filled[stage].init(writers);
-      emptied[stage].init(reading_warps_per_block * kBlocks);
+      emptied[stage].init(reading_warps_per_block * kBlocks + own_readers);
     }
   }
 
@@ -29,6 +30,8 @@ struct Channel {
 
   SPANATTN_DEVICE void await(uint32_t count) const { filled[stage(count)].wait(parity(count)); }
   SPANATTN_DEVICE bool is_filled(uint32_t count) const { return filled[stage(count)].has_ended(parity(count)); }
+
+  SPANATTN_DEVICE void release_own(uint32_t count) { emptied[stage(count)].arrive_if(true); }
 
   // By a whole warp. Every block's writer hears it, since each writes into all blocks.
   SPANATTN_DEVICE void release(uint32_t count, bool condition = true, int lane = cuda::WarpTeam::member()) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cuda/pipeline/listed_job.hpp"
 #include "plan/packing.hpp"
 #include "plan/splits.hpp"
 
@@ -15,6 +16,7 @@ struct Schedule {
   int* taken_tickets;
   int dealt_tickets;  // that went to the clusters without their asking: one each, or none
   Runs runs;
+  ListedJob* jobs;  // [tickets, backward also their heads]; null if the kernel is to work them out
   plan::WorkOrder order;
   plan::LastWave last_wave;  // forward only, as is the next
   plan::PackedHeads packed;

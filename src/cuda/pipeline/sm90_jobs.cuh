@@ -3,6 +3,7 @@
 
 #include "cuda/pipeline/channel.cuh"
 #include "cuda/pipeline/tickets.cuh"
+#include "plan/equal_jobs.hpp"
 
 namespace spanattn::sm90 {
 
@@ -12,12 +13,14 @@ inline constexpr int kProducerRegisters = T::kGroups == 2 ? 40 : 32;
 template <class T>
 inline constexpr int kConsumerRegisters = T::kGroups == 2 ? 232 : 160;
 
-struct Job {
+struct alignas(16) Job {
   enum Kind : int { kFirstTry, kCareful, kStop };  // NOLINT(performance-enum-size): it has a word to itself
+
+  static constexpr uint32_t kAllWarps = ~0U;
 
   plan::WorkItem item;
   Kind kind = kFirstTry;
-  uint32_t warps = ~0U;  // the cluster's consumer warps that are to store their rows
+  uint32_t warps = kAllWarps;  // the cluster's consumer warps that are to store their rows
 };
 
 // Jobs, from the first block's scheduler to every loader and consumer warp of the cluster.
@@ -91,7 +94,8 @@ class JobQueue {
 // The scheduler. It takes tickets as late as the loaders allow, so that "longest first" holds, and sends
 // failed jobs round again.
 template <class T>
-SPANATTN_DEVICE void schedule_jobs(const cuda::Schedule& schedule, JobQueue<T>& jobs, Job::Kind first_kind) {
+SPANATTN_DEVICE void schedule_jobs(const cuda::Schedule& schedule, JobQueue<T>& jobs, Job::Kind first_kind,
+                                   const plan::EqualJobs& equal_jobs = {}) {
   const plan::LastWave::Cut cut = schedule.last_wave.cut(count_tickets(schedule));
   const int tickets = cut.tickets;
   int ticket = first_ticket(schedule, tickets, T::kBlocks);
@@ -109,7 +113,14 @@ SPANATTN_DEVICE void schedule_jobs(const cuda::Schedule& schedule, JobQueue<T>& 
     if (failed != 0) {
       job = {jobs[retired - 1].item, Job::kCareful, failed};
     } else if (ticket < tickets) {
-      job = {plan::LastWave::item(schedule.order, schedule.plan, cut, ticket), first_kind};
+      job.kind = first_kind;
+      if (equal_jobs) {
+        job.item = equal_jobs.item(ticket);
+      } else if (schedule.jobs != nullptr) {
+        job.item = schedule.jobs[ticket].item;
+      } else {
+        job.item = plan::LastWave::item(schedule.order, schedule.plan, cut, ticket);
+      }
     } else if (is_draining) {
       job.kind = Job::kStop;
     }

@@ -59,6 +59,17 @@ SPANATTN_DEVICE float unpack(uint32_t pair, bool high) {
   return value;
 }
 
+// `zeros` if both of the pair are finite, and otherwise NaN in that half.
+template <Element kElement>
+SPANATTN_DEVICE uint32_t keep_if_finite(uint32_t zeros, uint32_t pair) {
+  if constexpr (kElement == Element::kBfloat16) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(zeros) : "r"(pair), "r"(0));
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(zeros) : "r"(pair), "r"(0));
+  }
+  return zeros;
+}
+
 // A 16 x 16 matrix as four registers a lane. Lane l gives the address of row l % 16, column 8 (l / 16).
 SPANATTN_DEVICE void load_matrix(uint32_t (&to)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

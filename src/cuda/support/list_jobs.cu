@@ -7,20 +7,21 @@ namespace {
 
 constexpr int kThreads = 128;
 
-__global__ void write_jobs(BackwardJob* jobs, plan::WorkOrder order, const __grid_constant__ plan::Plan plan,
-                           plan::LastWave::Cut cut) {
+__global__ void write_jobs(const __grid_constant__ Schedule schedule, int jobs_a_ticket) {
   const auto index = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
-  const int ticket = index / order.heads_per_ticket;
-  if (ticket >= (cut.pieces > 1 ? cut.tickets : order.count_tickets(plan))) return;
-  jobs[index] = {plan::LastWave::item(order, plan, cut, ticket, index % order.heads_per_ticket)};
+  if (index == 0 && schedule.taken_tickets != nullptr) *schedule.taken_tickets = 0;
+  const plan::LastWave::Cut cut = schedule.last_wave.cut(schedule.order.count_tickets(schedule.plan));
+  const int ticket = index / jobs_a_ticket;
+  if (ticket >= cut.tickets) return;
+  schedule.jobs[index] = {plan::LastWave::item(schedule.order, schedule.plan, cut, ticket, index % jobs_a_ticket)};
 }
 
 }  // namespace
 
-void list_jobs(const BackwardParams& params, const Schedule& schedule, int64_t most_tickets, const Problem& problem) {
-  const auto blocks = ceil_div<int64_t>(most_tickets * schedule.order.heads_per_ticket, kThreads);
-  write_jobs<<<static_cast<unsigned>(blocks), kThreads, 0, static_cast<cudaStream_t>(problem.stream)>>>(
-      params.jobs, schedule.order, schedule.plan, params.cut);
+void list_jobs(const Schedule& schedule, int64_t most_jobs, const Problem& problem) {
+  const auto blocks = static_cast<unsigned>(ceil_div<int64_t>(most_jobs, kThreads));
+  write_jobs<<<blocks, kThreads, 0, static_cast<cudaStream_t>(problem.stream)>>>(
+      schedule, problem.is_backward ? schedule.order.heads_per_ticket : 1);
   check(cudaGetLastError(), "launching the list of jobs");
 }
 

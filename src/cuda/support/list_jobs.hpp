@@ -1,10 +1,11 @@
 #pragma once
 
-#include "cuda/kernels/params.hpp"
+#include "core/problem.hpp"
+#include "cuda/pipeline/schedule.hpp"
 
 namespace spanattn::cuda {
 
-// Fills params.jobs, which has room for this many tickets.
-void list_jobs(const BackwardParams& params, const Schedule& schedule, int64_t most_tickets, const Problem& problem);
+// Fills schedule.jobs, which has room for this many, and clears the counter of tickets.
+void list_jobs(const Schedule& schedule, int64_t most_jobs, const Problem& problem);
 
 }  // namespace spanattn::cuda

@@ -43,8 +43,9 @@ class RowOutput {
   }
 
   // To a float32 out, with the lse.
+  template <bool kMayMerge = true>
   SPANATTN_DEVICE void store_wide(Rows& out, const RowTotals& totals) const {
-    if (params_.merges) return merge(out, totals);
+    if (kMayMerge && params_.merges) return merge(out, totals);
     store_from_registers<float2>(out, make_float2);
     store_lse(totals);
   }
@@ -56,11 +57,11 @@ class RowOutput {
   }
 
   SPANATTN_DEVICE void store_lse(const RowTotals& totals) const {
-    if (params_.lse.data == nullptr || lane_ % 4 != 0) return;
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      if (has_row(row)) numbers_of(rows_.begin + index_of(row)).store(totals, row);
-    }
+    const int row = lane_ % 4;  // so that one copy of the code serves both
+    if (params_.lse.data == nullptr || row >= 2 || !has_row(row)) return;
+    const auto own = [&](RowValues values) { return RowValues{row == 0 ? values[0] : values[1]}; };
+    const RowTotals of_row{.log_sum = own(totals.log_sum), .peak = own(totals.peak), .excess = own(totals.excess)};
+    numbers_of(rows_.begin + index_of(row)).store(of_row, 0);
   }
 
   // Of a 16-bit out.
@@ -156,6 +157,7 @@ class RowOutput {
         lse = weights.lse;
         excess = merged_excess;
       }
+      if (kColumns > 128 && row == 1) __syncwarp();  // both rows' loads would not fit the registers
       const int first_pair = (kIsFrugal ? ptx::lane_afresh() : lane_) % 4;
 #pragma unroll
       for (int n = 0; n < kColumns / 8; ++n) {

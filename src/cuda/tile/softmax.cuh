@@ -127,11 +127,18 @@ class RowSoftmax {
   // Turns a tile's scores into unnormalised probabilities. `kAtZero` changes no bit, and needs is_at_zero().
   template <bool kAtZero = false, int kColumns>
   SPANATTN_DEVICE TileSums exponentiate(Accumulator<kColumns>& scores, Scale scale) const {
+    return exponentiate<kAtZero>(scores, scale, [] {});
+  }
+
+  // The same, with a call of `halfway` after half of them.
+  template <bool kAtZero, int kColumns, class Halfway>
+  SPANATTN_DEVICE TileSums exponentiate(Accumulator<kColumns>& scores, Scale scale, const Halfway& halfway) const {
     // The last few are judged by their exponents, so that the verdict is in before their exponentials are.
     constexpr int kFirstLateBit = kColumns / 4 - kLateColumns / 4;
     RowValues sums, early_sums;
     float late_lead = 0;
     scores.for_each([&](float& score, int row, int bit) {
+      if (row == 0 && bit == kColumns / 8) halfway();
       const float lead = kAtZero ? score * scale.base2 : fmaf(score, scale.base2, -anchor_[row]);
       score = ptx::exp2(lead);
       sums[row] = bit == 0 ? score : sums[row] + score;

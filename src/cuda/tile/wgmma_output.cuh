@@ -20,8 +20,10 @@ class WarpOutput : public cuda::RowOutput<T::kValueSize> {
   SPANATTN_DEVICE WarpOutput(const Params& params, const plan::WorkItem& item, int tile_row)
       : Base(params, item, tile_row), out_map_(params.out_map) {}
 
-  // Fills the buffer from this panel on. Doing the first well before store() hides the wait in its fence.
-  SPANATTN_DEVICE static void stage(const Rows& out, Buffer& buffer, int first_panel = 0) {
+  // Fills the buffer from this panel on. Doing the first well before store() hides the wait in its fence. Returns
+  // whether all that this thread put there is finite.
+  SPANATTN_DEVICE static bool stage(const Rows& out, Buffer& buffer, int first_panel = 0) {
+    uint32_t zeros = 0;
     if constexpr (T::kOutPanels > 0) {
       await_buffer();
 #pragma unroll
@@ -29,14 +31,30 @@ class WarpOutput : public cuda::RowOutput<T::kValueSize> {
         uint32_t matrix[4];
         out.template round_step<T::kElement>(4 * first_panel + step, matrix);
         ptx::store_matrix(buffer.matrix_address(0, step), matrix);
+        for (const uint32_t pair : matrix) zeros = ptx::keep_if_finite<T::kElement>(zeros, pair);
       }
     }
+    return zeros == 0;
+  }
+
+  // Whether stage() has left all that there is to store, for the TMA to take.
+  SPANATTN_DEVICE bool is_plain() const {
+    return (T::kOutPanels * kPanelColumns == T::kValueSize) & (this->item_.result < 0) & (rows_.size() >= kWarpRows) &
+           (params_.out.dtype != SPANATTN_FLOAT32) & (params_.lse.data == nullptr) &
+           (params_.out_residual.data == nullptr);
+  }
+
+  // In place of store(), and with none of its branches.
+  SPANATTN_DEVICE void store_plain(const Buffer& buffer) const {
+    publish_staged();
+    send(buffer, 0);
   }
 
   // After stage().
+  template <bool kMayMerge = true>
   SPANATTN_DEVICE void store(Rows& out, const cuda::RowTotals& totals, Buffer& buffer) const {
     if (this->is_piece()) return this->store_piece(out, totals);
-    if (params_.out.dtype == SPANATTN_FLOAT32) return this->store_wide(out, totals);
+    if (params_.out.dtype == SPANATTN_FLOAT32) return this->template store_wide<kMayMerge>(out, totals);
     if constexpr (T::kOutPanels == 0) {
       this->template store_narrow<T::kElement>(out);
     } else {
@@ -47,7 +65,7 @@ class WarpOutput : public cuda::RowOutput<T::kValueSize> {
   }
 
  private:
-  using Base::batch_, Base::head_, Base::params_, Base::rows_;
+  using Base::batch_, Base::head_, Base::lane_, Base::params_, Base::rows_;
 
   SPANATTN_DEVICE void store_through(Buffer& buffer, const Rows& out) const {
 #pragma unroll
@@ -56,24 +74,28 @@ class WarpOutput : public cuda::RowOutput<T::kValueSize> {
       publish_staged();
       if (WarpTeam::any(rows_.size() < kWarpRows)) {
         copy_rows(buffer, first);
-      } else if (WarpTeam::member() == 0) {
-#pragma unroll
-        for (int panel = 0; panel < Buffer::kPanels; ++panel) {
-          ptx::tma_store(out_map_, TilePosition{batch_, head_, rows_.begin}.box(first + panel), buffer.address(panel));
-        }
-        ptx::commit_stores();
+      } else {
+        send(buffer, first);
       }
     }
+  }
+
+  SPANATTN_DEVICE void send(const Buffer& buffer, int first_panel) const {
+    if (!ptx::is_elected()) return;
+#pragma unroll
+    for (int panel = 0; panel < Buffer::kPanels; ++panel)
+      ptx::tma_store(out_map_, TilePosition{batch_, head_, rows_.begin}.box(first_panel + panel),
+                     buffer.address(panel));
+    ptx::commit_stores();
   }
 
   // Where the sequence ends inside the warp's rows, TMA would write on into the next.
   SPANATTN_DEVICE void copy_rows(const Buffer& buffer, int first_panel) const {
     constexpr int kChunks = 8 * Buffer::kPanels;  // of 16 bytes, in a row
-    const int chunk = WarpTeam::member() % kChunks;
+    const int chunk = lane_ % kChunks;
     const int column = first_panel * kPanelColumns + 8 * chunk;
 #pragma unroll 1
-    for (int row = WarpTeam::member() / kChunks; row < rows_.size() && column < params_.out.size;
-         row += cuda::kWarpSize / kChunks) {
+    for (int row = lane_ / kChunks; row < rows_.size() && column < params_.out.size; row += cuda::kWarpSize / kChunks) {
       const int64_t offset = params_.out.offset(batch_, rows_.begin + row, head_) + column;
       static_cast<uint4*>(params_.out.data)[offset >> 3] = buffer.chunk(row, chunk);
     }

@@ -150,17 +150,18 @@ SPANATTN_DEVICE void add_product_transposed_alone(Accumulator<kRows>& result, co
   }
 }
 
-// Starts result += left right, for a share of right's columns.
+// Starts result += left right, or =, for a share of right's columns.
 template <Element kElement, int kRows, int kColumns, int kParts = 1>
 SPANATTN_DEVICE void issue_product(Accumulator<kColumns / kParts>& result, Operand<kRows>& left,
-                                   const SharedTile<kRows, kColumns>& right, ColumnShare<kColumns, kParts> share = {}) {
+                                   const SharedTile<kRows, kColumns>& right, ColumnShare<kColumns, kParts> share = {},
+                                   bool adds = true) {
   const ptx::Descriptor first = right.descriptor(share);
   ptx::pin(result.values);
   ptx::pin(left.steps);
   ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kRows / 16; ++step) {
-    ptx::wgmma<kElement, true>(result.values, left.steps[step], first + right.row_step_bytes(step), true);
+    ptx::wgmma<kElement, true>(result.values, left.steps[step], first + right.row_step_bytes(step), adds || step > 0);
   }
   ptx::wgmma_commit();
   ptx::pin(result.values);

@@ -42,11 +42,11 @@ struct BackwardConfig {
             .shared_kib = shared_kib,
             .threads = 128 * (kGroups + 1),
             .starts_early = true,
+            .can_read_jobs = true,
             .dq_layout = dq_layout,
             .dq_marks = kGroups,
             .can_cut = !is_general && head_size == 128,  // the others have no registers for it
             .can_sweep = !is_general,
-            .can_read_jobs = true,
             .can_write_dq = head_size <= 128};
   }
 };

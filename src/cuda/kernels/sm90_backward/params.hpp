@@ -6,6 +6,7 @@
 #include "cuda/host/grid.hpp"
 #include "cuda/kernels/params.hpp"
 #include "cuda/kernels/sm90_backward/config.hpp"
+#include "plan/divisor.hpp"
 
 namespace spanattn::sm90 {
 

@@ -35,12 +35,12 @@ class BackwardLoader {
 
  private:
   // A negative ticket stops the block.
-  SPANATTN_DEVICE void write(BackwardJob& job, int ticket, int member) {
+  SPANATTN_DEVICE void write(ListedJob& job, int ticket, int member) {
     const cuda::Schedule& schedule = params_.schedule;
     job.stops = ticket < 0 ? 1 : 0;
     if (ticket < 0) return;
-    if (params_.jobs != nullptr) {
-      copy(job, params_.jobs[ticket * schedule.order.heads_per_ticket + member]);
+    if (schedule.jobs != nullptr) {
+      copy(job, schedule.jobs[ticket * schedule.order.heads_per_ticket + member]);
     } else {
       const int whole = T::kCanCut ? plan::LastWave::uncut(params_.cut, ticket) : ticket;
       job.item = schedule.order.item(schedule.plan, whole, member);
@@ -51,9 +51,9 @@ class BackwardLoader {
     }
   }
 
-  SPANATTN_DEVICE static void copy(BackwardJob& to, const BackwardJob& from) {
+  SPANATTN_DEVICE static void copy(ListedJob& to, const ListedJob& from) {
 #pragma unroll
-    for (int n = 0; n < sizeof(BackwardJob) / sizeof(uint4); ++n)
+    for (int n = 0; n < sizeof(ListedJob) / sizeof(uint4); ++n)
       ptx::copy_chunk(ptx::shared_address(&to) + n * sizeof(uint4), reinterpret_cast<const uint4*>(&from) + n);
     ptx::await_copies();
   }

@@ -11,7 +11,7 @@
 
 namespace spanattn::sm90 {
 
-using cuda::BackwardJob;
+using cuda::ListedJob;
 
 template <spanattn_dtype kDtype, const BackwardConfig& kConfig>
 struct BackwardTraits : cuda::KernelTraits<kDtype, kConfig> {
@@ -90,7 +90,7 @@ struct BackwardShared {
   Channel<1> dq_channels[T::kGroups];  // the buffers, from a warpgroup to its adder
   Interval dq_paddings[T::kGroups];    // travel with them
   Channel<T::kJobStages> job_channel;  // from the loader to the consumer warps and the adders
-  BackwardJob jobs[T::kJobStages];
+  ListedJob jobs[T::kJobStages];
 
   SPANATTN_DEVICE void init() {
     key_channel.init(T::kConsumerWarps, 2);
@@ -102,7 +102,7 @@ struct BackwardShared {
     job_channel.init(T::kConsumerWarps + T::kGroups);
   }
 
-  SPANATTN_DEVICE BackwardJob& job(uint32_t count) { return jobs[job_channel.stage(count)]; }
+  SPANATTN_DEVICE ListedJob& job(uint32_t count) { return jobs[job_channel.stage(count)]; }
 
   // By a whole warp. False if the block is to stop instead.
   SPANATTN_DEVICE bool await_job(uint32_t count) {

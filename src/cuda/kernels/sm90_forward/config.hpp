@@ -25,6 +25,7 @@ struct ForwardConfig {
   bool chains_jobs = false;  // issues a job's first scores before the previous job's last values
   // Keeps K until a tile's exponentials are known to fit, which spares it the scores' maxima. No general kernel does.
   bool redoes_tiles = true;
+  bool holds_back_wait = false;  // for the product with V, until half the exponentials are done
   Turns turns = Turns::kNone;
   int shared_kib;  // the kernel asserts it
 
@@ -47,7 +48,8 @@ struct ForwardConfig {
             .shared_kib = shared_kib,
             .threads = threads(),
             .blocks = blocks,
-            .starts_early = true};
+            .starts_early = true,
+            .can_read_jobs = true};
   }
 };
 
@@ -83,6 +85,7 @@ inline constexpr ForwardConfig kHead128{.head_size = 128,
                                         .out_panels = 2,
                                         .q_in_registers = true,
                                         .chains_jobs = true,
+                                        .holds_back_wait = true,
                                         .turns = Turns::kProducts,
                                         .shared_kib = 227};
 // nbhd-480p.
@@ -103,12 +106,17 @@ inline constexpr ForwardConfig kHead128Paired{.head_size = 128,
                                               .out_panels = 2,
                                               .q_in_registers = true,
                                               .chains_jobs = true,
+                                              .holds_back_wait = true,
                                               .turns = Turns::kProducts,
                                               .shared_kib = 227};
 
 // Neither has the registers for Q, nor the shared memory for more.
-inline constexpr ForwardConfig kHead192{
-    .head_size = 192, .value_size = 128, .out_panels = 1, .turns = Turns::kProducts, .shared_kib = 225};
+inline constexpr ForwardConfig kHead192{.head_size = 192,
+                                        .value_size = 128,
+                                        .out_panels = 1,
+                                        .holds_back_wait = true,
+                                        .turns = Turns::kProducts,
+                                        .shared_kib = 225};
 inline constexpr ForwardConfig kHead256{
     .head_size = 256, .value_size = 256, .tile_keys = 80, .out_panels = 0, .shared_kib = 227};
 

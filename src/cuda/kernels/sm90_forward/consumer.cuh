@@ -25,9 +25,12 @@ class Consumer {
     bool values_pending = false;  // the previous job's last
     for (;; ++job_) {
       const Job::Kind kind = take_job();
-      if (tiles_left_ == 0) {
-        if (values_pending) drain(job_ - 1);
+      // A handover lacks the registers to merge.
+      if (values_pending && (tiles_left_ == 0 || params_.merges)) {
+        drain(job_ - 1);
         values_pending = false;
+      }
+      if (tiles_left_ == 0) {
         if (kind == Job::kStop) break;
         sit_out();
         continue;
@@ -109,6 +112,7 @@ class Consumer {
     --tiles_left_;
 
     if constexpr (kOpensJob) shared_.q_channel.await(queries_++);
+    if constexpr (kOpensJob && T::kQInRegisters) load_queries();
     shared_.k_channel.await(tile_);
     const plan::TileVisit& visit = shared_.visits[shared_.k_channel.stage(tile_)];
     plan::CellBits visible = plan::CellBits::all();
@@ -116,7 +120,7 @@ class Consumer {
     if (!kIsOpen) visible = cells_of_pattern(visit);
 
     take_turn<Turns::kProducts>();
-    issue_scores<kOpensJob>();
+    issue_scores();
     if constexpr (kHasValues) issue_values();
     pass_turn<Turns::kProducts>();
 
@@ -131,9 +135,8 @@ class Consumer {
       uncounted = softmax_.own_excess();
     }
     if constexpr (kOpensJob) softmax_.start(kind == Job::kCareful, tiles_left_ == 0);
-    if constexpr (kOpensJob && T::kQInRegisters) load_queries();
     const bool is_masked = kStep == Step::kMasked || ((kOpensJob || T::kIsGeneral) && WarpTeam::any(visit.tests != 0));
-    if (is_masked) visible = visible & plan::band_cells(visit, query_at(warp_ * kWarpRows), WarpTeam::member());
+    if (is_masked) visible = visible & plan::band_cells(visit, query_at(warp_ * kWarpRows), ptx::lane_afresh());
     const bool next_is_open = visit.next_is_open != 0;
     if constexpr (!kIsAtZero) next_is_open_ = WarpTeam::any(next_is_open);
     const cuda::FragmentOptions<T::kTileKeys> options(params_.changes, shared_.jobs[job_].item, visit,
@@ -170,7 +173,9 @@ class Consumer {
     }
     // Without a branch, so that it runs among the exponentials.
     if constexpr (T::kRedoesTiles && kStep == Step::kMasked) scores_.hide_all_but(visible);
-    const cuda::TileSums sums = softmax_.template exponentiate<kIsAtZero>(scores_, params_.scale);
+    const cuda::TileSums sums = softmax_.template exponentiate<kIsAtZero>(scores_, params_.scale, [&] {
+      if constexpr (T::kHoldsBackWait && kHasValues && !kAwaitsValuesEarly) hold_back_wait();
+    });
     ptx::pin(scores_.values);
 
     if constexpr (kHasValues && !kAwaitsValuesEarly) await_values();
@@ -183,8 +188,9 @@ class Consumer {
     if constexpr (T::kIsGeneral) count_rounding();
     if (T::kIsGeneral && options.drops()) probabilities_.clear_all_but(kept);
     if (!kOpensJob && rescale.is_needed) out_.scale_rows(rescale.factor);
-    if constexpr (kStep == Step::kHandover) finish_job(job_ - 1, inverse_sums, handed_totals());
-    if constexpr (kOpensJob) clear_out();
+    if constexpr (kStep == Step::kHandover) finish_job</*kMayMerge=*/false>(job_ - 1, inverse_sums, handed_totals());
+    if constexpr (kStep == Step::kFirst) clear_out();
+    if constexpr (kOpensJob) first_tile_ = tile_;
     ++tile_;
     return {sums, next_is_open};
   }
@@ -250,7 +256,7 @@ class Consumer {
       totals.excess = softmax_.excess_with(probabilities_, softmax_.own_excess(), totals.inverse_sum);
     }
     await_values();
-    finish_job(job, totals.inverse_sum, totals);
+    finish_job</*kMayMerge=*/true>(job, totals.inverse_sum, totals);
   }
 
   // Sets tiles_left_, to 0 if the job has no rows for this warpgroup.
@@ -271,11 +277,9 @@ class Consumer {
     }
   }
 
-  // A job's first tile reads Q from shared memory, which spares it the wait for load_queries().
-  template <bool kOpensJob>
   SPANATTN_DEVICE void issue_scores() {
     const auto& keys = shared_.k[shared_.k_channel.stage(tile_)];
-    if constexpr (T::kQInRegisters && !kOpensJob) {
+    if constexpr (T::kQInRegisters) {
       issue_product_transposed<T::kElement>(scores_, q_, keys);
     } else {
       // The compiler would keep Q's descriptors in registers across the loop, which not every kernel can spare.
@@ -287,7 +291,15 @@ class Consumer {
 
   SPANATTN_DEVICE void issue_values() {
     shared_.v_channel.await(tile_ - 1);
-    issue_product<T::kElement>(out_, probabilities_, shared_.v[shared_.v_channel.stage(tile_ - 1)]);
+    const bool adds = !T::kChainsJobs || tile_ - 1 != first_tile_;  // a handover has no time to clear the rows
+    issue_product<T::kElement>(out_, probabilities_, shared_.v[shared_.v_channel.stage(tile_ - 1)], {}, adds);
+  }
+
+  // ptxas would move await_values() above most of the exponentials. This wait passes at once, but it has a branch.
+  SPANATTN_DEVICE void hold_back_wait() {
+#pragma unroll
+    for (int n = 0; n < scores_.kCount / 2; ++n) ptx::pin(scores_.values[n]);
+    shared_.v_channel.await(tile_ - 1);
   }
 
   SPANATTN_DEVICE void await_values() {
@@ -299,17 +311,22 @@ class Consumer {
 
   // Stores the warp's rows, or asks for a careful second try if any is not finite: values beyond 1e18 can overflow
   // under a low anchor. Each row is stored exactly once.
+  template <bool kMayMerge>
   SPANATTN_DEVICE void finish_job(uint32_t count, cuda::RowValues inverse_sums, const cuda::RowTotals& totals) {
     // The job is read first, since each read of shared memory waits behind the other warpgroup's products.
     const Job& job = shared_.jobs[count];
     const WarpOutput<T> output(params_, job.item, first_row());
-    const bool is_owed = WarpTeam::any((job.warps >> cluster_warp() & 1) != 0);
     out_.scale_rows(inverse_sums);
-    WarpOutput<T>::stage(out_, out_buffer());
+    const bool is_finite = WarpOutput<T>::stage(out_, out_buffer()) || !T::kRedoesTiles;
+    if (!WarpTeam::any(!is_finite | !output.is_plain() | (job.warps != Job::kAllWarps))) {
+      output.store_plain(out_buffer());
+      return release_job(count);
+    }
+    const int warp = ptx::blur_lowest_bit(cluster_warp(), count);  // or its bit would be kept in a register
     if (T::kRedoesTiles && !output.is_finite(out_) && WarpTeam::any(job.kind == Job::kFirstTry)) {
-      if (WarpTeam::member() == 0) shared_.jobs.report_failure(count, cluster_warp());
-    } else if (is_owed) {
-      output.store(out_, totals, out_buffer());
+      if (ptx::is_elected()) shared_.jobs.report_failure(count, warp);
+    } else if (WarpTeam::any((job.warps >> warp & 1) != 0)) {
+      output.template store<kMayMerge>(out_, totals, out_buffer());
     }
     release_job(count);
   }
@@ -366,6 +383,7 @@ class Consumer {
   uint32_t job_ = 0;
   uint32_t queries_ = 0;
   uint32_t tile_ = 0;
+  uint32_t first_tile_ = 0;  // of the job
   int tiles_left_ = 0;
   bool next_is_open_ = false;
   bool is_outgrown_ = false;

@@ -34,7 +34,8 @@ __global__ void __launch_bounds__(T::kThreads, 1) forward_attention(const __grid
     const int warp = own_warp();
     if (!ptx::is_elected()) return;
     if (warp == 0 && T::block_in_cluster() == 0)
-      schedule_jobs<T>(params.schedule, shared.jobs, T::kRedoesTiles ? Job::kFirstTry : Job::kCareful);
+      schedule_jobs<T>(params.schedule, shared.jobs, T::kRedoesTiles ? Job::kFirstTry : Job::kCareful,
+                       params.equal_jobs);
     if (warp == 1) load_queries<T>(params, shared);
     // Loops of their own, so that pages cost other calls nothing.
     const bool is_paged = T::kBlocks == 1 && params.pages;

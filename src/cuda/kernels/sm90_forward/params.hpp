@@ -6,6 +6,7 @@
 #include "cuda/host/grid.hpp"
 #include "cuda/kernels/params.hpp"
 #include "cuda/kernels/sm90_forward/config.hpp"
+#include "plan/equal_jobs.hpp"
 
 namespace spanattn::sm90 {
 
@@ -20,6 +21,8 @@ struct PageMaps {
 struct ForwardParams : cuda::ForwardParams {
   CUtensorMap q_map, k_map, v_map, out_map;  // see tensor_map.hpp
   PageMaps k_pages, v_pages;                 // instead of k_map and v_map
+  Divisor heads_per_key_head;
+  plan::EqualJobs equal_jobs;  // if they are, and none is cut
 };
 
 void launch_forward(const Kernel& kernel, const cuda::Grid& grid, const cuda::ForwardParams& common);

@@ -1,4 +1,4 @@
-// The producer warpgroup: one thread of each warp hands out jobs, or loads Q, K or V. None waits for another's tiles.
+// The producer warpgroup: one thread of each warp hands out jobs, or loads Q, K or V.
 #pragma once
 
 #include "cuda/kernels/sm90_forward/pages.cuh"
@@ -12,8 +12,8 @@ SPANATTN_DEVICE void load_queries(const ForwardParams& params, ForwardShared<T>&
     if (item.tile_count == 0) return;
     // Rows past the item's end may hold anything: they touch no other row, and are never stored.
     const TilePosition from{item.sequence.batch, item.head, T::block_rows(item).begin};
-    // The buffer is busy until the previous job's last scores, so the consumers will be waiting for this load.
-    if constexpr (!T::kQInRegisters) shared.q.prefetch(params.q_map, from);
+    // The buffer may be busy until the consumers are nearly waiting for this load.
+    shared.q.prefetch(params.q_map, from);
     shared.q_channel.await_room(count++);
     const plan::PackedHeads packed = params.schedule.packed;
     shared.q.template load<1>(params.q_map, from, 0, shared.q_channel.filled[0],
@@ -21,13 +21,9 @@ SPANATTN_DEVICE void load_queries(const ForwardParams& params, ForwardShared<T>&
   });
 }
 
-// Calls `load(the tile's position, its visit)` for each key tile of an item.
-template <class T, class Load>
-SPANATTN_DEVICE void for_each_key_tile(const ForwardParams& params, const plan::WorkItem& item, const Load& load) {
-  const int key_head = params.schedule.order.key_head(item.head);
-  plan::for_each_tile(item, T::block_rows(item), T::kTileKeys, [&](const plan::TileVisit& visit) {
-    load(TilePosition{item.sequence.batch, key_head, -visit.columns.begin, visit.first_key}, visit);
-  });
+SPANATTN_DEVICE TilePosition position_of(const ForwardParams& params, const plan::WorkItem& item,
+                                         const plan::TileVisit& visit) {
+  return {item.sequence.batch, params.heads_per_key_head.divide(item.head), -visit.columns.begin, visit.first_key};
 }
 
 // `await_room()` returns the barrier that the tile fills.
@@ -49,7 +45,8 @@ SPANATTN_DEVICE void load_keys(const ForwardParams& params, ForwardShared<T>& sh
   for_each_job(shared.jobs, [&](const plan::WorkItem& item) {
     int until_notice = item.tile_count - JobQueue<T>::kNotice;
     if (until_notice <= 0) shared.jobs.want_next();
-    for_each_key_tile<T>(params, item, [&](TilePosition from, const plan::TileVisit& visit) {
+    plan::for_each_tile(item, T::block_rows(item), T::kTileKeys, [&](const plan::TileVisit& visit) {
+      const TilePosition from = position_of(params, item, visit);
       const uint32_t stage = shared.k_channel.stage(count);
       load_tile<T, kIsPaged>(shared.k[stage], params.k_map, params.k_pages, params.pages, item, from, [&]() -> auto& {
         shared.k_channel.await_room(count++);
@@ -61,17 +58,22 @@ SPANATTN_DEVICE void load_keys(const ForwardParams& params, ForwardShared<T>& sh
   });
 }
 
+// It follows K's visits, because a second walk through the plan would crowd the instruction cache.
 template <class T, bool kIsPaged>
 SPANATTN_DEVICE void load_values(const ForwardParams& params, ForwardShared<T>& shared) {
   uint32_t count = 0;
   for_each_job(shared.jobs, [&](const plan::WorkItem& item) {
-    for_each_key_tile<T>(params, item, [&](TilePosition from, const plan::TileVisit&) {
+#pragma unroll 1
+    for (const uint32_t end = count + item.tile_count; count != end;) {
+      shared.k_channel.await(count);
+      const TilePosition from = position_of(params, item, shared.visits[shared.k_channel.stage(count)]);
+      shared.k_channel.release_own(count);
       const uint32_t stage = shared.v_channel.stage(count);
       load_tile<T, kIsPaged>(shared.v[stage], params.v_map, params.v_pages, params.pages, item, from, [&]() -> auto& {
         shared.v_channel.await_room(count++);
         return shared.v_channel.filled[stage];
       });
-    });
+    }
   });
 }
 

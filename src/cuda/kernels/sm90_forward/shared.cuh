@@ -21,6 +21,7 @@ struct ForwardTraits : cuda::KernelTraits<kDtype, kConfig> {
   static constexpr bool kQInRegisters = kConfig.q_in_registers;
   static constexpr bool kChainsJobs = kConfig.chains_jobs;
   static constexpr bool kRedoesTiles = kConfig.redoes_tiles && !kConfig.is_general;
+  static constexpr bool kHoldsBackWait = kConfig.holds_back_wait;
   static constexpr Turns kTurns = kConfig.turns;
   static constexpr int kBlockQueries = kConfig.block_queries();
   static constexpr int kThreads = kConfig.threads();
@@ -48,7 +49,7 @@ struct ForwardShared {
   alignas(16) cuda::RowTotals totals[T::kChainsJobs ? T::kConsumerWarps : 1][kWarpRows / 2];
 
   plan::TileVisit visits[T::kKeyStages];  // travel with k
-  // Each is filled by its loader and the TMA, and emptied by all consumer warps.
+  // Each is filled by its loader and the TMA, and emptied by all consumer warps. V's loader reads the visits too.
   Channel<1> q_channel;  // counts the jobs that have tiles
   Channel<T::kKeyStages, T::kBlocks> k_channel;
   Channel<T::kValueStages, T::kBlocks> v_channel;
@@ -56,7 +57,7 @@ struct ForwardShared {
 
   SPANATTN_DEVICE void init() {
     q_channel.init(T::kConsumerWarps);
-    k_channel.init(T::kConsumerWarps);
+    k_channel.init(T::kConsumerWarps, /*writers=*/1, /*own_readers=*/1);
     v_channel.init(T::kConsumerWarps);
     jobs.init();
   }

@@ -4,9 +4,9 @@
 
 namespace spanattn::cuda {
 
-struct alignas(16) BackwardJob {
+struct alignas(16) ListedJob {
   plan::WorkItem item;
-  int stops = 0;  // the block, instead
+  int stops = 0;  // a backward block, instead
 };
 
 }  // namespace spanattn::cuda
