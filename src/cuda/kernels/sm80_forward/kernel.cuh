@@ -78,7 +78,7 @@ class ForwardWarp {
     });
 #pragma unroll 1
     for (int n = 0; n < job().item().tile_count; ++n) {
-      if (!T::kIsGeneral && first_query(0) < job().item().region.queries.size()) {
+      if (!T::kIsGeneral && has_rows()) {
         if (T::kReadsPages && params_.pages) {
           n = take_plain_steps</*kIsPaged=*/true>(n);
         } else if ((params_.k.size | params_.v.size) % 8 == 0) {
@@ -88,6 +88,8 @@ class ForwardWarp {
       step(n);
     }
   }
+
+  SPANATTN_DEVICE bool has_rows() const { return first_query(0) < job().item().region.queries.size(); }
 
   SPANATTN_DEVICE void load_queries() {
     const plan::WorkItem& item = job().item();
@@ -137,7 +139,7 @@ class ForwardWarp {
     plan::CellBits visible[T::kFragments];
     unrolled<T::kFragments>([&](int m) { visible[m] = plan::CellBits::all(); });
     const bool is_masked = tile.tests != 0;
-    uint32_t sees = !is_masked && first_query(0) < job().item().region.queries.size() ? 1 : 0;
+    uint32_t sees = !is_masked && has_rows() ? 1 : 0;
 #pragma unroll 1
     for (int m = 0; m < (is_masked ? T::kFragments : 0); ++m) {
       const plan::CellBits cells = visible_cells(params_.schedule, job().item(), job().visit(tile), first_query(m));
