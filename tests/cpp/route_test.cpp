@@ -228,9 +228,10 @@ TEST(Route, BackwardPassesOfSeveralWavesListTheirJobs) {
 TEST(Route, ForwardPassesListOnlyManyShortUnequalJobs) {
   const WorkSharing listing = route_of({.queries = 1024, .keys = 1024, .rows = 16}, kH100).sharing;
   EXPECT_EQ(listing.listed_jobs, listing.most_tickets);
-  for (const Request& request : {Request{.rows = 16}, Request{.queries = 1024, .keys = 1024, .rows = 4},
-                                 Request{.queries = 1024, .keys = 1024, .mask = Mask::kNone, .rows = 16},
-                                 Request{.queries = 1024, .keys = 1024, .head_size = 8, .rows = 16}})
+  for (const Request& request :
+       {Request{.rows = 4}, Request{.rows = 16}, Request{.queries = 1024, .keys = 1024, .rows = 4},
+        Request{.queries = 1024, .keys = 1024, .mask = Mask::kNone, .rows = 16},
+        Request{.queries = 1024, .keys = 1024, .head_size = 8, .rows = 16}})
     EXPECT_EQ(route_of(request, kH100).sharing.listed_jobs, 0);
 }
 
