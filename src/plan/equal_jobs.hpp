@@ -9,13 +9,13 @@ namespace spanattn::plan {
 class EqualJobs {
  public:
   EqualJobs() = default;
-  // The batch must be uniform, with at least one ticket, and have neither a band nor a pattern. A group of
-  // heads must be those of one key head, or all.
+  // The batch must be uniform, with at least one ticket, and have neither a band nor a pattern. The order's groups
+  // of heads must be equal.
   EqualJobs(const WorkOrder& order, const Plan& plan)
       : first_(order.item(plan, 0)),
         tile_queries_(plan.tile.queries),
         heads_per_ticket_(order.heads_per_ticket),
-        tickets_a_tile_(order.cached_keys > 0 ? order.heads : order.heads_per_key_head),
+        tickets_a_tile_(order.count_cached_heads(plan.batch.keys)),
         tiles_(ceil_div(plan.batch.queries, plan.tile.queries)),
         groups_(order.heads / tickets_a_tile_.value()) {}
 

@@ -37,14 +37,19 @@ struct WorkOrder {
 
   [[nodiscard]] SPANATTN_HD int count_tickets(const Plan& plan) const { return count_rows(plan) * heads; }
 
-  [[nodiscard]] SPANATTN_HD int key_head(int head) const { return head / (heads_per_key_head * heads_per_ticket); }
+  [[nodiscard]] SPANATTN_HD int query_heads_per_key_head() const { return heads_per_key_head * heads_per_ticket; }
+  [[nodiscard]] SPANATTN_HD int key_head(int head) const { return head / query_heads_per_key_head(); }
+
+  // Counted in tickets. They are at least those of one key head.
+  [[nodiscard]] SPANATTN_HD int count_cached_heads(int keys) const {
+    return greater(lesser(cached_keys / greater(keys, 1), heads / heads_per_key_head), 1) * heads_per_key_head;
+  }
 
   [[nodiscard]] SPANATTN_HD WorkItem item(const Plan& plan, int ticket, int member = 0) const {
     const Segment segment = segment_of(plan, ticket / heads);
     const Sequence& sequence = segment.sequence;
     const int query_tiles = ceil_div(sequence.queries.size(), plan.tile.queries);
-    const int key_heads = lesser(cached_keys / greater(sequence.keys.size(), 1), heads / heads_per_key_head);
-    const int cached_heads = greater(key_heads, 1) * heads_per_key_head;
+    const int cached_heads = count_cached_heads(sequence.keys.size());
     const int last_heads = lesser(greater(cached_heads, ceil_div(least_last_tickets, query_tiles)), heads);
     const int group_heads = sweeping_tickets > 0 ? last_heads : cached_heads;
 

@@ -21,7 +21,7 @@ class WarpOutput : public cuda::RowOutput<T::kValueSize> {
       : Base(params, item, tile_row), out_map_(params.out_map) {}
 
   // Fills the buffer from this panel on. Doing the first well before store() hides the wait in its fence. Returns
-  // whether all that this thread put there is finite.
+  // true only if it has seen all of this thread's values, and they are finite.
   SPANATTN_DEVICE static bool stage(const Rows& out, Buffer& buffer, int first_panel = 0) {
     uint32_t zeros = 0;
     if constexpr (T::kOutPanels > 0) {
@@ -34,12 +34,12 @@ class WarpOutput : public cuda::RowOutput<T::kValueSize> {
         for (const uint32_t pair : matrix) zeros = ptx::keep_if_finite<T::kElement>(zeros, pair);
       }
     }
-    return zeros == 0;
+    return kFitsBuffer && zeros == 0;
   }
 
   // Whether stage() has left all that there is to store, for the TMA to take.
   SPANATTN_DEVICE bool is_plain() const {
-    return (T::kOutPanels * kPanelColumns == T::kValueSize) & (this->item_.result < 0) & (rows_.size() >= kWarpRows) &
+    return kFitsBuffer & (this->item_.result < 0) & (rows_.size() >= kWarpRows) &
            (params_.out.dtype != SPANATTN_FLOAT32) & (params_.lse.data == nullptr) &
            (params_.out_residual.data == nullptr);
   }
@@ -66,6 +66,7 @@ class WarpOutput : public cuda::RowOutput<T::kValueSize> {
 
  private:
   using Base::batch_, Base::head_, Base::lane_, Base::params_, Base::rows_;
+  static constexpr bool kFitsBuffer = T::kOutPanels * kPanelColumns == T::kValueSize;
 
   SPANATTN_DEVICE void store_through(Buffer& buffer, const Rows& out) const {
 #pragma unroll

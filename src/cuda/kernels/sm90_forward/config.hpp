@@ -23,8 +23,6 @@ struct ForwardConfig {
   int out_panels;  // of each warp's buffer for TMA stores; with none, rows are stored straight from registers
   bool q_in_registers = false;
   bool chains_jobs = false;  // issues a job's first scores before the previous job's last values
-  // Keeps K until a tile's exponentials are known to fit, which spares it the scores' maxima. No general kernel does.
-  bool redoes_tiles = true;
   bool holds_back_wait = false;  // for the product with V, until half the exponentials are done
   Turns turns = Turns::kNone;
   int shared_kib;  // the kernel asserts it

@@ -174,7 +174,7 @@ class Consumer {
     // Without a branch, so that it runs among the exponentials.
     if constexpr (T::kRedoesTiles && kStep == Step::kMasked) scores_.hide_all_but(visible);
     const cuda::TileSums sums = softmax_.template exponentiate<kIsAtZero>(scores_, params_.scale, [&] {
-      if constexpr (T::kHoldsBackWait && kHasValues && !kAwaitsValuesEarly) hold_back_wait();
+      if constexpr (T::kHoldsBackWait && kHasValues) hold_back_wait();
     });
     ptx::pin(scores_.values);
 
@@ -189,7 +189,7 @@ class Consumer {
     if (T::kIsGeneral && options.drops()) probabilities_.clear_all_but(kept);
     if (!kOpensJob && rescale.is_needed) out_.scale_rows(rescale.factor);
     if constexpr (kStep == Step::kHandover) finish_job</*kMayMerge=*/false>(job_ - 1, inverse_sums, handed_totals());
-    if constexpr (kStep == Step::kFirst) clear_out();
+    if constexpr (kStep == Step::kFirst) out_ = {};
     if constexpr (kOpensJob) first_tile_ = tile_;
     ++tile_;
     return {sums, next_is_open};
@@ -219,13 +219,6 @@ class Consumer {
     scores_.template round_into<T::kElement>(probabilities_);
     is_outgrown_ = false;
     wary_tiles_ = kWaryTiles;
-  }
-
-  // ptxas would pass a constant through as many uniform registers, in twice the instructions. Few kernels have
-  // a register for the cure.
-  SPANATTN_DEVICE void clear_out() {
-    const float zero = T::kHasPatterns || T::kGroups > 2 ? 0 : __int_as_float(ptx::blur_lowest_bit(0, tile_));
-    for (float& value : out_.values) value = zero;
   }
 
   SPANATTN_DEVICE plan::CellBits cells_of_pattern(const plan::TileVisit& visit) const {
@@ -317,13 +310,14 @@ class Consumer {
     const Job& job = shared_.jobs[count];
     const WarpOutput<T> output(params_, job.item, first_row());
     out_.scale_rows(inverse_sums);
-    const bool is_finite = WarpOutput<T>::stage(out_, out_buffer()) || !T::kRedoesTiles;
-    if (!WarpTeam::any(!is_finite | !output.is_plain() | (job.warps != Job::kAllWarps))) {
+    const bool is_known_finite = WarpOutput<T>::stage(out_, out_buffer()) || !T::kRedoesTiles;
+    if (!WarpTeam::any(!is_known_finite | !output.is_plain() | (job.warps != Job::kAllWarps))) {
       output.store_plain(out_buffer());
       return release_job(count);
     }
     const int warp = ptx::blur_lowest_bit(cluster_warp(), count);  // or its bit would be kept in a register
-    if (T::kRedoesTiles && !output.is_finite(out_) && WarpTeam::any(job.kind == Job::kFirstTry)) {
+    const bool has_overflowed = T::kRedoesTiles && WarpTeam::any(!is_known_finite) && !output.is_finite(out_);
+    if (has_overflowed && WarpTeam::any(job.kind == Job::kFirstTry)) {
       if (ptx::is_elected()) shared_.jobs.report_failure(count, warp);
     } else if (WarpTeam::any((job.warps >> warp & 1) != 0)) {
       output.template store<kMayMerge>(out_, totals, out_buffer());

@@ -20,7 +20,8 @@ struct ForwardTraits : cuda::KernelTraits<kDtype, kConfig> {
   static constexpr int kOutPanels = kConfig.out_panels;
   static constexpr bool kQInRegisters = kConfig.q_in_registers;
   static constexpr bool kChainsJobs = kConfig.chains_jobs;
-  static constexpr bool kRedoesTiles = kConfig.redoes_tiles && !kConfig.is_general;
+  // Keeps K until a tile's exponentials are known to fit, which spares it the scores' maxima.
+  static constexpr bool kRedoesTiles = !kConfig.is_general;
   static constexpr bool kHoldsBackWait = kConfig.holds_back_wait;
   static constexpr Turns kTurns = kConfig.turns;
   static constexpr int kBlockQueries = kConfig.block_queries();
@@ -31,7 +32,7 @@ struct ForwardTraits : cuda::KernelTraits<kDtype, kConfig> {
   // A job stays until its rows are stored, which is after the next has begun, when the loaders want a third.
   static constexpr int kJobStages = 4;
   static_assert(kTileKeys <= plan::kMaxFragmentColumns && kConsumerWarps * kBlocks <= 32);
-  static_assert(!(kConfig.is_general && kChainsJobs));
+  static_assert(!(kConfig.is_general && (kChainsJobs || kHoldsBackWait)));
 
   SPANATTN_DEVICE static int block_in_cluster() { return static_cast<int>(blockIdx.x % kBlocks); }
   SPANATTN_DEVICE static Interval block_rows(const plan::WorkItem& item) {
