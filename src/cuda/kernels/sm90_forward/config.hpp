@@ -22,7 +22,7 @@ struct ForwardConfig {
   int value_stages = 2;
   int out_panels;  // of each warp's buffer for TMA stores; with none, rows are stored straight from registers
   bool q_in_registers = false;
-  bool chains_jobs = false;  // issues a job's first scores before the previous job's last values
+  bool chains_jobs = false;      // issues a job's first scores before the previous job's last values
   bool holds_back_wait = false;  // for the product with V, until half the exponentials are done
   Turns turns = Turns::kNone;
   int shared_kib;  // the kernel asserts it

@@ -21,8 +21,8 @@ struct PageMaps {
 struct ForwardParams : cuda::ForwardParams {
   CUtensorMap q_map, k_map, v_map, out_map;  // see tensor_map.hpp
   PageMaps k_pages, v_pages;                 // instead of k_map and v_map
-  Divisor heads_per_key_head;  // spares the loaders the division in WorkOrder::key_head()
-  plan::EqualJobs equal_jobs;  // if they are, and none is cut
+  Divisor heads_per_key_head;                // spares the loaders the division in WorkOrder::key_head()
+  plan::EqualJobs equal_jobs;                // if they are, and none is cut
 };
 
 void launch_forward(const Kernel& kernel, const cuda::Grid& grid, const cuda::ForwardParams& common);
