@@ -83,6 +83,7 @@ list(TRANSFORM small_kernels PREPEND src/cuda/support/)
 list(TRANSFORM early_kernels PREPEND src/cuda/support/)
 set_source_files_properties(${small_kernels} PROPERTIES COMPILE_OPTIONS "${sm80_code}")
 set_source_files_properties(${early_kernels} PROPERTIES COMPILE_OPTIONS "${early_code}")
+set_source_files_properties(src/cuda/support/side_passes.cu PROPERTIES COMPILE_OPTIONS "${sm90_code}")
 set_source_files_properties(src/cuda/support/quantise.cu PROPERTIES COMPILE_OPTIONS
   "${early_code};--generate-code=arch=compute_89,code=sm_89")
 target_sources(spanattn_objects PRIVATE
@@ -101,7 +102,8 @@ target_sources(spanattn_objects PRIVATE
   src/cuda/kernels/sm90_eight_bit/launch.cpp
   src/cuda/kernels/sm90_forward/launch.cpp
   src/cuda/kernels/sm90_latent/launch.cpp
-  src/cuda/support/quantise.cu)
+  src/cuda/support/quantise.cu
+  src/cuda/support/side_passes.cu)
 target_compile_definitions(spanattn_objects PRIVATE SPANATTN_WITH_CUDA)
 target_compile_options(spanattn_objects PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=-v;-Xfatbin=-compress-all>")
 target_link_libraries(spanattn_objects PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})

@@ -91,10 +91,12 @@ struct Kernel {
 
   // For a GPU's backward pass.
   DqLayout dq_layout = DqLayout::kSlabs;
-  int dq_marks = 0;           // of a job; see cuda::DqTurn
-  bool can_cut = false;       // its last wave, as every forward kernel can
-  bool can_sweep = false;     // see plan::WorkOrder::sweeping_tickets
-  bool can_write_dq = false;  // in 16 bits, of a sequence whose keys are one tile
+  int dq_marks = 0;                // of a job; see cuda::DqTurn
+  bool can_cut = false;            // its last wave, as every forward kernel can
+  bool can_sweep = false;          // see plan::WorkOrder::sweeping_tickets
+  int least_sweeping_queries = 0;  // of a sequence, in the mean
+  bool can_write_dq = false;       // in 16 bits, of a sequence whose keys are one tile
+  bool has_side_passes = false;    // see cuda::SidePasses, which reads only DqLayout::kSlabs
 };
 
 }  // namespace spanattn

@@ -23,6 +23,8 @@ struct WorkItem {
 // Tickets count through segments; within one, through groups of heads whose keys fit the cache together; within a
 // group, through query tiles from longest to shortest.
 struct WorkOrder {
+  static constexpr int kLockstepTiles = 16;
+
   Band band;
   int heads = 1;  // counted in tickets, as is the next
   int heads_per_key_head = 1;
@@ -34,6 +36,10 @@ struct WorkOrder {
   // nothing in the cache. Instead the heads take turns at each tile. So many tickets start together and sweep from the
   // last tile down; as they end one by one, the next sweep up from their first, which keeps those in step too.
   int sweeping_tickets = 0;
+
+  // Backward, a ticket that sweeps is one job, and any other is one for each of its heads.
+  [[nodiscard]] SPANATTN_HD int heads_per_job() const { return sweeping_tickets > 0 ? heads_per_ticket : 1; }
+  [[nodiscard]] SPANATTN_HD int jobs_per_ticket() const { return sweeping_tickets > 0 ? 1 : heads_per_ticket; }
 
   [[nodiscard]] SPANATTN_HD int count_tickets(const Plan& plan) const { return count_rows(plan) * heads; }
 
@@ -85,10 +91,27 @@ struct WorkOrder {
     return item;
   }
 
-  // 1 if the item's heads take turns at rising tiles, -1 at falling ones, otherwise 0. A sequence's first item does
-  // not, so that each of its jobs starts at the queries that see the fewest keys.
+  // Such a sequence's tickets for one key head are so few that they can start together, and all sweep down.
+  [[nodiscard]] SPANATTN_HD bool is_in_lockstep(const Sequence& sequence, TileShape tile) const {
+    return sweeping_tickets > 0 && sequence.queries.size() <= kLockstepTiles * tile.queries;
+  }
+
+  // The order within this ticket's segment. In lockstep that is one key head at a time, until the last waves.
+  [[nodiscard]] SPANATTN_HD WorkOrder around(const Plan& plan, int ticket) const {
+    if (sweeping_tickets == 0) return *this;
+    const Segment segment = segment_of(plan, ticket / heads);
+    if (!is_in_lockstep(segment.sequence, plan.tile)) return *this;
+    const int end_row = segment.first_row + ceil_div(segment.sequence.queries.size(), plan.tile.queries);
+    WorkOrder order = *this;
+    order.cached_keys = order.sweeping_tickets = 0;
+    order.least_last_tickets = greater(least_last_tickets - (count_tickets(plan) - end_row * heads), 0);
+    return order;
+  }
+
+  // 1 if the item's heads take turns at rising tiles, -1 at falling ones, otherwise 0.
   [[nodiscard]] SPANATTN_HD int sweep_of(const WorkItem& item, TileShape tile) const {
-    if (sweeping_tickets == 0 || item.ordinal == 0) return 0;
+    if (sweeping_tickets == 0) return 0;
+    if (is_in_lockstep(item.sequence, tile)) return -1;
     const int width = lesser(ceil_div(least_last_tickets, ceil_div(item.sequence.queries.size(), tile.queries)), heads);
     return item.ordinal * width / sweeping_tickets % 2 == 0 ? -1 : 1;
   }

@@ -78,16 +78,17 @@ int count_mixed_heads(const Problem& problem, int rows) {
 }
 
 // See plan::WorkOrder::sweeping_tickets.
-bool can_sweep(const Problem& problem, const Kernel& kernel, int heads_per_ticket) {
+bool can_sweep(const Problem& problem, const Kernel& kernel, const WorkSharing& sharing) {
+  const int heads = heads_per_ticket(problem, sharing);
   const plan::Geometry& geometry = problem.geometry;
   const plan::Band& band = geometry.band;
   const bool is_causal =
       band != plan::Band{} && std::min(band.top_left.upper, band.bottom_right.upper) == plan::kMaxTokens;
   // The kernel reaches another head's dQ by adding to a query.
-  const bool heads_are_near = int64_t{heads_per_ticket} * problem.q.tokens < INT32_MAX / 16;
-  // Shorter sequences stay in the cache anyway.
-  const bool is_long = geometry.batch.keys / geometry.batch.sequences_a_row() >= 2048;
-  return kernel.can_sweep && is_long && heads_per_ticket > 1 && !keeps_order(problem) && is_causal &&
+  const bool heads_are_near = int64_t{heads} * problem.q.tokens < INT32_MAX / 16;
+  const bool is_long = geometry.batch.keys / geometry.batch.sequences_a_row() >= kernel.least_sweeping_queries;
+  // An owner writes dQ for one head at a time.
+  return kernel.can_sweep && is_long && heads > 1 && !sharing.owners_write_dq && !keeps_order(problem) && is_causal &&
          geometry.pattern.empty() && heads_are_near;
 }
 
@@ -112,7 +113,7 @@ bool lists_forward_jobs(const Problem& problem, const WorkSharing& sharing) {
 int64_t count_listed_jobs(const Problem& problem, const Kernel& kernel, const WorkSharing& sharing) {
   if (!kernel.can_read_jobs) return 0;
   const int64_t tickets = sharing.most_tickets + sharing.last_wave.results;
-  if (problem.is_backward) return lists_backward_jobs(problem, sharing) ? tickets * heads_per_key_head(problem) : 0;
+  if (problem.is_backward) return lists_backward_jobs(problem, sharing) ? tickets * sharing.order.jobs_per_ticket() : 0;
   return lists_forward_jobs(problem, sharing) ? tickets : 0;
 }
 
@@ -124,13 +125,49 @@ bool owners_write_dq(const Problem& problem, const Kernel& kernel) {
          batch.queries / batch.sequences_a_row() <= tiles * kernel.tile.queries;
 }
 
+bool gains_from_side_passes(const Problem& problem, const Kernel& kernel, const WorkSharing& sharing) {
+  constexpr int64_t kLeastSums = 1 << 24;  // smaller calls wait for the host
+  // The main kernel waits for the first wave's units, and the last pass for the last wave's. Equal jobs also give up
+  // cutting that wave, and the passes take only as long as one such job for every 50 units.
+  constexpr int kLeastUnits = 8;
+  constexpr int kLeastEqualUnits = 64;
+  constexpr int kLeastEqualWaves = 12;
+  const plan::Geometry& geometry = problem.geometry;
+  // Both measured 2 to 3% slower. A dense mask may also need two main kernels.
+  if (problem.is_deterministic() || !geometry.dense_masks.empty()) return false;
+  const int64_t units = int64_t{geometry.batch.rows} * geometry.batch.sequences_a_row() * problem.k.heads;
+  const bool suits_equal_jobs =
+      units >= kLeastEqualUnits && sharing.most_tickets >= int64_t{kLeastEqualWaves} * sharing.clusters;
+  return problem.q.vectors() * kernel.head_size >= kLeastSums &&
+         (geometry.has_equal_jobs() ? suits_equal_jobs : units >= kLeastUnits);
+}
+
+cuda::SidePasses plan_side_passes(const Problem& problem, const Kernel& kernel, const WorkSharing& sharing) {
+  // What a multiprocessor could multiply while it moves a byte, allowing for the last pass's late start. Values from
+  // 100 to 190 were within 4% of it.
+  constexpr double kOperationsAByte = 140;
+  constexpr int kPartThatFillsMemory = 4;  // a quarter of the multiprocessors use all its bandwidth
+  // The last pass would take the spare multiprocessors.
+  if (!kernel.has_side_passes || problem.spare_processors > 0 || problem.accumulates) return {};
+  if (sharing.owners_write_dq || !lists_backward_jobs(problem, sharing) ||
+      !gains_from_side_passes(problem, kernel, sharing))
+    return {};
+  const double step_operations =
+      2.0 * kernel.tile.queries * kernel.tile.keys * (3 * kernel.head_size + 2 * kernel.value_size);
+  const auto finishing_bytes =
+      static_cast<double>(problem.q.vectors() * kernel.head_size * (sizeof(float) + sizeof(uint16_t)));
+  return {.processors = sharing.clusters / kPartThatFillsMemory,
+          .adders = kernel.dq_marks,
+          .finishing_steps = static_cast<float>(kOperationsAByte * finishing_bytes / step_operations)};
+}
+
 plan::WorkOrder order_work(const Problem& problem, const Kernel& kernel, const WorkSharing& sharing) {
   // Sharing the cache among heads only serves to put long tiles first, so equal tiles go one key head at a time.
   constexpr int kCacheBytes = 16 << 20;
   const plan::Geometry& geometry = problem.geometry;
   const int heads = ticket_heads(problem, sharing);
   const int per_ticket = heads_per_ticket(problem, sharing);
-  const bool sweeps = can_sweep(problem, kernel, per_ticket);
+  const bool sweeps = can_sweep(problem, kernel, sharing);
   // What a pass streams for each token: K and V forward; Q, dO and a float32 dQ backward, for each of a ticket's heads.
   const int sizes = problem.k.size + problem.v.size;
   const int streamed_bytes_a_head = problem.is_backward ? 2 * sizes + 4 * problem.q.size : 2 * sizes;
@@ -189,18 +226,19 @@ WorkSharing share_work(const Problem& problem, const Kernel& kernel, const Devic
   sharing.most_tickets = sharing.plan_rows * ticket_heads(problem, sharing);
   sharing.piece_rows = std::min(sharing.tile.queries, problem.geometry.batch.queries) * sharing.packed.count;
   sharing.clusters = std::max(usable_processors(problem, info) * count_residents(kernel, info) / kernel.blocks, 1);
-  sharing.last_wave = cut_last_wave(problem, kernel, sharing);
+  sharing.owners_write_dq = owners_write_dq(problem, kernel);
+  sharing.side = plan_side_passes(problem, kernel, sharing);
+  if (!sharing.side) sharing.last_wave = cut_last_wave(problem, kernel, sharing);
   sharing.clusters =
       static_cast<int>(std::min<int64_t>(sharing.most_tickets * sharing.last_wave.most_pieces, sharing.clusters));
-  sharing.listed_jobs = count_listed_jobs(problem, kernel, sharing);
-  sharing.owners_write_dq = owners_write_dq(problem, kernel);
-  // No ticket may be kept for a block that has yet to start, if jobs wait for earlier ones, or if another stream's
-  // kernel may be holding its multiprocessor.
-  sharing.deals_first_tickets = !keeps_order(problem) && problem.spare_processors == 0;
+  // No ticket may be kept for a block that has yet to start, if jobs wait for earlier ones, or if another kernel may
+  // be holding its multiprocessor.
+  sharing.deals_first_tickets = !keeps_order(problem) && problem.spare_processors == 0 && !sharing.side;
   // Equal jobs are as well dealt in rotation, which spares a launch to clear the counter.
   sharing.counts_tickets =
       !sharing.deals_first_tickets || (sharing.most_tickets > sharing.clusters && !problem.geometry.has_equal_jobs());
   sharing.order = order_work(problem, kernel, sharing);
+  sharing.listed_jobs = count_listed_jobs(problem, kernel, sharing);
   return sharing;
 }
 

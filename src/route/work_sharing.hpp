@@ -5,6 +5,7 @@
 #include "core/device.hpp"
 #include "core/kernel.hpp"
 #include "core/problem.hpp"
+#include "cuda/pipeline/side_passes.hpp"
 #include "plan/packing.hpp"
 #include "plan/splits.hpp"
 
@@ -20,6 +21,7 @@ struct WorkSharing {
   bool deals_first_tickets = true;
   int64_t listed_jobs = 0;       // at most; see cuda::Schedule::jobs
   bool owners_write_dq = false;  // see cuda::BackwardParams
+  cuda::SidePasses side;         // without its memory
   plan::WorkOrder order;
   plan::LastWave last_wave;
   int piece_rows = 0;  // of each result of the last wave

@@ -60,15 +60,22 @@ cuda::QueryRows take_rows(const Problem& problem, const Route& route, Arena& are
   if (route.is_all_short) return {TokenTensor{}, 0, kernel.dq_layout, /*notes_written=*/false, arena};
   const bool has_owners = route.sharing.owners_write_dq;
   const bool needs_sums = !has_owners || problem.k.tokens > kernel.tile.queries;
-  return {problem.q, needs_sums ? kernel.head_size : 0, kernel.dq_layout, has_owners || route.short_kernel != nullptr,
-          arena};
+  const bool notes_written =
+      has_owners || route.short_kernel != nullptr || (route.sharing.side && !problem.geometry.batch.is_uniform());
+  return {problem.q, needs_sums ? kernel.head_size : 0, kernel.dq_layout, notes_written, arena};
 }
 
 }  // namespace
 
 MainScratch::MainScratch(const Problem& problem, const WorkSharing& sharing, Arena& arena)
     : taken_tickets(sharing.counts_tickets ? arena.take<int>(1) : nullptr),
-      jobs(sharing.listed_jobs > 0 ? arena.take<cuda::ListedJob>(sharing.listed_jobs) : nullptr) {
+      jobs(sharing.listed_jobs > 0 ? arena.take<cuda::ListedJob>(sharing.listed_jobs) : nullptr),
+      side(sharing.side) {
+  if (side) {
+    side.counts = arena.take<cuda::SideCounts>(1);
+    side.units = arena.take<cuda::UnitProgress>(sharing.most_tickets);
+    side.first_shares = arena.take<int>(problem.geometry.batch.segments() + 1);
+  }
   if (!sharing.cuts_last_wave()) return;
   // Backward, a row has dK and then dV.
   const int dk_width = problem.is_backward ? cuda::PieceResults::width_for(problem.k.size) : 0;

@@ -17,6 +17,7 @@ struct MainScratch {
   int* taken_tickets;
   cuda::ListedJob* jobs;
   cuda::PieceResults results;
+  cuda::SidePasses side;
 };
 
 class ForwardWorkspace {

@@ -261,10 +261,11 @@ TEST(Planner, DealsEachHeadsTilesOnceHoweverHeadsAreGrouped) {
                                 .heads_per_key_head = 3 / per_ticket,
                                 .heads_per_ticket = per_ticket,
                                 .cached_keys = seed % 11 * 100,
-                                .least_last_tickets = seed};
+                                .least_last_tickets = seed,
+                                .sweeping_tickets = seed % 3 * 20};
     std::vector<int> dealt(2 * kHeads * kRows);
     for (int n = 0; n < order.count_tickets(plan) * per_ticket; ++n) {
-      const WorkItem item = order.item(plan, n / per_ticket, n % per_ticket);
+      const WorkItem item = order.around(plan, n / per_ticket).item(plan, n / per_ticket, n % per_ticket);
       ++dealt.at((item.sequence.batch * kHeads + item.head) * kRows + item.region.queries.begin / 16);
     }
     EXPECT_EQ(std::ranges::count(dealt, 1), std::ssize(dealt)) << "seed " << seed;

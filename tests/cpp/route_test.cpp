@@ -225,6 +225,34 @@ TEST(Route, BackwardPassesOfSeveralWavesListTheirJobs) {
   EXPECT_EQ(route_of({.is_backward = true, .rows = 4}, kA100).sharing.listed_jobs, 0);
 }
 
+TEST(Route, ASequenceInLockstepGoesOneKeyHeadAtATimeUntilTheLastWaves) {
+  const Problem problem = problem_of({.queries = 1024, .keys = 1024, .is_backward = true, .rows = 16}, kH100);
+  const WorkSharing sharing = route(problem, kH100).sharing;
+  const plan::Plan plan(problem.geometry, sharing.tile, nullptr);
+  const auto item = [&](int ticket) { return sharing.order.around(plan, ticket).item(plan, ticket); };
+  ASSERT_EQ(sharing.listed_jobs, 16 * 8 * 8);
+  for (int ticket = 0; ticket < 64; ++ticket) {
+    EXPECT_EQ(std::pair(item(ticket).head, item(ticket).ordinal), std::pair(ticket / 8 * 4, ticket % 8));
+    EXPECT_EQ(item(15 * 64 + ticket).ordinal, ticket / 8);
+    EXPECT_EQ(sharing.order.sweep_of(item(ticket), sharing.tile), -1);
+  }
+}
+
+TEST(Route, PassesRunBesideABackwardKernelOfManyUnitsThatHasTheWholeGpu) {
+  const WorkSharing sharing = route_of({.is_backward = true, .rows = 4}, kH100).sharing;
+  EXPECT_TRUE(sharing.side);
+  EXPECT_GT(sharing.listed_jobs, 0);
+  EXPECT_FALSE(sharing.deals_first_tickets || sharing.cuts_last_wave());
+  EXPECT_FALSE(route_of({.is_backward = true, .rows = 4}, kA100).sharing.side);
+  for (const Request& request :
+       {Request{.rows = 4}, Request{.is_backward = true}, Request{.mask = Mask::kNone, .is_backward = true, .rows = 4},
+        Request{.head_size = 256, .is_backward = true, .rows = 4},
+        Request{.mask = Mask::kAdditive, .is_backward = true, .rows = 4},
+        Request{.keys = 128, .is_backward = true, .rows = 100},
+        Request{.is_backward = true, .rows = 4, .spare_processors = 4}})
+    EXPECT_FALSE(route_of(request, kH100).sharing.side);
+}
+
 TEST(Route, ForwardPassesListOnlyManyShortUnequalJobs) {
   const WorkSharing listing = route_of({.queries = 1024, .keys = 1024, .rows = 16}, kH100).sharing;
   EXPECT_EQ(listing.listed_jobs, listing.most_tickets);
@@ -262,6 +290,7 @@ TEST(Route, EqualJobsAreThoseOfTheOrder) {
 TEST(Route, OneTileOfKeysNeedsNoFloat32Dq) {
   constexpr size_t kSumBytes = size_t{4096} * 32 * 128 * sizeof(float);
   EXPECT_LT(route_of({.keys = 128, .is_backward = true}, kH100).workspace_bytes, kSumBytes / 16);
+  EXPECT_LT(route_of({.keys = 64, .head_size = 256, .is_backward = true}, kH100).workspace_bytes, kSumBytes / 16);
   EXPECT_GT(route_of({.keys = 129, .is_backward = true}, kH100).workspace_bytes, kSumBytes);
 }
 

@@ -97,6 +97,12 @@ def run_many():
         out = spanattn.attention(q, k, v, _lenient.packed(offsets) & masks.causal(), backend=sys.argv[1])
         assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(out, (q, k, v), torch.randn_like(out)))
         calls += 1
+    offsets = torch.tensor([2, *[9, 300, 0, 1260, 131] * 3], device="cuda").cumsum(0)
+    for size in (100, 192):  # long enough to sweep, and for the passes to run beside the main kernel
+        q, k = (torch.randn(5200, heads, size, device="cuda").bfloat16().requires_grad_() for heads in (30, 15))
+        out = spanattn.attention(q, k, k[..., :100], _lenient.packed(offsets) & masks.causal(), backend=sys.argv[1])
+        assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(out, (q, k), torch.randn_like(out)))
+        calls += 1
     q, k = (torch.randn(20, n, 36, 128, device="cuda").bfloat16() for n in (290, 140))
     for mask in (None, masks.window(100, 0)):
         assert spanattn.attention(q, k, k, mask, backend=sys.argv[1]).isfinite().all()

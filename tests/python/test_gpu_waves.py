@@ -42,7 +42,7 @@ def test_masks(few_blocks, size, value_size, key_heads, kind):
     SM90.check(*SM90.inputs(3, 700, 850, 12, key_heads, size, value_size, torch.bfloat16), mask, visible)
 
 
-@pytest.mark.parametrize("size", [64, 128, 192])
+@pytest.mark.parametrize("size", [64, 128, 192, 256])
 @pytest.mark.parametrize("options", [{}, {"softcap": 20.0}, {"deterministic": True}], ids=str)
 @pytest.mark.parametrize("lengths", [[0, 3, 130, 260, 401], [0, 9, 32, 33, 70, 200, 330]], ids=["long", "some-short"])
 def test_packed_with_sequences_of_one_tile_and_of_none(few_blocks, size, options, lengths):
@@ -87,6 +87,17 @@ def test_listed_jobs_give_the_bits_of_one_row_at_a_time_on_the_gpu(mask):
         assert_repeats(SM90.run(q, k, v, mask, dout=dout), first)
 
 
+@pytest.mark.parametrize(("size", "value_size"), [(128, 128), (192, 128), (256, 256)])
+@pytest.mark.parametrize("tokens", [64, 600, 2500])
+def test_the_first_keys_dv_is_off_by_little_more_than_its_own_rounding_on_the_gpu(size, value_size, tokens):
+    """A sweep meets the first queries last."""
+    q, k, v = (tensor / 10 for tensor in SM90.inputs(2, tokens, tokens, 8, 2, size, value_size, torch.bfloat16))
+    dout = SM90.randn(2, tokens, 8, value_size, dtype=q.dtype)
+    got = SM90.run(q, k, v, masks.causal(), dout=dout).dv[:, :8]
+    exact = Expected(q, k, v, reference.causal(tokens, tokens), dout).exact.dv[:, :8]
+    assert (got - exact).norm() <= 1.08 * (exact.bfloat16() - exact).norm()
+
+
 @pytest.mark.parametrize("size", [64, 128])
 @pytest.mark.parametrize("keys", [100, 512])
 @pytest.mark.parametrize("mask", [None, masks.window(3000, 3000)], ids=["equal", "listed"])
@@ -104,9 +115,11 @@ def test_values_that_overflow_in_a_few_of_many_short_jobs_on_the_gpu(size, keys,
     assert_identical([out], [calm])
 
 
-@pytest.mark.parametrize(("size", "value_size"), [(64, 64), (128, 128), (100, 37), (24, 24)])
+@pytest.mark.parametrize(
+    ("size", "value_size"), [(64, 64), (128, 128), (100, 37), (24, 24), (192, 128), (200, 256), (256, 256)]
+)
 @pytest.mark.parametrize("options", [{}, {"softcap": 20.0}], ids=str)
-@pytest.mark.parametrize(("queries", "keys"), [(3001, 77), (128, 128), (45, 100)])
+@pytest.mark.parametrize(("queries", "keys"), [(3001, 77), (128, 128), (45, 100), (333, 61)])
 def test_one_tile_of_keys_on_the_gpu(size, value_size, options, queries, keys):
     """Under the causal mask, the first of many queries are in no tile."""
     inputs = SM90.inputs(2, queries, keys, 6, 2, size, value_size, torch.bfloat16)
@@ -114,8 +127,9 @@ def test_one_tile_of_keys_on_the_gpu(size, value_size, options, queries, keys):
     SM90.check(*inputs, masks.causal(), reference.causal(queries, keys), **options)
 
 
-def test_one_tile_of_keys_needs_no_float32_dq_on_the_gpu():
-    q, k, v = (tensor.requires_grad_() for tensor in SM90.inputs(4, 8192, 77, 40, size=64))
+@pytest.mark.parametrize(("keys", "size", "value_size"), [(77, 64, 64), (128, 192, 128), (64, 256, 256)])
+def test_one_tile_of_keys_needs_no_float32_dq_on_the_gpu(keys, size, value_size):
+    q, k, v = (tensor.requires_grad_() for tensor in SM90.inputs(2, 8192, keys, 20, 20, size, value_size))
     out = SM90.attention(q, k, v)
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()

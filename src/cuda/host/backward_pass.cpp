@@ -64,10 +64,14 @@ void backward(const Problem& problem, const route::Route& route, const plan::Pla
       .owners_write_dq = route.sharing.owners_write_dq,
       .dq_marks = workspace.dq_marks};
   if (route.short_kernel != nullptr) launch_short(problem, route, plan, params);
-  prepare_rows(problem, params.sources, params.rows);
+  const bool has_side_passes = static_cast<bool>(route.sharing.side);
+  if (!has_side_passes) prepare_rows(problem, params.sources, params.rows);
   if (problem.k.vectors() > 0 && !route.is_all_short)
     problem.listing ? launch_listed(problem, route, params) : launch_main(problem, route, plan, workspace.main, params);
-  finish_dq(problem, params.rows, params.dq);
+  // Side passes leave out the queries that no ticket has.
+  const bool has_rest = !has_side_passes || params.rows.written != nullptr;
+  if (has_side_passes && has_rest) prepare_rows(problem, params.sources, params.rows);
+  if (has_rest) finish_dq(problem, params.rows, params.dq);
   write_dsinks(problem, workspace.rows);
 
   copy_unless_same(workspace.dq, problem.dq, problem.stream);

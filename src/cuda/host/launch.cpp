@@ -6,6 +6,7 @@
 #include "cuda/kernels/image.hpp"
 #include "cuda/support/list_jobs.hpp"
 #include "cuda/support/merge_splits.hpp"
+#include "cuda/support/side_passes.hpp"
 
 namespace spanattn::cuda {
 namespace {
@@ -51,21 +52,25 @@ void launch_short_kernel(const Problem& problem, const route::Route& route, cons
   launch(*route.short_kernel, static_cast<int>(ceil_div<int64_t>(warps, kShortWarps)), params, problem);
 }
 
+Schedule start_schedule(const Problem& problem, const route::Route& route, const plan::Plan& plan,
+                        const route::MainScratch& scratch) {
+  const Schedule schedule = schedule_of(problem, route, plan, scratch);
+  if (scratch.jobs != nullptr) {
+    list_jobs(schedule, route.sharing.listed_jobs, problem);
+  } else if (scratch.taken_tickets != nullptr) {
+    clear(scratch.taken_tickets, 1, problem.stream);
+  }
+  return schedule;
+}
+
 template <class Params>
-void launch_variants(const Problem& problem, const route::Route& route, const plan::Plan& plan,
-                     const route::MainScratch& scratch, Params& params) {
+void launch_variants(const Problem& problem, const route::Route& route, Params& params) {
   const route::WorkSharing& sharing = route.sharing;
   const auto launch_one = [&](const Kernel& kernel, Runs beside_the_other) {
     params.schedule.runs = route.lean != nullptr && route.general != nullptr ? beside_the_other : Runs::kAlways;
     launch(kernel, sharing.clusters, params, problem);
     if (sharing.cuts_last_wave()) merge_last_wave(params, problem);
   };
-  params.schedule = schedule_of(problem, route, plan, scratch);
-  if (scratch.jobs != nullptr) {
-    list_jobs(params.schedule, sharing.listed_jobs, problem);
-  } else if (scratch.taken_tickets != nullptr) {
-    clear(scratch.taken_tickets, 1, problem.stream);
-  }
   if (route.lean != nullptr) {
     params.scale = problem.scale;
     launch_one(*route.lean, Runs::kUnlessMasksAdd);
@@ -98,9 +103,10 @@ TokenTensor columns_of(const PieceResults& results, int first, int size) {
 void launch_main(const Problem& problem, const route::Route& route, const plan::Plan& plan,
                  const route::MainScratch& scratch, ForwardParams params) {
   params.results = scratch.results;
-  if (!route.main_kernel()->has_mixed_rows) return launch_variants(problem, route, plan, scratch, params);
+  params.schedule = start_schedule(problem, route, plan, scratch);
+  if (!route.main_kernel()->has_mixed_rows) return launch_variants(problem, route, params);
   MixedParams mixed = mixed_params(problem, params, Walk::kTickets);
-  launch_variants(problem, route, plan, scratch, mixed);
+  launch_variants(problem, route, mixed);
 }
 
 void launch_main(const Problem& problem, const route::Route& route, const plan::Plan& plan,
@@ -110,13 +116,18 @@ void launch_main(const Problem& problem, const route::Route& route, const plan::
     params.dk_results = columns_of(scratch.results, 0, params.dk.size);
     params.dv_results = columns_of(scratch.results, PieceResults::width_for(params.dk.size), params.dv.size);
   }
-  launch_variants(problem, route, plan, scratch, params);
+  params.side = scratch.side;
+  params.schedule = start_schedule(problem, route, plan, scratch);
+  if (params.side) prepare_beside(problem, params, route.sharing.clusters);
+  launch_variants(problem, route, params);
+  if (params.side) finish_beside(problem, params);
 }
 
 void launch_main(const Problem& problem, const route::Route& route, const plan::Plan& plan,
                  const route::MainScratch& scratch, EightBitParams params) {
   params.results = scratch.results;
-  launch_variants(problem, route, plan, scratch, params);
+  params.schedule = start_schedule(problem, route, plan, scratch);
+  launch_variants(problem, route, params);
 }
 
 void launch_short(const Problem& problem, const route::Route& route, const plan::Plan& plan, ForwardParams params) {

@@ -6,6 +6,7 @@
 #include "cuda/kernels/quantised.hpp"
 #include "cuda/kernels/score_changes.hpp"
 #include "cuda/pipeline/schedule.hpp"
+#include "cuda/pipeline/side_passes.hpp"
 #include "cuda/support/backward_rows.hpp"
 #include "plan/decoding.hpp"
 
@@ -84,6 +85,7 @@ struct BackwardParams {
   Scale scale;
   Schedule schedule;
   ScoreChanges changes;
+  SidePasses side;
 };
 
 // Its dk and dv are contiguous float32 sums, and not yet scaled. Of the schedule it has only the plan's batch.

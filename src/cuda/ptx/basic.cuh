@@ -121,6 +121,13 @@ SPANATTN_DEVICE void await_previous_kernel() {
 #endif
 }
 
+// The same, for a kernel that need not wait.
+SPANATTN_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 // Makes the compiler read again what it has written, instead of keeping it in registers.
 SPANATTN_DEVICE void forget_memory() { asm volatile("" ::: "memory"); }
 

@@ -15,8 +15,28 @@ SPANATTN_DEVICE void store_release(int* to, int value) {
   asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(__cvta_generic_to_global(to)), "r"(value) : "memory");
 }
 
+SPANATTN_DEVICE void count_release(int* count) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(__cvta_generic_to_global(count)) : "memory");
+}
+
+// Acquires what those who counted have released.
+SPANATTN_DEVICE void await_count(const int* count, int least) {
+  asm volatile(
+      "{ .reg .pred p; .reg .s32 n; W: ld.acquire.gpu.global.s32 n, [%0]; setp.lt.s32 p, n, %1;"
+      "  @p nanosleep.u32 500; @p bra W; }" ::"l"(__cvta_generic_to_global(count)),
+      "r"(least)
+      : "memory");
+}
+
 SPANATTN_DEVICE void add(float* sum, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(__cvta_generic_to_global(sum)), "f"(value));
+}
+
+// To an aligned four (sm90).
+SPANATTN_DEVICE void add(float* sums, float4 values) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(sums)), "f"(values.x),
+               "f"(values.y), "f"(values.z), "f"(values.w)
+               : "memory");
 }
 
 SPANATTN_DEVICE void add_if(bool condition, float* sum, float value) {

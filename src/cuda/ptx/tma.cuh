@@ -74,6 +74,12 @@ SPANATTN_DEVICE void bulk_load(const void* from, uint32_t to, uint32_t bytes, Ba
   }
 }
 
+// Contiguous bytes, to L2.
+SPANATTN_DEVICE void bulk_prefetch(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(from)), "r"(bytes)
+               : "memory");
+}
+
 // Adds contiguous floats atomically. It is committed and awaited as a store.
 SPANATTN_DEVICE void bulk_add(float* to, uint32_t from, uint32_t bytes) {
   asm volatile(
@@ -96,5 +102,8 @@ SPANATTN_DEVICE void await_stores() { asm volatile("cp.async.bulk.wait_group 0;"
 
 // Makes this thread's writes to shared memory visible to TMA and wgmma.
 SPANATTN_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Orders the writes to global memory that this thread has seen before the copies that follow.
+SPANATTN_DEVICE void fence_global_async_proxy() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 }  // namespace spanattn::ptx

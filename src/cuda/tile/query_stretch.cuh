@@ -20,8 +20,9 @@ SPANATTN_DEVICE void note_written(const QueryRows& rows, int batch, int head, pl
   atomicOr(rows.written_at(batch, head, first), stretch_members(queries, first));
 }
 
-// Some of 16 consecutive queries of one head. Every method is by a whole warp.
-template <ptx::Element kElement>
+// Some of 16 consecutive queries of one head. Every method is by a whole warp. With `kStreams`, L2 gives up the lines
+// that it touches before any others.
+template <ptx::Element kElement, bool kStreams = false>
 class QueryStretch {
   static constexpr int kDtype = kElement == ptx::Element::kBfloat16 ? SPANATTN_BFLOAT16 : SPANATTN_FLOAT16;
 
@@ -60,7 +61,7 @@ class QueryStretch {
   }
 
   // Without sums, the dQ is zero.
-  template <DqLayout kLayout>
+  template <DqLayout kLayout, bool kMayAccumulate = true>
   SPANATTN_DEVICE void round(const DqTarget& to) const {
     constexpr bool kIsInFours = kLayout == DqLayout::kFours;
     constexpr int kQuadsARow = kIsInFours ? 1 : kLayout == DqLayout::kSixteens ? 4 : 8;  // in a slab
@@ -82,10 +83,10 @@ class QueryStretch {
       float4 held[kWarpRows / 2] = {};
 #pragma unroll
       for (int row = 0; row < kWarpRows; row += 2) {
-        if ((read >> row & 1) != 0) sums[row / 2] = from[row * kQuadsARow];
+        if ((read >> row & 1) != 0) sums[row / 2] = load(from + row * kQuadsARow);
       }
 #pragma unroll
-      for (int row = 0; row < kWarpRows && to.accumulates; row += 2) {
+      for (int row = 0; row < kWarpRows && kMayAccumulate && to.accumulates; row += 2) {
         if ((written >> row & 1) != 0) held[row / 2] = *reinterpret_cast<const float4*>(place + row * row_bytes);
       }
 #pragma unroll
@@ -96,10 +97,10 @@ class QueryStretch {
                             fmaf(to.scale, own.z, start.z), fmaf(to.scale, own.w, start.w)};
         if ((written >> row & 1) == 0) continue;
         if (is_wide) {
-          *reinterpret_cast<float4*>(place) = values;
+          store(reinterpret_cast<float4*>(place), values);
         } else {
-          *reinterpret_cast<uint2*>(place) = {ptx::pack<kElement>(values.x, values.y),
-                                              ptx::pack<kElement>(values.z, values.w)};
+          store(reinterpret_cast<uint2*>(place),
+                {ptx::pack<kElement>(values.x, values.y), ptx::pack<kElement>(values.z, values.w)});
         }
       }
     }
@@ -108,6 +109,19 @@ class QueryStretch {
  private:
   static constexpr int kBinades = probability_binades(kDtype);
   static constexpr int kChunk = 8;  // columns in 16 bytes
+
+  template <class Value>
+  SPANATTN_DEVICE static Value load(const Value* from) {
+    return kStreams ? __ldcs(from) : *from;
+  }
+  template <class Value>
+  SPANATTN_DEVICE static void store(Value* to, Value value) {
+    if constexpr (kStreams) {
+      __stcs(to, value);
+    } else {
+      *to = value;
+    }
+  }
 
   SPANATTN_DEVICE int own_row() const { return lane_ / 8 + 4 * (lane_ % 8); }
   SPANATTN_DEVICE bool has(int row) const { return (members_ >> row & 1) != 0; }
@@ -161,9 +175,9 @@ class QueryStretch {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         if ((read >> 4 * pass & 1) != 0) {
-          out[pass] = *reinterpret_cast<const uint4*>(outs);
-          dout[pass] = *reinterpret_cast<const uint4*>(douts);
-          if (from.out_residual.data != nullptr) lost[pass] = *reinterpret_cast<const uint2*>(residuals);
+          out[pass] = load(reinterpret_cast<const uint4*>(outs));
+          dout[pass] = load(reinterpret_cast<const uint4*>(douts));
+          if (from.out_residual.data != nullptr) lost[pass] = load(reinterpret_cast<const uint2*>(residuals));
         }
         outs += 4 * from.out.token_stride;
         douts += 4 * from.dout.token_stride;
@@ -211,7 +225,7 @@ class QueryStretch {
     for (int slab = lane_ / quads; slab < rows_.width / 4 >> quad_bits; slab += greater(kWarpSize / quads, 1)) {
       for (int first = 0; first < quads; first += kWarpSize) {
         const int quad = first + lane_ % quads;
-        if (has(quad >> quad_bits)) (sums + (int64_t{slab} * rows_.queries << quad_bits))[quad] = {};
+        if (has(quad >> quad_bits)) store(sums + (int64_t{slab} * rows_.queries << quad_bits) + quad, {});
       }
     }
   }

@@ -50,7 +50,7 @@ def assert_all_repeats_equal(target, tokens, heads, sizes, mask_kind, options):
     dout, pressure = target.randn(1, tokens, heads, sizes[1], dtype=q.dtype), Pressure(target.device, q.nbytes)
     make_mask = {"none": lambda: None, "causal": masks.causal, "mixed": mixed_mask(target.device, tokens)}[mask_kind]
     is_dq_ordered = options.get("deterministic") or target.device == "cpu"
-    names = ["out", "lse", "dk", "dv", *["dq"] * bool(is_dq_ordered)]
+    names = ["out", "lse", "dk", "dv", "dq"]
     generator = torch.cuda.default_generators[q.device.index] if q.is_cuda else torch.default_generator
 
     def repeat():
@@ -59,14 +59,19 @@ def assert_all_repeats_equal(target, tokens, heads, sizes, mask_kind, options):
         results = differentiate(lambda *qkv: target.attention(*qkv, mask, return_lse=True, **options), q, k, v, dout)
         return [getattr(results, name) for name in names]
 
+    def differs(name, got, expected):
+        if name != "dq" or is_dq_ordered:
+            return (got.view(torch.int16) != expected.view(torch.int16)).any()
+        allowed = torch.finfo(got.dtype).eps * expected.abs() + 1e-5 * expected.abs().max()
+        return ~((got - expected).abs() <= allowed).all()
+
     first = repeat()
     assert not any(result.isnan().any() for result in first)
     # Counted on the device, so that no wait lets it drain between repeats.
     changes = torch.zeros(len(names), dtype=torch.int64, device=target.device)
     for _ in range(REPEATS):
         pressure.push()
-        pairs = zip(repeat(), first, strict=True)
-        changes += torch.stack([(a.view(torch.int16) != b.view(torch.int16)).any() for a, b in pairs])
+        changes += torch.stack([differs(*each) for each in zip(names, repeat(), first, strict=True)])
     assert dict(zip(names, changes.tolist(), strict=True)) == dict.fromkeys(names, 0)
 
 
@@ -80,6 +85,12 @@ def test_kernels(native, name):
 @pytest.mark.gpu
 def test_enough_waves_for_a_list_of_jobs(gpu):
     assert_all_repeats_equal(gpu, 2100, 80, *CALLS["mixed_ordered"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["causal_64", "mixed_ordered"])
+def test_passes_beside_the_backward_kernel(gpu, name):
+    assert_all_repeats_equal(gpu, 1100, 240, *CALLS[name][:2], {})
 
 
 def test_portable(portable):

@@ -28,6 +28,9 @@ struct BackwardConfig {
   // past them.
   [[nodiscard]] constexpr plan::TileShape tile() const { return {block_keys(), tile_queries}; }
 
+  // Its additions to dQ do. Blocks in lockstep, or passes beside them, then cost 5 to 10%.
+  [[nodiscard]] constexpr bool fills_l2_path() const { return head_size > 192; }
+
   [[nodiscard]] constexpr Kernel row() const {
     return {.backends = {SPANATTN_SM90},
             .pass = Pass::kBackward,
@@ -47,7 +50,9 @@ struct BackwardConfig {
             .dq_marks = kGroups,
             .can_cut = !is_general && head_size == 128,  // the others have no registers for it
             .can_sweep = !is_general,
-            .can_write_dq = head_size <= 128};
+            .least_sweeping_queries = fills_l2_path() ? 2048 : 0,
+            .can_write_dq = true,
+            .has_side_passes = !fills_l2_path()};
   }
 };
 

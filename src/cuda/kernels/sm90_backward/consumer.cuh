@@ -20,7 +20,6 @@ class BackwardConsumer {
       : params_(params), shared_(shared), warp_(warp) {}
 
   SPANATTN_DEVICE void run() {
-    const int heads = params_.schedule.order.heads_per_ticket;
     uint32_t tickets = 0;
     for (int member = 0; shared_.await_job(job_); ++job_) {
       if (member == 0) {
@@ -33,33 +32,29 @@ class BackwardConsumer {
         holds_first_key_ = WarpTeam::any(item().region.queries.begin == item().sequence.whole_queries.begin &&
                                          first_row_ <= 0 && first_row_ > -kWarpRows);
       }
-      const int tiles = WarpTeam::uniform(item().tile_count);
+      const int tiles = WarpTeam::uniform(item().tile_count) * params_.job_heads;
       Dq dq;
       if (tiles > 0) {
-        if (kAddsRemainders && (!T::kSplitsRoles || group() == 0) && owns_first_keys()) {
-          await_tile();
-          if (WarpTeam::any(flags_ == Notes::kIsMasked)) add_remainders();
-        }
+        if (params_.last_steps == 0 || tiles == params_.job_heads) mend_first_queries();
         await_tile();
         if (misses_tile()) {
-          sit_out();
+          sit_out<false>();
         } else {
           step<false>();
         }
-#pragma unroll 1
-        for (int n = 1; n < tiles; ++n) step<true>();
+        later_steps(tiles - 1);
         await_ds();
         issue_dq(dq);
         await_dq<0>(dq);
       }
-      if (++member == heads) {
+      if (++member == params_.ticket_jobs) {
         member = 0;
         finish_keys(tile_ - (tiles > 0 ? 1 : 0));
       }
       if (tiles > 0) {
         dq_output().await_room(tile_ - 1);
         __syncwarp();
-        stage_dq(dq);
+        stage_dq(dq, writes_direct());
       }
       __syncwarp();
       shared_.job_channel.release(job_, true, lane_);
@@ -89,6 +84,32 @@ class BackwardConsumer {
   static constexpr bool kMendsSinks = T::kElement == Element::kBfloat16 && !kRoundsEarly && !T::kSplitsRoles;
   static_assert(!(T::kIsGeneral && kDpWaits));
 
+  // A branch inside the main loop costs it about 3%, so the rare cases stay outside.
+  SPANATTN_DEVICE void later_steps(int left) {
+    if (writes_direct()) {
+#pragma unroll 1
+      for (; left > 0; --left) step<true, /*kWritesDq=*/true>();
+      return;
+    }
+#pragma unroll 1
+    while (left > 0) {
+      int stop = T::kIsGeneral ? 0 : params_.last_steps;
+      if (left <= stop) {  // a sweep ends at each head's first queries
+        mend_first_queries();
+        await_tile();
+        stop = left - 1;
+        if (misses_tile()) {
+          sit_out<true>();
+          left = stop;
+        }
+      }
+#pragma unroll 1
+      for (; left > stop; --left) step<true>();
+    }
+  }
+
+  SPANATTN_DEVICE bool writes_direct() const { return T::kDirectSlabs > 0 && dq_output().is_owner(item()); }
+
   SPANATTN_DEVICE void await_tile() {
     shared_.query_channel.await(tile_);
     flags_ = shared_.notes[shared_.query_channel.stage(tile_)].visit.flags;
@@ -106,6 +127,12 @@ class BackwardConsumer {
   SPANATTN_DEVICE bool owns_first_keys() const {
     return WarpTeam::any(params_.schedule.order.heads_per_ticket > 1 && params_.schedule.pattern.empty() &&
                          item().region.queries.begin == item().sequence.whole_queries.begin);
+  }
+
+  SPANATTN_DEVICE void mend_first_queries() {
+    if (!kAddsRemainders || (T::kSplitsRoles && group() != 0) || !owns_first_keys()) return;
+    await_tile();
+    if (WarpTeam::any(flags_ == Notes::kIsMasked)) add_remainders();
   }
 
   // Adds to dV what the step will lose by that rounding.
@@ -135,8 +162,17 @@ class BackwardConsumer {
     for_each_index([&](int n) { scores.values[n] = ptx::exp2(fmaf(scores.values[n], scale, -offset[n])); });
   }
 
-  // In place of a job's first step.
+  // In place of a step.
+  template <bool kOwesDq>
   SPANATTN_DEVICE void sit_out() {
+    if constexpr (kOwesDq) {
+      Dq dq;
+      await_ds();
+      issue_dq(dq);
+      dq_output().await_room(tile_ - 1);
+      await_dq<0>(dq);
+      stage_dq(dq, /*writes=*/false);
+    }
     owed_padding_ = padding_of(shared_.notes[shared_.query_channel.stage(tile_)].visit);
     await_ds_room();
     stage_ds({});
@@ -150,7 +186,7 @@ class BackwardConsumer {
     return {visit.first_key - visit.columns.begin, visit.first_key};
   }
 
-  template <bool kOwesDq>
+  template <bool kOwesDq, bool kWritesDq = false>
   SPANATTN_DEVICE void step() {
     if (kOwesDq && !next_is_loaded_) await_tile();
     const uint32_t stage = shared_.query_channel.stage(tile_);
@@ -172,7 +208,7 @@ class BackwardConsumer {
     next_is_loaded_ = shared_.query_channel.is_filled(tile_ + 1);
     if constexpr (kOwesDq && !kDqWaits) await_dq<2>(dq);
     publish_ds();
-    if constexpr (kOwesDq && !kDqWaits) stage_dq(dq);
+    if constexpr (kOwesDq && !kDqWaits) stage_dq(dq, kWritesDq);
     if (next_is_loaded_) flags_ = shared_.notes[shared_.query_channel.stage(tile_ + 1)].visit.flags;
     const Interval padding = padding_of(shared_.notes[stage].visit);
 
@@ -190,7 +226,7 @@ class BackwardConsumer {
     if constexpr (kOwesDq && kDqWaits) {
       dq_output().await_room(tile_ - 1);
       await_dq<0>(dq);
-      stage_dq(dq);
+      stage_dq(dq, kWritesDq);
     }
     ++tile_;
     owed_padding_ = padding;
@@ -403,7 +439,9 @@ class BackwardConsumer {
   }
 
   SPANATTN_DEVICE DqOutput<T> dq_output() const { return {params_, shared_, warp_}; }
-  SPANATTN_DEVICE void stage_dq(const Dq& dq) const { dq_output().stage(dq, item(), owed_padding_, lane()); }
+  SPANATTN_DEVICE void stage_dq(const Dq& dq, bool writes) const {
+    dq_output().stage(dq, item(), owed_padding_, lane(), writes);
+  }
 
   SPANATTN_DEVICE void finish_keys(uint32_t next_staged_tile) {
     shared_.key_channel.release(0);

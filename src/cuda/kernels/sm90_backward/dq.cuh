@@ -22,32 +22,25 @@ class DqOutput {
 
   SPANATTN_DEVICE bool has_room(uint32_t tile) const { return shared_.dq_channels[group()].has_room(tile); }
 
+  // Where no other block has keys of the sequence, dQ is written in place of being added. That gives the same bits.
+  SPANATTN_DEVICE bool is_owner(const plan::WorkItem& item) const {
+    return WarpTeam::any(params_.owners_write_dq && item.sequence.queries.size() <= T::kBlockKeys);
+  }
+
   // By a consumer warp, after await_room(). `padding` runs from the query that the tile's first row would be to the
-  // first that it holds.
-  SPANATTN_DEVICE void stage(const Rows& dq, const plan::WorkItem& item, Interval padding, int lane) const {
+  // first that it holds. The slabs that are not staged are added, or if `writes` written.
+  SPANATTN_DEVICE void stage(const Rows& dq, const plan::WorkItem& item, Interval padding, int lane,
+                             bool writes) const {
     const int query = padding.begin + T::first_dq_row(warp_) + (lane >> 2);
-    // Calls `visit(row, its place from the thread's first, quad)`, for sums of so many queries.
-    const auto for_each_quad = [&](int slab, int64_t queries, const auto& visit) {
-#pragma unroll
-      for (int n = 0; n < 4; ++n) {
-        const float* own = dq.values + 16 * slab + n / 2 * 8 + n % 2 * 2;
-        const int64_t sixteen = kIsNarrow ? n / 2 * 16 * queries : cuda::QueryRows::sixteen_at(n / 2, query);
-        visit(n % 2 * 8, n % 2 * 8 * T::kSumColumns + sixteen + (lane & 3) * 4, float4{own[0], own[1], own[4], own[5]});
-      }
-    };
 #pragma unroll
     for (int slab = 0; slab < T::kDqSlabs; ++slab) {
-      float* staged = shared_.buffers[slab][warp_].dq + (lane >> 2) * T::kSumColumns;
-      for_each_quad(slab, kWarpRows,
-                    [&](int, int64_t place, float4 quad) { *reinterpret_cast<float4*>(staged + place) = quad; });
-    }
-    if (T::kDirectSlabs > 0 && params_.dq_marks != nullptr) turn_of(item).await(padding.end);
-#pragma unroll
-    for (int slab = T::kDqSlabs; slab < T::kDqSlabs + T::kDirectSlabs; ++slab) {
-      float* sums = slab_of(item, query, slab * kSlabColumns);
-      for_each_quad(slab, params_.rows.queries, [&](int row, int64_t place, float4 quad) {
-        ptx::add_if(query + row >= padding.end, sums + place, quad);
+      float* staged = shared_.buffers[slab][warp_].dq + (lane >> 2) * T::kSumColumns + (lane & 3) * 4;
+      for_each_quad(dq, slab, query, kWarpRows, [&](int row, int64_t place, float4 quad) {
+        *reinterpret_cast<float4*>(staged + 8 * row * T::kSumColumns + place) = quad;
       });
+    }
+    if constexpr (T::kDirectSlabs > 0) {
+      writes ? write_direct(dq, item, query, padding.end, lane) : add_direct(dq, item, query, padding.end, lane);
     }
     if (warp_ % 4 == 0 && lane == 0) shared_.dq_paddings[group()] = padding;
     __syncwarp();
@@ -59,15 +52,14 @@ class DqOutput {
     uint32_t tile = 0;
     for (uint32_t job = 0; shared_.await_job(job); ++job) {
       const plan::WorkItem& item = shared_.job(job).item;
-      int left = WarpTeam::uniform(item.tile_count);
-      if constexpr (T::kCanWriteDq) {
-        const bool is_owner = WarpTeam::any(params_.owners_write_dq && item.sequence.queries.size() <= T::kBlockKeys);
+      int left = WarpTeam::uniform(item.tile_count) * params_.job_heads;
+      const bool writes = is_owner(item);
 #pragma unroll 1
-        for (; is_owner && left > 0; --left) write(tile++, item);
-      }
+      for (; writes && left > 0; --left) write(tile++, item);
 #pragma unroll 1
       for (; left > 0; --left) add(tile++, item);
       if (params_.dq_marks != nullptr) turn_of(item).move_mark(plan::kMaxTokens);
+      if (T::kHasSidePasses && params_.side && ends_ticket(item)) note_finished(item);
       __syncwarp();
       shared_.job_channel.release(job);
     }
@@ -97,9 +89,69 @@ class DqOutput {
     turn_of(item).move_mark(padding.end + 1);
   }
 
-  // In place of adding, where no other block has keys of the sequence. It gives the same bits.
+  SPANATTN_DEVICE bool ends_ticket(const plan::WorkItem& item) const {
+    return params_.ticket_heads.divide(item.head) != params_.ticket_heads.divide(item.head + params_.job_heads);
+  }
+
+  SPANATTN_DEVICE void note_finished(const plan::WorkItem& item) const {
+    ptx::await_stores();
+    __syncwarp();
+    if (ptx::is_elected()) T::unit_of(params_, item).note_finished();
+  }
+
+  SPANATTN_DEVICE uint32_t rounded(float low, float high) const {
+    return ptx::pack<T::kElement>(fmaf(params_.dq.scale, low, 0), fmaf(params_.dq.scale, high, 0));
+  }
+
+  // In the next three, `query` is that of the first of the thread's two rows.
+
+  // Calls `visit(row, its sixteen's place in the slab, quad)`, for sums of so many queries.
+  template <class Visit>
+  SPANATTN_DEVICE static void for_each_quad(const Rows& dq, int slab, int query, int64_t queries, const Visit& visit) {
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+      const float* own = dq.values + 16 * slab + n / 2 * 8 + n % 2 * 2;
+      const int64_t sixteen = kIsNarrow ? n / 2 * 16 * queries : cuda::QueryRows::sixteen_at(n / 2, query);
+      visit(n % 2, sixteen, float4{own[0], own[1], own[4], own[5]});
+    }
+  }
+
+  // An empty row adds its zeros to the tile's first query, because ptxas puts a branch round each conditional addition.
+  SPANATTN_DEVICE void add_direct(const Rows& dq, const plan::WorkItem& item, int query, int first_query,
+                                  int lane) const {
+    if (params_.dq_marks != nullptr) turn_of(item).await(first_query);
+    const int64_t queries = params_.rows.queries;
+    const auto sums_of = [&](int own_query) {
+      return params_.rows.dq_slab<T::kSumColumns>(item.sequence.batch, item.head, greater(own_query, first_query), 0) +
+             (lane & 3) * 4;
+    };
+    float* sums[] = {sums_of(query), sums_of(query + 8)};
+#pragma unroll
+    for (int slab = T::kDqSlabs; slab < T::kDqSlabs + T::kDirectSlabs; ++slab) {
+      const int64_t start = typename T::DqColumns{group()}.column(slab * kSlabColumns) * queries;
+      for_each_quad(dq, slab, query, queries,
+                    [&](int row, int64_t place, float4 quad) { ptx::add(sums[row] + start + place, quad); });
+    }
+  }
+
+  SPANATTN_DEVICE void write_direct(const Rows& dq, const plan::WorkItem& item, int query, int first_query,
+                                    int lane) const {
+    const TokenTensor& to = params_.dq.tensor;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      uint32_t* pairs =
+          static_cast<uint32_t*>(to.data) + (to.offset(item.sequence.batch, query + 8 * row, item.head) >> 1);
+      const int columns = query + 8 * row >= first_query ? to.size : 0;
+#pragma unroll
+      for (int own = T::kDqSlabs * kSlabColumns; own < T::DqColumns::kCount; own += 8) {
+        const int column = typename T::DqColumns{group()}.column(own) + 2 * (lane & 3);
+        const float* values = dq.values + own / 2 + 2 * row;
+        if (column < columns) pairs[column >> 1] = rounded(values[0], values[1]);
+      }
+    }
+  }
+
   SPANATTN_DEVICE void write(uint32_t tile, const plan::WorkItem& item) const {
-    static_assert(T::kDirectSlabs == 0 && !kIsNarrow);
     Channel<1>& channel = shared_.dq_channels[group()];
     channel.await(tile);
     const Interval padding = shared_.dq_paddings[group()];
@@ -112,11 +164,12 @@ class DqOutput {
          n += cuda::kWarpSize) {
       const int row = n / chunks;
       const int chunk = n % chunks;
-      const float* sixteen = shared_.buffers[chunk / 4][warp_ + row / kWarpRows].dq + row % kWarpRows * kSlabColumns +
-                             cuda::QueryRows::sixteen_at(chunk / 2 % 2, first_query + row);
+      const float* sixteen =
+          shared_.buffers[chunk / 4][warp_ + row / kWarpRows].dq + row % kWarpRows * T::kSumColumns +
+          (kIsNarrow ? chunk / 2 % 2 * 16 * kWarpRows : cuda::QueryRows::sixteen_at(chunk / 2 % 2, first_query + row));
       const auto pair = [&](int m) {
         const float2 sums = reinterpret_cast<const float2*>(sixteen)[2 * m + chunk % 2];
-        return ptx::pack<T::kElement>(fmaf(params_.dq.scale, sums.x, 0), fmaf(params_.dq.scale, sums.y, 0));
+        return rounded(sums.x, sums.y);
       };
       const uint4 values{pair(0), pair(1), pair(2), pair(3)};
       const int column = typename T::DqColumns{group()}.column(8 * chunk);

@@ -15,7 +15,8 @@ __global__ void __launch_bounds__(T::kThreads, 1) backward_attention(const __gri
     ptx::fence_barrier_init();
   }
   __syncthreads();
-  ptx::await_previous_kernel();
+  if (!params.side) ptx::await_previous_kernel();
+  ptx::let_next_kernel_start();
 
   const int warp = WarpTeam::uniform(static_cast<int>(threadIdx.x / cuda::kWarpSize));
   if (warp < 4) {
@@ -27,6 +28,7 @@ __global__ void __launch_bounds__(T::kThreads, 1) backward_attention(const __gri
     }
     if (warp >= 2) return DqOutput<T>(params, shared, 4 * (warp - 2)).add_all();
     stream_statistics<T>(shared);
+    if (blockIdx.x == 0) ptx::await_previous_kernel();  // so that this kernel's end implies that one's
   } else {
     ptx::claim_registers<240>();
     BackwardConsumer<T>(params, shared, warp - 4).run();

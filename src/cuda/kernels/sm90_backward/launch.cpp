@@ -9,6 +9,9 @@ void launch_backward(const Kernel& kernel, const cuda::Grid& grid, const cuda::B
   const auto [block_keys, tile_queries] = kernel.tile;
   BackwardParams params{common};
   params.ticket_heads = Divisor(std::max(params.q.heads / params.k.heads, 1));
+  params.job_heads = params.schedule.order.heads_per_job();
+  params.ticket_jobs = params.schedule.order.jobs_per_ticket();
+  params.last_steps = params.job_heads > 1 ? params.job_heads : 0;
   params.k_map = make_clipping_map(params.k, block_keys);
   params.v_map = make_clipping_map(params.v, block_keys);
   if (params.q.tokens > 0) {

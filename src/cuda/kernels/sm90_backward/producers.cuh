@@ -11,14 +11,15 @@ class BackwardLoader {
   SPANATTN_DEVICE BackwardLoader(const BackwardParams& params, BackwardShared<T>& shared)
       : params_(params), shared_(shared) {}
 
-  // A ticket is a tile of keys, and gives one job for each query head that reads them.
+  // A ticket is a tile of keys, and gives one job for each query head that reads them, or one for all if it sweeps.
   SPANATTN_DEVICE void run() {
     const cuda::Schedule& schedule = params_.schedule;
-    const int tickets = T::kCanCut && params_.cut.pieces > 1 ? params_.cut.tickets : count_tickets(schedule);
+    int tickets = T::kCanCut && params_.cut.pieces > 1 ? params_.cut.tickets : count_tickets(schedule);
+    if (T::kHasSidePasses && gives_way(params_.side)) tickets = 0;
     int ticket = first_ticket(schedule, tickets);
     int member = 0;
     for (uint32_t job = 0;; ++job, ++member) {
-      if (member == schedule.order.heads_per_ticket) {
+      if (member == params_.ticket_jobs) {
         member = 0;
         ticket = next_ticket(schedule, ticket);
       }
@@ -40,7 +41,8 @@ class BackwardLoader {
     job.stops = ticket < 0 ? 1 : 0;
     if (ticket < 0) return;
     if (schedule.jobs != nullptr) {
-      copy(job, schedule.jobs[ticket * schedule.order.heads_per_ticket + member]);
+      copy(job, schedule.jobs[ticket * params_.ticket_jobs + member]);
+      if (T::kHasSidePasses && params_.side && member == 0) await_prepared(job.item);
     } else {
       const int whole = T::kCanCut ? plan::LastWave::uncut(params_.cut, ticket) : ticket;
       job.item = schedule.order.item(schedule.plan, whole, member);
@@ -49,6 +51,11 @@ class BackwardLoader {
         plan::LastWave::narrow(job.item, params_.cut, ticket);
       }
     }
+  }
+
+  SPANATTN_DEVICE void await_prepared(const plan::WorkItem& item) const {
+    T::unit_of(params_, item).await_prepared(cuda::count_shares(item.sequence) * params_.ticket_heads.value());
+    ptx::fence_global_async_proxy();
   }
 
   SPANATTN_DEVICE static void copy(ListedJob& to, const ListedJob& from) {
@@ -68,18 +75,19 @@ class BackwardLoader {
       shared_.v.prefetch(params_.v_map, keys_of(item));
     }
     const plan::WorkOrder& order = params_.schedule.order;
-    const int sweep = T::kIsGeneral ? 0 : order.sweep_of(item, {T::kBlockKeys, T::kTileQueries});
+    constexpr plan::TileShape kTile{T::kBlockKeys, T::kTileQueries};
+    const int sweep = T::kIsGeneral ? 0 : order.sweep_of(item, kTile);
+    const bool prefetches_sums =
+        T::kHasSidePasses && sweep != 0 && params_.side && order.is_in_lockstep(item.sequence, kTile);
 #pragma unroll 1
-    for (int n = 0; n < (sweep != 0 ? item.tile_count : 1); ++n) {
+    for (int n = 0; n < (sweep != 0 ? item.tile_count * params_.job_heads : 1); ++n) {
       Interval tiles = item.tiles;
       int head = item.head;
       if (sweep != 0) {
-        // The ticket's jobs are equal stretches of its one sweep.
-        const uint32_t step = member * item.tile_count + n;
-        const int passed = params_.ticket_heads.divide(static_cast<int>(step));
+        const int passed = params_.ticket_heads.divide(n);
         tiles.begin = sweep > 0 ? tiles.begin + passed : tiles.end - 1 - passed;
         tiles.end = tiles.begin + 1;
-        head += static_cast<int>(step) - passed * order.heads_per_ticket - member;
+        head += n - passed * order.heads_per_ticket;
       }
       plan::for_each_tile_in(item, tiles, item.region.queries, T::kTileQueries, [&](plan::TileVisit visit) {
         const TilePosition from{item.sequence.batch, head, -visit.columns.begin, visit.first_key};
@@ -88,10 +96,20 @@ class BackwardLoader {
             take_stage(params_.rows.statistics + params_.rows.index(from.batch, from.head, from.origin), visit);
         shared_.q[stage].template load<1>(params_.q_map, from, 0, shared_.stage_loaded[stage]);
         shared_.dout[stage].template load<1>(params_.dout_map, from, 0, shared_.stage_loaded[stage]);
+        if (prefetches_sums) prefetch_sums(from);
         if (--until_keys == 0) load_keys(item);
       });
     }
     if (until_keys > 0) load_keys(item);
+  }
+
+  // Beside the passes, memory is so busy that additions which miss L2 would hold the adders up.
+  SPANATTN_DEVICE void prefetch_sums(const TilePosition& queries) const {
+#pragma unroll 1
+    for (int column = 0; column < T::kHeadSize; column += T::kSumColumns) {
+      ptx::bulk_prefetch(params_.rows.dq_slab<T::kSumColumns>(queries.batch, queries.head, queries.origin, column),
+                         (T::kTileQueries + queries.row) * T::kSumColumns * sizeof(float));
+    }
   }
 
   SPANATTN_DEVICE void load_keys(const plan::WorkItem& item) {

@@ -4,6 +4,7 @@
 #include "cuda/kernels/sm90_backward/params.hpp"
 #include "cuda/kernels/traits.cuh"
 #include "cuda/pipeline/channel.cuh"
+#include "cuda/pipeline/side_passes.cuh"
 #include "cuda/pipeline/tickets.cuh"
 #include "cuda/tile/fragment_options.cuh"
 #include "cuda/tile/query_numbers.cuh"
@@ -27,7 +28,7 @@ struct BackwardTraits : cuda::KernelTraits<kDtype, kConfig> {
   static constexpr int kThreads = kConfig.row().threads;
   static constexpr int kJobStages = 3;
   static constexpr int kDsStages = 2;
-  static constexpr bool kCanWriteDq = kConfig.row().can_write_dq;
+  static constexpr bool kHasSidePasses = kConfig.row().has_side_passes;
   static constexpr bool kCanCut = kConfig.row().can_cut;
 
   // A warpgroup's columns of each gradient. The two split dQ by its queries if those make two warpgroups' rows.
@@ -42,6 +43,9 @@ struct BackwardTraits : cuda::KernelTraits<kDtype, kConfig> {
   SPANATTN_DEVICE static int first_dq_row(int warp) { return warp * kWarpRows & (kTileQueries - 1); }
   // Like a sequence's last queries, its last keys fill the end of their tile; this many rows of zeros come first.
   SPANATTN_DEVICE static int empty_rows(const plan::WorkItem& item) { return kBlockKeys - item.region.queries.size(); }
+  SPANATTN_DEVICE static cuda::Unit unit_of(const BackwardParams& params, const plan::WorkItem& item) {
+    return {params, item.row - item.ordinal, params.ticket_heads.divide(item.head)};
+  }
 };
 
 // Its own members lie in the base's padding: kBackward128 has no byte to spare. nvcc 12.4 cannot do that with
