@@ -65,7 +65,7 @@ class _Chunked(torch.autograd.Function):
         partial = Partial(results, q.dtype)
 
         def merge_chunk(n: int, k: Tensor, v: Tensor) -> None:
-            passes.forward(call_on(parts[n], q, k, v, placement, options), partial.results, merges=True)
+            passes.forward(call_on(parts[n], q, k, v, placement, options), partial.results, merges=n > 0)
 
         visit_on_device(list(zip(ks, vs, strict=True)), q.device, merge_chunk)
         partial.finish(options.sinks)
