@@ -255,20 +255,22 @@ TEST(Planner, DealsEachHeadsTilesOnceHoweverHeadsAreGrouped) {
   constexpr int kHeads = 30;
   constexpr int kRows = 7;
   const Plan plan(api::CheckedMask(nullptr, {2, kRows * 16, 100, kHeads}).geometry(), {16, 16}, nullptr);
-  for (int seed = 0; seed < 200; ++seed) {
+  constexpr int kSeeds = 200;  // first without sweeps, then with them
+  for (int run = 0; run < 2 * kSeeds; ++run) {
+    const int seed = run % kSeeds;
     const int per_ticket = seed % 2 == 0 ? 1 : 3;
     const plan::WorkOrder order{.heads = kHeads / per_ticket,
                                 .heads_per_key_head = 3 / per_ticket,
                                 .heads_per_ticket = per_ticket,
                                 .cached_keys = seed % 11 * 100,
                                 .least_last_tickets = seed,
-                                .sweeping_tickets = seed % 3 * 20};
+                                .sweeping_tickets = run / kSeeds * 20};
     std::vector<int> dealt(2 * kHeads * kRows);
     for (int n = 0; n < order.count_tickets(plan) * per_ticket; ++n) {
       const WorkItem item = order.around(plan, n / per_ticket).item(plan, n / per_ticket, n % per_ticket);
       ++dealt.at((item.sequence.batch * kHeads + item.head) * kRows + item.region.queries.begin / 16);
     }
-    EXPECT_EQ(std::ranges::count(dealt, 1), std::ssize(dealt)) << "seed " << seed;
+    EXPECT_EQ(std::ranges::count(dealt, 1), std::ssize(dealt)) << "run " << run;
   }
 }
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import reference
-from checks import Expected, Results, Target, assert_repeats, kernels_among, largest, with_nan
+from checks import Expected, Results, Target, Trial, assert_repeats, kernels_among, largest
 from memory import fenced_allocations
 from spanattn import masks
 from spanattn._runtime import passes
@@ -97,12 +97,8 @@ def test_more_sequences_than_a_block_has_threads_on_the_gpu():
 def test_padding_that_holds_nan_on_the_gpu():
     q_lens, k_lens = [500, 0, 17, 500, 333, 64] * 3, [500, 200, 500, 0, 3, 129] * 3
     visible = reference.padded(q_lens, k_lens, 500, 500)
-    q, k, v = SM90.inputs(18, 500, 500, 32, 8, 64)
-    dout = torch.randn_like(q)
-    expected = Expected(q, k, v, visible, dout)
-    q, dout = (with_nan(tensor, ~visible.any(3)) for tensor in (q, dout))
-    k, v = (with_nan(tensor, ~visible.any(2)) for tensor in (k, v))
-    expected.assert_matches(run_both_ways(q, k, v, _lenient.padded(q_lens, k_lens), dout=dout))
+    trial = Trial(*SM90.inputs(18, 500, 500, 32, 8, 64), _lenient.padded(q_lens, k_lens), visible, inside=visible)
+    trial.expected.assert_matches(run_both_ways(*trial.arguments, **trial.options))
 
 
 @pytest.mark.parametrize("size", [64, 128, 192])
