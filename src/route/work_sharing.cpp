@@ -146,7 +146,7 @@ cuda::SidePasses plan_side_passes(const Problem& problem, const Kernel& kernel, 
   // What a multiprocessor could multiply while it moves a byte, allowing for the last pass's late start. Values from
   // 100 to 190 were within 4% of it.
   constexpr double kOperationsAByte = 140;
-  constexpr int kPartThatFillsMemory = 4;  // a quarter of the multiprocessors use all its bandwidth
+  constexpr int kPartThatFillsMemory = 4;  // a quarter of the multiprocessors can read at its full speed
   // The last pass would take the spare multiprocessors.
   if (!kernel.has_side_passes || problem.spare_processors > 0 || problem.accumulates) return {};
   if (sharing.owners_write_dq || !lists_backward_jobs(problem, sharing) ||
