@@ -66,6 +66,7 @@ add_library(spanattn_objects OBJECT
   src/route/decode_sharing.cpp
   src/route/needs.cpp
   src/route/purpose.cpp
+  src/route/relay_legs.cpp
   src/route/route.cpp
   src/route/table.cpp
   src/route/work_sharing.cpp

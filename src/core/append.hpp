@@ -215,16 +215,7 @@ class AppendedRow {
 
   // The last that begins at or before the token, or else the first.
   SPANATTN_HD static int packed_sequence(const plan::Integers& offsets, int sequences, int token) {
-    int low = 0;
-    for (int high = sequences; high - low > 1;) {
-      const int middle = low + (high - low) / 2;
-      if (offsets[middle] <= token) {
-        low = middle;
-      } else {
-        high = middle;
-      }
-    }
-    return low;
+    return first_that(sequences - 1, [&](int n) { return offsets[n + 1] > token; });
   }
 
   SPANATTN_HD void find_position(int sequence, int index) {

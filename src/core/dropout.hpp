@@ -20,18 +20,19 @@ struct DropoutDraw {
   // Philox4x32 with 7 rounds.
   SPANATTN_HD static DropoutDraw of(uint64_t seed, int sequence, int head, int query_block, int row, int key_block,
                                     int pair) {
+    constexpr uint32_t kFirstFactor = 0xD2511F53U;
+    constexpr uint32_t kSecondFactor = 0xCD9E8D57U;
     auto a = static_cast<uint32_t>(4 * key_block + pair);
     auto b = static_cast<uint32_t>(8 * query_block + row);
     auto c = static_cast<uint32_t>(head);
     auto d = static_cast<uint32_t>(sequence);
     SPANATTN_UNROLL
     for (uint32_t round = 0; round < 7; ++round) {
-      const uint64_t first = uint64_t{a} * 0xD2511F53U;
-      const uint64_t second = uint64_t{c} * 0xCD9E8D57U;
-      a = static_cast<uint32_t>(second >> 32) ^ b ^ (static_cast<uint32_t>(seed) + round * 0x9E3779B9U);
-      b = static_cast<uint32_t>(second);
-      c = static_cast<uint32_t>(first >> 32) ^ d ^ (static_cast<uint32_t>(seed >> 32) + round * 0xBB67AE85U);
-      d = static_cast<uint32_t>(first);
+      const uint32_t first = a;
+      a = high_product(c, kSecondFactor) ^ b ^ (static_cast<uint32_t>(seed) + round * 0x9E3779B9U);
+      b = c * kSecondFactor;
+      c = high_product(first, kFirstFactor) ^ d ^ (static_cast<uint32_t>(seed >> 32) + round * 0xBB67AE85U);
+      d = first * kFirstFactor;
     }
     return {{a, b, c, d}};
   }

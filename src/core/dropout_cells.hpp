@@ -38,6 +38,11 @@ struct DropoutFragment {
     return kept;
   }
 
+  [[nodiscard]] SPANATTN_HD DropoutDraw draw_block(int row_block, int column_block, int lane) const {
+    return kByKeys ? DropoutDraw::of(seed, sequence, head, column_block, lane % 8, row_block, lane / 8)
+                   : DropoutDraw::of(seed, sequence, head, row_block, lane / 4, column_block, lane % 4);
+  }
+
  private:
   // A word for each half of the block's rows, with four bits for each block of columns.
   [[nodiscard]] SPANATTN_HD plan::CellBits draw(int row_block, int first_block, int lane) const {
@@ -45,9 +50,7 @@ struct DropoutFragment {
     plan::CellBits dropped;
     SPANATTN_UNROLL
     for (int block = kColumns / 16 - 1; block >= 0; --block) {
-      const DropoutDraw drawn =
-          kByKeys ? DropoutDraw::of(seed, sequence, head, first_block + block, lane % 8, row_block, lane / 8)
-                  : DropoutDraw::of(seed, sequence, head, row_block, lane / 4, first_block + block, lane % 4);
+      const DropoutDraw drawn = draw_block(row_block, first_block + block, lane);
       SPANATTN_UNROLL
       for (int n = 0; n < 4; ++n) {
         const uint32_t word = drawn.words[n % 2 * (3 - kNextEight) + (n < 2 ? kNextEight : 0)];

@@ -20,7 +20,7 @@ class OptionNames {
   [[nodiscard]] constexpr const std::string_view* begin() const { return names_.data(); }
   [[nodiscard]] constexpr const std::string_view* end() const { return names_.data() + count_; }
 
-  [[nodiscard]] bool has(std::string_view name) const { return std::ranges::find(*this, name) != end(); }
+  [[nodiscard]] constexpr bool has(std::string_view name) const { return std::ranges::find(*this, name) != end(); }
   [[nodiscard]] bool has_all(const OptionNames& other) const {
     return std::ranges::all_of(other, [&](std::string_view name) { return has(name); });
   }

@@ -65,6 +65,14 @@ SPANATTN_HD uint32_t low_bits(int count) {
 #endif
 }
 
+SPANATTN_HD uint32_t high_product(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__
+  return __umulhi(a, b);  // from the other form, ptxas adds a zero to each
+#else
+  return static_cast<uint32_t>(uint64_t{a} * b >> 32);
+#endif
+}
+
 // Shifts `bits` up, and puts the top bit of `value` below them.
 SPANATTN_HD uint32_t append_sign(uint32_t bits, uint32_t value) {
 #ifdef __CUDA_ARCH__

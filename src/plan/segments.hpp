@@ -137,16 +137,8 @@ SPANATTN_HD Segment segment_of(const Plan& plan, int row) {
     const int b = row / tiles;
     return {batch.uniform_sequence(b), b * tiles};
   }
-  int low = 0;
-  for (int high = plan.segment_count; high - low > 1;) {
-    const int middle = low + (high - low) / 2;
-    if (first_row_at(plan, middle) <= row) {
-      low = middle;
-    } else {
-      high = middle;
-    }
-  }
-  return {plan.segments[low].sequence, first_row_at(plan, low)};
+  const int segment = first_that(plan.segment_count, [&](int n) { return first_row_at(plan, n) > row; }) - 1;
+  return {plan.segments[segment].sequence, first_row_at(plan, segment)};
 }
 
 }  // namespace spanattn::plan

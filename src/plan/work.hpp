@@ -36,6 +36,7 @@ struct WorkOrder {
   // nothing in the cache. Instead the heads take turns at each tile. So many tickets start together and sweep from the
   // last tile down; as they end one by one, the next sweep up from their first, which keeps those in step too.
   int sweeping_tickets = 0;
+  bool sequences_are_waves = false;  // each has about that many tickets, and so sweeps in one direction
 
   // Backward, a ticket that sweeps is one job, and any other is one for each of its heads.
   [[nodiscard]] SPANATTN_HD int heads_per_job() const { return sweeping_tickets > 0 ? heads_per_ticket : 1; }
@@ -113,7 +114,8 @@ struct WorkOrder {
     if (sweeping_tickets == 0) return 0;
     if (is_in_lockstep(item.sequence, tile)) return -1;
     const int width = lesser(ceil_div(least_last_tickets, ceil_div(item.sequence.queries.size(), tile.queries)), heads);
-    return item.ordinal * width / sweeping_tickets % 2 == 0 ? -1 : 1;
+    const int wave = sequences_are_waves ? item.sequence.index : item.ordinal * width / sweeping_tickets;
+    return wave % 2 == 0 ? -1 : 1;
   }
 };
 

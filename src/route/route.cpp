@@ -12,6 +12,7 @@
 #include "route/needs.hpp"
 #include "route/plan_limits.hpp"
 #include "route/purpose.hpp"
+#include "route/relay_legs.hpp"
 #include "route/table.hpp"
 #include "route/workspace.hpp"
 
@@ -24,12 +25,13 @@ struct Candidates {
   const DeviceInfo& device;
   Purpose purpose;
 
-  // A lean kernel before a general one, then the narrowest, then one that loads fewer bytes, then by purpose. Null if
-  // none meets the needs.
+  // A lean kernel before a general one, then the narrowest, then one that loads fewer bytes, then one that lacks some
+  // options, then by purpose. Null if none meets the needs.
   [[nodiscard]] const Kernel* best_for(const Needs& needs) const {
     const auto misfit = [&](const Kernel& kernel) {
       return std::tuple(kernel.is_general, kernel.head_size, !kernel.has_fp8, !kernel.takes_values_from_keys,
-                        kernel.purpose != purpose, kernel.purpose != Purpose::kAny);
+                        kernel.options.has_all(kScoreOptions), kernel.purpose != purpose,
+                        kernel.purpose != Purpose::kAny);
     };
     const Kernel* best = nullptr;
     for (const Kernel& kernel : kernels()) {
@@ -65,12 +67,11 @@ void add_decoding(Route& route, const Problem& problem, const DeviceInfo& info, 
 // Null unless it is likely to pay for its launch. Its warps take one head each, so it needs many to fill the GPU.
 const Kernel* short_kernel_for(const Problem& problem, const DeviceInfo& info, const Candidates& candidates,
                                Needs needs) {
-  constexpr int kLargestMeanTokens = 256;  // beyond which short sequences cannot take much of the time
   const plan::Batch& batch = problem.geometry.batch;
   const int mean_tokens = std::max(batch.queries, batch.keys) / batch.sequences_a_row();
   const int64_t key_heads = int64_t{batch.rows} * batch.sequences_a_row() * problem.k.heads;
   const auto is_wide = [](const TokenTensor& result) { return result.dtype == SPANATTN_FLOAT32; };
-  if (mean_tokens > (batch.is_uniform() ? plan::kShortTokens : kLargestMeanTokens) || key_heads < 2 * info.processors ||
+  if (mean_tokens > (batch.is_uniform() ? plan::kShortTokens : kLargestShortMean) || key_heads < 2 * info.processors ||
       std::ranges::any_of(std::array{problem.out, problem.dq, problem.dk, problem.dv}, is_wide))
     return nullptr;
   needs.pass = problem.is_backward ? Pass::kShortBackward : Pass::kShortForward;

@@ -76,6 +76,14 @@ constexpr std::array kKernels{
     GPU_KERNEL(sm90_forward, sm90::kHead128General),
     GPU_KERNEL(sm90_forward, sm90::kHead192General),
     GPU_KERNEL(sm90_forward, sm90::kHead256General),
+    GPU_KERNEL(sm90_forward, sm90::kHead64OnlyAlibi),
+    GPU_KERNEL(sm90_forward, sm90::kHead64OnlyAddends),
+    GPU_KERNEL(sm90_forward, sm90::kHead64OnlyDropout),
+    GPU_KERNEL(sm90_forward, sm90::kHead128OnlySoftcap),
+    GPU_KERNEL(sm90_forward, sm90::kHead128OnlyAlibi),
+    GPU_KERNEL(sm90_forward, sm90::kHead128OnlyAddends),
+    GPU_KERNEL(sm90_forward, sm90::kHead128OnlyDropout),
+    GPU_KERNEL(sm90_forward, sm90::kHead256OnlySoftcap),
 
     GPU_KERNEL(sm90_eight_bit, sm90::kEightBit64),
     GPU_KERNEL(sm90_eight_bit, sm90::kEightBit128),
@@ -89,6 +97,7 @@ constexpr std::array kKernels{
     GPU_KERNEL(sm90_backward, sm90::kBackward128General),
     GPU_KERNEL(sm90_backward, sm90::kBackward192General),
     GPU_KERNEL(sm90_backward, sm90::kBackward256General),
+    GPU_KERNEL(sm90_backward, sm90::kBackward256OnlySoftcap),
 
     GPU_KERNEL(sm80_forward, sm80::kForward64Large),
     GPU_KERNEL(sm80_forward, sm80::kForward128Large),

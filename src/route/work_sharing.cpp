@@ -3,28 +3,21 @@
 #include <algorithm>
 
 #include "cuda/pipeline/listed_job.hpp"
+#include "route/relay_legs.hpp"
 
 namespace spanattn::route {
 namespace {
 
 constexpr int kLongRowKeys = 2048;
 
-int heads_per_key_head(const Problem& problem) { return std::max(problem.q.heads / std::max(problem.k.heads, 1), 1); }
-
 bool keeps_order(const Problem& problem) { return problem.is_backward && problem.is_deterministic(); }
 
 int heads_per_ticket(const Problem& problem, const WorkSharing& sharing) {
-  return problem.is_backward ? heads_per_key_head(problem) : sharing.packed.count;
+  return problem.is_backward ? heads_per_key_head(problem) / sharing.relay_legs : sharing.packed.count;
 }
 
 int ticket_heads(const Problem& problem, const WorkSharing& sharing) {
   return problem.q.heads / heads_per_ticket(problem, sharing);
-}
-
-// At most, in a sequence of the mean length.
-int64_t count_seen_keys(const plan::Geometry& geometry) {
-  const plan::Region band = geometry.band.within(geometry.batch.uniform_sequence(0));
-  return std::min<int64_t>(geometry.batch.keys / geometry.batch.sequences_a_row(), int64_t{band.upper} - band.lower);
 }
 
 int64_t count_input_values(const Problem& problem) {
@@ -39,7 +32,7 @@ plan::LastWave cut_last_wave(const Problem& problem, const Kernel& kernel, const
   const plan::Batch& batch = geometry.batch;
   const int clusters = sharing.clusters;
   // Backward, a ticket's heads must be cut alike.
-  const bool can_cut = !problem.is_backward || (kernel.can_cut && geometry.has_equal_jobs());
+  const bool can_cut = !problem.is_backward || (kernel.can_cut && geometry.has_equal_jobs() && sharing.relay_legs == 1);
   if (!can_cut || problem.is_deterministic()) return {};
   if (count_seen_keys(geometry) < kLongRowKeys || sharing.most_tickets > int64_t{kMostWaves} * clusters) return {};
   // Elsewhere the last tickets are short already.
@@ -92,6 +85,14 @@ bool can_sweep(const Problem& problem, const Kernel& kernel, const WorkSharing& 
          geometry.pattern.empty() && heads_are_near;
 }
 
+// Side passes and many waves put the blocks too far out of step for that to help.
+bool sequences_are_waves(const Problem& problem, const WorkSharing& sharing) {
+  const plan::Batch& batch = problem.geometry.batch;
+  if (!batch.is_uniform() || batch.rows < 2 || batch.rows > 4) return false;
+  const int64_t tickets = sharing.most_tickets / batch.rows;
+  return tickets <= sharing.clusters && 4 * tickets > int64_t{3} * sharing.clusters;
+}
+
 // Working a job out takes a loader longer than its tiles last, which counts once a block has several jobs.
 bool lists_backward_jobs(const Problem& problem, const WorkSharing& sharing) {
   constexpr int kLeastWaves = 4;
@@ -135,7 +136,8 @@ bool gains_from_side_passes(const Problem& problem, const Kernel& kernel, const 
   const plan::Geometry& geometry = problem.geometry;
   // Both measured 2 to 3% slower. A dense mask may also need two main kernels.
   if (problem.is_deterministic() || !geometry.dense_masks.empty()) return false;
-  const int64_t units = int64_t{geometry.batch.rows} * geometry.batch.sequences_a_row() * problem.k.heads;
+  const int64_t units =
+      int64_t{geometry.batch.rows} * geometry.batch.sequences_a_row() * ticket_heads(problem, sharing);
   const bool suits_equal_jobs =
       units >= kLeastEqualUnits && sharing.most_tickets >= int64_t{kLeastEqualWaves} * sharing.clusters;
   return problem.q.vectors() * kernel.head_size >= kLeastSums &&
@@ -182,15 +184,23 @@ plan::WorkOrder order_work(const Problem& problem, const Kernel& kernel, const W
                                cached_keys / std::max(geometry.batch.keys, 1) >= problem.k.heads;
   return {.band = geometry.band,
           .heads = heads,
-          .heads_per_key_head = heads / std::max(problem.k.heads, 1),
+          .heads_per_key_head = problem.is_backward ? 1 : heads / std::max(problem.k.heads, 1),
           .heads_per_ticket = per_ticket,
           .cached_keys = geometry.has_equal_tiles() && !mixes_all_heads ? 0 : cached_keys,
           .least_last_tickets = geometry.has_equal_tiles() ? 0 : last_tickets,
           .keeps_order = keeps_order(problem),
-          .sweeping_tickets = sweeps ? sharing.clusters : 0};
+          .sweeping_tickets = sweeps ? sharing.clusters : 0,
+          .sequences_are_waves = sequences_are_waves(problem, sharing)};
 }
 
 }  // namespace
+
+int heads_per_key_head(const Problem& problem) { return std::max(problem.q.heads / std::max(problem.k.heads, 1), 1); }
+
+int64_t count_seen_keys(const plan::Geometry& geometry) {
+  const plan::Region band = geometry.band.within(geometry.batch.uniform_sequence(0));
+  return std::min<int64_t>(geometry.batch.keys / geometry.batch.sequences_a_row(), int64_t{band.upper} - band.lower);
+}
 
 int usable_processors(const Problem& problem, const DeviceInfo& info) {
   return std::max(info.processors - problem.spare_processors, 0);
@@ -223,9 +233,10 @@ WorkSharing share_work(const Problem& problem, const Kernel& kernel, const Devic
     sharing.tile.queries /= sharing.packed.count;
   }
   sharing.plan_rows = plan::Plan(problem.geometry, sharing.tile, nullptr).max_rows;
-  sharing.most_tickets = sharing.plan_rows * ticket_heads(problem, sharing);
   sharing.piece_rows = std::min(sharing.tile.queries, problem.geometry.batch.queries) * sharing.packed.count;
   sharing.clusters = std::max(usable_processors(problem, info) * count_residents(kernel, info) / kernel.blocks, 1);
+  sharing.relay_legs = count_relay_legs(problem, kernel, sharing);
+  sharing.most_tickets = sharing.plan_rows * ticket_heads(problem, sharing);
   sharing.owners_write_dq = owners_write_dq(problem, kernel);
   sharing.side = plan_side_passes(problem, kernel, sharing);
   if (!sharing.side) sharing.last_wave = cut_last_wave(problem, kernel, sharing);
@@ -233,7 +244,8 @@ WorkSharing share_work(const Problem& problem, const Kernel& kernel, const Devic
       static_cast<int>(std::min<int64_t>(sharing.most_tickets * sharing.last_wave.most_pieces, sharing.clusters));
   // No ticket may be kept for a block that has yet to start, if jobs wait for earlier ones, or if another kernel may
   // be holding its multiprocessor.
-  sharing.deals_first_tickets = !keeps_order(problem) && problem.spare_processors == 0 && !sharing.side;
+  sharing.deals_first_tickets =
+      !keeps_order(problem) && sharing.relay_legs == 1 && problem.spare_processors == 0 && !sharing.side;
   // Equal jobs are as well dealt in rotation, which spares a launch to clear the counter.
   sharing.counts_tickets =
       !sharing.deals_first_tickets || (sharing.most_tickets > sharing.clusters && !problem.geometry.has_equal_jobs());

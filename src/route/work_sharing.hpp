@@ -1,5 +1,5 @@
 // How a call's work is shared among a persistent kernel's blocks. A ticket is one row of the plan: forward for the
-// query heads that a tile holds, and backward for all that share a key head.
+// query heads that a tile holds, and backward for those that share a key head, or one leg of them.
 #pragma once
 
 #include "core/device.hpp"
@@ -20,6 +20,7 @@ struct WorkSharing {
   bool counts_tickets = false;  // see cuda::Schedule::taken_tickets
   bool deals_first_tickets = true;
   int64_t listed_jobs = 0;       // at most; see cuda::Schedule::jobs
+  int relay_legs = 1;            // backward, the tickets that share a key head; see cuda::RelayLeg
   bool owners_write_dq = false;  // see cuda::BackwardParams
   cuda::SidePasses side;         // without its memory
   plan::WorkOrder order;
@@ -31,6 +32,9 @@ struct WorkSharing {
 
 WorkSharing share_work(const Problem& problem, const Kernel& kernel, const DeviceInfo& info);
 
+int heads_per_key_head(const Problem& problem);
+// At most, in a sequence of the mean length.
+int64_t count_seen_keys(const plan::Geometry& geometry);
 int usable_processors(const Problem& problem, const DeviceInfo& info);
 int count_residents(const Kernel& kernel, const DeviceInfo& info);
 

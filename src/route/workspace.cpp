@@ -55,6 +55,11 @@ TokenTensor writable(const TokenTensor& tensor, Arena& arena) {
   return is_whole && is_aligned(tensor) ? tensor : take_padded_like(tensor, arena);
 }
 
+TokenTensor key_gradient(const Problem& problem, const Route& route, const TokenTensor& gradient, Arena& arena) {
+  const bool needs_sums = problem.listing || (route.sharing.relay_legs > 1 && gradient.dtype != SPANATTN_FLOAT32);
+  return needs_sums ? sums_of(gradient, arena) : writable(gradient, arena);
+}
+
 cuda::QueryRows take_rows(const Problem& problem, const Route& route, Arena& arena) {
   const Kernel& kernel = *route.main_kernel();
   if (route.is_all_short) return {TokenTensor{}, 0, kernel.dq_layout, /*notes_written=*/false, arena};
@@ -125,11 +130,13 @@ BackwardWorkspace::BackwardWorkspace(const Problem& problem, const Route& route,
       out_residual(readable(problem.out_residual, arena_)),
       dout(readable(problem.dout, arena_)),
       dq(writable(problem.dq, arena_)),
-      dk(problem.listing ? sums_of(problem.dk, arena_) : writable(problem.dk, arena_)),
-      dv(problem.listing ? sums_of(problem.dv, arena_) : writable(problem.dv, arena_)),
+      dk(key_gradient(problem, route, problem.dk, arena_)),
+      dv(key_gradient(problem, route, problem.dv, arena_)),
       rows(take_rows(problem, route, arena_)),
       mark_count(problem.is_deterministic() ? route.sharing.plan_rows * problem.q.heads * route.main_kernel()->dq_marks
                                             : 0),
-      dq_marks(mark_count > 0 ? arena_.take<int>(mark_count) : nullptr) {}
+      dq_marks(mark_count > 0 ? arena_.take<int>(mark_count) : nullptr),
+      relay_count(route.sharing.relay_legs > 1 ? route.sharing.plan_rows * problem.k.heads : 0),
+      relay_counts(relay_count > 0 ? arena_.take<int>(relay_count) : nullptr) {}
 
 }  // namespace spanattn::route

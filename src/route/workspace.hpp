@@ -52,6 +52,8 @@ class BackwardWorkspace {
   cuda::QueryRows rows;
   int64_t mark_count;
   int* dq_marks;
+  int64_t relay_count;
+  int* relay_counts;
 };
 
 }  // namespace spanattn::route

@@ -69,6 +69,11 @@ struct Request {
   int64_t allowed_backends = 0;
   int64_t rows = 1;  // of the batch, without pages or lists
   int32_t spare_processors = 0;
+  int64_t key_heads = 8;
+  double dropout_p = 0;
+  bool has_alibi = false;
+  bool has_sinks = false;
+  bool is_deterministic = false;
 };
 
 spanattn_tensor described(spanattn_device device, int dtype, const std::vector<int64_t>& shape) {
@@ -81,7 +86,7 @@ spanattn_tensor described(spanattn_device device, int dtype, const std::vector<i
   return tensor;
 }
 
-// With 32 query heads, and 8 of keys.
+// With 32 query heads.
 Problem problem_of(const Request& request, const DeviceInfo& info) {
   const auto tensor = [&](int dtype, const std::vector<int64_t>& shape) {
     return described(info.device, dtype, shape);
@@ -104,27 +109,31 @@ Problem problem_of(const Request& request, const DeviceInfo& info) {
   const spanattn_tensor q = tensor(request.dtype, {request.rows, request.queries, 32, request.head_size});
   const int64_t pages = request.is_paged ? request.keys / 16 : 1;
   const spanattn_tensor k = tensor(request.is_e4m3 ? SPANATTN_FLOAT8_E4M3FN : request.dtype,
-                                   {pages * request.rows, request.keys / pages, 8, request.head_size});
+                                   {pages * request.rows, request.keys / pages, request.key_heads, request.head_size});
   spanattn_tensor v = k;
   v.shape[3] = request.value_size;
   if (request.has_own_values) v.data = static_cast<char*>(k.data) + 128;
   const spanattn_tensor out = tensor(request.dtype, {request.rows, request.queries, 32, request.value_size});
   const spanattn_gradients gradients{.size = sizeof(gradients), .dout = out, .dq = q, .dk = k, .dv = v};
-  const spanattn_call call{.size = sizeof(call),
-                           .backend = request.backend,
-                           .q = q,
-                           .k = k,
-                           .v = v,
-                           .out = out,
-                           .lse = tensor(request.dtype == SPANATTN_FLOAT64 ? SPANATTN_FLOAT64 : SPANATTN_FLOAT32,
-                                         {request.rows, request.queries, 32}),
-                           .mask = &mask,
-                           .gradients = request.is_backward ? &gradients : nullptr,
-                           .softcap = request.softcap,
-                           .spare_processors = request.spare_processors,
-                           .page_table = request.is_paged ? tensor(SPANATTN_INT32, {1, pages}) : spanattn_tensor{},
-                           .precision = request.precision,
-                           .allowed_backends = request.allowed_backends};
+  spanattn_call call{.size = sizeof(call),
+                     .backend = request.backend,
+                     .q = q,
+                     .k = k,
+                     .v = v,
+                     .out = out,
+                     .lse = tensor(request.dtype == SPANATTN_FLOAT64 ? SPANATTN_FLOAT64 : SPANATTN_FLOAT32,
+                                   {request.rows, request.queries, 32}),
+                     .mask = &mask,
+                     .gradients = request.is_backward ? &gradients : nullptr,
+                     .softcap = request.softcap,
+                     .spare_processors = request.spare_processors,
+                     .page_table = request.is_paged ? tensor(SPANATTN_INT32, {1, pages}) : spanattn_tensor{},
+                     .precision = request.precision,
+                     .allowed_backends = request.allowed_backends};
+  call.dropout_p = request.dropout_p;
+  call.deterministic = request.is_deterministic ? 1 : 0;
+  if (request.has_alibi) call.alibi_slopes = tensor(SPANATTN_FLOAT32, {32});
+  if (request.has_sinks) call.sinks = tensor(SPANATTN_FLOAT32, {32});
   return api::check_call(&call);
 }
 
@@ -179,7 +188,10 @@ std::vector<Request> every_kind_of_request() {
   for (const int head_size : {64, 128}) {
     for (const bool is_backward : {false, true})
       requests.push_back({.queries = 16, .keys = 16, .head_size = head_size, .is_backward = is_backward, .rows = 64});
+    requests.push_back({.head_size = head_size, .dropout_p = 0.1});
+    requests.push_back({.head_size = head_size, .has_alibi = true});
   }
+  requests.push_back({.head_size = 256, .is_backward = true, .dropout_p = 0.1});
   return requests;
 }
 
@@ -199,8 +211,12 @@ TEST(Route, EachGpuGetsTheTilesThatItHasRoomFor) {
 TEST(Route, TheMaskAndOptionsChooseAmongKernels) {
   EXPECT_EQ(kernels_of({.mask = Mask::kNone}, kH100), "sm90::kHead128Paired");
   EXPECT_EQ(kernels_of({.mask = Mask::kBlocks}, kH100), "sm90::kHead128Sparse");
-  EXPECT_EQ(kernels_of({.softcap = 30}, kH100), "sm90::kHead128General");
-  EXPECT_EQ(kernels_of({.mask = Mask::kAdditive}, kH100), "sm90::kHead128Sparse sm90::kHead128General");
+  EXPECT_EQ(kernels_of({.has_sinks = true}, kH100), "sm90::kHead128");
+  EXPECT_EQ(kernels_of({.softcap = 30, .has_sinks = true}, kH100), "sm90::kHead128OnlySoftcap");
+  EXPECT_EQ(kernels_of({.softcap = 30, .has_alibi = true}, kH100), "sm90::kHead128General");
+  EXPECT_EQ(kernels_of({.head_size = 64, .softcap = 30}, kH100), "sm90::kHead64General");
+  EXPECT_EQ(kernels_of({.mask = Mask::kBlocks, .softcap = 30}, kH100), "sm90::kHead128General");
+  EXPECT_EQ(kernels_of({.mask = Mask::kAdditive}, kH100), "sm90::kHead128Sparse sm90::kHead128OnlyAddends");
   EXPECT_EQ(kernels_of({.mask = Mask::kAdditive, .softcap = 30}, kH100), "sm90::kHead128General");
   EXPECT_EQ(kernels_of({.head_size = 72}, kH100), "sm90::kHead128");
   EXPECT_EQ(kernels_of({.queries = 1}, kH100), "sm80::kDecode128");
@@ -236,6 +252,61 @@ TEST(Route, ASequenceInLockstepGoesOneKeyHeadAtATimeUntilTheLastWaves) {
     EXPECT_EQ(item(15 * 64 + ticket).ordinal, ticket / 8);
     EXPECT_EQ(sharing.order.sweep_of(item(ticket), sharing.tile), -1);
   }
+}
+
+int legs_of(Request request, const DeviceInfo& info = kH100) {
+  request.is_backward = true;
+  return route_of(request, info).sharing.relay_legs;
+}
+
+TEST(Route, AKeyHeadsTicketsAreSplitWhereTheyAreFewOrWouldOutgrowTheCache) {
+  EXPECT_EQ(legs_of({.queries = 8192, .keys = 8192, .key_heads = 1}), 4);
+  EXPECT_EQ(legs_of({.queries = 8192, .keys = 8192, .key_heads = 1}, kA100), 4);
+  EXPECT_EQ(legs_of({.mask = Mask::kBlocks, .rows = 8}), 2);
+  EXPECT_EQ(legs_of({.rows = 8, .key_heads = 4}), 2);
+  for (const Request& request : {Request{}, Request{.rows = 8}, Request{.key_heads = 32},
+                                 Request{.mask = Mask::kNone, .key_heads = 1},  // whose last wave is cut instead
+                                 Request{.queries = 256, .keys = 256, .key_heads = 1}})
+    EXPECT_EQ(legs_of(request), 1);
+  EXPECT_EQ(route_of({.key_heads = 1}, kH100).sharing.relay_legs, 1);
+}
+
+TEST(Route, ADeterministicRelayFollowsFromTheHeadsAlone) {
+  for (const int tokens : {16, 1024, 65536}) {
+    for (const int rows : {1, 64})
+      EXPECT_EQ(legs_of({.queries = tokens, .keys = tokens, .rows = rows, .key_heads = 4, .is_deterministic = true}),
+                4);
+  }
+}
+
+// Otherwise every block could be waiting for a ticket that none has taken.
+TEST(Route, ALegComesAfterTheOneThatItWaitsFor) {
+  for (const Request& request :
+       {Request{.is_backward = true, .key_heads = 1}, Request{.is_backward = true, .rows = 8, .key_heads = 4},
+        Request{.queries = 1000, .keys = 1000, .is_backward = true, .rows = 3, .key_heads = 1},
+        Request{.is_backward = true, .rows = 5, .key_heads = 2, .is_deterministic = true}}) {
+    const Problem problem = problem_of(request, kH100);
+    const WorkSharing sharing = route(problem, kH100).sharing;
+    ASSERT_GT(sharing.relay_legs, 1);
+    EXPECT_TRUE(sharing.counts_tickets && !sharing.deals_first_tickets);
+    const plan::Plan plan(problem.geometry, sharing.tile, nullptr);
+    const auto group = static_cast<int>(32 / request.key_heads);
+    std::vector<int> legs_run(sharing.plan_rows * request.key_heads);
+    for (int ticket = 0; ticket < sharing.most_tickets; ++ticket) {
+      const plan::WorkItem item = sharing.order.around(plan, ticket).item(plan, ticket);
+      ASSERT_EQ(legs_run.at(item.row * request.key_heads + item.head / group)++,
+                item.head % group / sharing.order.heads_per_ticket);
+    }
+  }
+}
+
+TEST(Route, AFewSequencesOfAWaveEachSweepInTurnDownAndUp) {
+  const Problem problem = problem_of({.is_backward = true, .rows = 2, .key_heads = 8}, gpu(90, 264, 227));
+  const WorkSharing sharing = route(problem, gpu(90, 264, 227)).sharing;
+  const plan::Plan plan(problem.geometry, sharing.tile, nullptr);
+  ASSERT_EQ(sharing.most_tickets, 2 * 256);
+  for (int ticket = 0; ticket < sharing.most_tickets; ++ticket)
+    ASSERT_EQ(sharing.order.sweep_of(sharing.order.item(plan, ticket), sharing.tile), ticket < 256 ? -1 : 1);
 }
 
 TEST(Route, PassesRunBesideABackwardKernelOfManyUnitsThatHasTheWholeGpu) {

@@ -38,6 +38,17 @@ def option_sets(queries, keys):
     yield {"bias": bias, "sinks": sinks, "softcap": 3.0, "alibi_slopes": [0.1, 0.2], "dropout_p": 0.2}
 
 
+def run_sole_options():
+    """With one key head, so that the backward passes are relays too."""
+    bias = torch.randn(4, 400, 656, device="cuda").bfloat16()
+    every = [{"bias": bias}, {"sinks": [1.0] * 4}, {"softcap": 3.0}, {"alibi_slopes": [0.1] * 4}, {"dropout_p": 0.2}]
+    for size, options in itertools.product((40, 128, 256), every):
+        q, k = (torch.randn(*shape, size, device="cuda").bfloat16().requires_grad_() for shape in ((400, 4), (656, 1)))
+        out = spanattn.attention(q, k, k, masks.causal(), deterministic=True, backend=sys.argv[1], **options)
+        assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(out, (q, k), torch.randn_like(out)))
+    return 3 * len(every)
+
+
 def met_a_bad_value():
     """Some cases have them, to show that they stay inside memory."""
     try:
@@ -149,7 +160,7 @@ def main():
     shapes.append((131, 131, 64, 64))
     shapes.append((2055, 2049, 128, 128))  # long enough for clusters
     shapes += [(13, 4200, 128, 128), (40, 4200, 20, 131)]  # whose keys are cut
-    calls = run_stored() + run_many() + run_eight_bits() + run_parts()
+    calls = run_stored() + run_many() + run_eight_bits() + run_parts() + run_sole_options()
     for (queries, keys, size, value_size), dtype in zip(
         [shapes[int(n)] for n in sys.argv[2:]] or shapes,
         itertools.cycle((torch.bfloat16, torch.float16, torch.bfloat16)),

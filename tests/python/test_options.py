@@ -50,6 +50,27 @@ def test_softcap_comes_before_the_bias(target, softcap):
     target.check(q, k, v, masks.causal(), reference.causal(140, 150), softcap=softcap, scale=0.7, bias=bias)
 
 
+@pytest.mark.parametrize("softcap", [1e-6, 64.0, 65.0, 1e6, 1e30])
+@pytest.mark.parametrize("scale", [1e-3, 2.0])
+def test_any_softcap_keeps_small_and_large_scores_exact(target, softcap, scale):
+    target.check(*target.inputs(1, 300, 400), softcap=softcap, scale=scale, unit_normal=False)
+
+
+@pytest.mark.parametrize("softcap", [50.0, 64.0, 100.0])
+def test_a_softcap_keeps_the_lse_of_a_lone_key_exact(target, softcap):
+    """No other key averages its score's error away."""
+    target.check(*target.inputs(4, 5000, 1, heads=4), softcap=softcap, scale=0.03, gradients=False)
+
+
+def test_a_softcap_keeps_nan_and_caps_infinity(target):
+    q, k, v = target.inputs(1, 200, 200, heads=1)
+    q[0, :2], k[..., 0] = 0, 1
+    q[0, :2, 0, 0] = target.tensor([math.nan, math.inf])
+    out, lse = target.run(q, k, v, softcap=30.0)[:2]
+    assert out[0, 0].isnan().all()
+    assert lse[0, 1].item() == pytest.approx(30 + math.log(200), rel=3e-5)
+
+
 @pytest.mark.parametrize(
     "shape", [(300,), (140, 1), (140, 300), (4, 1, 300), (2, 1, 140, 300), (2, 4, 140, 300)], ids=str
 )

@@ -22,6 +22,7 @@ void clear_sums(const Problem& problem, const route::BackwardWorkspace& workspac
   if (workspace.rows.written != nullptr)
     clear(workspace.rows.written, workspace.rows.count_stretches(), problem.stream);
   clear(workspace.dq_marks, workspace.mark_count, problem.stream);
+  clear(workspace.relay_counts, workspace.relay_count, problem.stream);
   if (problem.accumulates) copy_unless_same(problem.dq, workspace.dq, problem.stream);
   if (problem.listing) {
     for (const TokenTensor& sums : {workspace.dk, workspace.dv})
@@ -62,7 +63,10 @@ void backward(const Problem& problem, const route::Route& route, const plan::Pla
                   problem.lse_parts, problem.lse_residual, problem.dlse, peak_factor(problem, route, plan)},
       .dq = {workspace.dq, problem.scale.with_sign(), problem.accumulates},
       .owners_write_dq = route.sharing.owners_write_dq,
-      .dq_marks = workspace.dq_marks};
+      .dq_marks = workspace.dq_marks,
+      .relay_counts = workspace.relay_counts,
+      .heads_per_key_head = route.sharing.order.heads_per_ticket * route.sharing.relay_legs,
+      .ticket_heads = Divisor(route.sharing.order.heads_per_ticket)};
   if (route.short_kernel != nullptr) launch_short(problem, route, plan, params);
   const bool has_side_passes = static_cast<bool>(route.sharing.side);
   if (!has_side_passes) prepare_rows(problem, params.sources, params.rows);

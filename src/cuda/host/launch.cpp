@@ -71,12 +71,12 @@ void launch_variants(const Problem& problem, const route::Route& route, Params& 
     launch(kernel, sharing.clusters, params, problem);
     if (sharing.cuts_last_wave()) merge_last_wave(params, problem);
   };
+  params.changes = ScoreChanges(problem);
   if (route.lean != nullptr) {
     params.scale = problem.scale;
     launch_one(*route.lean, Runs::kUnlessMasksAdd);
   }
   if (route.general != nullptr) {
-    params.changes = ScoreChanges(problem);
     params.scale = params.changes.scale_after(problem.scale);
     launch_one(*route.general, Runs::kIfMasksAdd);
   }

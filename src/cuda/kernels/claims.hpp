@@ -9,6 +9,9 @@ namespace spanattn::cuda {
 
 inline constexpr Set<int> kHalfDtypes{SPANATTN_BFLOAT16, SPANATTN_FLOAT16};
 
+// The one option of a general kernel that lacks the others. Addends are a bias, and additive masks.
+enum class SoleOption : uint8_t { kNone, kSoftcap, kAlibi, kAddends, kDropout };
+
 constexpr Features forward_features(bool is_general) {
   using enum Feature;
   constexpr Features kLean{kPattern, kNoQueryHeads, kPart};

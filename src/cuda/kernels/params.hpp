@@ -9,6 +9,7 @@
 #include "cuda/pipeline/side_passes.hpp"
 #include "cuda/support/backward_rows.hpp"
 #include "plan/decoding.hpp"
+#include "plan/divisor.hpp"
 
 namespace spanattn::cuda {
 
@@ -78,6 +79,11 @@ struct BackwardParams {
   DqTarget dq;           // its scale serves dK too, and where it accumulates all three gradients do
   bool owners_write_dq;  // a block that has all of a sequence's keys does, without sums
   int* dq_marks;  // null unless deterministic: [heads, a job's marks, rows of the plan], zero at first; see DqTurn
+  // Null unless dk and dv are float32 sums of several tickets: [rows of the plan, key heads], zero at first; see
+  // RelayLeg.
+  int* relay_counts;
+  int heads_per_key_head;
+  Divisor ticket_heads;
   // Of the last wave, which is cut only where the host knows every ticket. The results are [pieces, a tile's keys, 1,
   // size].
   plan::LastWave::Cut cut{.whole_tickets = INT32_MAX, .pieces = 1};
@@ -86,6 +92,8 @@ struct BackwardParams {
   Schedule schedule;
   ScoreChanges changes;
   SidePasses side;
+
+  [[nodiscard]] SPANATTN_HD int key_head(const plan::WorkItem& item) const { return item.head / heads_per_key_head; }
 };
 
 // Its dk and dv are contiguous float32 sums, and not yet scaled. Of the schedule it has only the plan's batch.

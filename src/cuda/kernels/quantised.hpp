@@ -72,11 +72,8 @@ struct KeyPieces {
 
   SPANATTN_HD static Piece at(const plan::Plan& plan, int number) {
     const plan::Batch& batch = plan.batch;
-    int index = batch.is_packed ? 0 : number / in_a_row(batch);
-    for (int end = batch.is_packed ? batch.packed_sequences : 0; end - index > 1;) {
-      const int middle = index + (end - index) / 2;
-      (first_of(batch, sequence_at(plan, middle)) <= number ? index : end) = middle;
-    }
+    const auto ends_later = [&](int n) { return first_of(batch, sequence_at(plan, n + 1)) > number; };
+    const int index = batch.is_packed ? first_that(batch.packed_sequences - 1, ends_later) : number / in_a_row(batch);
     const plan::Sequence sequence = sequence_at(plan, index);
     const int own = number - first_of(batch, sequence);
     const bool exists = own >= 0 && own < ceil_div(sequence.keys.size(), kKeys);

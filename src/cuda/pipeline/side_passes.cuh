@@ -14,8 +14,8 @@ SPANATTN_DEVICE int count_shares(const plan::Sequence& sequence) {
 // For one thread. A note publishes what that thread has written, or has seen written, to those who wait.
 class Unit {
  public:
-  SPANATTN_DEVICE Unit(const BackwardParams& params, int first_row, int key_head)
-      : progress_(params.side.units[first_row * params.k.heads + key_head]) {}
+  SPANATTN_DEVICE Unit(const BackwardParams& params, int first_row, int head)
+      : progress_(params.side.units[first_row * params.schedule.order.heads + params.ticket_heads.divide(head)]) {}
 
   SPANATTN_DEVICE void note_prepared() const { ptx::count_release(&progress_.prepared_shares); }
   SPANATTN_DEVICE void await_prepared(int shares) const { ptx::await_count(&progress_.prepared_shares, shares); }

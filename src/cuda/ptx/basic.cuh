@@ -29,6 +29,11 @@ SPANATTN_DEVICE float reciprocal(float x) {
   return x;
 }
 
+SPANATTN_DEVICE float lesser_or_nan(float x, float y) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
 template <Element kElement>
 SPANATTN_DEVICE uint32_t pack(float low, float high) {
   uint32_t pair = 0;
@@ -44,6 +49,13 @@ SPANATTN_DEVICE uint32_t pack(float low, float high) {
 SPANATTN_DEVICE uint32_t pack_int16(int low, int high) {
   uint32_t pair = 0;
   asm("cvt.pack.sat.s16.s32 %0, %1, %2;" : "=r"(pair) : "r"(high), "r"(low));
+  return pair;
+}
+
+// Each half of the result is all ones if that number's top bit is set, and otherwise zero.
+SPANATTN_DEVICE uint32_t spread_signs(uint32_t low, uint32_t high) {
+  uint32_t pair = 0;
+  asm("prmt.b32 %0, %1, %2, 0xFFBB;" : "=r"(pair) : "r"(low), "r"(high));
   return pair;
 }
 

@@ -1,9 +1,14 @@
-// Atomic accesses to global memory.
+// Atomic accesses to global memory, and a prefetch.
 #pragma once
 
 #include "cuda/ptx/basic.cuh"
 
 namespace spanattn::ptx {
+
+// As far as L2.
+SPANATTN_DEVICE void prefetch(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(from)));
+}
 
 SPANATTN_DEVICE int load_acquire(const int* from) {
   int value = 0;

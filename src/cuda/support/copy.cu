@@ -44,8 +44,8 @@ void launch_copy(Copier kernel, const TokenTensor& from, const TokenTensor& to, 
 
 void copy_unless_same(const TokenTensor& from, const TokenTensor& to, void* stream, float sign) {
   if (from.data == to.data) return;
-  const auto kernel = for_dtype<Copier>(from.dtype, {{SPANATTN_FLOAT32, copy_vectors<float>},
-                                                     {SPANATTN_BFLOAT16, copy_vectors<nv_bfloat16>},
+  if (from.dtype == SPANATTN_FLOAT32) return write_sums(from, to, sign, /*adds=*/false, stream);
+  const auto kernel = for_dtype<Copier>(from.dtype, {{SPANATTN_BFLOAT16, copy_vectors<nv_bfloat16>},
                                                      {SPANATTN_INT8, copy_vectors<int8_t>},
                                                      {SPANATTN_FLOAT8_E4M3FN, copy_vectors<int8_t>},
                                                      {SPANATTN_FLOAT16, copy_vectors<half>}});

@@ -5,7 +5,8 @@
 
 namespace spanattn::cuda {
 
-// Copies as many elements of each vector as both have, times `sign`, which is 1, 0 or -1.
+// Copies as many elements of each vector as both have, times `sign`, which is 1, 0 or -1. Only float32 may change its
+// dtype.
 void copy_unless_same(const TokenTensor& from, const TokenTensor& to, void* stream, float sign = 1);
 
 // From float32 to any floating dtype.

@@ -26,20 +26,21 @@ class Share {
 
   SPANATTN_DEVICE Share(const BackwardParams& params, int number) : params_(params) {
     const plan::Plan& plan = params.schedule.plan;
-    const int segment = segment_with(number / params.q.heads);
+    const int segment = first_that(plan::count_segments(plan) - 1,
+                                   [&](int n) { return params.side.first_shares[n + 1] * params.q.heads > number; });
     const plan::Sequence sequence = plan::sequence_at(plan, segment);
     const int heads = params.schedule.order.heads_per_ticket;
     const int in_sequence = number - params.side.first_shares[segment] * params.q.heads;
-    const int key_head = in_sequence / (count_shares(sequence) * heads);
+    const int unit = in_sequence / (count_shares(sequence) * heads);
     const int in_unit = in_sequence % (count_shares(sequence) * heads);
     tickets_ = ceil_div(sequence.queries.size(), plan.tile.queries);
     first_row_ = plan.batch.is_uniform() ? segment * tickets_ : plan::first_row_at(plan, segment);
     batch_ = sequence.batch;
-    head_ = key_head * heads + in_unit % heads;
+    head_ = unit * heads + in_unit % heads;
     queries_ = sequence.keys.slice(in_unit / heads * SidePasses::kShareQueries, SidePasses::kShareQueries);
   }
 
-  SPANATTN_DEVICE Unit unit() const { return {params_, first_row_, head_ / params_.schedule.order.heads_per_ticket}; }
+  SPANATTN_DEVICE Unit unit() const { return {params_, first_row_, head_}; }
   SPANATTN_DEVICE void await_finished() const { unit().await_finished(tickets_ * params_.side.adders); }
   SPANATTN_DEVICE void note_written() const { cuda::note_written(params_.rows, batch_, head_, queries_); }
 
@@ -53,15 +54,6 @@ class Share {
   }
 
  private:
-  SPANATTN_DEVICE int segment_with(int share) const {
-    plan::Interval segments{0, plan::count_segments(params_.schedule.plan)};
-    while (segments.size() > 1) {
-      const int middle = segments.begin + segments.size() / 2;
-      (params_.side.first_shares[middle] <= share ? segments.begin : segments.end) = middle;
-    }
-    return segments.begin;
-  }
-
   const BackwardParams& params_;
   int tickets_ = 0;  // of the unit
   int first_row_ = 0;

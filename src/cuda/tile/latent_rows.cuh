@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/pipeline/row_jobs.cuh"
-#include "cuda/tile/fragment_options.cuh"
 #include "cuda/tile/pieces.cuh"
+#include "cuda/tile/softcap.cuh"
 #include "cuda/tile/softmax.cuh"
 
 namespace spanattn::cuda {

@@ -196,6 +196,7 @@ def _gpu_workloads() -> Iterator[Workload]:
     yield Workload("tiny-docs", Shape(1, 16384, 16384, 16, 16, 64, 64), partial(packed, tiny, tiny, True), replans=True)
     yield Workload("d64-causal", Shape(4, 4096, 4096, 32, 32, 64, 64), causal)
     yield Workload("d256-causal", Shape(2, 8192, 8192, 16, 16, 256, 256), causal)
+    yield Workload("mqa-8k-causal", Shape(1, 8192, 8192, 8, 1), causal)  # one of eight ranks of Llama 70B
     yield Workload("float32-4k", Shape(2, 4096, 4096, 16, 16), dtype=torch.float32)
     yield Workload("window-1k", Shape(1, 32768, 32768, 32, 32), window)
     yield Workload("dropout", Shape(4, 4096, 4096, 32, 32), causal, dropout_p=0.1)

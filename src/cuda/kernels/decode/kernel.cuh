@@ -5,8 +5,8 @@
 #include <type_traits>
 
 #include "cuda/kernels/decode/byte_tiles.cuh"
-#include "cuda/tile/fragment_options.cuh"
 #include "cuda/tile/pieces.cuh"
+#include "cuda/tile/softcap.cuh"
 #include "cuda/tile/softmax.cuh"
 
 namespace spanattn::sm80 {

@@ -10,6 +10,7 @@
 #include "cuda/ptx/global.cuh"
 #include "cuda/tile/gathered_rows.cuh"
 #include "cuda/tile/mma_tiles.cuh"
+#include "cuda/tile/softcap.cuh"
 
 namespace spanattn::sm80 {
 
@@ -111,13 +112,9 @@ class ListedBackwardWarp {
     const cuda::RowStatistics row =
         rows.statistics[rows.index(batch_, heads_.begin + lesser(head, heads_.size() - 1), query_)];
     const cuda::ScoreChanges& changes = params_.changes;
-    float score = weight;
-    float slope = 1;
-    if (changes.is_needed) {
-      const float tanh = tanhf(__fmul_rn(score, changes.scale) * changes.inverse_softcap);
-      score = __fmul_rn(tanh, changes.options.softcap);
-      slope = fmaf(-tanh, tanh, 1);
-    }
+    const auto [score, slope] = !changes.is_needed    ? cuda::CappedScore{weight, 1}
+                                : changes.has_low_cap ? cuda::cap_score</*kIsLow=*/true>(changes, weight)
+                                                      : cuda::cap_score</*kIsLow=*/false>(changes, weight);
     const bool exists = is_used && head < heads_.size();
     weight = exists ? ptx::exp2(fmaf(score - row.peak, params_.scale.sign * params_.scale.base2, -row.offset)) : 0;
     dscore = exists ? weight * fmaf(dscore, T::kUnit, -row.delta) * slope : 0;

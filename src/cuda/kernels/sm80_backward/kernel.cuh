@@ -7,6 +7,7 @@
 
 #include "cuda/kernels/sm80_backward/weights.cuh"
 #include "cuda/pipeline/dq_turn.cuh"
+#include "cuda/pipeline/relay.cuh"
 
 namespace spanattn::sm80 {
 
@@ -29,15 +30,15 @@ class BackwardWarp {
     };
     while (job().take_next(params_.schedule, note)) {
       if (job().member() == 0) {
-        start_load<T::kThreads>(shared_.k, job().own_rows(params_.k, item().head / heads), thread());
-        start_load<T::kThreads>(shared_.v, job().own_rows(params_.v, item().head / heads), thread());
+        start_load<T::kThreads>(shared_.k, job().own_rows(params_.k, params_.key_head(item())), thread());
+        start_load<T::kThreads>(shared_.v, job().own_rows(params_.v, params_.key_head(item())), thread());
         unrolled<T::kKeyFragments>([&](int m) { sums_[m] = {}; });
       }
       load_queries(0);
 #pragma unroll 1
       for (int n = 0; n < item().tile_count; ++n) step(n);
       if (params_.dq_marks != nullptr) turn().move_mark(plan::kMaxTokens);
-      if (job().member() == heads - 1) finish_keys(item().head / heads);
+      if (job().member() == heads - 1) finish_keys();
     }
   }
 
@@ -133,9 +134,10 @@ class BackwardWarp {
     if (params_.dq_marks != nullptr) turn().move_mark(tile.first_key + 1);
   }
 
-  SPANATTN_DEVICE void finish_keys(int key_head) {
+  SPANATTN_DEVICE void finish_keys() {
     ptx::await_copies();  // a ticket without tiles has not waited for K and V
     __syncthreads();
+    const int key_head = params_.key_head(item());
     if (WarpTeam::any(T::has_dv()))
       return write(value_factor<T>(params_), shared_.v, job().own_rows(params_.dv, key_head));
     write(params_.dq.scale, shared_.k, job().own_rows(params_.dk, key_head));
@@ -144,8 +146,12 @@ class BackwardWarp {
   template <int kColumns>
   SPANATTN_DEVICE void write(float factor, SwizzledTile<T::kBlockKeys, kColumns>& buffer, TileRows to) {
     unrolled<T::kKeyFragments>([&](int m) { sums_[m].scale_rows({factor, factor}); });
-    if (to.tensor.dtype == SPANATTN_FLOAT32)
-      return unrolled<2 * T::kKeyFragments>([&](int eight) { write_wide<kColumns>(eight, to); });
+    if (to.tensor.dtype == SPANATTN_FLOAT32) {
+      const cuda::RelayLeg leg(params_, item());
+      const bool adds = leg.await_turn(T::kWarps);
+      unrolled<2 * T::kKeyFragments>([&](int eight) { write_wide<kColumns>(eight, to, adds); });
+      return leg.pass_turn();
+    }
     unrolled<T::kKeyFragments>(
         [&](int m) { part_of(buffer, T::first_key()).template store<T::kElement, kColumns / 16>(m, sums_[m]); });
     __syncwarp();
@@ -155,7 +161,7 @@ class BackwardWarp {
 
   // The warp's eight rows of this index.
   template <int kColumns>
-  SPANATTN_DEVICE void write_wide(int eight, const TileRows& to) const {
+  SPANATTN_DEVICE void write_wide(int eight, const TileRows& to, bool adds) const {
     const int lane = ptx::lane_afresh();
     const int row = T::first_key() + 8 * eight + lane / 4;
     const int columns = row < to.rows.end ? to.tensor.size - 2 * (lane % 4) : 0;
@@ -163,7 +169,7 @@ class BackwardWarp {
     unrolled<kColumns / 8>([&](int n) {
       if (8 * n >= columns) return;
       const float* own = sums_[eight / 2].values + 4 * n + eight % 2 * 2;
-      const float2 held = params_.dq.accumulates ? pairs[4 * n] : float2{};
+      const float2 held = adds ? pairs[4 * n] : float2{};
       pairs[4 * n] = {held.x + own[0], held.y + own[1]};
     });
   }

@@ -11,11 +11,13 @@ struct BackwardConfig {
 
   int head_size;  // smaller ones are filled with zeros on load
   int value_size;
-  bool is_general = false;  // has addends and their gradients, softcap, ALiBi and dropout
+  bool is_general = false;    // has addends and their gradients, softcap, ALiBi and dropout
+  bool adds_softcap = false;  // to a lean kernel that splits roles
   // Where dK and dV overflow one warpgroup's registers, both take the same 64 keys and half the columns. Each then
   // computes all the scores. Otherwise each has 64 keys of its own.
   bool shares_keys = false;
-  // Instead of columns, such warpgroups take roles: one has S and dV, and the other dP and dK. Options would need both.
+  // Instead of columns, such warpgroups take roles: one has S and dV, and the other dP and dK. Most options would need
+  // both.
   bool splits_roles = false;
   int tile_queries = 64;
   int query_stages = 2;
@@ -38,9 +40,9 @@ struct BackwardConfig {
             .head_size = head_size,
             .value_size = value_size,
             .features = cuda::backward_features(is_general),
-            .options = cuda::backward_options(is_general),
+            .options = cuda::backward_options(is_general) | (adds_softcap ? OptionNames{"softcap"} : OptionNames{}),
             .key_sources = {KeySource::kContiguous},
-            .is_general = is_general,
+            .is_general = is_general || adds_softcap,
             .tile = tile(),
             .shared_kib = shared_kib,
             .threads = 128 * (kGroups + 1),
@@ -81,5 +83,11 @@ inline constexpr BackwardConfig kBackward256General{.head_size = 256,
                                                     .dq_slabs = 1,
                                                     .dq_layout = DqLayout::kSixteens,
                                                     .shared_kib = 227};
+
+inline constexpr BackwardConfig kBackward256OnlySoftcap = [] {
+  BackwardConfig config = kBackward256;
+  config.adds_softcap = true;
+  return config;
+}();
 
 }  // namespace spanattn::sm90

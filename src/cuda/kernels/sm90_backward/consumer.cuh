@@ -8,6 +8,7 @@
 
 #include "cuda/kernels/sm90_backward/dq.cuh"
 #include "cuda/kernels/sm90_backward/output.cuh"
+#include "cuda/pipeline/relay.cuh"
 #include "cuda/tile/fragment_options.cuh"
 #include "cuda/tile/sink_remainders.cuh"
 
@@ -79,10 +80,11 @@ class BackwardConsumer {
   // Before the products, whose operands the stores would wait behind. Elsewhere dV may start before dS is known.
   static constexpr bool kStagesDsFirst = kReadsAhead && !T::kSplitsRoles;
   // The other kernels have no register for it.
-  static constexpr bool kAddsRemainders = T::kElement == Element::kBfloat16 && !T::kIsGeneral && kQueries == kGroupRows;
+  static constexpr bool kAddsRemainders =
+      T::kElement == Element::kBfloat16 && !T::kIsGeneral && !T::kAddsSoftcap && kQueries == kGroupRows;
   // See sink_remainders.cuh. It would gain little where dS comes from the rounded P.
   static constexpr bool kMendsSinks = T::kElement == Element::kBfloat16 && !kRoundsEarly && !T::kSplitsRoles;
-  static_assert(!(T::kIsGeneral && kDpWaits));
+  static_assert(!(T::kIsGeneral && kDpWaits) && (T::kSplitsRoles || !T::kAddsSoftcap));
 
   // A branch inside the main loop costs it about 3%, so the rare cases stay outside.
   SPANATTN_DEVICE void later_steps(int left) {
@@ -125,7 +127,7 @@ class BackwardConsumer {
   // A causal sequence's first queries see so few keys that their P is near 1. Summed over a key head's query heads, its
   // rounding to bfloat16 would be the largest error in dV.
   SPANATTN_DEVICE bool owns_first_keys() const {
-    return WarpTeam::any(params_.schedule.order.heads_per_ticket > 1 && params_.schedule.pattern.empty() &&
+    return WarpTeam::any(params_.heads_per_key_head > 1 && params_.schedule.pattern.empty() &&
                          item().region.queries.begin == item().sequence.whole_queries.begin);
   }
 
@@ -332,7 +334,7 @@ class BackwardConsumer {
     }
   }
 
-  // P for the first warpgroup, which leaves it where dS will be; dS for the second.
+  // P for the first warpgroup, which leaves it where dS will be, times any softcap's derivative; dS for the second.
   SPANATTN_DEVICE void find_weights_of_role(uint32_t stage, Operand<kQueries>& weights) {
     const Notes& notes = shared_.notes[stage];
     const bool is_masked = group() == 0 && (WarpTeam::any((flags_ & Notes::kIsMasked) != 0) || first_row_ < 0);
@@ -349,11 +351,23 @@ class BackwardConsumer {
     // The first warpgroup may be a tile ahead, so each pair of warps has two barriers.
     const int barrier = 1 + 2 * key_warp() + static_cast<int>(tile_ % 2);
     if (group() == 0) {
+      Operand<kQueries> derivatives;
+      if constexpr (T::kAddsSoftcap) {
+        cuda::cap_scores(params_.changes, values, [&](int step, const auto& matrix) {
+          for (int n = 0; n < 4; ++n) derivatives.steps[step][n] = matrix[n];
+        });
+      }
       if (WarpTeam::any((flags_ & Notes::kHasPeaks) != 0)) subtract_peaks(values, notes);
       exponentiate(values, numbers);
       if (is_masked) values.hide_all_but(visible, 0);
       values.template round_into<T::kElement>(weights);
-      for_each_matrix([&](uint32_t address, int step) { ptx::store_matrix(address, weights.steps[step]); });
+      if constexpr (T::kAddsSoftcap)
+        for_each_index([&](int n) { values.values[n] *= derivatives.template at<Element::kFloat16>(n); });
+      for_each_matrix([&](uint32_t address, int step) {
+        uint32_t matrix[4];
+        values.template round_step<T::kElement>(step, matrix);
+        ptx::store_matrix(address, T::kAddsSoftcap ? matrix : weights.steps[step]);
+      });
       ptx::arrive_named(barrier, 2 * cuda::kWarpSize);
     } else {
       ptx::sync_named(barrier, 2 * cuda::kWarpSize);
@@ -446,7 +460,8 @@ class BackwardConsumer {
   SPANATTN_DEVICE void finish_keys(uint32_t next_staged_tile) {
     shared_.key_channel.release(0);
     dq_output().await_room(next_staged_tile);
-    KeyOutput<T> output(params_, shared_, item(), first_row_, warp_);
+    const cuda::RelayLeg leg(params_, item());
+    KeyOutput<T> output(params_, shared_, item(), first_row_, warp_, leg.await_turn(T::kConsumerWarps));
     const bool is_piece = T::kCanCut && WarpTeam::any(item().result >= 0);
     if (is_piece) output.aim_at(item().result);
     const bool both_are_dk = T::kSplitsRoles && group() == 1;
@@ -460,6 +475,7 @@ class BackwardConsumer {
     };
     store(dv_, dv_columns(), both_are_dk);
     store(dk_, dk_columns(), !both_are_dv);
+    leg.pass_turn();
   }
 
   // From P as it is held to the weight of a value.

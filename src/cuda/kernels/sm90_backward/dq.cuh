@@ -103,6 +103,11 @@ class DqOutput {
     return ptx::pack<T::kElement>(fmaf(params_.dq.scale, low, 0), fmaf(params_.dq.scale, high, 0));
   }
 
+  // Of one of a query's two sixteens of columns, in a slab of so many queries.
+  SPANATTN_DEVICE static int64_t place_of(int sixteen, int query, int64_t queries) {
+    return kIsNarrow ? sixteen * 16 * queries : cuda::QueryRows::sixteen_at(sixteen, query);
+  }
+
   // In the next three, `query` is that of the first of the thread's two rows.
 
   // Calls `visit(row, its sixteen's place in the slab, quad)`, for sums of so many queries.
@@ -111,8 +116,7 @@ class DqOutput {
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
       const float* own = dq.values + 16 * slab + n / 2 * 8 + n % 2 * 2;
-      const int64_t sixteen = kIsNarrow ? n / 2 * 16 * queries : cuda::QueryRows::sixteen_at(n / 2, query);
-      visit(n % 2, sixteen, float4{own[0], own[1], own[4], own[5]});
+      visit(n % 2, place_of(n / 2, query, queries), float4{own[0], own[1], own[4], own[5]});
     }
   }
 
@@ -164,9 +168,8 @@ class DqOutput {
          n += cuda::kWarpSize) {
       const int row = n / chunks;
       const int chunk = n % chunks;
-      const float* sixteen =
-          shared_.buffers[chunk / 4][warp_ + row / kWarpRows].dq + row % kWarpRows * T::kSumColumns +
-          (kIsNarrow ? chunk / 2 % 2 * 16 * kWarpRows : cuda::QueryRows::sixteen_at(chunk / 2 % 2, first_query + row));
+      const float* sixteen = shared_.buffers[chunk / 4][warp_ + row / kWarpRows].dq + row % kWarpRows * T::kSumColumns +
+                             place_of(chunk / 2 % 2, first_query + row, kWarpRows);
       const auto pair = [&](int m) {
         const float2 sums = reinterpret_cast<const float2*>(sixteen)[2 * m + chunk % 2];
         return rounded(sums.x, sums.y);

@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "cuda/host/tensor_map.hpp"
 #include "cuda/kernels/sm90_backward/params.hpp"
 
@@ -8,7 +6,6 @@ namespace spanattn::sm90 {
 void launch_backward(const Kernel& kernel, const cuda::Grid& grid, const cuda::BackwardParams& common) {
   const auto [block_keys, tile_queries] = kernel.tile;
   BackwardParams params{common};
-  params.ticket_heads = Divisor(std::max(params.q.heads / params.k.heads, 1));
   params.job_heads = params.schedule.order.heads_per_job();
   params.ticket_jobs = params.schedule.order.jobs_per_ticket();
   params.last_steps = params.job_heads > 1 ? params.job_heads : 0;

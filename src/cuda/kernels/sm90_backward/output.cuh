@@ -12,11 +12,11 @@ class KeyOutput {
  public:
   // `first_row` is the warp's among the item's keys; negative in the rows of zeros before them.
   SPANATTN_DEVICE KeyOutput(const BackwardParams& params, BackwardShared<T>& shared, const plan::WorkItem& item,
-                            int first_row, int warp)
+                            int first_row, int warp, bool accumulates)
       : panel_(shared.buffers[0][warp].panel),
-        accumulates_(params.dq.accumulates),
+        accumulates_(accumulates),
         batch_(item.sequence.batch),
-        head_(item.head / params.schedule.order.heads_per_ticket),
+        head_(params.key_head(item)),
         first_key_(item.region.queries.begin),
         first_row_(first_row) {}
 
@@ -68,7 +68,7 @@ class KeyOutput {
       for (int n = 0; n < Columns::kCount / 8; ++n) {
         const int column = columns.column(8 * n) + 2 * (lane_ % 4);
         const float* own = sums.values + 4 * n + 2 * own_row;
-        // An atomic addition only because it need not wait for a load: nothing else writes here.
+        // An atomic addition only because it need not wait for a load: nothing else writes here meanwhile.
         if (first_row_ + row >= 0 && column < tensor.size)
           ptx::add_or_store(accumulates_, vector + column, own[0], own[1]);
       }

@@ -120,8 +120,7 @@ class BackwardLoader {
   }
 
   SPANATTN_DEVICE TilePosition keys_of(const plan::WorkItem& item) const {
-    return {item.sequence.batch, item.head / params_.schedule.order.heads_per_ticket, -T::empty_rows(item),
-            item.region.queries.begin};
+    return {item.sequence.batch, params_.key_head(item), -T::empty_rows(item), item.region.queries.begin};
   }
 
   SPANATTN_DEVICE uint32_t take_stage(const cuda::RowStatistics* statistics, const plan::TileVisit& visit) {

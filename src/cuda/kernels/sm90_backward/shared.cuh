@@ -6,8 +6,8 @@
 #include "cuda/pipeline/channel.cuh"
 #include "cuda/pipeline/side_passes.cuh"
 #include "cuda/pipeline/tickets.cuh"
-#include "cuda/tile/fragment_options.cuh"
 #include "cuda/tile/query_numbers.cuh"
+#include "cuda/tile/softcap.cuh"
 #include "cuda/tile/wgmma_tiles.cuh"
 
 namespace spanattn::sm90 {
@@ -17,6 +17,8 @@ using cuda::ListedJob;
 template <spanattn_dtype kDtype, const BackwardConfig& kConfig>
 struct BackwardTraits : cuda::KernelTraits<kDtype, kConfig> {
   static constexpr float kProbabilityUnit = cuda::probability_unit(kDtype);
+  static constexpr bool kIsGeneral = kConfig.is_general;  // in place of the row's
+  static constexpr bool kAddsSoftcap = kConfig.adds_softcap;
   static constexpr bool kSharesKeys = kConfig.shares_keys;
   static constexpr bool kSplitsRoles = kConfig.splits_roles;
   static constexpr int kBlockKeys = kConfig.block_keys();
@@ -44,7 +46,7 @@ struct BackwardTraits : cuda::KernelTraits<kDtype, kConfig> {
   // Like a sequence's last queries, its last keys fill the end of their tile; this many rows of zeros come first.
   SPANATTN_DEVICE static int empty_rows(const plan::WorkItem& item) { return kBlockKeys - item.region.queries.size(); }
   SPANATTN_DEVICE static cuda::Unit unit_of(const BackwardParams& params, const plan::WorkItem& item) {
-    return {params, item.row - item.ordinal, params.ticket_heads.divide(item.head)};
+    return {params, item.row - item.ordinal, item.head};
   }
 };
 

@@ -6,13 +6,16 @@
 
 namespace spanattn::sm90 {
 
+using cuda::SoleOption;
+
 // What the consumer warpgroups do in strict rotation, to keep them out of step with each other.
 enum class Turns : uint8_t { kNone, kProducts, kSoftmax };
 
 struct ForwardConfig {
   int head_size;  // smaller ones are filled with zeros on load
   int value_size;
-  bool is_general = false;  // has addends, softcap, ALiBi, sinks and dropout
+  bool is_general = false;  // has addends, softcap, ALiBi and dropout
+  SoleOption sole_option = SoleOption::kNone;
   Purpose purpose = Purpose::kAny;
   bool has_patterns = true;  // short rows notice the jumps over that code
   int tile_keys = 128;
@@ -31,14 +34,31 @@ struct ForwardConfig {
   [[nodiscard]] constexpr int threads() const { return 128 * (groups + 1); }
   [[nodiscard]] constexpr plan::TileShape tile() const { return {blocks * block_queries(), tile_keys}; }
 
+  [[nodiscard]] constexpr Features features() const {
+    const bool has_addends = is_general && (sole_option == SoleOption::kNone || sole_option == SoleOption::kAddends);
+    Features lacking;
+    lacking.add(Feature::kPattern, !has_patterns);
+    lacking.add(Feature::kPart, sole_option == SoleOption::kDropout);  // whose tiles may start inside a block of draws
+    return cuda::forward_features(has_addends) - lacking;
+  }
+
+  [[nodiscard]] constexpr OptionNames options() const {
+    OptionNames names = cuda::forward_options(is_general && sole_option == SoleOption::kNone) | OptionNames{"sinks"};
+    if (sole_option == SoleOption::kSoftcap) names.add("softcap");
+    if (sole_option == SoleOption::kAlibi) names.add("alibi_slopes");
+    if (sole_option == SoleOption::kAddends) names.add("bias");
+    if (sole_option == SoleOption::kDropout) names.add("dropout_p");
+    return names;
+  }
+
   [[nodiscard]] constexpr Kernel row() const {
     return {.backends = {SPANATTN_SM90},
             .pass = Pass::kForward,
             .dtypes = cuda::kHalfDtypes,
             .head_size = head_size,
             .value_size = value_size,
-            .features = cuda::forward_features(is_general) - (has_patterns ? Features{} : Features{Feature::kPattern}),
-            .options = cuda::forward_options(is_general),
+            .features = features(),
+            .options = options(),
             .key_sources = cuda::key_sources(/*reads_pages=*/blocks == 1),
             .is_general = is_general,
             .purpose = purpose,
@@ -132,5 +152,25 @@ inline constexpr ForwardConfig kHead192General{
     .head_size = 192, .value_size = 128, .is_general = true, .out_panels = 1, .shared_kib = 225};
 inline constexpr ForwardConfig kHead256General{
     .head_size = 256, .value_size = 256, .is_general = true, .tile_keys = 80, .out_panels = 0, .shared_kib = 227};
+
+// General kernels with a sole option, at the head sizes of the models that use it.
+constexpr ForwardConfig with_only(SoleOption option, ForwardConfig config) {
+  config.is_general = true;
+  config.sole_option = option;
+  config.has_patterns = option == SoleOption::kAddends;
+  config.q_in_registers = config.head_size == 128 && (option == SoleOption::kSoftcap || option == SoleOption::kAlibi);
+  config.holds_back_wait = option == SoleOption::kDropout;
+  config.turns = Turns::kProducts;
+  return config;
+}
+inline constexpr ForwardConfig kHead64OnlyAddends = with_only(SoleOption::kAddends, kHead64General);
+inline constexpr ForwardConfig kHead64OnlyDropout = with_only(SoleOption::kDropout, kHead64General);
+inline constexpr ForwardConfig kHead128OnlySoftcap = with_only(SoleOption::kSoftcap, kHead128General);
+inline constexpr ForwardConfig kHead128OnlyAlibi = with_only(SoleOption::kAlibi, kHead128General);
+inline constexpr ForwardConfig kHead128OnlyAddends = with_only(SoleOption::kAddends, kHead128General);
+inline constexpr ForwardConfig kHead128OnlyDropout = with_only(SoleOption::kDropout, kHead128General);
+inline constexpr ForwardConfig kHead256OnlySoftcap = with_only(SoleOption::kSoftcap, kHead256General);
+// This one has the registers for three warpgroups.
+inline constexpr ForwardConfig kHead64OnlyAlibi = with_only(SoleOption::kAlibi, kHead64);
 
 }  // namespace spanattn::sm90

@@ -8,7 +8,7 @@
 #pragma once
 
 #include "cuda/kernels/sm90_forward/shared.cuh"
-#include "cuda/tile/fragment_options.cuh"
+#include "cuda/tile/forward_options.cuh"
 #include "cuda/tile/softmax.cuh"
 
 namespace spanattn::sm90 {
@@ -25,8 +25,7 @@ class Consumer {
     bool values_pending = false;  // the previous job's last
     for (;; ++job_) {
       const Job::Kind kind = take_job();
-      // A handover lacks the registers to merge.
-      if (values_pending && (tiles_left_ == 0 || params_.merges)) {
+      if (values_pending && (tiles_left_ == 0 || params_.drains_jobs)) {
         drain(job_ - 1);
         values_pending = false;
       }
@@ -44,8 +43,10 @@ class Consumer {
       for (;;) {
         if (T::kRedoesTiles && is_outgrown_) redo_tile();
         if (tiles_left_ == 0) break;
-        if constexpr (T::kIsGeneral) {
-          step<Step::kGeneral>();
+        if constexpr (T::kSoleOption != SoleOption::kNone) {
+          next_is_open_ ? step<Step::kOpen>() : step<Step::kGeneral>();
+        } else if constexpr (T::kIsGeneral) {
+          step<Step::kGeneral>();  // with all options, another copy of the step would be too long
         } else if (!next_is_open_) {
           step<Step::kMasked>();
         } else if (!T::kRedoesTiles || !softmax_.is_at_zero() || wary_tiles_ > 0) {
@@ -66,7 +67,7 @@ class Consumer {
   enum class Step : uint8_t {
     kFirst,          // a job's first tile, with nothing before it
     kHandover,       // a job's first tile, with the previous job's last
-    kGeneral,        // any later tile of a general kernel, which would be too long with more copies of its step
+    kGeneral,        // any later tile of a general kernel
     kMasked,         // any later tile
     kOpen,           // a later tile that is known to need no mask
     kOpenAtZero,     // the same, with every anchor zero and no maxima: the main loop
@@ -135,16 +136,16 @@ class Consumer {
       uncounted = softmax_.own_excess();
     }
     if constexpr (kOpensJob) softmax_.start(kind == Job::kCareful, tiles_left_ == 0);
-    const bool is_masked = kStep == Step::kMasked || ((kOpensJob || T::kIsGeneral) && WarpTeam::any(visit.tests != 0));
+    const bool is_masked =
+        kStep == Step::kMasked || ((kOpensJob || kStep == Step::kGeneral) && WarpTeam::any(visit.tests != 0));
     if (is_masked) visible = visible & plan::band_cells(visit, query_at(warp_ * kWarpRows), ptx::lane_afresh());
     const bool next_is_open = visit.next_is_open != 0;
     if constexpr (!kIsAtZero) next_is_open_ = WarpTeam::any(next_is_open);
-    const cuda::FragmentOptions<T::kTileKeys> options(params_.changes, shared_.jobs[job_].item, visit,
-                                                      query_at(first_row()), own_head());
-    plan::CellBits kept;
-    if (T::kIsGeneral && options.drops()) kept = options.template kept</*kByKeys=*/false>();
+    cuda::ForwardOptions<T::kSoleOption, T::kElement, T::kTileKeys, kIsOpen> options(
+        params_.changes, shared_.jobs[job_].item, visit, query_at(first_row()), own_head());
+    if constexpr (T::kIsGeneral) options.start();
 
-    if constexpr (kStep == Step::kMasked || kStep == Step::kOpen) count_rounding();
+    if constexpr (!T::kMayDrop && !kOpensJob && !kIsAtZero) count_rounding();
     if (kStep == Step::kHandover && counts_rounding())
       handed_totals().excess = softmax_.excess_with(probabilities_, uncounted, inverse_sums);
 
@@ -155,10 +156,10 @@ class Consumer {
     if constexpr (T::kQInRegisters && kOpensJob) shared_.q_channel.release(0);
 
     // At the widest head the options need the probabilities' registers.
-    constexpr bool kAwaitsValuesEarly = T::kIsGeneral && T::kValueSize > 128;
+    constexpr bool kAwaitsValuesEarly = T::kIsGeneral && T::kSoleOption == SoleOption::kNone && T::kValueSize > 128;
     if constexpr (kHasValues && kAwaitsValuesEarly) await_values();
     if constexpr (T::kIsGeneral) {
-      options.change(scores_, [](int, const auto&) {});
+      options.change(scores_);
       if (is_masked) scores_.hide_all_but(visible);
     }
     if (T::kRedoesTiles && kOpensJob && !is_masked) softmax_.anchor_on_open_tile(scores_, params_.scale);
@@ -176,6 +177,7 @@ class Consumer {
     const cuda::TileSums sums = softmax_.template exponentiate<kIsAtZero>(scores_, params_.scale, [&] {
       if constexpr (T::kHoldsBackWait && kHasValues) hold_back_wait();
     });
+    options.fill_gaps();
     ptx::pin(scores_.values);
 
     if constexpr (kHasValues && !kAwaitsValuesEarly) await_values();
@@ -185,8 +187,10 @@ class Consumer {
       is_outgrown_ = !follows && WarpTeam::any(sums.has_outgrown);
       accept(tile_, sums, !is_outgrown_);
     }
-    if constexpr (T::kIsGeneral) count_rounding();
-    if (T::kIsGeneral && options.drops()) probabilities_.clear_all_but(kept);
+    if constexpr (T::kMayDrop) {
+      count_rounding();
+      options.drop(probabilities_);
+    }
     if (!kOpensJob && rescale.is_needed) out_.scale_rows(rescale.factor);
     if constexpr (kStep == Step::kHandover) finish_job</*kMayMerge=*/false>(job_ - 1, inverse_sums, handed_totals());
     if constexpr (kStep == Step::kFirst) out_ = {};
@@ -232,7 +236,7 @@ class Consumer {
     if constexpr (!T::kQInRegisters) shared_.q_channel.release(0, condition && tiles_left_ == 0);
   }
 
-  // A lean kernel does this while the tensor cores read the same registers; a general one before its dropout.
+  // This is done while the tensor cores read the same registers, unless it must come before dropout.
   SPANATTN_DEVICE void count_rounding() {
     if (counts_rounding()) softmax_.add_rounded(probabilities_);
   }
@@ -241,13 +245,12 @@ class Consumer {
   // Ends a job that no other follows at once.
   SPANATTN_DEVICE void drain(uint32_t job) {
     issue_values();
-    cuda::RowTotals totals = softmax_.template totals</*kHasExcess=*/T::kIsGeneral>();
-    if constexpr (T::kIsGeneral) {
-      totals.add_options(params_.changes.options, shared_.jobs[job].item, own_head(), params_.scale);
-    } else if (counts_rounding()) {
-      // In a handover's order of sums, because timing decides which of the two ends a job.
+    cuda::RowTotals totals = softmax_.template totals</*kHasExcess=*/T::kMayDrop>();
+    // In a handover's order of sums, because timing decides which of the two ends a job.
+    if (!T::kMayDrop && counts_rounding())
       totals.excess = softmax_.excess_with(probabilities_, softmax_.own_excess(), totals.inverse_sum);
-    }
+    if (T::kIsGeneral || __builtin_expect(params_.changes.options.sinks.rows > 0, 0))
+      totals.add_options(params_.changes.options, shared_.jobs[job].item, own_head(), params_.scale);
     await_values();
     finish_job</*kMayMerge=*/true>(job, totals.inverse_sum, totals);
   }

@@ -33,6 +33,7 @@ void launch_forward(const Kernel& kernel, const cuda::Grid& grid, const cuda::Fo
   params.heads_per_key_head = Divisor(schedule.order.query_heads_per_key_head());
   if (grid.problem.geometry.has_equal_jobs() && schedule.last_wave.most_pieces == 1)
     params.equal_jobs = plan::EqualJobs(schedule.order, schedule.plan);
+  params.drains_jobs = params.merges || params.changes.options.sinks.rows > 0;
   grid.launch(&params);
 }
 

@@ -23,6 +23,7 @@ struct ForwardParams : cuda::ForwardParams {
   PageMaps k_pages, v_pages;                 // instead of k_map and v_map
   Divisor heads_per_key_head;                // spares the loaders the division in WorkOrder::key_head()
   plan::EqualJobs equal_jobs;                // if they are, and none is cut
+  bool drains_jobs;                          // a handover lacks the registers to merge, or to add sinks
 };
 
 void launch_forward(const Kernel& kernel, const cuda::Grid& grid, const cuda::ForwardParams& common);

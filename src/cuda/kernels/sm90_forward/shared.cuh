@@ -13,6 +13,8 @@ template <spanattn_dtype kDtype, const ForwardConfig& kConfig>
 struct ForwardTraits : cuda::KernelTraits<kDtype, kConfig> {
   static constexpr int kTileKeys = kConfig.tile_keys;
   static constexpr bool kHasPatterns = kConfig.has_patterns;
+  static constexpr SoleOption kSoleOption = kConfig.sole_option;
+  static constexpr bool kMayDrop = kConfig.row().options.has("dropout_p");
   static constexpr int kGroups = kConfig.groups;
   static constexpr int kBlocks = kConfig.blocks;
   static constexpr int kKeyStages = kConfig.key_stages;
@@ -32,7 +34,7 @@ struct ForwardTraits : cuda::KernelTraits<kDtype, kConfig> {
   // A job stays until its rows are stored, which is after the next has begun, when the loaders want a third.
   static constexpr int kJobStages = 4;
   static_assert(kTileKeys <= plan::kMaxFragmentColumns && kConsumerWarps * kBlocks <= 32);
-  static_assert(!(kConfig.is_general && (kChainsJobs || kHoldsBackWait)));
+  static_assert(!(kConfig.is_general && kChainsJobs));
 
   SPANATTN_DEVICE static int block_in_cluster() { return static_cast<int>(blockIdx.x % kBlocks); }
   SPANATTN_DEVICE static Interval block_rows(const plan::WorkItem& item) {
