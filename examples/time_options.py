@@ -28,7 +28,7 @@ def cudnn(*inputs: Tensor, **options: Any) -> Tensor:
 def speeds(attend: Callable[..., Tensor], size: int, method: Method) -> str:
     inputs = [normal(BATCH, TOKENS, HEADS, size, requires_grad=True) for _ in range(3)]
     out = attend(*inputs)
-    passes = {
+    passes: dict[str, Callable[[], object]] = {
         "forward": partial(attend, *(tensor.detach() for tensor in inputs)),
         "backward": partial(torch.autograd.grad, out, inputs, torch.randn_like(out), retain_graph=True),
     }

@@ -368,9 +368,10 @@ TEST(Route, OneTileOfKeysNeedsNoFloat32Dq) {
 TEST(Route, BesideTransfersNoTicketIsKeptForABlockThatMayStartLate) {
   for (const DeviceInfo& info : {kA100, kH100}) {
     for (const bool is_backward : {false, true}) {
-      EXPECT_TRUE(route_of({.mask = Mask::kNone, .is_backward = is_backward}, info).sharing.deals_first_tickets);
-      const WorkSharing sharing =
-          route_of({.mask = Mask::kNone, .is_backward = is_backward, .spare_processors = 4}, info).sharing;
+      Request request{.mask = Mask::kNone, .is_backward = is_backward, .key_heads = 32};
+      EXPECT_TRUE(route_of(request, info).sharing.deals_first_tickets);
+      request.spare_processors = 4;
+      const WorkSharing sharing = route_of(request, info).sharing;
       EXPECT_FALSE(sharing.deals_first_tickets);
       EXPECT_TRUE(sharing.counts_tickets);
     }
