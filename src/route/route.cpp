@@ -30,11 +30,12 @@ struct Candidates {
   [[nodiscard]] const Kernel* best_for(const Needs& needs) const {
     const auto misfit = [&](const Kernel& kernel) {
       return std::tuple(kernel.is_general, kernel.head_size, !kernel.has_fp8, !kernel.takes_values_from_keys,
-                        kernel.options.has_all(kScoreOptions), kernel.purpose != purpose,
+                        kernel.is_general && kernel.options.has_all(kScoreOptions), kernel.purpose != purpose,
                         kernel.purpose != Purpose::kAny);
     };
     const Kernel* best = nullptr;
     for (const Kernel& kernel : kernels()) {
+      if (kernel.is_general && best != nullptr && !best->is_general) continue;  // small calls would notice the tests
       const bool fits = kernel.shared_kib * 1024 <= device.block_shared_bytes && (!kernel.has_fp8 || device.has_fp8());
       const bool serves = kernel.backends.has(backend) && fits && needs.are_met_by(kernel);
       if (serves && (best == nullptr || misfit(kernel) < misfit(*best))) best = &kernel;
