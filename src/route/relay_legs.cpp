@@ -59,7 +59,7 @@ int legs_that_fit_the_cache(const Problem& problem, const Kernel& kernel, const 
       int64_t{ceil_div(batch.queries / batch.sequences_a_row(), sharing.tile.queries)} * problem.k.heads;
   if (batch.rows * batch.sequences_a_row() == 1 || tickets > sharing.clusters) return 1;
   for (const int legs : {1, 2}) {
-    if (heads % legs == 0 && heads / legs <= 4 && legs < heads && 4 * tickets * legs > 3 * sharing.clusters)
+    if (heads % legs == 0 && heads / legs <= 4 && legs < heads && sharing.nearly_fills_wave(tickets * legs))
       return legs;
   }
   return legs_of_few_heads(heads);

@@ -5,8 +5,8 @@
 
 namespace spanattn::route {
 
-// Beyond this many tokens in the mean, short sequences cannot take much of the time. Below it there is no relay, whose
-// sums would overwrite the short kernel's results.
+// Beyond this many tokens in the mean, short sequences cannot take much of the time. A relay's sums would overwrite
+// the short kernel's results, so below it only deterministic calls have one, which that kernel does not serve.
 inline constexpr int kLargestShortMean = 256;
 
 // `sharing` needs only its tile, its rows and its clusters.

@@ -90,7 +90,7 @@ bool sequences_are_waves(const Problem& problem, const WorkSharing& sharing) {
   const plan::Batch& batch = problem.geometry.batch;
   if (!batch.is_uniform() || batch.rows < 2 || batch.rows > 4) return false;
   const int64_t tickets = sharing.most_tickets / batch.rows;
-  return tickets <= sharing.clusters && 4 * tickets > int64_t{3} * sharing.clusters;
+  return tickets <= sharing.clusters && sharing.nearly_fills_wave(tickets);
 }
 
 // Working a job out takes a loader longer than its tiles last, which counts once a block has several jobs.

@@ -28,6 +28,8 @@ struct WorkSharing {
   int piece_rows = 0;  // of each result of the last wave
 
   [[nodiscard]] bool cuts_last_wave() const { return last_wave.most_pieces > 1; }
+  // Nearly enough for their sweeps to stay in step.
+  [[nodiscard]] bool nearly_fills_wave(int64_t tickets) const { return 4 * tickets > int64_t{3} * clusters; }
 };
 
 WorkSharing share_work(const Problem& problem, const Kernel& kernel, const DeviceInfo& info);

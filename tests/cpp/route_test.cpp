@@ -262,6 +262,7 @@ int legs_of(Request request, const DeviceInfo& info = kH100) {
 TEST(Route, AKeyHeadsTicketsAreSplitWhereTheyAreFewOrWouldOutgrowTheCache) {
   EXPECT_EQ(legs_of({.queries = 8192, .keys = 8192, .key_heads = 1}), 4);
   EXPECT_EQ(legs_of({.queries = 8192, .keys = 8192, .key_heads = 1}, kA100), 4);
+  EXPECT_EQ(legs_of({.mask = Mask::kNone}, kA100), 2);  // which cannot cut its last wave
   EXPECT_EQ(legs_of({.mask = Mask::kBlocks, .rows = 8}), 2);
   EXPECT_EQ(legs_of({.rows = 8, .key_heads = 4}), 2);
   for (const Request& request : {Request{}, Request{.rows = 8}, Request{.key_heads = 32},
