@@ -147,6 +147,7 @@ Problem check_call(const spanattn_call* call) {
                       : spanattn_extent{problem.q.batch, problem.q.tokens, problem.k.tokens, problem.q.heads};
   const CheckedMask mask(given.mask, extent, given.part);
   mask.need_device(problem.device);
+  problem.is_mask_validated = given.mask == nullptr || mask.is_validated();
   problem.listing = mask.listing();
   if (const int heads = problem.listing.heads; heads != 1 && heads != problem.k.heads)
     bad_value("indices has lists for ", heads, " heads; it must have 1, or one for each of k's ", problem.k.heads);

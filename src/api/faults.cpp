@@ -92,12 +92,11 @@ CallAudits audits_of(const Problem& problem) {
   const spanattn_call& call = problem.call;
   // Paged calls have no backward pass, so their geometry is never transposed.
   const bool has_cache = is_given(call.page_table) || is_given(call.first_slots);
-  if (call.mask == nullptr && !has_cache) return {};
+  if (problem.is_mask_validated && !has_cache) return {};
   const int keys = has_cache ? problem.geometry.batch.keys : problem.k.tokens;
   const CheckedMask mask(call.mask, {problem.q.batch, problem.q.tokens, keys, problem.q.heads}, call.part);
-  if (mask.is_validated() && !has_cache) return {};
   return {mask.audits(problem.device, problem.pages, problem.geometry.band),
-          problem.listing && !problem.listing.skips_excess && !mask.is_validated()};
+          problem.listing && !problem.listing.skips_excess && !problem.is_mask_validated};
 }
 
 AuditedResults results_of(const Problem& problem) {

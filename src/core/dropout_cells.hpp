@@ -55,7 +55,7 @@ struct DropoutFragment {
       for (int n = 0; n < 4; ++n) {
         const uint32_t word = drawn.words[n % 2 * (3 - kNextEight) + (n < 2 ? kNextEight : 0)];
         dropped.rows[n % 2] = append_sign(dropped.rows[n % 2], (word >> 16) - threshold);
-        dropped.rows[n % 2] = append_sign(dropped.rows[n % 2], (word & 0xFFFFU) - threshold);
+        dropped.rows[n % 2] = append_sign(dropped.rows[n % 2], low_half_minus(word, threshold));
       }
     }
     return {{~dropped.rows[0] & low_bits(kColumns / 4), ~dropped.rows[1] & low_bits(kColumns / 4)}};

@@ -44,7 +44,7 @@ enum class Pass : uint8_t {
   kShortBackward,
 };
 
-// What a kernel is tuned for. Every kernel is exact for all that it lists, and every head size has one for kAny.
+// What a kernel is tuned for. Every kernel is exact for all that it lists, and every head size can have one for kAny.
 enum class Purpose : uint8_t {
   kAny,
   kSparse,       // a pattern of blocks or spans

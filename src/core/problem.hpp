@@ -67,6 +67,7 @@ struct Problem {
   OptionNames options_in_use;  // but for hints, which need no claim
   bool is_backward = false;
   bool is_part = false;               // of a larger problem
+  bool is_mask_validated = false;     // by the caller, or there is none
   bool accumulates = false;           // adds to every gradient, and all are float32
   bool sums_addend_gradient = false;  // over an axis that the addend is shared over
   TokenTensor q, k, v, out, lse, lse_parts;

@@ -73,6 +73,14 @@ SPANATTN_HD uint32_t high_product(uint32_t a, uint32_t b) {
 #endif
 }
 
+SPANATTN_HD uint32_t low_half_minus(uint32_t word, uint32_t number) {
+#ifdef __CUDA_ARCH__
+  return __dp2a_lo(word, 1U, -number);  // one instruction
+#else
+  return (word & 0xFFFFU) - number;
+#endif
+}
+
 // Shifts `bits` up, and puts the top bit of `value` below them.
 SPANATTN_HD uint32_t append_sign(uint32_t bits, uint32_t value) {
 #ifdef __CUDA_ARCH__

@@ -28,7 +28,7 @@ struct WorkOrder {
   Band band;
   int heads = 1;  // counted in tickets, as is the next
   int heads_per_key_head = 1;
-  int heads_per_ticket = 1;    // backward, all of a key head's query heads; forward, those packed into a tile
+  int heads_per_ticket = 1;    // backward, a key head's query heads or a leg's; forward, those packed into a tile
   int cached_keys = 0;         // summed over a group's key heads
   int least_last_tickets = 0;  // of a segment's last group, whose short items must fill the last wave
   bool keeps_order = false;    // query tiles go from last to first, whatever their lengths
@@ -43,9 +43,6 @@ struct WorkOrder {
   [[nodiscard]] SPANATTN_HD int jobs_per_ticket() const { return sweeping_tickets > 0 ? 1 : heads_per_ticket; }
 
   [[nodiscard]] SPANATTN_HD int count_tickets(const Plan& plan) const { return count_rows(plan) * heads; }
-
-  [[nodiscard]] SPANATTN_HD int query_heads_per_key_head() const { return heads_per_key_head * heads_per_ticket; }
-  [[nodiscard]] SPANATTN_HD int key_head(int head) const { return head / query_heads_per_key_head(); }
 
   // Counted in tickets. They are at least those of one key head.
   [[nodiscard]] SPANATTN_HD int count_cached_heads(int keys) const {

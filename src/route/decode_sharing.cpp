@@ -32,7 +32,7 @@ bool has_countable_work(const Problem& problem) {
 
 // With deterministic=True, which kernel serves a sequence and how may depend on nothing but its own lengths.
 Decoding pack_rows(const Problem& problem, const Kernel& kernel) {
-  const int group = std::max(problem.q.heads / std::max(problem.k.heads, 1), 1);
+  const int group = heads_per_key_head(problem);
   const int rows = kernel.tile.queries;
   const auto packs_for = [&](int queries) { return ceil_div(group, rows / queries); };
   // Each pack reads K and V again, as does each tile of the forward kernel.

@@ -81,8 +81,8 @@ bool Needs::are_met_by(const Kernel& kernel) const {
 
 std::string Needs::unmet_by(spanattn_backend backend) const {
   const auto none = [&](const auto& has) {
-    return std::ranges::none_of(kernels(), [&](const Kernel& kernel) {
-      return kernel.backends.has(backend) && kernel.pass == pass && kernel.key_sources.has(key_source) && has(kernel);
+    return std::ranges::none_of(kernels_for(pass), [&](const Kernel& kernel) {
+      return kernel.backends.has(backend) && kernel.key_sources.has(key_source) && has(kernel);
     });
   };
   const auto none_holds = [&](int size, int Kernel::* largest) {

@@ -11,9 +11,8 @@ namespace spanattn::route {
 namespace {
 
 // A pair of blocks loads each K and V tile once, but visits the key tiles that either needs, and idles one block where
-// a sequence has an odd number of query tiles. Pairing is the only choice that depends on the batch, and changes no
-// bit.
-Purpose sm90_forward_purpose(const Problem& problem) {
+// a sequence has an odd number of query tiles. Pairing depends on the batch, but changes no bit.
+Purpose sm90_forward_purpose(const Problem& problem, spanattn_precision precision) {
   constexpr int kLongSequence = 2048;
   const plan::Geometry& geometry = problem.geometry;
   const int sequences = geometry.batch.is_packed ? geometry.batch.packed_sequences : 1;
@@ -25,10 +24,12 @@ Purpose sm90_forward_purpose(const Problem& problem) {
       geometry.band == plan::Band{} &&
       std::all_of(geometry.pattern.leaves, geometry.pattern.leaves + geometry.pattern.leaf_count(), is_pair_aligned);
   const bool is_long = std::min(problem.q.tokens, problem.k.tokens) / kLongSequence >= sequences;
-  const bool is_narrow = problem.q.size <= sm90::kHead64.head_size;
+  const bool suits_head_96 = geometry.pattern.empty() && precision == SPANATTN_FULL;
+  const bool is_narrow =
+      std::max(problem.q.size, problem.v.size) <= (suits_head_96 ? sm90::kHead96 : sm90::kHead64).head_size;
   if (rows_are_equal && is_long && !problem.pages && !is_narrow) return Purpose::kEqualRows;
-  // At head size 64 only that kernel has the rows to pack.
-  const bool packs_narrow_heads = is_narrow && pack_heads(problem).count > 1;
+  // The fastest kernels for narrow heads cannot pack them.
+  const bool packs_narrow_heads = is_narrow && pack_heads(problem, /*least_saving=*/0.2).count > 1;
   return geometry.pattern.empty() && !packs_narrow_heads ? Purpose::kAny : Purpose::kSparse;
 }
 
@@ -41,8 +42,9 @@ Purpose sm80_purpose(const Problem& problem, const DeviceInfo& info) {
 
 }  // namespace
 
-Purpose purpose_of(const Problem& problem, const DeviceInfo& info, spanattn_backend backend) {
-  if (backend == SPANATTN_SM90 && !problem.is_backward) return sm90_forward_purpose(problem);
+Purpose purpose_of(const Problem& problem, const DeviceInfo& info, spanattn_backend backend,
+                   spanattn_precision precision) {
+  if (backend == SPANATTN_SM90 && !problem.is_backward) return sm90_forward_purpose(problem, precision);
   return backend == SPANATTN_SM80 ? sm80_purpose(problem, info) : Purpose::kAny;
 }
 

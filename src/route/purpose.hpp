@@ -7,7 +7,8 @@
 namespace spanattn::route {
 
 // Which of a back end's kernels would be the fastest for the problem, where several serve it.
-Purpose purpose_of(const Problem& problem, const DeviceInfo& info, spanattn_backend backend);
+Purpose purpose_of(const Problem& problem, const DeviceInfo& info, spanattn_backend backend,
+                   spanattn_precision precision);
 
 // Whether 8-bit products would save more than quantising costs. A call that names its back end is taken at its word.
 bool gains_from_eight_bits(const Problem& problem);

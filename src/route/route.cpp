@@ -25,17 +25,17 @@ struct Candidates {
   const DeviceInfo& device;
   Purpose purpose;
 
-  // A lean kernel before a general one, then the narrowest, then one that loads fewer bytes, then one that lacks some
-  // options, then by purpose. Null if none meets the needs.
+  // Of the first rank that has any: one that loads fewer bytes, then one that lacks some options, then by purpose, then
+  // the narrowest. Null if none meets the needs.
   [[nodiscard]] const Kernel* best_for(const Needs& needs) const {
     const auto misfit = [&](const Kernel& kernel) {
-      return std::tuple(kernel.is_general, kernel.head_size, !kernel.has_fp8, !kernel.takes_values_from_keys,
+      return std::tuple(!kernel.has_fp8, !kernel.takes_values_from_keys,
                         kernel.is_general && kernel.options.has_all(kScoreOptions), kernel.purpose != purpose,
-                        kernel.purpose != Purpose::kAny);
+                        kernel.purpose != Purpose::kAny, kernel.head_size);
     };
     const Kernel* best = nullptr;
-    for (const Kernel& kernel : kernels()) {
-      if (kernel.is_general && best != nullptr && !best->is_general) continue;  // small calls would notice the tests
+    for (const Kernel& kernel : kernels_for(needs.pass)) {
+      if (best != nullptr && rank_of(kernel) > rank_of(*best)) break;
       const bool fits = kernel.shared_kib * 1024 <= device.block_shared_bytes && (!kernel.has_fp8 || device.has_fp8());
       const bool serves = kernel.backends.has(backend) && fits && needs.are_met_by(kernel);
       if (serves && (best == nullptr || misfit(kernel) < misfit(*best))) best = &kernel;
@@ -49,6 +49,7 @@ struct Candidates {
 const Kernel* lean_beside(const Kernel& general, const Candidates& candidates, Needs needs) {
   if (!needs.only_masks_add()) return nullptr;
   needs.features = needs.features - Features{Feature::kAdditiveMask};
+  needs.head_size = general.head_size;  // for the width of those sums
   const Kernel* lean = candidates.best_for(needs);
   return !lean->is_general && lean->tile == general.tile && lean->dq_layout == general.dq_layout ? lean : nullptr;
 }
@@ -158,8 +159,8 @@ Route route(const Problem& problem, const DeviceInfo& info) {
       if (result.passed_over == SPANATTN_AUTO || says_more) result.passed_over = backend.id;
       continue;
     }
-    const Candidates candidates{backend.id, info, purpose_of(problem, info, backend.id)};
     for (const spanattn_precision precision : {lowest_precision, SPANATTN_FULL}) {
+      const Candidates candidates{backend.id, info, purpose_of(problem, info, backend.id, precision)};
       needs.precision = precision;
       const Kernel* kernel = candidates.best_for(needs);
       if (kernel == nullptr) continue;

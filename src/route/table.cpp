@@ -1,7 +1,10 @@
 // The kernel table. cmake/Kernels.cmake reads it too, and compiles each GPU kernel that it lists.
 #include "route/table.hpp"
 
+#include <algorithm>
 #include <array>
+#include <numeric>
+#include <tuple>
 
 #include "cpu/config.hpp"
 #include "cuda/kernels/decode/config.hpp"
@@ -67,6 +70,7 @@ constexpr Kernel named(const char* name, Kernel kernel) {
 constexpr std::array kKernels{
     GPU_KERNEL(sm90_forward, sm90::kHead64),
     GPU_KERNEL(sm90_forward, sm90::kHead64Sparse),
+    GPU_KERNEL(sm90_forward, sm90::kHead96),
     GPU_KERNEL(sm90_forward, sm90::kHead128),
     GPU_KERNEL(sm90_forward, sm90::kHead128Sparse),
     GPU_KERNEL(sm90_forward, sm90::kHead128Paired),
@@ -90,6 +94,7 @@ constexpr std::array kKernels{
     GPU_KERNEL(sm90_eight_bit, sm90::kEightBit128Paired),
 
     GPU_KERNEL(sm90_backward, sm90::kBackward64),
+    GPU_KERNEL(sm90_backward, sm90::kBackward96),
     GPU_KERNEL(sm90_backward, sm90::kBackward128),
     GPU_KERNEL(sm90_backward, sm90::kBackward192),
     GPU_KERNEL(sm90_backward, sm90::kBackward256),
@@ -97,11 +102,15 @@ constexpr std::array kKernels{
     GPU_KERNEL(sm90_backward, sm90::kBackward128General),
     GPU_KERNEL(sm90_backward, sm90::kBackward192General),
     GPU_KERNEL(sm90_backward, sm90::kBackward256General),
+    GPU_KERNEL(sm90_backward, sm90::kBackward64OnlyDropout),
+    GPU_KERNEL(sm90_backward, sm90::kBackward128OnlyDropout),
     GPU_KERNEL(sm90_backward, sm90::kBackward256OnlySoftcap),
 
     GPU_KERNEL(sm80_forward, sm80::kForward64Large),
+    GPU_KERNEL(sm80_forward, sm80::kForward96Large),
     GPU_KERNEL(sm80_forward, sm80::kForward128Large),
     GPU_KERNEL(sm80_forward, sm80::kForward64),
+    GPU_KERNEL(sm80_forward, sm80::kForward96),
     GPU_KERNEL(sm80_forward, sm80::kForward128),
     GPU_KERNEL(sm80_forward, sm80::kForward192),
     GPU_KERNEL(sm80_forward, sm80::kForward256),
@@ -117,6 +126,7 @@ constexpr std::array kKernels{
     GPU_KERNEL(sm80_eight_bit, sm80::kInt8Head128Large),
 
     GPU_KERNEL(sm80_backward, sm80::kBackward64Large),
+    GPU_KERNEL(sm80_backward, sm80::kBackward96Large),
     GPU_KERNEL(sm80_backward, sm80::kBackward128Large),
     GPU_KERNEL(sm80_backward, sm80::kBackward256Large),
     GPU_KERNEL(sm80_backward, sm80::kBackward64),
@@ -166,8 +176,20 @@ constexpr std::array kKernels{
     portable_row("portable::listed_backward", Pass::kBackward, true),
 };
 
+// Small calls would notice a search of the whole table. Rows of one rank keep their order.
+constexpr auto kSorted = [] {
+  std::array<size_t, kKernels.size()> places{};
+  std::iota(places.begin(), places.end(), 0);
+  std::ranges::sort(places, {}, [](size_t n) { return std::tuple(kKernels[n].pass, rank_of(kKernels[n]), n); });
+  auto sorted = kKernels;
+  std::ranges::transform(places, sorted.begin(), [](size_t n) { return kKernels[n]; });
+  return sorted;
+}();
+
 }  // namespace
 
-std::span<const Kernel> kernels() { return kKernels; }
+std::span<const Kernel> kernels() { return kSorted; }
+
+std::span<const Kernel> kernels_for(Pass pass) { return std::ranges::equal_range(kSorted, pass, {}, &Kernel::pass); }
 
 }  // namespace spanattn::route

@@ -210,7 +210,7 @@ int count_residents(const Kernel& kernel, const DeviceInfo& info) {
   return std::min(info.processor_shared_bytes / (kernel.shared_kib * 1024), kernel.residents);
 }
 
-plan::PackedHeads pack_heads(const Problem& problem) {
+plan::PackedHeads pack_heads(const Problem& problem, double least_saving) {
   constexpr int kLongSequence = 2048;  // whose last tile hardly counts
   const plan::Geometry& geometry = problem.geometry;
   const int queries = geometry.batch.queries / geometry.batch.sequences_a_row();
@@ -218,8 +218,6 @@ plan::PackedHeads pack_heads(const Problem& problem) {
   if (problem.is_backward || problem.is_deterministic() || heads_per_key_head(problem) == 1 || queries >= kLongSequence)
     return {};
   if (plan::Plan(geometry, {plan::PackedHeads::kRows, 1}, nullptr).pattern_heads > 1) return {};
-  // At head size 64, sm90 has a faster kernel that does not pack.
-  const double least_saving = problem.q.size > 64 ? 0.02 : 0.2;
   return plan::PackedHeads::choose(heads_per_key_head(problem), queries, geometry.batch.q_bounds.data != nullptr,
                                    least_saving);
 }

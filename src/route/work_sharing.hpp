@@ -40,7 +40,7 @@ int64_t count_seen_keys(const plan::Geometry& geometry);
 int usable_processors(const Problem& problem, const DeviceInfo& info);
 int count_residents(const Kernel& kernel, const DeviceInfo& info);
 
-// What would suit a forward kernel that can pack.
-plan::PackedHeads pack_heads(const Problem& problem);
+// What would suit a forward kernel that can pack, if it saves at least this share of the tiles.
+plan::PackedHeads pack_heads(const Problem& problem, double least_saving = 0.02);
 
 }  // namespace spanattn::route

@@ -188,7 +188,8 @@ std::vector<Request> every_kind_of_request() {
   for (const int head_size : {64, 128}) {
     for (const bool is_backward : {false, true})
       requests.push_back({.queries = 16, .keys = 16, .head_size = head_size, .is_backward = is_backward, .rows = 64});
-    requests.push_back({.head_size = head_size, .dropout_p = 0.1});
+    for (const bool is_backward : {false, true})
+      requests.push_back({.head_size = head_size, .is_backward = is_backward, .dropout_p = 0.1});
     requests.push_back({.head_size = head_size, .has_alibi = true});
   }
   requests.push_back({.head_size = 256, .is_backward = true, .dropout_p = 0.1});
@@ -208,6 +209,30 @@ TEST(Route, EachGpuGetsTheTilesThatItHasRoomFor) {
   }
 }
 
+TEST(Route, HeadsUpTo96AreNotFilledTo128WhereTheyNeedNotBe) {
+  EXPECT_EQ(kernels_of({.head_size = 72, .mask = Mask::kNone}, kH100), "sm90::kHead96");
+  EXPECT_EQ(kernels_of({.head_size = 96, .is_backward = true}, kH100), "sm90::kBackward96");
+  EXPECT_EQ(kernels_of({.head_size = 80}, kA100), "sm80::kForward96Large");
+  EXPECT_EQ(kernels_of({.head_size = 80}, kRtx4090), "sm80::kForward96");
+  EXPECT_EQ(kernels_of({.head_size = 80, .is_backward = true}, kA100), "sm80::kBackward96Large");
+  EXPECT_EQ(kernels_of({.head_size = 80, .is_backward = true}, kRtx4090), "sm80::kBackward128");
+  EXPECT_EQ(kernels_of({.head_size = 80, .value_size = 104}, kH100), "sm90::kHead128");
+  EXPECT_EQ(route_of({.queries = 64, .head_size = 96}, kH100).sharing.packed.count, 2);
+}
+
+TEST(Route, HeadsOf96PairAndPackAsThoseOf128InTheirKernels) {
+  EXPECT_EQ(kernels_of({.head_size = 80, .mask = Mask::kNone, .precision = SPANATTN_8BIT}, kH100),
+            "sm90::kEightBit128Paired");
+  EXPECT_EQ(kernels_of({.queries = 576, .head_size = 96}, kH100), "sm90::kHead96");
+  EXPECT_EQ(route_of({.queries = 576, .head_size = 96, .softcap = 30}, kH100).sharing.packed.count, 2);
+  EXPECT_EQ(route_of({.queries = 576, .head_size = 96}, kA100).sharing.packed.count, 2);
+}
+
+TEST(Route, TheKernelsOfAnAdditiveMaskShareTheirSumsOfDq) {
+  EXPECT_EQ(kernels_of({.head_size = 96, .mask = Mask::kAdditive, .is_backward = true}, kH100),
+            "sm90::kBackward128 sm90::kBackward128General");
+}
+
 TEST(Route, TheMaskAndOptionsChooseAmongKernels) {
   EXPECT_EQ(kernels_of({.mask = Mask::kNone}, kH100), "sm90::kHead128Paired");
   EXPECT_EQ(kernels_of({.mask = Mask::kBlocks}, kH100), "sm90::kHead128Sparse");
@@ -218,7 +243,7 @@ TEST(Route, TheMaskAndOptionsChooseAmongKernels) {
   EXPECT_EQ(kernels_of({.mask = Mask::kBlocks, .softcap = 30}, kH100), "sm90::kHead128General");
   EXPECT_EQ(kernels_of({.mask = Mask::kAdditive}, kH100), "sm90::kHead128Sparse sm90::kHead128OnlyAddends");
   EXPECT_EQ(kernels_of({.mask = Mask::kAdditive, .softcap = 30}, kH100), "sm90::kHead128General");
-  EXPECT_EQ(kernels_of({.head_size = 72}, kH100), "sm90::kHead128");
+  EXPECT_EQ(kernels_of({.is_backward = true, .dropout_p = 0.1}, kH100), "sm90::kBackward128OnlyDropout");
   EXPECT_EQ(kernels_of({.queries = 1}, kH100), "sm80::kDecode128");
   EXPECT_EQ(kernels_of({.queries = 1, .mask = Mask::kBlocks}, kH100), "sm90::kHead128Sparse");
 }

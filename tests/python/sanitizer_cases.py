@@ -109,7 +109,7 @@ def run_many():
         assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(out, (q, k, v), torch.randn_like(out)))
         calls += 1
     offsets = torch.tensor([2, *[9, 300, 0, 1260, 131] * 3], device="cuda").cumsum(0)
-    for size in (100, 192):  # long enough to sweep, and for the passes to run beside the main kernel
+    for size in (80, 100, 192):  # long enough to sweep, and for the passes to run beside the main kernel
         q, k = (torch.randn(5200, heads, size, device="cuda").bfloat16().requires_grad_() for heads in (30, 15))
         out = spanattn.attention(q, k, k[..., :100], _lenient.packed(offsets) & masks.causal(), backend=sys.argv[1])
         assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(out, (q, k), torch.randn_like(out)))
@@ -155,7 +155,7 @@ def main():
     shapes = [
         (queries, keys, *sizes)
         for queries, keys in ((13, 9), (205, 331))
-        for sizes in ((20, 3), (128, 128), (192, 128), (256, 250))
+        for sizes in ((20, 3), (76, 96), (128, 128), (192, 128), (256, 250))
     ]
     shapes.append((131, 131, 64, 64))
     shapes.append((2055, 2049, 128, 128))  # long enough for clusters

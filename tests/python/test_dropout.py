@@ -42,8 +42,8 @@ def test_cells_follow_the_specified_counters(target, seed, is_packed):
         assert kept.tolist() == expected
 
 
-@pytest.mark.parametrize("p", [0.1, 0.9])
-def test_results_are_those_of_the_kept_cells(target, p):
+@pytest.mark.parametrize(("p", "size"), [(0.1, 64), (0.9, 64), (0.5, 128)])
+def test_results_are_those_of_the_kept_cells(target, p, size):
     def seeded(*inputs, **options):
         torch.manual_seed(7)
         return target.run(*inputs, dropout_p=p, **options)
@@ -51,7 +51,7 @@ def test_results_are_those_of_the_kept_cells(target, p):
     kept = seeded(*revealing_inputs(target, 2, 300, 250, heads=4)).out.transpose(1, 2) != 0
     assert kept.float().mean().item() == pytest.approx(1 - p, abs=0.003)
     # Another mask, and so other tiles, must not move the dropped cells.
-    q, k, v = target.inputs(2, 300, 250, heads=4, key_heads=2)
+    q, k, v = target.inputs(2, 300, 250, heads=4, key_heads=2, size=size)
     mask = masks.window(21, 0) | masks.spans([[0, 300]], [[3, 9]])
     visible = reference.window(21, 0)(300, 250) | reference.spans([[0, 300]], [[3, 9]], None, 300, 250)
     dout = torch.randn_like(q)

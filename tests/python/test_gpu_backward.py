@@ -15,11 +15,11 @@ from spanattn import masks
 from spanattn._ops.gradients import RECORDED_RESULTS
 from spanattn._runtime import passes
 from spanattn.masks import _lenient
+from test_gpu_forward import HEAD_SIZES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:spanattn falls back")]
 
 CASES_A_SEED = 25
-HEAD_SIZES = pytest.mark.parametrize(("size", "value_size"), [(64, 64), (128, 128), (192, 128), (256, 256)])
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -64,7 +64,7 @@ def test_dk_and_dv_repeat_bit_for_bit(gpu):
 
 
 @pytest.mark.parametrize(
-    ("size", "value_size", "repeats"), [(128, 128, 100), (64, 64, 10), (192, 128, 10), (256, 256, 10)]
+    ("size", "value_size", "repeats"), [(128, 128, 100), (64, 64, 10), (80, 80, 10), (192, 128, 10), (256, 256, 10)]
 )
 @pytest.mark.parametrize("kind", ["full", "causal", "window", "blocks", "packed", "softcap"])
 def test_deterministic_dq_repeats_bit_for_bit(gpu, size, value_size, repeats, kind):

@@ -11,7 +11,7 @@ from spanattn.masks import _lenient
 pytestmark = pytest.mark.gpu
 
 HALF_DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
-HEAD_SIZES = pytest.mark.parametrize(("size", "value_size"), [(64, 64), (128, 128), (192, 128), (256, 256)])
+HEAD_SIZES = pytest.mark.parametrize(("size", "value_size"), [(64, 64), (96, 96), (128, 128), (192, 128), (256, 256)])
 
 
 def check_forward(gpu, q, k, v, mask=None, visible=None, **options):
@@ -25,7 +25,7 @@ def test_long_unmasked_sequences(gpu, dtype, size, value_size, q_len):
     check_forward(gpu, *gpu.inputs(2, q_len, 2077, 8, 4, size, value_size, dtype))
 
 
-@pytest.mark.parametrize(("size", "value_size"), [(40, 8), (96, 56), (136, 72), (200, 248), (100, 96)])
+@pytest.mark.parametrize(("size", "value_size"), [(40, 8), (96, 56), (72, 72), (136, 72), (200, 248), (100, 96)])
 def test_long_rows_of_narrow_heads_with_nan_beside_them(gpu, size, value_size):
     def beside_nan(tensor):
         return tensor.new_full((*tensor.shape[:-1], 256), torch.nan)[..., : tensor.shape[-1]].copy_(tensor)

@@ -11,10 +11,9 @@ from checks import Expected, Results, Target, Trial, assert_identical, assert_re
 from memory import fenced_allocations
 from spanattn import masks
 from spanattn.masks import _lenient
+from test_gpu_forward import HEAD_SIZES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:spanattn falls back")]
-
-HEAD_SIZES = pytest.mark.parametrize(("size", "value_size"), [(64, 64), (128, 128), (192, 128), (256, 256)])
 
 
 def has_relay(function):

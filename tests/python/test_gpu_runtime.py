@@ -1,6 +1,7 @@
 """The GPU back ends among streams, graphs and devices, and their use of memory."""
 
 from contextlib import contextmanager
+from ctypes import CDLL
 
 import pytest
 import torch
@@ -32,6 +33,13 @@ def captured(function):
     with torch.cuda.graph(graph):
         result = function()
     return graph, result
+
+
+def test_a_call_finds_its_device_after_the_threads_context_has_changed(gpu):
+    q, k, v = gpu.inputs(1, 200, 300)
+    expected = gpu.attention(q, k, v)
+    assert CDLL("libcuda.so.1").cuCtxSetCurrent(None) == 0
+    assert torch.equal(gpu.attention(q, k, v), expected)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

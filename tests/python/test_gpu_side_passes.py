@@ -18,7 +18,7 @@ from spanattn.masks import _lenient
 pytestmark = [pytest.mark.hopper, pytest.mark.filterwarnings("error:spanattn falls back")]
 
 SM90 = Target("cuda", "sm90")
-HEAD_SIZES = pytest.mark.parametrize(("size", "value_size"), [(64, 64), (128, 128), (100, 37), (192, 128)])
+HEAD_SIZES = pytest.mark.parametrize(("size", "value_size"), [(64, 64), (72, 96), (128, 128), (100, 37), (192, 128)])
 SIDE_KERNELS = ["prepare_shares", "finish_shares"]
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import reference
-from checks import Target, assert_identical, kernels_among
+from checks import Target, assert_identical, assert_l2_close, kernels_among
 from spanattn import masks
 
 pytestmark = [pytest.mark.hopper, pytest.mark.filterwarnings("error:spanattn falls back")]
@@ -67,13 +67,32 @@ def test_an_addend_gives_the_same_bits_however_it_lies_on_the_gpu(size, shape, a
 
 
 @DTYPES
-@pytest.mark.parametrize("size", [64, 128, 192, 256])
+@pytest.mark.parametrize("size", [64, 96, 128, 192, 256])
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_sinks_need_no_general_kernel_on_the_gpu(size, is_causal, dtype):
     q, k, v = SM90.inputs(1, 2100, 2100, 10, 5, size, 128 if size == 192 else size, dtype)
     mask = (masks.causal(), reference.causal(2100, 2100)) if is_causal else ()
     check = partial(SM90.check, q, k, v, *mask, sinks=5 + 3 * SM90.randn(10))
     assert not kernels_among(["General"], check)
+
+
+@DTYPES
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("key_heads", [8, 1])
+@pytest.mark.parametrize("p", [1e-9, 0.1, 0.9])
+@pytest.mark.parametrize("has_pattern", [False, True])
+def test_backward_they_drop_what_the_general_kernel_drops_on_the_gpu(size, key_heads, p, has_pattern, dtype):
+    """The sequences' last tiles start inside a block of draws, on both axes."""
+    q, k, v = SM90.inputs(None, 1300, 1711, 8, key_heads, size, dtype=dtype)
+    mask = masks.packed([0, 333, 1300], [0, 1001, 1711]) & masks.causal()
+    if has_pattern:
+        mask &= masks.blocks(torch.rand(21, 27, device="cuda") < 0.6, 64)
+    run = partial(seeded, 3 * q, k, v, mask, dout=torch.randn_like(q), dropout_p=p)
+    general = partial(run, alibi_slopes=[0.0] * 8)
+    names = [f"kBackward{size}OnlyDropout", f"kBackward{size}General"]
+    assert [kernels_among(names, each) for each in (run, general)] == [names[:1], names[1:]]
+    for name, result, expected in zip(("dq", "dk", "dv"), run()[2:], general()[2:], strict=True):
+        assert_l2_close(result, expected.double(), dtype, name)
 
 
 @DTYPES

@@ -17,7 +17,9 @@ from spanattn.masks import _lenient
 pytestmark = pytest.mark.gpu
 
 HALF_DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
-HEAD_SIZES = pytest.mark.parametrize(("size", "value_size"), [(64, 64), (128, 128), (192, 128), (256, 256), (20, 131)])
+HEAD_SIZES = pytest.mark.parametrize(
+    ("size", "value_size"), [(64, 64), (88, 88), (128, 128), (192, 128), (256, 256), (20, 131)]
+)
 # Rows for the decoding kernel, and for the forward kernel's last wave.
 EITHER_KERNEL = pytest.mark.parametrize("queries", [3, 150])
 

@@ -90,12 +90,15 @@ def test_parts_merge_to_the_whole(target, name, cuts):
 
 @pytest.mark.parametrize("cuts", CUTS)
 @pytest.mark.parametrize("name", ["none", "packed", "padded"])
-def test_alibi_and_dropout_are_those_of_the_whole(target, name, cuts):
+@pytest.mark.parametrize("has_alibi", [False, True])
+def test_alibi_and_dropout_are_those_of_the_whole(target, name, cuts, has_alibi):
     batch, mask, _ = MASKS[name]
     dtype = torch.float16 if target.dtype == torch.bfloat16 else None  # the tolerance is finer than bfloat16
     q, k, v = target.inputs(batch, QUERIES, KEYS, HEADS, 2, 64, dtype=dtype)
     dout, slopes = torch.randn_like(q), target.tensor([0.02, 0.01, 0.005, 0.03], torch.float32)
-    options = Options(alibi_slopes=slopes, dropout_p=0.3, dropout_seed=target.tensor([77]), backend="portable")
+    options = Options(
+        alibi_slopes=slopes if has_alibi else None, dropout_p=0.3, dropout_seed=target.tensor([77]), backend="portable"
+    )
     wide, placement = [t.double() for t in (q, k, v)], None if mask is None else mask._placement(q, k)
     call = PlacedCall(*wide, placement, options)
     whole = passes.forward(call, Wanted(lse=True))

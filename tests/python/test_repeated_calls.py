@@ -44,6 +44,14 @@ def test_it_reads_the_new_tensors(device, mask, sizes, scale, monkeypatch):
     assert_identical([spanattn.attention(*qkv, mask, scale=scale) for qkv in (first, second)], expected)
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+def test_its_result_is_contiguous_whatever_the_strides_of_q(device, batch):
+    q, k, v = (tensor[:batch] for tensor in inputs(device, queries=1 if batch == 1 else 70))
+    q = q.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3)
+    warm(q, k, v)
+    assert spanattn.attention(q, k, v).stride() == usual(q, k, v).stride()
+
+
 def test_tensors_at_low_addresses_take_it_too(device, monkeypatch):
     """Debian's Python has its heap there."""
     monkeypatch.setattr(repeats, "SURELY_MEMORY", 1 << 64)

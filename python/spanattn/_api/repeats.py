@@ -3,7 +3,9 @@
 The first call with some layouts leaves its struct here. A later one changes only the addresses.
 """
 
-from ctypes import byref
+from collections.abc import Callable
+from functools import partial
+from operator import methodcaller
 from typing import NamedTuple
 
 import torch
@@ -30,8 +32,8 @@ _Q, _K, _V, _OUT, _STREAM = (getattr(abi.Call, name).offset // 8 for name in ("q
 
 class _Prepared(NamedTuple):
     struct: bytes
-    idle: list[tuple[abi.Call, memoryview, object]]  # copies that no thread is using, with their words and a pointer
-    out_shape: tuple[int, ...] | None  # None if it is q's
+    idle: list[tuple[abi.Call, memoryview]]  # copies that no thread is using, with their words
+    new_out: Callable[[Tensor], Tensor]  # from q
     workspace_bytes: int
     gpu: torch.device | None
 
@@ -66,13 +68,13 @@ def repeat(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, scale: float | No
             _kept[key] = _prepare(q, k, v, mask, scale)
         return None
 
-    template, idle, out_shape, workspace_bytes, gpu = prepared
+    template, idle, new_out, workspace_bytes, gpu = prepared
     try:
-        struct, words, pointer = idle.pop()
+        struct, words = idle.pop()
     except IndexError:
         struct = abi.Call.from_buffer_copy(template)
-        words, pointer = memoryview(struct).cast("B").cast("Q"), byref(struct)
-    out = torch.empty_like(q, memory_format=torch.contiguous_format) if out_shape is None else q.new_empty(out_shape)
+        words = memoryview(struct).cast("B").cast("Q")
+    out = new_out(q)
     words[_Q], words[_K], words[_V], words[_OUT] = q_at, k_at, v_at, out.data_ptr()
     if workspace_bytes:
         workspace = q.new_empty(workspace_bytes, dtype=torch.uint8)
@@ -83,12 +85,12 @@ def repeat(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, scale: float | No
         words[_STREAM] = current_stream(gpu)
         if faults.portable_records:
             faults.raise_earlier(gpu)
-    if status := library.spanattn_forward(pointer):
+    if status := library.spanattn_forward(struct):  # quicker than with a pointer to it
         if status != abi.BAD_VALUE:
             check(status)
         _kept.pop(key, None)  # a variable of the environment has changed its route
         return None
-    idle.append((struct, words, pointer))
+    idle.append((struct, words))
     return out
 
 
@@ -98,6 +100,14 @@ def _prepare(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, scale: float | 
     dispatch = choice.choose(call, struct, for_gradients=False)
     if dispatch.backend not in _NATIVE or dispatch.plan_bytes:
         return None
-    native_calls.new_results(struct, call, Wanted())
+    out = native_calls.new_results(struct, call, Wanted()).out
     gpu = None if q.is_cpu else q.device
-    return _Prepared(bytes(struct), [], struct.result_shapes.out, dispatch.workspace_bytes, gpu)
+    return _Prepared(bytes(struct), [], _quickest_allocation(q, out), dispatch.workspace_bytes, gpu)
+
+
+def _quickest_allocation(q: Tensor, out: Tensor) -> Callable[[Tensor], Tensor]:
+    if out.shape != q.shape:
+        return methodcaller("new_empty", out.shape)
+    if out.stride() != q.stride():
+        return partial(torch.empty_like, memory_format=torch.contiguous_format)
+    return torch.empty_like

@@ -65,8 +65,8 @@ void backward(const Problem& problem, const route::Route& route, const plan::Pla
       .owners_write_dq = route.sharing.owners_write_dq,
       .dq_marks = workspace.dq_marks,
       .relay_counts = workspace.relay_counts,
-      .heads_per_key_head = route.sharing.order.heads_per_ticket * route.sharing.relay_legs,
-      .ticket_heads = Divisor(route.sharing.order.heads_per_ticket)};
+      .ticket_heads = Divisor(route.sharing.order.heads_per_ticket),
+      .value_factor = probability_unit(problem.q.dtype) * problem.options.dropout.factor};
   if (route.short_kernel != nullptr) launch_short(problem, route, plan, params);
   const bool has_side_passes = static_cast<bool>(route.sharing.side);
   if (!has_side_passes) prepare_rows(problem, params.sources, params.rows);

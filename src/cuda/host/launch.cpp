@@ -37,7 +37,8 @@ Schedule schedule_of(const Problem& problem, const route::Route& route, const pl
                     .last_wave = sharing.last_wave,
                     .packed = sharing.packed,
                     .plan = plan,
-                    .pattern = problem.geometry.pattern};
+                    .pattern = problem.geometry.pattern,
+                    .heads_per_key_head = Divisor(route::heads_per_key_head(problem))};
   schedule.plan.skips_short = route.short_kernel != nullptr;
   return schedule;
 }

@@ -37,11 +37,18 @@ void* driver_symbol(const char* name) {
 DeviceScope::DeviceScope(int device) {
   static const auto get_context = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
   static const auto set_context = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
-  restore_ = set_context;
+  thread_local int last_device = -1;
+  thread_local CUcontext its_context = nullptr;
   get_context(&previous_);
+  if (device == last_device && previous_ == its_context) return;  // small calls would notice the switch
   check(cudaSetDevice(device), "cudaSetDevice");
+  restore_ = set_context;
+  last_device = device;
+  get_context(&its_context);
 }
 
-DeviceScope::~DeviceScope() { restore_(previous_); }
+DeviceScope::~DeviceScope() {
+  if (restore_ != nullptr) restore_(previous_);
+}
 
 }  // namespace spanattn::cuda

@@ -35,7 +35,7 @@ class DeviceScope {
   DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
-  decltype(cuCtxSetCurrent)* restore_;
+  decltype(cuCtxSetCurrent)* restore_ = nullptr;
   CUcontext previous_ = nullptr;
 };
 

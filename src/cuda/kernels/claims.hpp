@@ -12,6 +12,16 @@ inline constexpr Set<int> kHalfDtypes{SPANATTN_BFLOAT16, SPANATTN_FLOAT16};
 // The one option of a general kernel that lacks the others. Addends are a bias, and additive masks.
 enum class SoleOption : uint8_t { kNone, kSoftcap, kAlibi, kAddends, kDropout };
 
+constexpr OptionNames names_of(SoleOption option) {
+  switch (option) {
+    case SoleOption::kSoftcap: return {"softcap"};
+    case SoleOption::kAlibi: return {"alibi_slopes"};
+    case SoleOption::kAddends: return {"bias"};
+    case SoleOption::kDropout: return {"dropout_p"};
+    default: return {};
+  }
+}
+
 constexpr Features forward_features(bool is_general) {
   using enum Feature;
   constexpr Features kLean{kPattern, kNoQueryHeads, kPart};

@@ -82,8 +82,8 @@ struct BackwardParams {
   // Null unless dk and dv are float32 sums of several tickets: [rows of the plan, key heads], zero at first; see
   // RelayLeg.
   int* relay_counts;
-  int heads_per_key_head;
   Divisor ticket_heads;
+  float value_factor;  // from P as it is held to the weight of a value; without dropout, probability_unit()
   // Of the last wave, which is cut only where the host knows every ticket. The results are [pieces, a tile's keys, 1,
   // size].
   plan::LastWave::Cut cut{.whole_tickets = INT32_MAX, .pieces = 1};
@@ -92,8 +92,6 @@ struct BackwardParams {
   Schedule schedule;
   ScoreChanges changes;
   SidePasses side;
-
-  [[nodiscard]] SPANATTN_HD int key_head(const plan::WorkItem& item) const { return item.head / heads_per_key_head; }
 };
 
 // Its dk and dv are contiguous float32 sums, and not yet scaled. Of the schedule it has only the plan's batch.

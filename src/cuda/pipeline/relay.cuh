@@ -16,7 +16,8 @@ class RelayLeg {
   // Returns whether there are sums to add to.
   SPANATTN_DEVICE bool await_turn(int warps) const {
     if (params_.relay_counts == nullptr) return params_.dq.accumulates;
-    const int earlier_legs = WarpTeam::uniform(params_.ticket_heads.divide(item_.head % params_.heads_per_key_head));
+    const int first_head = key_head() * params_.schedule.heads_per_key_head.value();
+    const int earlier_legs = WarpTeam::uniform(params_.ticket_heads.divide(item_.head - first_head));
     if (earlier_legs > 0) ptx::await_count(count(), earlier_legs * warps);
     return params_.dq.accumulates || earlier_legs > 0;
   }
@@ -28,9 +29,8 @@ class RelayLeg {
   }
 
  private:
-  SPANATTN_DEVICE int* count() const {
-    return params_.relay_counts + (item_.row * params_.k.heads + params_.key_head(item_));
-  }
+  SPANATTN_DEVICE int key_head() const { return params_.schedule.key_head(item_.head); }
+  SPANATTN_DEVICE int* count() const { return params_.relay_counts + (item_.row * params_.k.heads + key_head()); }
 
   const BackwardParams& params_;
   const plan::WorkItem& item_;

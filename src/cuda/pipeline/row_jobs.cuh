@@ -148,7 +148,7 @@ class JobFinder {
       }
       job.heads = job.result_heads = schedule.packed.count;
       job.first_result_head = 0;
-      job.key_head = schedule.order.key_head(item.head);
+      job.key_head = schedule.key_head(item.head);
       job.origin = item.region.keys.begin;
       job.entries = item.region.touched_keys(item.region.queries);
       job.common = item.region.full_keys(item.region.queries);

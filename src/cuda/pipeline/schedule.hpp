@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/pipeline/listed_job.hpp"
+#include "plan/divisor.hpp"
 #include "plan/packing.hpp"
 #include "plan/splits.hpp"
 
@@ -22,6 +23,9 @@ struct Schedule {
   plan::PackedHeads packed;
   plan::Plan plan;
   plan::Pattern pattern;
+  Divisor heads_per_key_head;
+
+  [[nodiscard]] SPANATTN_HD int key_head(int head) const { return heads_per_key_head.divide(head); }
 };
 
 }  // namespace spanattn::cuda

@@ -34,10 +34,14 @@ SPANATTN_DEVICE float lesser_or_nan(float x, float y) {
   return x;
 }
 
-template <Element kElement>
+template <Element kElement, bool kClearsNegatives = false>
 SPANATTN_DEVICE uint32_t pack(float low, float high) {
   uint32_t pair = 0;
-  if constexpr (kElement == Element::kBfloat16) {
+  if constexpr (kClearsNegatives && kElement == Element::kBfloat16) {
+    asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else if constexpr (kClearsNegatives) {
+    asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else if constexpr (kElement == Element::kBfloat16) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

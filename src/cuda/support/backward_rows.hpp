@@ -32,14 +32,15 @@ SPANATTN_HD uint32_t stretch_members(plan::Interval queries, int first_query) {
 struct QueryRows {
   static constexpr int kSlabColumns = 32;
 
-  QueryRows(const TokenTensor& q, int width, DqLayout layout, bool notes_written, Arena& workspace)
+  QueryRows(const TokenTensor& q, int columns, DqLayout layout, bool notes_written, Arena& workspace)
       : statistics(workspace.take<RowStatistics>(q.vectors())),
-        dq_sums(workspace.take<float>(q.vectors() * width)),
         batch(q.batch),
         heads(q.heads),
         queries(q.tokens),
-        width(width),
+        columns(columns),
+        width(ceil_div(columns, kPanelColumns) * kPanelColumns),
         layout(layout) {
+    dq_sums = workspace.take<float>(q.vectors() * width);
     if (notes_written) written = workspace.take<uint32_t>(count_stretches());
   }
 
@@ -81,14 +82,15 @@ struct QueryRows {
   }
 
   RowStatistics* statistics;  // [batch, heads, queries]
-  float* dq_sums;             // not yet scaled
+  float* dq_sums = nullptr;   // not yet scaled
   // [batch, stretches, heads], zero at first: stretch_members() of the queries whose dQ a kernel has written whole.
   // Null if none may.
   uint32_t* written = nullptr;
   int batch;
   int heads;
   int queries;
-  int width;  // a multiple of 64, up to 256; 0 if no query needs sums
+  int columns;  // that have sums: a multiple of 32, up to 256; 0 if no query needs any
+  int width;    // that have room
   DqLayout layout;
 };
 

@@ -43,8 +43,7 @@ __global__ void __launch_bounds__(kThreads) add_wave_rows(const __grid_constant_
   const TokenTensor& to = is_dk ? params.dk : params.dv;
   ptx::await_previous_kernel();
   if (split.count < 2 || row >= split.queries.size()) return;
-  const int64_t offset =
-      to.offset(split.batch, split.queries.begin + row, split.heads.begin / params.heads_per_key_head);
+  const int64_t offset = to.offset(split.batch, split.queries.begin + row, params.schedule.key_head(split.heads.begin));
   for (int column = WarpTeam::member(); column < to.size; column += kWarpSize) {
     float sum = 0;
     for (int n = 0; n < split.count; ++n)

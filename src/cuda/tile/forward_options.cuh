@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/claims.hpp"
 #include "cuda/tile/fragment_options.cuh"
+#include "cuda/tile/swizzled_tile.cuh"
 
 namespace spanattn::cuda {
 
@@ -74,7 +75,7 @@ class ForwardOptions<SoleOption::kAddends, kElement, kColumns, kIsOpen> : public
 
   SPANATTN_DEVICE void start() {
     const CellTensor& addend = this->options_.addends[0].values;
-    if (addend.dtype != kDtype || addend.key_stride != 1 || !this->is_added(0)) return;
+    if (addend.dtype != dtype_of(kElement) || addend.key_stride != 1 || !this->is_added(0)) return;
     const uint16_t* rows[] = {this->template row_in<uint16_t>(addend, 0), this->template row_in<uint16_t>(addend, 1)};
     const auto addresses = reinterpret_cast<uintptr_t>(rows[0]) | reinterpret_cast<uintptr_t>(rows[1]);
     if (WarpTeam::any(addresses % sizeof(uint4) != 0 || this->empty_columns_ != 0)) return;
@@ -92,7 +93,6 @@ class ForwardOptions<SoleOption::kAddends, kElement, kColumns, kIsOpen> : public
   }
 
  private:
-  static constexpr int kDtype = kElement == Element::kBfloat16 ? SPANATTN_BFLOAT16 : SPANATTN_FLOAT16;
   static constexpr int kReads = kColumns / 16;
   static_assert(kColumns % 32 == 0);
 
@@ -138,15 +138,12 @@ class ForwardOptions<SoleOption::kAddends, kElement, kColumns, kIsOpen> : public
 };
 
 template <Element kElement, int kColumns>
-class ForwardOptions<SoleOption::kDropout, kElement, kColumns, /*kIsOpen=*/false> : public OptionStages<kColumns> {
+class ForwardOptions<SoleOption::kDropout, kElement, kColumns, /*kIsOpen=*/false>
+    : public ForwardOptions<SoleOption::kNone, kElement, kColumns, false> {
  public:
-  using OptionStages<kColumns>::OptionStages;
+  using ForwardOptions<SoleOption::kNone, kElement, kColumns, false>::ForwardOptions;
 
-  SPANATTN_DEVICE void start() { kept_ = this->template kept</*kByKeys=*/false>(); }
-  SPANATTN_DEVICE void drop(Operand<kColumns>& probabilities) const { probabilities.clear_all_but(kept_); }
-
- private:
-  plan::CellBits kept_;
+  SPANATTN_DEVICE void change(Accumulator<kColumns>& /*scores*/) const {}
 };
 
 // The kernel takes no parts, so a whole tile starts where a block of the draws does. A draw's words then lie as the

@@ -23,6 +23,17 @@ struct Alibi {
   }
 };
 
+struct SharedBits {
+  plan::CellBits own;
+
+  SPANATTN_DEVICE uint32_t of(int word, int lane) const { return WarpTeam::broadcast(own.rows[word], lane); }
+};
+
+template <int kColumns, bool kByKeys>
+SPANATTN_DEVICE plan::CellBits kept_cells(const DropoutFragment<kColumns, kByKeys>& fragment, int lane) {
+  return fragment.kept(lane, [&](const auto& draw) { return SharedBits{draw(lane)}; });
+}
+
 template <int kColumns>
 class FragmentOptions {
  public:
@@ -65,10 +76,9 @@ class FragmentOptions {
 
   template <bool kByKeys>
   SPANATTN_DEVICE plan::CellBits kept() const {
-    return dropout_fragment<kByKeys>().kept(lane_, [&](const auto& draw) { return SharedBits{draw(lane_)}; });
+    return kept_cells(dropout_fragment<kByKeys>(), lane_);
   }
 
- protected:
   template <bool kByKeys>
   SPANATTN_DEVICE DropoutFragment<kColumns, kByKeys> dropout_fragment() const {
     const plan::Sequence& sequence = item_.sequence;
@@ -81,12 +91,7 @@ class FragmentOptions {
             .empty_columns = WarpTeam::uniform(empty_columns_)};
   }
 
-  struct SharedBits {
-    plan::CellBits own;
-
-    SPANATTN_DEVICE uint32_t of(int word, int lane) const { return WarpTeam::broadcast(own.rows[word], lane); }
-  };
-
+ protected:
   SPANATTN_DEVICE bool is_added(int addend) const {
     return WarpTeam::any((tests_ & plan::TileVisit::kTestPattern) != 0) || !options_.addends[addend].is_mask;
   }
@@ -152,6 +157,33 @@ class FragmentOptions {
   int first_key_;
   int empty_columns_;
   uint32_t tests_;
+};
+
+// The dropout of a warp's keys throughout a backward job. Read at each tile, the job and the seed would be waited for
+// one after the other, behind the products' operands.
+template <int kQueries>
+class KeyDropout {
+ public:
+  KeyDropout() = default;
+  SPANATTN_DEVICE KeyDropout(const ScoreChanges& changes, const plan::WorkItem& item, int first_row)
+      : origin_(FragmentOptions<kQueries>(changes, item, {}, first_row).template dropout_fragment</*kByKeys=*/true>()) {
+    const auto half = [&](int shift) {
+      return uint64_t{WarpTeam::uniform(static_cast<uint32_t>(origin_.seed >> shift))} << shift;
+    };
+    origin_.seed = half(32) | half(0);
+    origin_.sequence = WarpTeam::uniform(origin_.sequence);
+    origin_.head = WarpTeam::uniform(origin_.head);
+  }
+
+  SPANATTN_DEVICE plan::CellBits kept(const plan::TileVisit& visit, int lane) const {
+    auto fragment = origin_;
+    fragment.first_column += WarpTeam::uniform(visit.first_key);
+    fragment.empty_columns = WarpTeam::uniform(visit.columns.begin);
+    return kept_cells(fragment, lane);
+  }
+
+ private:
+  DropoutFragment<kQueries, /*kByKeys=*/true> origin_;  // of a tile that starts at query 0
 };
 
 }  // namespace spanattn::cuda

@@ -72,15 +72,24 @@ struct Accumulator {
     for_each([&](float& value, int row, int) { value *= factor[row]; });
   }
 
-  // By selection, not addition: a hidden score may be anything.
-  SPANATTN_DEVICE void hide_all_but(plan::CellBits visible, float hidden = -INFINITY) {
+  template <class Change>
+  SPANATTN_DEVICE void change_all_but(plan::CellBits spared, const Change& change) {
     // Row by row, so that one instruction can turn several bits into predicates.
 #pragma unroll
     for (int own_row = 0; own_row < 2; ++own_row) {
       for_each([&](float& value, int row, int bit) {
-        if (row == own_row && (visible.rows[row] >> bit & 1) == 0) value = hidden;
+        if (row == own_row && (spared.rows[row] >> bit & 1) == 0) value = change(value);
       });
     }
+  }
+
+  // By selection, not addition: a hidden score may be anything.
+  SPANATTN_DEVICE void hide_all_but(plan::CellBits visible, float hidden = -INFINITY) {
+    change_all_but(visible, [&](float) { return hidden; });
+  }
+
+  SPANATTN_DEVICE void negate_all_but(plan::CellBits kept) {
+    change_all_but(kept, [](float value) { return -value; });
   }
 
   // Of this thread's values.
@@ -112,16 +121,18 @@ struct Accumulator {
     }
   }
 
-  template <Element kElement>
+  template <Element kElement, bool kClearsNegatives = false>
   SPANATTN_DEVICE void round_step(int step, uint32_t (&to)[4]) const {
 #pragma unroll
-    for (int n = 0; n < 4; ++n) to[n] = ptx::pack<kElement>(values[8 * step + 2 * n], values[8 * step + 2 * n + 1]);
+    for (int n = 0; n < 4; ++n)
+      to[n] = ptx::pack<kElement, kClearsNegatives>(values[8 * step + 2 * n], values[8 * step + 2 * n + 1]);
   }
 
-  template <Element kElement>
+  template <Element kElement, bool kClearsNegatives = false>
   SPANATTN_DEVICE void round_into(Operand<kColumns>& operand) const {
 #pragma unroll
-    for (int step = 0; step < Operand<kColumns>::kSteps; ++step) round_step<kElement>(step, operand.steps[step]);
+    for (int step = 0; step < Operand<kColumns>::kSteps; ++step)
+      round_step<kElement, kClearsNegatives>(step, operand.steps[step]);
   }
 };
 

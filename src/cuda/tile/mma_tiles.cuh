@@ -93,7 +93,7 @@ SPANATTN_DEVICE void start_load(SwizzledTile<kRows, kColumns>& tile, const TileR
       return from.head_offset + (from.origin + row) * from.tensor.token_stride;
     });
   }
-  start_full_load<kThreads, /*kMayBeNarrow=*/false>(tile, from, thread);
+  start_full_load<kThreads, /*kMayBeNarrow=*/kColumns % cuda::kPanelColumns != 0>(tile, from, thread);
 }
 
 // `place` is from.look_up().

@@ -8,7 +8,7 @@
 
 #include "core/residuals.hpp"
 #include "cuda/support/backward_rows.hpp"
-#include "cuda/tile/teams.cuh"
+#include "cuda/tile/swizzled_tile.cuh"
 
 namespace spanattn::cuda {
 
@@ -24,7 +24,7 @@ SPANATTN_DEVICE void note_written(const QueryRows& rows, int batch, int head, pl
 // that it touches before any others.
 template <ptx::Element kElement, bool kStreams = false>
 class QueryStretch {
-  static constexpr int kDtype = kElement == ptx::Element::kBfloat16 ? SPANATTN_BFLOAT16 : SPANATTN_FLOAT16;
+  static constexpr int kDtype = dtype_of(kElement);
 
  public:
   static constexpr float kUnit = probability_unit(kDtype);
@@ -77,7 +77,8 @@ class QueryStretch {
       const int column = kIsInFours ? 4 * quad : 16 * (quad / 4) + 8 * (quad % 2) + 2 * (quad & 2);
       const uint32_t read = rows_.width > 0 ? members_ >> lane_ / 16 : 0;
       const uint32_t written = column < dq.size ? members_ >> lane_ / 16 : 0;
-      const float4* from = quad_of<kLayout>(query, quad);
+      // Lanes past the sums repeat others' reads, which takes fewer registers than a condition.
+      const float4* from = quad_of<kLayout>(query, column < rows_.columns ? quad : quad & ~8);
       std::byte* place = static_cast<std::byte*>(dq.data) + (dq.offset(batch_, query, head_) + column) * element_bytes;
       float4 sums[kWarpRows / 2] = {};
       float4 held[kWarpRows / 2] = {};
@@ -222,7 +223,7 @@ class QueryStretch {
     auto* sums = reinterpret_cast<float4*>(rows_.dq_sums + rows_.index(batch_, head_, 0) * rows_.width) +
                  (int64_t{first_query_} << quad_bits);
 #pragma unroll 1
-    for (int slab = lane_ / quads; slab < rows_.width / 4 >> quad_bits; slab += greater(kWarpSize / quads, 1)) {
+    for (int slab = lane_ / quads; slab < rows_.columns / 4 >> quad_bits; slab += greater(kWarpSize / quads, 1)) {
       for (int first = 0; first < quads; first += kWarpSize) {
         const int quad = first + lane_ % quads;
         if (has(quad >> quad_bits)) store(sums + (int64_t{slab} * rows_.queries << quad_bits) + quad, {});

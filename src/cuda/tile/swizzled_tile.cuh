@@ -16,10 +16,15 @@ constexpr ptx::Element element_of() {
   return kDtype == SPANATTN_BFLOAT16 ? ptx::Element::kBfloat16 : ptx::Element::kFloat16;
 }
 
-// Panels of kRows x 64. In row r, the 16-byte chunk c lies at position c ^ (r % 8).
+SPANATTN_HD constexpr int dtype_of(ptx::Element element) {
+  return element == ptx::Element::kBfloat16 ? SPANATTN_BFLOAT16 : SPANATTN_FLOAT16;
+}
+
+// Panels of kRows x 64, of which the last may be partly unused. In row r, the 16-byte chunk c lies at position
+// c ^ (r % 8).
 template <int kRows, int kColumns>
 struct alignas(128) SwizzledTile {
-  static constexpr int kPanels = kColumns / kPanelColumns;
+  static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
   static constexpr int kRowBytes = 2 * kPanelColumns;
   static constexpr int kPanelBytes = kRows * kRowBytes;
   static constexpr int kBytes = kPanels * kPanelBytes;

@@ -27,7 +27,7 @@ class WarpOutput : public cuda::RowOutput<T::kValueSize> {
     if constexpr (T::kOutPanels > 0) {
       await_buffer();
 #pragma unroll
-      for (int step = 0; step < 4 * Buffer::kPanels; ++step) {
+      for (int step = 0; step < lesser(4 * Buffer::kPanels, T::kValueSize / 16); ++step) {
         uint32_t matrix[4];
         out.template round_step<T::kElement>(4 * first_panel + step, matrix);
         ptx::store_matrix(buffer.matrix_address(0, step), matrix);
@@ -66,11 +66,11 @@ class WarpOutput : public cuda::RowOutput<T::kValueSize> {
 
  private:
   using Base::batch_, Base::head_, Base::lane_, Base::params_, Base::rows_;
-  static constexpr bool kFitsBuffer = T::kOutPanels * kPanelColumns == T::kValueSize;
+  static constexpr bool kFitsBuffer = T::kOutPanels * kPanelColumns >= T::kValueSize;
 
   SPANATTN_DEVICE void store_through(Buffer& buffer, const Rows& out) const {
 #pragma unroll
-    for (int first = 0; first < T::kValueSize / kPanelColumns; first += Buffer::kPanels) {
+    for (int first = 0; first * kPanelColumns < T::kValueSize; first += Buffer::kPanels) {
       if (first > 0) stage(out, buffer, first);
       publish_staged();
       if (WarpTeam::any(rows_.size() < kWarpRows)) {

@@ -32,10 +32,10 @@ struct TilePosition {
 };
 
 // One of kParts equal shares of a tile's columns. One product can span a share if that is a panel, or part of one, and
-// then at most one more.
+// then at most one more. So a partly unused panel is shared out as if it were full.
 template <int kColumns, int kParts = 1>
 struct ColumnShare {
-  static constexpr int kCount = kColumns / kParts;
+  static constexpr int kCount = kParts == 1 ? kColumns : ceil_div(kColumns, kPanelColumns) * kPanelColumns / kParts;
   int part = 0;
 
   SPANATTN_DEVICE int column(int own) const {
@@ -152,7 +152,7 @@ SPANATTN_DEVICE void add_product_transposed_alone(Accumulator<kRows>& result, co
 
 // Starts result += left right, or =, for a share of right's columns.
 template <Element kElement, int kRows, int kColumns, int kParts = 1>
-SPANATTN_DEVICE void issue_product(Accumulator<kColumns / kParts>& result, Operand<kRows>& left,
+SPANATTN_DEVICE void issue_product(Accumulator<ColumnShare<kColumns, kParts>::kCount>& result, Operand<kRows>& left,
                                    const SharedTile<kRows, kColumns>& right, ColumnShare<kColumns, kParts> share = {},
                                    bool adds = true) {
   const ptx::Descriptor first = right.descriptor(share);
@@ -169,7 +169,7 @@ SPANATTN_DEVICE void issue_product(Accumulator<kColumns / kParts>& result, Opera
 
 // Starts result = left^T right, for a panel of left's columns and a share of right's.
 template <Element kElement, int kRows, int kLeftColumns, int kColumns, int kParts>
-SPANATTN_DEVICE void issue_transposed_product(Accumulator<kColumns / kParts>& result,
+SPANATTN_DEVICE void issue_transposed_product(Accumulator<ColumnShare<kColumns, kParts>::kCount>& result,
                                               const SharedTile<kRows, kLeftColumns>& left, int left_panel,
                                               const SharedTile<kRows, kColumns>& right,
                                               ColumnShare<kColumns, kParts> share) {

@@ -195,6 +195,7 @@ def _gpu_workloads() -> Iterator[Workload]:
     tiny = [16] * 1024
     yield Workload("tiny-docs", Shape(1, 16384, 16384, 16, 16, 64, 64), partial(packed, tiny, tiny, True), replans=True)
     yield Workload("d64-causal", Shape(4, 4096, 4096, 32, 32, 64, 64), causal)
+    yield Workload("d96-causal", Shape(4, 4096, 4096, 32, 32, 96, 96), causal)
     yield Workload("d256-causal", Shape(2, 8192, 8192, 16, 16, 256, 256), causal)
     yield Workload("mqa-8k-causal", Shape(1, 8192, 8192, 8, 1), causal)  # one of eight ranks of Llama 70B
     yield Workload("float32-4k", Shape(2, 4096, 4096, 16, 16), dtype=torch.float32)

@@ -30,8 +30,8 @@ class BackwardWarp {
     };
     while (job().take_next(params_.schedule, note)) {
       if (job().member() == 0) {
-        start_load<T::kThreads>(shared_.k, job().own_rows(params_.k, params_.key_head(item())), thread());
-        start_load<T::kThreads>(shared_.v, job().own_rows(params_.v, params_.key_head(item())), thread());
+        start_load<T::kThreads>(shared_.k, job().own_rows(params_.k, key_head()), thread());
+        start_load<T::kThreads>(shared_.v, job().own_rows(params_.v, key_head()), thread());
         unrolled<T::kKeyFragments>([&](int m) { sums_[m] = {}; });
       }
       load_queries(0);
@@ -137,10 +137,9 @@ class BackwardWarp {
   SPANATTN_DEVICE void finish_keys() {
     ptx::await_copies();  // a ticket without tiles has not waited for K and V
     __syncthreads();
-    const int key_head = params_.key_head(item());
     if (WarpTeam::any(T::has_dv()))
-      return write(value_factor<T>(params_), shared_.v, job().own_rows(params_.dv, key_head));
-    write(params_.dq.scale, shared_.k, job().own_rows(params_.dk, key_head));
+      return write(value_factor<T>(params_), shared_.v, job().own_rows(params_.dv, key_head()));
+    write(params_.dq.scale, shared_.k, job().own_rows(params_.dk, key_head()));
   }
 
   template <int kColumns>
@@ -177,6 +176,7 @@ class BackwardWarp {
   SPANATTN_DEVICE cuda::DqTurn turn() const { return {params_, item(), T::warp(), T::kWarps}; }
   SPANATTN_DEVICE typename T::Job& job() const { return shared_.job; }
   SPANATTN_DEVICE const plan::WorkItem& item() const { return shared_.job.item(); }
+  SPANATTN_DEVICE int key_head() const { return params_.schedule.key_head(item().head); }
   // Whose statistics the thread loads. Counted from the last warp, since the first lists the tiles.
   SPANATTN_DEVICE static int own_query() { return T::kThreads - 1 - thread(); }
   SPANATTN_DEVICE static int thread() { return ptx::thread_afresh(); }

@@ -22,7 +22,7 @@ struct BackwardTraits : cuda::KernelTraits<kDtype, kConfig> {
   static constexpr int kPairs = kWarps / 2;
   static constexpr int kKeyFragments = kBlockKeys / kPairs / kWarpRows;
   // All share dQ, in the squarest parts.
-  static constexpr int kDqColumnParts = lesser(kPairs, kConfig.head_size / 32);
+  static constexpr int kDqColumnParts = kConfig.head_size < 128 ? 2 : kPairs;
   static constexpr int kDqQueries = kTileQueries * kDqColumnParts / kWarps;
   static constexpr int kDsStep = kTileQueries / 16;  // where dS starts among the weights
 

@@ -10,10 +10,9 @@
 
 namespace spanattn::sm80 {
 
-// From P as it is held to the weight of a value.
 template <class T>
 SPANATTN_DEVICE float value_factor(const cuda::BackwardParams& params) {
-  return T::kProbabilityUnit * (T::kIsGeneral ? params.changes.options.dropout.factor : 1);
+  return T::kIsGeneral ? params.value_factor : T::kProbabilityUnit;
 }
 
 template <class T>

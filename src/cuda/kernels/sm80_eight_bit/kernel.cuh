@@ -21,7 +21,7 @@ class EightBitWarp {
     job().init(params_.schedule);
     const auto note = [&](const plan::WorkItem& own) {
       if (own.tile_count == 0) return;
-      const int key_head = params_.schedule.order.key_head(own.head);
+      const int key_head = params_.schedule.key_head(own.head);
       const int first_tile = cuda::QuantisedKeys::Tiles::first_of(params_.schedule.plan.batch, own.sequence);
       shared_.records = params_.quantised.template record<T::kHeadSize>(key_head, first_tile);
       shared_.statistics = params_.quantised.template statistics<T::kHeadSize>(key_head, own.sequence.index);

@@ -49,6 +49,12 @@ inline constexpr ForwardConfig kForward64Large{.head_size = 64,
                                                .residents = 2,
                                                .reads_pages = false,
                                                .shared_kib = 59};  // it has no register to spare
+inline constexpr ForwardConfig kForward96Large{.head_size = 96,
+                                               .value_size = 96,
+                                               .purpose = Purpose::kLargeMemory,
+                                               .fragments = 2,
+                                               .residents = 2,
+                                               .shared_kib = 75};
 inline constexpr ForwardConfig kForward128Large{.head_size = 128,
                                                 .value_size = 128,
                                                 .purpose = Purpose::kLargeMemory,
@@ -57,6 +63,7 @@ inline constexpr ForwardConfig kForward128Large{.head_size = 128,
                                                 .shared_kib = 75};
 
 inline constexpr ForwardConfig kForward64{.head_size = 64, .value_size = 64, .residents = 2, .shared_kib = 33};
+inline constexpr ForwardConfig kForward96{.head_size = 96, .value_size = 96, .shared_kib = 65};
 inline constexpr ForwardConfig kForward128{.head_size = 128, .value_size = 128, .shared_kib = 65};
 inline constexpr ForwardConfig kForward192{.head_size = 192, .value_size = 128, .shared_kib = 89};
 inline constexpr ForwardConfig kForward256{.head_size = 256, .value_size = 256, .tile_keys = 32, .shared_kib = 97};

@@ -47,7 +47,7 @@ class ForwardWarp {
   SPANATTN_DEVICE void run() {
     job().init(params_.schedule);
     const auto note = [&](const plan::WorkItem& item) {
-      const int key_head = params_.schedule.order.key_head(item.head);
+      const int key_head = params_.schedule.key_head(item.head);
       shared_.k_offset = params_.k.offset(item.sequence.batch, 0, key_head);
       shared_.v_offset = params_.v.offset(item.sequence.batch, 0, key_head);
       shared_.key_head = key_head;

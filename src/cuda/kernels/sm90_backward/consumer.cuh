@@ -33,6 +33,7 @@ class BackwardConsumer {
         holds_first_key_ = WarpTeam::any(item().region.queries.begin == item().sequence.whole_queries.begin &&
                                          first_row_ <= 0 && first_row_ > -kWarpRows);
       }
+      if constexpr (T::kAddsDropout) dropout_ = {params_.changes, item(), first_row_};
       const int tiles = WarpTeam::uniform(item().tile_count) * params_.job_heads;
       Dq dq;
       if (tiles > 0) {
@@ -80,11 +81,12 @@ class BackwardConsumer {
   // Before the products, whose operands the stores would wait behind. Elsewhere dV may start before dS is known.
   static constexpr bool kStagesDsFirst = kReadsAhead && !T::kSplitsRoles;
   // The other kernels have no register for it.
-  static constexpr bool kAddsRemainders =
-      T::kElement == Element::kBfloat16 && !T::kIsGeneral && !T::kAddsSoftcap && kQueries == kGroupRows;
+  static constexpr bool kAddsRemainders = T::kElement == Element::kBfloat16 && T::kIsLean && kQueries == kGroupRows;
   // See sink_remainders.cuh. It would gain little where dS comes from the rounded P.
-  static constexpr bool kMendsSinks = T::kElement == Element::kBfloat16 && !kRoundsEarly && !T::kSplitsRoles;
-  static_assert(!(T::kIsGeneral && kDpWaits) && (T::kSplitsRoles || !T::kAddsSoftcap));
+  static constexpr bool kMendsSinks =
+      T::kElement == Element::kBfloat16 && T::kIsLean && !kRoundsEarly && !T::kSplitsRoles;
+  static_assert(T::kIsLean || T::kSplitsRoles || !kDpWaits);
+  static_assert(T::kSplitsRoles ? !T::kAddsDropout : !T::kAddsSoftcap);
 
   // A branch inside the main loop costs it about 3%, so the rare cases stay outside.
   SPANATTN_DEVICE void later_steps(int left) {
@@ -95,7 +97,7 @@ class BackwardConsumer {
     }
 #pragma unroll 1
     while (left > 0) {
-      int stop = T::kIsGeneral ? 0 : params_.last_steps;
+      int stop = T::kCanSweep ? params_.last_steps : 0;
       if (left <= stop) {  // a sweep ends at each head's first queries
         mend_first_queries();
         await_tile();
@@ -127,7 +129,7 @@ class BackwardConsumer {
   // A causal sequence's first queries see so few keys that their P is near 1. Summed over a key head's query heads, its
   // rounding to bfloat16 would be the largest error in dV.
   SPANATTN_DEVICE bool owns_first_keys() const {
-    return WarpTeam::any(params_.heads_per_key_head > 1 && params_.schedule.pattern.empty() &&
+    return WarpTeam::any(params_.schedule.heads_per_key_head.value() > 1 && params_.schedule.pattern.empty() &&
                          item().region.queries.begin == item().sequence.whole_queries.begin);
   }
 
@@ -251,11 +253,15 @@ class BackwardConsumer {
     const auto issue_dp = [&] {
       issue_product_transposed<T::kElement>(ds, own_rows(shared_.v), shared_.dout[stage], /*adds=*/kDpWaits);
     };
-    if constexpr (!kDpWaits && !T::kIsGeneral) issue_dp();
+    if constexpr (!kDpWaits && T::kIsLean) issue_dp();
 
     const cuda::FragmentOptions<kQueries> options(params_.changes, item(), notes.visit, first_row_);
     plan::CellBits kept;
     if (T::kIsGeneral && options.drops()) kept = options.template kept</*kByKeys=*/true>();
+    if constexpr (T::kAddsDropout) {
+      kept = dropout_.kept(notes.visit, lane());
+      issue_dp();  // the draws needed its registers
+    }
     ptx::wgmma_wait<kDpWaits || T::kIsGeneral ? 0 : 1>();
     ptx::pin(scores.values);
 
@@ -273,6 +279,7 @@ class BackwardConsumer {
     Numbers delta;
     if constexpr (kReadsAhead) delta = notes.delta.own(lane());
     if (is_masked) scores.hide_all_but(visible, 0);
+    if constexpr (T::kAddsDropout) scores.negate_all_but(kept);  // selecting from P and from dP would spill
     ptx::pin(scores.values);
     if constexpr (kRoundsEarly) {
       scores.template round_into<T::kElement>(probabilities);
@@ -299,10 +306,13 @@ class BackwardConsumer {
     if constexpr (!kReadsAhead && !kRoundsEarly) delta = notes.delta.own(lane());
     for_each_index([&](int n) {
       const float probability = kRoundsEarly ? probabilities.template at<T::kElement>(n) : scores.values[n];
-      ds.values[n] = probability * (kDpWaits ? ds.values[n] * factor : fmaf(ds.values[n], factor, -delta[n]));
+      const float dp = !T::kAddsDropout || probability > 0 ? ds.values[n] : 0;
+      ds.values[n] =
+          (T::kAddsDropout ? fabsf(probability) : probability) * (kDpWaits ? dp * factor : fmaf(dp, factor, -delta[n]));
     });
     if (T::kIsGeneral && options.drops()) probabilities.clear_all_but(kept);
-    if constexpr (!kRoundsEarly) scores.template round_into<T::kElement>(probabilities);
+    if constexpr (!kRoundsEarly)
+      scores.template round_into<T::kElement, /*kClearsNegatives=*/T::kAddsDropout>(probabilities);
     if constexpr (T::kIsGeneral) {
       if (!T::kSharesKeys || group() == 0) options.add_to_gradients(ds, visible);
       if (params_.changes.options.softcap > 0) softcap_derivatives.apply(ds);
@@ -478,9 +488,8 @@ class BackwardConsumer {
     leg.pass_turn();
   }
 
-  // From P as it is held to the weight of a value.
   SPANATTN_DEVICE float value_factor() const {
-    return T::kProbabilityUnit * (T::kIsGeneral ? params_.changes.options.dropout.factor : 1);
+    return T::kIsGeneral || T::kAddsDropout ? params_.value_factor : T::kProbabilityUnit;
   }
 
   template <int kColumns>
@@ -513,6 +522,7 @@ class BackwardConsumer {
 
   Interval owed_padding_;  // of the tile whose dQ is owed
 
+  cuda::KeyDropout<kQueries> dropout_;
   Dk dk_;
   Dv dv_;
 };

@@ -34,6 +34,7 @@ class DqOutput {
     const int query = padding.begin + T::first_dq_row(warp_) + (lane >> 2);
 #pragma unroll
     for (int slab = 0; slab < T::kDqSlabs; ++slab) {
+      if (is_unused(slab * kSlabColumns)) continue;
       float* staged = shared_.buffers[slab][warp_].dq + (lane >> 2) * T::kSumColumns + (lane & 3) * 4;
       for_each_quad(dq, slab, query, kWarpRows, [&](int row, int64_t place, float4 quad) {
         *reinterpret_cast<float4*>(staged + 8 * row * T::kSumColumns + place) = quad;
@@ -195,13 +196,18 @@ class DqOutput {
     if (empty_rows >= kRows) return;
 #pragma unroll
     for (int column = 0; column < T::kDqSlabs * kSlabColumns; column += T::kSumColumns) {
+      if (is_unused(column)) continue;
       const float* staged = shared_.buffers[column / kSlabColumns][warp].dq + column % kSlabColumns * kWarpRows;
       ptx::bulk_add(slab_of(item, query, column), ptx::shared_address(staged) + empty_rows * kRowBytes,
                     (kRows - empty_rows) * kRowBytes);
     }
   }
 
-  // `column` counts in the warpgroup's share.
+  // In the next two, `column` counts in the warpgroup's share.
+  SPANATTN_DEVICE bool is_unused(int column) const {
+    return T::kHeadSize % kPanelColumns != 0 && typename T::DqColumns{group()}.column(column) >= T::kHeadSize;
+  }
+
   SPANATTN_DEVICE float* slab_of(const plan::WorkItem& item, int query, int column) const {
     return params_.rows.dq_slab<T::kSumColumns>(item.sequence.batch, item.head, query,
                                                 typename T::DqColumns{group()}.column(column));

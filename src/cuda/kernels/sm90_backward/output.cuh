@@ -16,7 +16,7 @@ class KeyOutput {
       : panel_(shared.buffers[0][warp].panel),
         accumulates_(accumulates),
         batch_(item.sequence.batch),
-        head_(params.key_head(item)),
+        head_(params.schedule.key_head(item.head)),
         first_key_(item.region.queries.begin),
         first_row_(first_row) {}
 

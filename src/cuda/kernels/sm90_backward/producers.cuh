@@ -76,7 +76,7 @@ class BackwardLoader {
     }
     const plan::WorkOrder& order = params_.schedule.order;
     constexpr plan::TileShape kTile{T::kBlockKeys, T::kTileQueries};
-    const int sweep = T::kIsGeneral ? 0 : order.sweep_of(item, kTile);
+    const int sweep = T::kCanSweep ? order.sweep_of(item, kTile) : 0;
     const bool prefetches_sums =
         T::kHasSidePasses && sweep != 0 && params_.side && order.is_in_lockstep(item.sequence, kTile);
 #pragma unroll 1
@@ -120,7 +120,9 @@ class BackwardLoader {
   }
 
   SPANATTN_DEVICE TilePosition keys_of(const plan::WorkItem& item) const {
-    return {item.sequence.batch, params_.key_head(item), -T::empty_rows(item), item.region.queries.begin};
+    // Schedule::key_head() would keep one more number in a register, and spill.
+    const int key_head = item.head / params_.schedule.heads_per_key_head.value();
+    return {item.sequence.batch, key_head, -T::empty_rows(item), item.region.queries.begin};
   }
 
   SPANATTN_DEVICE uint32_t take_stage(const cuda::RowStatistics* statistics, const plan::TileVisit& visit) {

@@ -18,7 +18,9 @@ template <spanattn_dtype kDtype, const BackwardConfig& kConfig>
 struct BackwardTraits : cuda::KernelTraits<kDtype, kConfig> {
   static constexpr float kProbabilityUnit = cuda::probability_unit(kDtype);
   static constexpr bool kIsGeneral = kConfig.is_general;  // in place of the row's
-  static constexpr bool kAddsSoftcap = kConfig.adds_softcap;
+  static constexpr bool kAddsSoftcap = kConfig.sole_option == SoleOption::kSoftcap;
+  static constexpr bool kAddsDropout = kConfig.sole_option == SoleOption::kDropout;
+  static constexpr bool kIsLean = !kConfig.row().is_general;
   static constexpr bool kSharesKeys = kConfig.shares_keys;
   static constexpr bool kSplitsRoles = kConfig.splits_roles;
   static constexpr int kBlockKeys = kConfig.block_keys();
@@ -31,6 +33,7 @@ struct BackwardTraits : cuda::KernelTraits<kDtype, kConfig> {
   static constexpr int kJobStages = 3;
   static constexpr int kDsStages = 2;
   static constexpr bool kHasSidePasses = kConfig.row().has_side_passes;
+  static constexpr bool kCanSweep = kConfig.row().can_sweep;
   static constexpr bool kCanCut = kConfig.row().can_cut;
 
   // A warpgroup's columns of each gradient. The two split dQ by its queries if those make two warpgroups' rows.

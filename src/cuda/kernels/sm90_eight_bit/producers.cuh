@@ -16,7 +16,7 @@ SPANATTN_DEVICE void load_queries(const EightBitParams& params, EightBitShared<T
     const TilePosition from{item.sequence.batch, item.head, T::block_rows(item).begin};
     const plan::PackedHeads packed = params.schedule.packed;
     shared.q.template load<1>(params.q_map, from, 0, landed, packed.count * packed.queries(T::kBlockQueries));
-    const int key_head = params.schedule.order.key_head(item.head);
+    const int key_head = params.schedule.key_head(item.head);
     landed.arrive_expecting(sizeof(typename T::Statistics));
     ptx::bulk_load(params.quantised.template statistics<T::kHeadSize>(key_head, item.sequence.index),
                    ptx::shared_address(&shared.statistics[count++ % 2]), sizeof(typename T::Statistics), landed);
@@ -31,7 +31,7 @@ SPANATTN_DEVICE void load_records(const EightBitParams& params, EightBitShared<T
     int until_notice = item.tile_count - JobQueue<T>::kNotice;
     if (until_notice <= 0) shared.jobs.want_next();
     const auto* records = params.quantised.template record<T::kHeadSize>(
-        params.schedule.order.key_head(item.head),
+        params.schedule.key_head(item.head),
         cuda::QuantisedKeys::Tiles::first_of(params.schedule.plan.batch, item.sequence));
     plan::for_each_tile(item, T::block_rows(item), cuda::kRecordKeys, [&](const plan::TileVisit& visit) {
       const auto tile = static_cast<uint32_t>(visit.first_key - item.sequence.keys.begin) / cuda::kRecordKeys;

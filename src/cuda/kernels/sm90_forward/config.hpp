@@ -43,12 +43,8 @@ struct ForwardConfig {
   }
 
   [[nodiscard]] constexpr OptionNames options() const {
-    OptionNames names = cuda::forward_options(is_general && sole_option == SoleOption::kNone) | OptionNames{"sinks"};
-    if (sole_option == SoleOption::kSoftcap) names.add("softcap");
-    if (sole_option == SoleOption::kAlibi) names.add("alibi_slopes");
-    if (sole_option == SoleOption::kAddends) names.add("bias");
-    if (sole_option == SoleOption::kDropout) names.add("dropout_p");
-    return names;
+    return cuda::forward_options(is_general && sole_option == SoleOption::kNone) | OptionNames{"sinks"} |
+           cuda::names_of(sole_option);
   }
 
   [[nodiscard]] constexpr Kernel row() const {
@@ -94,6 +90,17 @@ inline constexpr ForwardConfig kHead64Sparse{.head_size = 64,
                                              .chains_jobs = true,
                                              .turns = Turns::kSoftmax,
                                              .shared_kib = 163};
+
+// d96-causal. A third warpgroup has the registers for only 96 keys.
+inline constexpr ForwardConfig kHead96{.head_size = 96,
+                                       .value_size = 96,
+                                       .has_patterns = false,
+                                       .tile_keys = 96,
+                                       .groups = 3,
+                                       .key_stages = 3,
+                                       .out_panels = 2,
+                                       .turns = Turns::kProducts,
+                                       .shared_kib = 218};
 
 // mha128-4k-causal, window-1k and wan-cross.
 inline constexpr ForwardConfig kHead128{.head_size = 128,

@@ -30,7 +30,6 @@ void launch_forward(const Kernel& kernel, const cuda::Grid& grid, const cuda::Fo
   }
   if (params.out.dtype != SPANATTN_FLOAT32) params.out_map = make_plain_map(params.out, kWarpRows);
   const cuda::Schedule& schedule = params.schedule;
-  params.heads_per_key_head = Divisor(schedule.order.query_heads_per_key_head());
   if (grid.problem.geometry.has_equal_jobs() && schedule.last_wave.most_pieces == 1)
     params.equal_jobs = plan::EqualJobs(schedule.order, schedule.plan);
   params.drains_jobs = params.merges || params.changes.options.sinks.rows > 0;

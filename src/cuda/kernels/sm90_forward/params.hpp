@@ -21,7 +21,6 @@ struct PageMaps {
 struct ForwardParams : cuda::ForwardParams {
   CUtensorMap q_map, k_map, v_map, out_map;  // see tensor_map.hpp
   PageMaps k_pages, v_pages;                 // instead of k_map and v_map
-  Divisor heads_per_key_head;                // spares the loaders the division in WorkOrder::key_head()
   plan::EqualJobs equal_jobs;                // if they are, and none is cut
   bool drains_jobs;                          // a handover lacks the registers to merge, or to add sinks
 };

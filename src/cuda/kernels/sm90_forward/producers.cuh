@@ -23,7 +23,7 @@ SPANATTN_DEVICE void load_queries(const ForwardParams& params, ForwardShared<T>&
 
 SPANATTN_DEVICE TilePosition position_of(const ForwardParams& params, const plan::WorkItem& item,
                                          const plan::TileVisit& visit) {
-  return {item.sequence.batch, params.heads_per_key_head.divide(item.head), -visit.columns.begin, visit.first_key};
+  return {item.sequence.batch, params.schedule.key_head(item.head), -visit.columns.begin, visit.first_key};
 }
 
 // `await_room()` returns the barrier that the tile fills.
