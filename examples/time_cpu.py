@@ -1,6 +1,6 @@
 """Times the CPU kernels beside PyTorch and the processor's peak, a second thread's gain, and a sparse mask's cost.
 
-python examples/time_cpu.py peak threads neighborhood
+python examples/time_cpu.py peak decoding threads neighborhood
 """
 
 import argparse
@@ -64,7 +64,7 @@ def ours_under(mask: masks.Mask | None) -> Callable[..., Tensor]:
 
 def pytorchs(*qkv: Tensor, is_causal: bool) -> Tensor:
     q, k, v = (tensor.transpose(1, 2) for tensor in qkv)
-    return scaled_dot_product_attention(q, k, v, is_causal=is_causal)
+    return scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=True)
 
 
 @cache
@@ -100,6 +100,21 @@ def time_peak() -> None:
             print(f"{row:26}{own:7.0f}{theirs:7.0f}{own / theirs:7.2f}{peak:7.0f}{own / peak:7.1%}", flush=True)
 
 
+def time_decoding() -> None:
+    """The caches lie head by head, as those of transformers do."""
+    threads, repeats = torch.get_num_threads(), 50
+    print(f"microseconds at {cpu_level()} on {threads} threads: spanattn, PyTorch, and their ratio")
+    shapes = (128, 12, 12, 64), (1024, 12, 12, 64), (4096, 32, 32, 128), (4096, 32, 8, 128)
+    for dtype, (keys, heads, key_heads, size) in itertools.product((torch.float32, torch.bfloat16), shapes):
+        q = torch.randn(1, 1, heads, size, dtype=dtype)
+        k, v = torch.randn(2, 1, key_heads, keys, size, dtype=dtype).transpose(2, 3)
+        calls = partial(spanattn.attention, q, k, v), partial(pytorchs, q, k, v, is_causal=False)
+        turns = [[min(seconds(call, threads) for _ in range(repeats)) for call in calls] for _ in range(TURNS)]
+        own, theirs = (1e6 * min(side) for side in zip(*turns, strict=True))
+        row = f"{dtype} {keys} keys, {heads} and {key_heads} heads of {size}".removeprefix("torch.")
+        print(f"{row:44}{own:7.0f}{theirs:7.0f}{theirs / own:7.2f}", flush=True)
+
+
 def time_threads() -> None:
     for q_len, k_len, heads in ((4096, 4096, 4), (4096, 4096, 1), (1, 262144, 1)):
         for name, call in passes(q_len, k_len, heads).items():
@@ -118,7 +133,7 @@ def time_neighborhood() -> None:
 
 
 if __name__ == "__main__":
-    timings = {"peak": time_peak, "threads": time_threads, "neighborhood": time_neighborhood}
+    timings = {"peak": time_peak, "decoding": time_decoding, "threads": time_threads, "neighborhood": time_neighborhood}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=list(timings))
     for chosen in parser.parse_args().names:

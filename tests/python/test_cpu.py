@@ -87,6 +87,23 @@ def test_split_keys_merge_to_the_whole(cpu, q_len, heads):
 
 
 @pytest.mark.each_cpu_level
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("q_len", "heads"), [(1, 1), (2, 1), (1, 3), (2, 2), (5, 1), (2, 4)])
+@pytest.mark.parametrize(("size", "value_size"), [(32, 96), (80, 16), (160, 576)])
+def test_few_rows_read_keys_in_place_with_the_same_bits(cpu, dtype, q_len, heads, size, value_size):
+    """Keys whose elements lie apart are always packed."""
+    q, k, v = cpu.inputs(2, q_len, 303, heads, 1, size=size, value_size=value_size, dtype=dtype)
+    k[1, 277:] = v[1, 277:] = torch.nan
+    mask = masks.padded([q_len] * 2, [303, 277]) & masks.window(200, 0)
+    spread = k.repeat_interleave(2, -1)[..., ::2]
+    dout = cpu.randn(*q.shape[:3], value_size).to(dtype)
+    for options in ({}, {"scale": 30.0}, {"softcap": 2.0, "alibi_slopes": [0.1] * heads}):
+        results = cpu.run(q, k, v, mask, dout=dout, **options)
+        assert results.out.isfinite().all()
+        assert_identical(results, cpu.run(q, spread, v, mask, dout=dout, **options))
+
+
+@pytest.mark.each_cpu_level
 @pytest.mark.parametrize("length", [1, 15, 17, 33, 127, 129, 161, 290])
 @pytest.mark.parametrize("size", [8, 80])
 def test_nan_in_an_earlier_job_stays_out_of_a_shorter_one(cpu, length, size):

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "cpu/simd/few_rows.hpp"
 #include "cpu/simd/scores.hpp"
 
 namespace spanattn::cpu::SPANATTN_LEVEL {
@@ -12,10 +13,14 @@ struct ForwardTile {
   Lookahead lookahead;
   Matrix<kTileColumns> keys;
   TileLines<false> values;
+  bool is_in_place = false;  // if so, the next two stand for the last two
+  LinesInPlace keys_in_place;
+  LinesInPlace values_in_place;
   CellPanel cells;
   CellPanel factors;
 
-  explicit ForwardTile(const Problem& problem) : lookahead(problem.k, problem.v) {}
+  explicit ForwardTile(const Problem& problem)
+      : lookahead(problem.k, problem.v), keys_in_place(problem.k), values_in_place(problem.v) {}
 };
 
 class Queries final : public ForwardRows {
@@ -39,6 +44,12 @@ class Queries final : public ForwardRows {
         return Line::of(tensor, rows_.rows().sequence.batch, tile.columns.begin + n, key_head);
       };
     };
+    tile_.is_in_place = members == 1 && rows_.rows().count() <= kFewRows && LinesInPlace::can_read(problem.k) &&
+                        LinesInPlace::can_read(problem.v);
+    if (tile_.is_in_place) {
+      tile_.keys_in_place.find(tile.columns.size(), lines_of(problem.k));
+      return tile_.values_in_place.find(tile.columns.size(), lines_of(problem.v));
+    }
     tile_.keys.pack_along(tile.columns.size(), problem.k.size, lines_of(problem.k));
     tile_.values.pack(tile.columns.size(), problem.v.size, lines_of(problem.v));
     tile_.lookahead.aim(rows_.rows().sequence.batch, key_head, tile,
@@ -51,18 +62,16 @@ class Queries final : public ForwardRows {
     for (int panel = 0; panel < rows_.panels(); ++panel) {
       const plan::Interval reach = rows_.reach(tile, panel);
       if (reach.empty()) continue;
-      const int vectors = rows_.vectors_in(panel);
-      multiply_cells(tile_.keys, reach, queries_[panel], vectors, problem.q.size, problem.scale.with_sign(),
-                     tile_.cells, tile_.lookahead);
+      multiply_keys(panel, reach);
       Floats decay[2] = {};
-      for (int v = 0; v < vectors; ++v) {
+      for (int v = 0; v < rows_.vectors_in(panel); ++v) {
         const Cells cells(problem, rows_, panel, v, rows_.at(panel, v).heads, tile, reach);
         cells.make_scores(tile_.cells, tile_.factors);
         if (problem.options.dropout.threshold > 0) cells.draw_dropout(tile_.factors);
         const bool is_plain = problem.options.dropout.threshold == 0 && !counts_rounding();
         decay[v] = is_plain ? exponentiate<true>(panel, v, reach.size()) : exponentiate<false>(panel, v, reach.size());
       }
-      add_weighted(tile_.values, reach, tile_.cells, vectors, problem.v.size, decay, sums_[panel], tile_.lookahead);
+      add_values(panel, reach, decay);
     }
   }
 
@@ -151,6 +160,21 @@ class Queries final : public ForwardRows {
       queries_[panel].pack(v, problem_.q.size, lanes.lines_of(problem_.q));
     });
     has_queries_ = true;
+  }
+
+  void multiply_keys(int panel, plan::Interval reach) {
+    const float scale = problem_.scale.with_sign();
+    if (tile_.is_in_place)
+      return tile_.keys_in_place.multiply_cells(reach, queries_[0], rows_.rows().count(), scale, tile_.cells);
+    multiply_cells(tile_.keys, reach, queries_[panel], rows_.vectors_in(panel), problem_.q.size, scale, tile_.cells,
+                   tile_.lookahead);
+  }
+
+  void add_values(int panel, plan::Interval reach, const Floats (&decay)[2]) {
+    if (tile_.is_in_place)
+      return tile_.values_in_place.add_weighted(reach, tile_.cells, rows_.rows().count(), decay[0], sums_[0]);
+    add_weighted(tile_.values, reach, tile_.cells, rows_.vectors_in(panel), problem_.v.size, decay, sums_[panel],
+                 tile_.lookahead);
   }
 
   // Only the bfloat16 products round their operands.

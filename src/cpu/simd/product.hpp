@@ -1,4 +1,4 @@
-// The one matrix product that both passes are made of. vector_product.hpp or amx_product.hpp computes it.
+// The matrix product that both passes are made of. vector_product.hpp or amx_product.hpp computes it.
 //
 // Its operands are words. A word holds one float32, or for the BF16 dot product two bfloat16 that are neighbours along
 // the summed axis. Either is stored as a float.
@@ -14,6 +14,20 @@ inline constexpr int kPerWord = SPANATTN_PER_WORD;
 inline constexpr int kPanel = 2 * kLanes;
 
 SPANATTN_INLINE constexpr int words_for(int count) { return (count + kPerWord - 1) / kPerWord; }
+
+SPANATTN_INLINE Floats broadcast_word(const float* word) { return bits_as<Floats>(Words{} + load<uint32_t>(word)); }
+
+SPANATTN_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
+#if SPANATTN_PER_WORD == 1
+  return a * b + sum;
+#elif defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(sum, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
+#else  // SPANATTN_EMULATE_AVX512
+  const auto low = [](Floats word) { return bits_as<Floats>(bits_as<Words>(word) << 16); };
+  const auto high = [](Floats word) { return bits_as<Floats>(bits_as<Words>(word) & 0xFFFF0000U); };
+  return low(a) * low(b) + (high(a) * high(b) + sum);
+#endif
+}
 
 // In words. They are constants so that the inner loop needs no address arithmetic.
 struct Steps {

@@ -21,18 +21,6 @@ inline constexpr int kDepthStep = 1;
 // Vectors need no setting up.
 struct ProductUnit {};
 
-SPANATTN_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
-#if SPANATTN_PER_WORD == 1
-  return a * b + sum;
-#elif defined(__AVX512BF16__)
-  return _mm512_dpbf16_ps(sum, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
-#else  // SPANATTN_EMULATE_AVX512
-  const auto low = [](Floats word) { return bits_as<Floats>(bits_as<Words>(word) << 16); };
-  const auto high = [](Floats word) { return bits_as<Floats>(bits_as<Words>(word) & 0xFFFF0000U); };
-  return low(a) * low(b) + (high(a) * high(b) + sum);
-#endif
-}
-
 // About how many blocks a product has.
 SPANATTN_INLINE int blocks_in(int lines, int vectors) {
   return lines / (vectors == 2 ? kBlockLines : kNarrowBlockLines);
@@ -48,7 +36,7 @@ SPANATTN_INLINE void multiply_block(const Operands& operands, int first_line, co
   for (int step = 0; step < operands.depth; ++step, left += kSteps.left_depth, right += kSteps.right_depth) {
 #pragma GCC unroll 12
     for (int line = 0; line < kLines; ++line) {
-      const auto word = bits_as<Floats>(Words{} + load<uint32_t>(left + line * kSteps.left_line));
+      const Floats word = broadcast_word(left + line * kSteps.left_line);
 #pragma GCC unroll 2
       for (int v = 0; v < kVectors; ++v) sums[line][v] = multiply_add(word, load(right + v * kLanes), sums[line][v]);
     }
