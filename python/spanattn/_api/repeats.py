@@ -84,7 +84,7 @@ def repeat(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, scale: float | No
     else:
         words[_STREAM] = current_stream(gpu)
         if faults.portable_records:
-            faults.raise_earlier(gpu)
+            faults.raise_earlier_portable(gpu)
     if status := library.spanattn_forward(struct):  # quicker than with a pointer to it
         if status != abi.BAD_VALUE:
             check(status)

@@ -40,8 +40,7 @@ def append(tokens: NewTokens) -> tuple[Tensor, Tensor | None]:
 
     if tokens.k_cache.is_cuda:
         call.stream = current_stream(device)
-        if faults.portable_records:
-            faults.raise_earlier(device)
+        faults.raise_earlier_portable(device)
     else:
         call.threads = torch.get_num_threads()
     if (status := library.spanattn_append(call)) == abi.UNSUPPORTED:

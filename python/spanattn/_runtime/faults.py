@@ -6,6 +6,7 @@ the library cannot.
 
 import threading
 from collections.abc import Sequence
+from ctypes import c_int64
 
 import torch
 
@@ -27,6 +28,12 @@ class _Record:
             # A fault, and then how many there have been.
             self._found = torch.zeros(FAULT_SIZE + 1, dtype=torch.int64, device="cpu", pin_memory=True)
             self._taken = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True)
+        # Every call compares the two counts, and reading them as tensors would slow a small one.
+        self._found_count = c_int64.from_address(self._found.data_ptr() + FAULT_SIZE * self._found.element_size())
+        self._taken_count = c_int64.from_address(self._taken.data_ptr())
+
+    def has_fault(self) -> bool:
+        return self._found_count.value != self._taken_count.value
 
     def keep_first(self, fault: torch.Tensor) -> None:
         found, taken = (tensor.to(fault.device, non_blocking=True) for tensor in (self._found, self._taken))
@@ -34,10 +41,9 @@ class _Record:
         self._found.copy_(torch.where(is_new, torch.cat([fault, taken + 1]), found), non_blocking=True)
 
     def take(self) -> str | None:
-        *fault, count = self._found.tolist()
-        if count == self._taken.item():
+        if not self.has_fault():
             return None
-        self._taken.fill_(count)
+        *fault, self._taken_count.value = self._found.tolist()
         return describe(fault)
 
 
@@ -55,6 +61,13 @@ def raise_earlier(device: torch.device) -> None:
     check(library.spanattn_check_device(abi.Device(*device_code(device))))
     for message in filter(None, messages):
         raise ValueError(f"an earlier call on {device} was at fault, and what that affects is NaN: {message}")
+
+
+def raise_earlier_portable(device: torch.device) -> None:
+    """Comes before a call of the library, which reads only its own record."""
+    for record in tuple(portable_records.values()):  # another thread may add one
+        if record.has_fault():
+            raise_earlier(device)
 
 
 def report_mask(geometry: Geometry, extent: Extent, device: torch.device) -> None:

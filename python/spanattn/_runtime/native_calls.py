@@ -132,8 +132,7 @@ def run(function: Callable[[abi.Call], int], call: PlacedCall, struct: abi.Call,
         struct.threads = torch.get_num_threads()
     else:
         struct.stream = current_stream(q.device)
-        if faults.portable_records:  # the library reads only its own record
-            faults.raise_earlier(q.device)
+        faults.raise_earlier_portable(q.device)
     plan_bytes, workspace_bytes = dispatch.plan_bytes, dispatch.workspace_bytes
     if plan_bytes and (placement := call.placement) is not None and placement.plans is not None:
         key = (bool(struct.gradients), dispatch.tile_queries, dispatch.tile_keys)
