@@ -1,4 +1,4 @@
-"""Times the CPU kernels beside PyTorch and the processor's peak, a second thread's gain, and a sparse mask's cost.
+"""Times the CPU kernels beside PyTorch and the processor's peak, decoding, a second thread, and a sparse mask.
 
 python examples/time_cpu.py peak decoding threads neighborhood
 """
@@ -104,7 +104,7 @@ def time_decoding() -> None:
     """The caches lie head by head, as those of transformers do."""
     threads, repeats = torch.get_num_threads(), 50
     print(f"microseconds at {cpu_level()} on {threads} threads: spanattn, PyTorch, and their ratio")
-    shapes = (128, 12, 12, 64), (1024, 12, 12, 64), (4096, 32, 32, 128), (4096, 32, 8, 128)
+    shapes = (1024, 12, 12, 64), (4096, 32, 32, 128), (4096, 32, 8, 128)
     for dtype, (keys, heads, key_heads, size) in itertools.product((torch.float32, torch.bfloat16), shapes):
         q = torch.randn(1, 1, heads, size, dtype=dtype)
         k, v = torch.randn(2, 1, key_heads, keys, size, dtype=dtype).transpose(2, 3)
