@@ -111,6 +111,26 @@ TEST_P(CpuLevel, GivesTheSameBitsOnAnyNumberOfThreads) {
   }
 }
 
+// The Python tests have this too, but only these run under the sanitizers, with clang and on Arm.
+TEST_P(CpuLevel, GivesTheSameBitsWhetherFewRowsPackTheirKeysOrNot) {
+  constexpr int kLargestHead = 192;
+  const std::array window{terms::band(-100, 0)};
+  const spanattn_mask band = mask(window);
+  for (int seed = 0; seed < 40; ++seed) {
+    SCOPED_TRACE(seed);
+    const Pick whole_vectors = [any = seeded_pick(seed)](int64_t lowest, int64_t highest) {
+      return highest == kLargestHead ? 32 * any(1, highest / 32) : any(lowest, highest);
+    };
+    HostCall call({2, 1 + seed % 2, 1 + 7 * seed, 4}, seed % 3 == 0 ? &band : nullptr, kLargestHead, whole_vectors);
+    check(call.forward());
+    const std::vector as_given = call.take_results();
+    const std::unique_ptr spread = call.k->with_gaps();
+    call.call.k = spread->view();
+    check(call.forward());
+    EXPECT_TRUE(call.take_results() == as_given);
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Each, CpuLevel, ::testing::ValuesIn(levels_here()),
                          [](const auto& level) { return level.param; });
 

@@ -9,6 +9,7 @@
 #include <cmath>
 #include <cstring>
 #include <functional>
+#include <memory>
 #include <vector>
 
 #include "plan/numbers.hpp"
@@ -52,6 +53,14 @@ class HostTensor {
   [[nodiscard]] const std::vector<uint8_t>& bytes() const { return bytes_; }
 
   void clear() { std::ranges::fill(bytes_, 0xFF); }
+
+  // A copy in which no two elements are neighbours.
+  [[nodiscard]] std::unique_ptr<HostTensor> with_gaps() const {
+    const Pick gaps = [](int64_t, int64_t highest) { return std::min<int64_t>(highest, 2); };
+    auto copy = std::make_unique<HostTensor>(view_.dtype, Shape(view_.shape, view_.shape + view_.rank), gaps, false);
+    for_each_index([&](const Index& index) { std::memcpy(copy->address(index), address(index), width()); });
+    return copy;
+  }
 
   // An index along an axis of size 1 is ignored.
   [[nodiscard]] double at(const Index& index) const {
