@@ -28,9 +28,9 @@ Node leaf_of(const spanattn_term& term) {
   if (term.kind == SPANATTN_INDICES) return {};  // an open band: lists are a source of keys, and no pattern
   Node node{.kind = term.kind, .terms = {&term}};
   if (term.kind == SPANATTN_BAND) {
-    (term.align == SPANATTN_TOP_LEFT ? node.band.top_left : node.band.bottom_right) = {
-        clamp_to(term.lower, -plan::kMaxTokens, plan::kMaxTokens),
-        clamp_to(term.upper, -plan::kMaxTokens, plan::kMaxTokens)};
+    Band::Bounds& bounds = term.align == SPANATTN_TOP_LEFT ? node.band.top_left : node.band.bottom_right;
+    bounds = {clamp_to(term.lower, -plan::kMaxTokens, plan::kMaxTokens),
+              clamp_to(term.upper, -plan::kMaxTokens, plan::kMaxTokens)};
   }
   return node;
 }
