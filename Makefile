@@ -9,6 +9,8 @@ PYTEST_JOBS ?= $(shell [ $(JOBS) -lt 8 ] && echo $(JOBS) || echo 8)
 STRESS_JOBS ?= $(PYTEST_JOBS)
 # Python:torch. The oldest that pyproject.toml allows, and recent ones.
 INSTALL_VERSIONS ?= 3.10:2.6.0 3.13:2.16.0
+# conda-forge's packages. The other targets cover g++ 12 and clang 20.
+COMPILERS ?= gxx=13 gxx=14 gxx=15 gxx=16 clangxx=23
 # Set it to nothing to build without the cache.
 CCACHE ?= $(shell command -v ccache)
 
@@ -34,7 +36,7 @@ CONDA_CREATE := mkdir -p .venv && flock .venv micromamba create --quiet --yes --
 
 .PHONY: demo test configure library wheel test-install lint lint-python lint-cpp format sanitized emulated fuzz stress \
   no-slow-kernels test-sass test-cpp test-python test-sanitized test-sanitized-sweeps test-emulated \
-  test-transformers-4
+  test-transformers-4 test-compilers
 
 demo: library
 	.venv/bin/spanattn demo
@@ -94,6 +96,9 @@ wheel: .venv/builds .venv/manylinux/ready
 test-install: wheel
 	tests/install/check-installs.sh dist/*.whl $(INSTALL_VERSIONS)
 
+test-compilers: .venv/builds
+	tests/install/check-compilers.sh $(JOBS) $(COMPILERS)
+
 # Without SPANATTN_TESTS, cmake/check-ptxas.sh only warns of a spill or a serialised wgmma, and leaves its report.
 test-sass test-cpp test-python stress: no-slow-kernels
 no-slow-kernels: library
@@ -122,7 +127,7 @@ test-cpp: library
 	.venv/bin/ctest --test-dir build --output-on-failure --parallel $(JOBS)
 
 # The tests ask for more threads than there may be cores.
-test-python test-transformers-4 test-emulated test-sanitized fuzz: export OMP_WAIT_POLICY := passive
+test-python test-transformers-4 test-emulated test-sanitized test-compilers fuzz: export OMP_WAIT_POLICY := passive
 # A file's tests share their groups of processes.
 PYTEST := OMP_NUM_THREADS=2 .venv/bin/pytest -q -n $(PYTEST_JOBS) --dist loadfile
 
