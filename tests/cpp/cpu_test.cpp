@@ -122,6 +122,10 @@ TEST_P(CpuLevel, GivesTheSameBitsWhetherFewRowsPackTheirKeysOrNot) {
       return highest == kLargestHead ? 32 * any(1, highest / 32) : any(lowest, highest);
     };
     HostCall call({2, 1 + seed % 2, 1 + 7 * seed, 4}, seed % 3 == 0 ? &band : nullptr, kLargestHead, whole_vectors);
+    // The usual inputs have so few digits that a score is exact in any order.
+    call.q->fill([any = seeded_pick(seed)] { return any(-(1 << 20), 1 << 20); });
+    call.call.scale = 0x1p-17;
+    call.call.has_scale = 1;
     check(call.forward());
     const std::vector as_given = call.take_results();
     const std::unique_ptr spread = call.k->with_gaps();
