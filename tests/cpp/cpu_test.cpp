@@ -32,6 +32,12 @@ Pick seeded_pick(unsigned seed) {
   };
 }
 
+// The usual inputs have so few digits that their dot products are exact in any order.
+void fill_with_many_digits(std::initializer_list<HostTensor*> tensors, unsigned seed) {
+  const Pick any = seeded_pick(seed);
+  for (HostTensor* tensor : tensors) tensor->fill([&] { return any(-(1 << 20), 1 << 20); });
+}
+
 void run_both_passes(const HostCall& call) {
   check(call.forward());
   check(call.backward());
@@ -39,6 +45,12 @@ void run_both_passes(const HostCall& call) {
 
 double norm(const std::vector<double>& values) {
   return std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0));
+}
+
+double sum_of_squares(const HostTensor& tensor) {
+  double sum = 0;
+  tensor.for_each_index([&](const Index& index) { sum += tensor.at(index) * tensor.at(index); });
+  return sum;
 }
 
 void expect_plain_attention(const HostCall& call, const RandomMask& mask) {
@@ -122,8 +134,7 @@ TEST_P(CpuLevel, GivesTheSameBitsWhetherFewRowsPackTheirKeysOrNot) {
       return highest == kLargestHead ? 32 * any(1, highest / 32) : any(lowest, highest);
     };
     HostCall call({2, 1 + seed % 2, 1 + 7 * seed, 4}, seed % 3 == 0 ? &band : nullptr, kLargestHead, whole_vectors);
-    // The usual inputs have so few digits that a score is exact in any order.
-    call.q->fill([any = seeded_pick(seed)] { return any(-(1 << 20), 1 << 20); });
+    fill_with_many_digits({call.q}, seed);
     call.call.scale = 0x1p-17;
     call.call.has_scale = 1;
     check(call.forward());
@@ -132,6 +143,27 @@ TEST_P(CpuLevel, GivesTheSameBitsWhetherFewRowsPackTheirKeysOrNot) {
     call.call.k = spread->view();
     check(call.forward());
     EXPECT_TRUE(call.take_results() == as_given);
+  }
+}
+
+// Scores near 1e9 leave one key all the weight. These hold only if both passes sum to the same bits.
+TEST_P(CpuLevel, GivesExactGradientsWhereOneKeyHasAllTheWeight) {
+  constexpr int kLargestHead = 192;
+  for (int seed = 0; seed < 36; ++seed) {
+    SCOPED_TRACE(seed);
+    const Pick plain = [seed](int64_t lowest, int64_t highest) -> int64_t {
+      if (highest == kLargestHead) return 32 * (1 + seed / 6);
+      return lowest == SPANATTN_BFLOAT16 && highest == SPANATTN_FLOAT32 ? lowest + seed % 3 : lowest;
+    };
+    const int queries = seed % 2 == 0 ? 1 : 20;
+    const HostCall call({1, queries, 150, 1}, nullptr, kLargestHead, plain);
+    fill_with_many_digits({call.q, call.k, call.v, call.dout}, seed);
+    run_both_passes(call);
+    EXPECT_EQ(sum_of_squares(*call.dq), 0);
+    EXPECT_EQ(sum_of_squares(*call.dk), 0);
+    if (queries == 1) {
+      EXPECT_EQ(sum_of_squares(*call.dv), sum_of_squares(*call.dout));
+    }
   }
 }
 

@@ -40,14 +40,13 @@ class LinesInPlace {
     const int stretch = stretch_of(depth);
     specialise(count, [&]<int kRows, int kDtype>() {
       for (int line = 0; line < lines.size(); line += kLanes) {
-        // With a branch for the first stretch, GCC would not fuse the others' multiply-adds, and their bits would
-        // differ.
         for (int n = 0; n < kLanes; ++n) cells.at[line + n][0] = Floats{};
         for (int first = 0; first < depth; first += stretch) {
           Floats sums[kLanes] = {};
           add_dots<kRows, kDtype>(lines.begin + line, rows, {first, lesser(first + stretch, depth)}, sums);
           transpose(sums);
-          for (int n = 0; n < kLanes; ++n) cells.at[line + n][0] += sums[n] * scale;
+          for (int n = 0; n < kLanes; ++n)
+            cells.at[line + n][0] = fused(sums[n], broadcast(scale), cells.at[line + n][0]);
         }
       }
     });
@@ -75,7 +74,7 @@ class LinesInPlace {
           transpose(square);
           for (int n = 0; n < kLanes; ++n) {
             Floats& sum = sums.at[first + v * kLanes + n][0];
-            sum = sum * decay + square[n];
+            sum = fused(sum, decay, square[n]);
           }
         }
       }

@@ -233,7 +233,9 @@ void multiply_cells(const Matrix<kLines>& matrix, plan::Interval lines, const He
   };
   multiply_from(0, [&cells, scale](int line, int v, Floats sums) { cells.at[line][v] = sums * scale; });
   for (int first = stretch; first < depth; first += stretch) {
-    multiply_from(first, [&cells, scale](int line, int v, Floats sums) { cells.at[line][v] += sums * scale; });
+    multiply_from(first, [&cells, scale](int line, int v, Floats sums) {
+      cells.at[line][v] = fused(sums, broadcast(scale), cells.at[line][v]);
+    });
   }
 }
 
@@ -245,7 +247,7 @@ void add_weighted(const TileLines<kBothWays>& tile, plan::Interval lines, const 
     multiply<TileLines<kBothWays>::kAcross>({tile.across(lines.begin, first), cells.data(), lesser(size - first, kSlab),
                                              words_for(lines.size()), vectors, &lookahead},
                                             [slab = sums.at + first, &decay](int line, int v, Floats added) {
-                                              slab[line][v] = slab[line][v] * decay[v] + added;
+                                              slab[line][v] = fused(slab[line][v], decay[v], added);
                                             });
   }
 }

@@ -19,7 +19,7 @@ SPANATTN_INLINE Floats broadcast_word(const float* word) { return bits_as<Floats
 
 SPANATTN_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
 #if SPANATTN_PER_WORD == 1
-  return a * b + sum;
+  return fused(a, b, sum);
 #elif defined(__AVX512BF16__)
   return _mm512_dpbf16_ps(sum, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
 #else  // SPANATTN_EMULATE_AVX512

@@ -6,6 +6,12 @@
 #include <limits>
 #include <utility>
 
+#ifdef __FMA__
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
 #define SPANATTN_INLINE [[gnu::always_inline]] inline
 
 namespace spanattn::cpu::SPANATTN_LEVEL {
@@ -43,6 +49,22 @@ SPANATTN_INLINE void store(float* to, Floats values) {
 }
 
 SPANATTN_INLINE Floats broadcast(float value) { return value - Floats{}; }
+
+// a * b + c, for sums that must come out the same in two places. Left to themselves, g++ 13 and later fuse such an
+// expression in some loops and not in others.
+SPANATTN_INLINE Floats fused(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__) && SPANATTN_LANES == 16
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__FMA__) && SPANATTN_LANES == 8
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__FMA__) && SPANATTN_LANES == 4
+  return _mm_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
 
 // Both give `value` if either is NaN.
 #if defined(__AVX2__) && SPANATTN_LANES == 8
