@@ -76,6 +76,10 @@ struct QuerySums {
   QueryStatistics* statistics = nullptr;
   float* dq = nullptr;  // unscaled, in vectors of dq_pitch numbers
   int dq_pitch = 0;
+
+  [[gnu::always_inline]] static int64_t index_of(const Problem& problem, int batch, int head, int query) {
+    return (int64_t{batch} * problem.q.heads + head) * problem.q.tokens + query;
+  }
 };
 
 class BackwardKernel {
@@ -94,11 +98,28 @@ class BackwardKernel {
   virtual void finish() = 0;
 };
 
+struct ListedCell {
+  float weight;
+  float dscore;
+};
+
+// It stands for BackwardKernel's jobs where each query lists its keys.
+class ListedKernel {
+ public:
+  virtual ~ListedKernel();
+
+  // `rows` have one query.
+  virtual void begin(const Rows& rows) = 0;
+  // For at most kTileColumns keys. The cells are [keys, rows].
+  virtual void differentiate(const int* keys, int count, ListedCell* cells) = 0;
+};
+
 // What a level's build exports. The caller owns the kernels: a smart pointer here would be code that the builds share,
 // of which the linker keeps any one copy.
 struct Kernels {
   ForwardKernel* (*new_forward)(const Problem& problem);
   BackwardKernel* (*new_backward)(const Problem& problem, const QuerySums& sums);
+  ListedKernel* (*new_listed)(const Problem& problem, const QuerySums& sums);
 };
 
 }  // namespace spanattn::cpu

@@ -11,6 +11,7 @@ namespace spanattn::cpu {
 ForwardRows::~ForwardRows() = default;
 ForwardKernel::~ForwardKernel() = default;
 BackwardKernel::~BackwardKernel() = default;
+ListedKernel::~ListedKernel() = default;
 
 namespace baseline {
 extern const Kernels kKernels;

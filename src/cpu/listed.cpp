@@ -1,12 +1,13 @@
 #include "cpu/listed.hpp"
 
 #include <array>
-#include <cmath>
-#include <numbers>
+#include <memory>
+#include <span>
 #include <vector>
 
 #include "cpu/float_vectors.hpp"
 #include "cpu/key_reader.hpp"
+#include "cpu/levels.hpp"
 #include "cpu/threads.hpp"
 
 namespace spanattn::cpu {
@@ -37,6 +38,10 @@ class QueryList {
     }
   }
 
+  [[nodiscard]] Rows rows_from(int first_head) const {
+    return {own.sequence, {query, query + 1}, heads.slice(first_head, kTileRows)};
+  }
+
   int batch, key_head, query;
   plan::Interval heads;
   ListingQuery own;
@@ -51,67 +56,32 @@ class QueryList {
 class ListedCells {
  public:
   ListedCells(const Problem& problem, const QuerySums& sums)
-      : problem_(problem),
-        sums_(sums),
-        queries_(size_t{1} * problem.q.heads / problem.k.heads * problem.q.size),
-        douts_(size_t{1} * problem.q.heads / problem.k.heads * problem.v.size) {}
+      : kernel_(current_level().kernels_for(problem.q.dtype).new_listed(problem, sums)) {}
 
-  struct Cell {
-    int key;
-    int64_t row;  // of the QuerySums
-    float weight, dscore;
-    const float *q, *k, *dout;
-  };
-
-  template <class Visit>
-  void for_each(const QueryList& list, plan::Interval among, const Visit& visit) {
-    const Problem& problem = problem_;
-    const auto q_of = [&](ptrdiff_t n) { return queries_.data() + n * problem.q.size; };
-    const auto dout_of = [&](ptrdiff_t n) { return douts_.data() + n * problem.v.size; };
-    bool has_rows = false;
-    list.for_each_key(among, [&](int key) {
-      for (int n = 0; n < list.heads.size() && !has_rows; ++n) {
-        read_vector(problem.q, {list.batch, list.query}, list.heads.begin + n, q_of(n));
-        read_vector(problem.dout, {list.batch, list.query}, list.heads.begin + n, dout_of(n));
+  // Calls `begin(heads)` for each run of heads, and then `visit(key, cells)` with a cell for each of them.
+  template <class Begin, class Visit>
+  void for_each(const QueryList& list, plan::Interval among, const Begin& begin, const Visit& visit) {
+    keys_.clear();
+    list.for_each_key(among, [&](int key) { keys_.push_back(key); });
+    const plan::KeyTiles tiles{{0, static_cast<int>(keys_.size())}, kTileColumns};
+    for (int first = 0; first < list.heads.size() && !keys_.empty(); first += kTileRows) {
+      const Rows rows = list.rows_from(first);
+      const size_t heads = rows.heads.size();
+      cells_.resize(kTileColumns * heads);
+      kernel_->begin(rows);
+      begin(rows.heads);
+      for (int tile = 0; tile < tiles.count(); ++tile) {
+        const plan::Interval own = tiles.keys_of(tile);
+        kernel_->differentiate(&keys_[own.begin], own.size(), cells_.data());
+        for (int n = 0; n < own.size(); ++n) visit(keys_[own.begin + n], std::span(cells_).subspan(n * heads, heads));
       }
-      has_rows = true;
-      read_vector(problem.k, {list.batch, key}, list.key_head, key_.data());
-      read_vector(problem.v, {list.batch, key}, list.key_head, value_.data());
-      for (int n = 0; n < list.heads.size(); ++n) {
-        const int64_t row =
-            (int64_t{list.batch} * problem.q.heads + list.heads.begin + n) * problem.q.tokens + list.query;
-        Cell cell{.key = key, .row = row, .q = q_of(n), .k = key_.data(), .dout = dout_of(n)};
-        differentiate(cell);
-        visit(cell);
-      }
-    });
+    }
   }
 
  private:
-  static float dot(const float* left, const float* right, int size) {
-    float sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (int n = 0; n < size; ++n) sum += left[n] * right[n];
-    return sum;
-  }
-
-  void differentiate(Cell& cell) const {
-    float score = dot(cell.q, cell.k, problem_.q.size) * problem_.scale.with_sign();
-    float slope = 1;
-    if (const float softcap = problem_.options.softcap; softcap > 0) {
-      const float tanh = std::tanh(score / softcap);
-      score = tanh * softcap;
-      slope = 1 - tanh * tanh;
-    }
-    const QueryStatistics query = sums_.statistics[cell.row];
-    cell.weight = std::exp2(std::min((score - query.peak) * std::numbers::log2e_v<float> - query.log2_total, 0.0F));
-    cell.dscore = cell.weight * (dot(cell.dout, value_.data(), problem_.v.size) - query.delta) * slope;
-  }
-
-  const Problem& problem_;
-  const QuerySums& sums_;
-  std::vector<float> queries_, douts_;
-  std::array<float, kMaxHeadSize> key_{}, value_{};
+  std::unique_ptr<ListedKernel> kernel_;
+  std::vector<int> keys_;
+  std::vector<ListedCell> cells_;
 };
 
 void add_scaled(float* sums, const float* values, float factor, int size) {
@@ -128,15 +98,27 @@ void sum_keys_gradients(const Problem& problem, const QuerySums& sums) {
   share_jobs(problem, size_t{1} * k.batch * k.heads * stretches.count(), [&](Tickets& tickets) {
     ListedCells cells(problem, sums);
     std::vector<float> own;
+    std::vector<float> rows;  // each head's q and dout, as dk and dv lie in `own`
+    const auto row_of = [&](ptrdiff_t n) { return rows.data() + n * pitch; };
     while (const std::optional ticket = tickets.take()) {
       const plan::Interval keys = stretches.keys_of(static_cast<int>(*ticket % stretches.count()));
       const size_t flat_head = *ticket / stretches.count();
       const auto dk_of = [&](int key) { return own.data() + ptrdiff_t{key - keys.begin} * pitch; };
       own.assign(size_t{1} * keys.size() * pitch, 0);
       for (int query = 0; query < problem.q.tokens; ++query) {
-        cells.for_each({problem, flat_head * problem.q.tokens + query}, keys, [&](const ListedCells::Cell& cell) {
-          add_scaled(dk_of(cell.key), cell.q, cell.dscore, k.size);
-          add_scaled(dk_of(cell.key) + k.size, cell.dout, cell.weight, problem.v.size);
+        const QueryList list(problem, flat_head * problem.q.tokens + query);
+        const auto read_rows = [&](plan::Interval heads) {
+          rows.resize(size_t{1} * heads.size() * pitch);
+          for (int n = 0; n < heads.size(); ++n) {
+            read_vector(problem.q, {list.batch, query}, heads.begin + n, row_of(n));
+            read_vector(problem.dout, {list.batch, query}, heads.begin + n, row_of(n) + k.size);
+          }
+        };
+        cells.for_each(list, keys, read_rows, [&](int key, std::span<const ListedCell> by_head) {
+          for (int n = 0; n < std::ssize(by_head); ++n) {
+            add_scaled(dk_of(key), row_of(n), by_head[n].dscore, k.size);
+            add_scaled(dk_of(key) + k.size, row_of(n) + k.size, by_head[n].weight, problem.v.size);
+          }
         });
       }
       const auto head = static_cast<int>(flat_head % k.heads);
@@ -165,7 +147,7 @@ void listed_forward(const Problem& problem) {
       });
       const plan::KeyTiles tiles{{0, static_cast<int>(places.size())}, kTileColumns};
       for (int first = 0; first < list.heads.size(); first += kTileRows) {
-        const Rows rows{sequence, {list.query, list.query + 1}, list.heads.slice(first, kTileRows)};
+        const Rows rows = list.rows_from(first);
         keys.member(0).begin(rows);
         for (int n = 0; n < tiles.count(); ++n) {
           const plan::Interval own = tiles.keys_of(n);
@@ -185,9 +167,17 @@ void listed_forward(const Problem& problem) {
 void listed_gradients(const Problem& problem, const QuerySums& sums) {
   share_jobs(problem, QueryList::count(problem), [&](Tickets& tickets) {
     ListedCells cells(problem, sums);
+    std::array<float, kMaxHeadSize> k{};
     while (const std::optional ticket = tickets.take()) {
-      cells.for_each({problem, *ticket}, {0, problem.k.tokens}, [&](const ListedCells::Cell& cell) {
-        add_scaled(sums.dq + cell.row * sums.dq_pitch, cell.k, cell.dscore, problem.q.size);
+      const QueryList list(problem, *ticket);
+      int first_head = 0;
+      const auto note_heads = [&](plan::Interval heads) { first_head = heads.begin; };
+      cells.for_each(list, {0, problem.k.tokens}, note_heads, [&](int key, std::span<const ListedCell> by_head) {
+        read_vector(problem.k, {list.batch, key}, list.key_head, k.data());
+        for (int n = 0; n < std::ssize(by_head); ++n) {
+          const int64_t row = QuerySums::index_of(problem, list.batch, first_head + n, list.query);
+          add_scaled(sums.dq + row * sums.dq_pitch, k.data(), by_head[n].dscore, problem.q.size);
+        }
       });
     }
   });

@@ -101,6 +101,21 @@ def test_gradients_under_a_sink_are_as_accurate_as_on_noise(native):
         assert (got.double() - wanted).norm() <= 5e-3 * wanted.norm()
 
 
+@pytest.mark.each_cpu_level
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("heads", "size"), [(1, 128), (12, 256), (260, 64)])
+@pytest.mark.parametrize("softcap", [0.0, 1e12])
+def test_huge_scores_give_one_key_all_the_weight_in_both_passes(cpu, dtype, heads, size, softcap):
+    """That takes the same bits in both passes' scores."""
+    q, k, v = cpu.inputs(None, 6, 300, heads, 1, size, dtype=dtype)
+    lists, dout = torch.rand(6, 1, 300).argsort()[..., :150], torch.randn_like(q)
+    options = {"dout": dout, "scale": 1e7, "softcap": softcap}
+    results = cpu.run(q, k, v, masks.indices(lists), **options)
+    assert_l2_close(results.dv, Expected(q, k, v, **as_plain(lists, 300, heads), **options).exact.dv, dtype, "dv")
+    assert not results.dq.any()
+    assert not results.dk.any()
+
+
 def test_the_gradient_of_lse_and_of_the_sinks(native):
     (q, k, v), lists = native.inputs(1, 30, 90, 4, 2), random_lists(30, 1, 40, keys=90, device=native.device)
     sinks = native.randn(4, dtype=torch.float32).requires_grad_()

@@ -10,7 +10,7 @@ class Backward final : public BackwardKernel {
   Backward(const Problem& problem, const QuerySums& sums) : problem_(problem), sums_(sums) {}
 
   void begin_queries(int batch, int head, plan::Interval queries) override {
-    const int64_t first = index_of(batch, head, queries.begin);
+    const int64_t first = QuerySums::index_of(problem_, batch, head, queries.begin);
     if (sums_.dq_pitch > 0) std::memset(dq_of(first), 0, sizeof(float) * queries.size() * sums_.dq_pitch);
     rows_.assign({.sequence = {.batch = batch}, .tokens = queries, .heads = {head, head + 1}});
     rows_.for_each([&](int, int, const Lanes& lanes) {
@@ -36,7 +36,7 @@ class Backward final : public BackwardKernel {
     const float scale = problem_.scale.with_sign();
     for (int query = queries.begin; query < queries.end; ++query) {
       const Line dq = Line::of(problem_.dq, batch, query, head);
-      const int64_t index = index_of(batch, head, query);
+      const int64_t index = QuerySums::index_of(problem_, batch, head, query);
       const bool is_keyless = sums_.statistics[index].peak == kInfinity;
       for (int first = 0; first < dq.size; first += kLanes) {
         dq.write(first, is_keyless ? Floats{} : load(dq_of(index) + first) * scale, problem_.accumulates);
@@ -121,7 +121,7 @@ class Backward final : public BackwardKernel {
 
   void begin_tile(const Tile& tile, int head) {
     if (!has_keys_) pack_keys();
-    first_query_ = index_of(rows_.rows().sequence.batch, head, tile.columns.begin);
+    first_query_ = QuerySums::index_of(problem_, rows_.rows().sequence.batch, head, tile.columns.begin);
     pack_queries(tile, head);
     lookahead_.aim(rows_.rows().sequence.batch, head, tile,
                    rows_.count_blocks(tile, 2, problem_.q.size + problem_.v.size));
@@ -152,9 +152,6 @@ class Backward final : public BackwardKernel {
     return drops ? dscores_.at[n][v] * factors_.at[n][v] : dscores_.at[n][v];
   }
 
-  [[nodiscard]] int64_t index_of(int batch, int head, int query) const {
-    return (int64_t{batch} * problem_.q.heads + head) * problem_.q.tokens + query;
-  }
   [[nodiscard]] float* dq_of(int64_t index) const { return sums_.dq + index * sums_.dq_pitch; }
 
   // Summed in the order of a product, so that it cancels dout . v exactly where one key has all the weight.

@@ -1,0 +1,81 @@
+// The backward pass's cells for one query's listed keys, with its heads in the lanes. The scores come from the forward
+// pass's own products, so they have the same bits.
+#pragma once
+
+#include "cpu/simd/scores.hpp"
+
+namespace spanattn::cpu::SPANATTN_LEVEL {
+
+class Listed final : public ListedKernel {
+ public:
+  Listed(const Problem& problem, const QuerySums& sums) : problem_(problem), sums_(sums) {}
+
+  void begin(const Rows& rows) override {
+    rows_.assign(rows);
+    rows_.for_each([&](int panel, int v, const Lanes& lanes) {
+      queries_[panel].pack(v, problem_.q.size, lanes.lines_of(problem_.q));
+      douts_[panel].pack(v, problem_.v.size, lanes.lines_of(problem_.dout));
+    });
+  }
+
+  void differentiate(const int* keys, int count, ListedCell* cells) override {
+    const Problem& problem = problem_;
+    const Rows& rows = rows_.rows();
+    const int key_head = rows.heads.begin / (problem.q.heads / problem.k.heads);
+    const auto lines_of = [&](const TokenTensor& tensor) {
+      return [&](int n) { return Line::of(tensor, rows.sequence.batch, keys[n], key_head); };
+    };
+    keys_.pack_along(count, problem.k.size, lines_of(problem.k));
+    values_.pack_along(count, problem.v.size, lines_of(problem.v));
+    const Tile tile{.columns = {0, count}};
+    for (int panel = 0; panel < rows_.panels(); ++panel) {
+      const int vectors = rows_.vectors_in(panel);
+      multiply_cells(keys_, tile.columns, queries_[panel], vectors, problem.q.size, problem.scale.with_sign(), scores_,
+                     lookahead_);
+      multiply_cells(values_, tile.columns, douts_[panel], vectors, problem.v.size, 1, dweights_, lookahead_);
+      for (int v = 0; v < vectors; ++v) {
+        const Lanes& lanes = rows_.at(panel, v);
+        Cells(problem, rows_, panel, v, lanes.heads, tile, tile.columns).make_scores(scores_, derivatives_);
+        differentiate_softmax(lanes, v, count, cells + (lanes.heads[0] - rows.heads.begin));
+      }
+    }
+  }
+
+ private:
+  void differentiate_softmax(const Lanes& lanes, int v, int count, ListedCell* cells) const {
+    Floats peak{};
+    Floats log2_total{};
+    Floats delta{};
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const QueryStatistics query =
+          sums_.statistics[QuerySums::index_of(problem_, lanes.batch, lanes.heads[lane], lanes.tokens[lane])];
+      peak[lane] = query.peak;
+      log2_total[lane] = query.log2_total;
+      delta[lane] = query.delta;
+    }
+    for (int n = 0; n < count; ++n, cells += rows_.rows().count()) {
+      Floats weights[] = {at_most((scores_.at[n][v] - peak) * kLog2E - log2_total, Floats{})};
+      exp2_each(weights);
+      Floats dscores = weights[0] * (dweights_.at[n][v] - delta);
+      if (problem_.options.softcap > 0) dscores *= derivatives_.at[n][v];
+      for (int lane = 0; lane < lanes.count; ++lane) cells[lane] = {weights[0][lane], dscores[lane]};
+    }
+  }
+
+  const Problem& problem_;
+  [[maybe_unused]] ProductUnit unit_;
+  QuerySums sums_;
+  Lookahead lookahead_{problem_.k, problem_.v};  // never aimed
+
+  RowLanes rows_;
+  HeadPanel queries_[kPanels];
+  HeadPanel douts_[kPanels];
+
+  Matrix<kTileColumns> keys_;
+  Matrix<kTileColumns> values_;
+  CellPanel scores_;
+  CellPanel dweights_;
+  CellPanel derivatives_;
+};
+
+}  // namespace spanattn::cpu::SPANATTN_LEVEL
