@@ -149,14 +149,21 @@ TEST_P(CpuLevel, GivesTheSameBitsWhetherFewRowsPackTheirKeysOrNot) {
 // Scores near 1e9 leave one key all the weight. These hold only if both passes sum to the same bits.
 TEST_P(CpuLevel, GivesExactGradientsWhereOneKeyHasAllTheWeight) {
   constexpr int kLargestHead = 192;
-  for (int seed = 0; seed < 36; ++seed) {
+  constexpr int kKeys = 150;
+  std::vector<int32_t> lists(size_t{20} * kKeys);
+  std::ranges::generate(lists, [n = 0]() mutable { return 7 * n++ % kKeys; });
+  for (int seed = 0; seed < 72; ++seed) {
     SCOPED_TRACE(seed);
     const Pick plain = [seed](int64_t lowest, int64_t highest) -> int64_t {
-      if (highest == kLargestHead) return 32 * (1 + seed / 6);
+      if (highest == kLargestHead) return 32 * (1 + seed / 12);
       return lowest == SPANATTN_BFLOAT16 && highest == SPANATTN_FLOAT32 ? lowest + seed % 3 : lowest;
     };
     const int queries = seed % 2 == 0 ? 1 : 20;
-    const HostCall call({1, queries, 150, 1}, nullptr, kLargestHead, plain);
+    const std::array term{spanattn_term{.size = sizeof(spanattn_term),
+                                        .kind = SPANATTN_INDICES,
+                                        .map = tensor(lists.data(), SPANATTN_INT32, {1, queries, 1, kKeys})}};
+    const spanattn_mask listed = mask(term);
+    const HostCall call({1, queries, kKeys, 1}, seed % 4 < 2 ? nullptr : &listed, kLargestHead, plain);
     fill_with_many_digits({call.q, call.k, call.v, call.dout}, seed);
     run_both_passes(call);
     EXPECT_EQ(sum_of_squares(*call.dq), 0);
