@@ -50,7 +50,7 @@ if not why_no_triton(torch.device("cpu")):  # TRITON_INTERPRET=1
     interpreter.install()
     TARGETS += [Target("cpu", "triton"), Target("cpu", "triton", usual_dtype="float32")]
 # Files and tests of what docs/backends.md says that it lacks.
-LACKED_BY_TRITON = {"test_eight_bit_caches", "test_indices", "test_latent", "test_head_sizes_of_zero"}
+LACKED_BY_TRITON = {"test_eight_bit_caches", "test_indices", "test_latent", "test_head_sizes_of_zero", "test_key_lists"}
 
 # The fixtures that examples share hold no state.
 settings.register_profile(

@@ -1,0 +1,62 @@
+"""Both passes must round a huge score alike, or the backward pass gives its key another weight.
+
+Such scores are too inexact in float32 to compare with float64. But `out` is linear in `v`, so whatever the weights are,
+`dv . v` equals `dout . out` if the passes agree on them.
+"""
+
+import pytest
+import torch
+
+import spanattn
+from checks import RELATIVE_L2, differentiate
+from spanattn import masks
+
+EACH_SCALE = pytest.mark.parametrize("scale", [1.1e4, -1.3e7])
+
+
+def assert_passes_agree(attention, q, k, v):
+    dout = torch.randn_like(q)
+    results = differentiate(attention, q, k, v, dout)
+    terms = dout.double() * results.out
+    forward, backward = terms.sum(1).unflatten(1, (k.shape[2], -1)).sum(2), (results.dv.double() * v).sum(1)
+    assert (backward - forward).norm() <= 2 * RELATIVE_L2[q.dtype] * terms.norm()
+
+
+@pytest.mark.each_cpu_level
+@EACH_SCALE
+@pytest.mark.parametrize(("queries", "keys", "size"), [(150, 300, 128), (3, 300, 64), (20, 20, 64), (70, 90, 256)])
+def test_a_plain_call(target, scale, queries, keys, size):
+    q, k, v = target.inputs(2, queries, keys, 4, 2, size)
+    assert_passes_agree(lambda *qkv: target.attention(*qkv, masks.causal(), scale=scale, return_lse=True), q, k, v)
+
+
+@pytest.mark.each_cpu_level
+@EACH_SCALE
+@pytest.mark.parametrize("name", ["bias", "alibi_slopes", "sinks", "softcap", "dropout_p"])
+def test_an_option(target, scale, name):
+    q, k, v = target.inputs(1, 150, 200, size=64)
+    value = {
+        "bias": 8 * scale * target.randn(150, 200, dtype=torch.float32),
+        "alibi_slopes": [scale / 7, scale / 30],
+        "sinks": [20 * abs(scale), scale],
+        "softcap": 30 * abs(scale),
+        "dropout_p": 0.3,
+    }[name]
+    assert_passes_agree(lambda *qkv: target.attention(*qkv, scale=scale, return_lse=True, **{name: value}), q, k, v)
+
+
+@pytest.mark.each_cpu_level
+@EACH_SCALE
+def test_chunks(target, scale):
+    def chunked(q, k, v):
+        ks, vs = (tensor.split([100, 3, 197], 1) for tensor in (k, v))
+        return spanattn.chunked_attention(q, ks, vs, scale=scale, return_lse=True, backend=target.backend)
+
+    assert_passes_agree(chunked, *target.inputs(1, 150, 300, size=128))
+
+
+@EACH_SCALE
+def test_key_lists(target, scale):
+    q, k, v = target.inputs(1, 20, 300, 12, 1, 128)
+    mask = masks.indices(target.tensor(torch.rand(1, 20, 1, 300).argsort()[..., :150]))
+    assert_passes_agree(lambda *qkv: target.attention(*qkv, mask, scale=scale, return_lse=True), q, k, v)
