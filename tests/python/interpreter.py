@@ -15,8 +15,14 @@ def widened(handle):
     return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
 
+def dot(self, a, b, sums, *precision):
+    """The bits of NumPy's float32 sums depend on which operand is the left, and a GPU's do not."""
+    a, b = (widened(operand).data.astype(np.float64) for operand in (a, b))
+    return TensorHandle((a @ b + sums.data).astype(sums.data.dtype), sums.dtype.scalar)
+
+
 def install():
-    cast, dot, patch_language = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot, interpreter._patch_lang
+    cast, patch_language = InterpreterBuilder.cast_impl, interpreter._patch_lang
     patched = set()
 
     def cast_with_rounding(self, source, target):
@@ -42,9 +48,10 @@ def install():
         if name.startswith(("create_icmp", "create_fcmp")):
             setattr(InterpreterBuilder, name, giving_booleans(compare))
     InterpreterBuilder.cast_impl = cast_with_rounding
-    InterpreterBuilder.create_dot = lambda self, a, b, *others: dot(self, widened(a), widened(b), *others)
+    InterpreterBuilder.create_dot = dot
     interpreter._patch_lang = patch_language_once
     # Its search for overflow takes several operations for each one, and then reports nothing.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    builder.options = dataclasses.replace(builder.options, allowed_dot_input_precisions=("tf32", "bf16x6", "ieee"))
     np.seterr(all="ignore")

@@ -8,7 +8,7 @@ import torch
 
 import reference
 import spanattn
-from checks import assert_identical
+from checks import Expected, assert_identical, assert_l2_close
 from random_call import RandomCall
 from spanattn import masks
 from spanattn._runtime import choice, triton_calls
@@ -40,13 +40,21 @@ def test_oblong_and_narrow_tiles(triton, monkeypatch, architecture):
     if triton.device != "cpu":
         pytest.skip("a GPU has such tiles in every test")
     monkeypatch.setattr(triton_calls, "architecture_of", lambda _: architecture)
-    monkeypatch.setattr("spanattn.triton._tiles._FLOAT32_ON_NVIDIA", "ieee")
     cuts, cells = [0, 37, 150], torch.rand(150, 150) < 0.7
     mask, inside = masks.packed(cuts) & masks.window(70, 3), reference.packed(cuts, cuts, 150, 150)
     visible = reference.packed(cuts, cuts, 150, 150, reference.window(70, 3))
     q, k, v = triton.inputs(1, 150, 150, heads=1, size=72)
     triton.check(q, k, v, mask, visible, inside=inside)
     triton.check(q, k, v, mask & masks.dense(cells), visible & cells, inside=inside)
+
+
+def test_both_passes_find_the_same_huge_float32_scores(triton, monkeypatch):
+    """NVIDIA's are sums of six products, whose order changes the last bit of a few."""
+    if triton.device == "cpu":
+        monkeypatch.setattr(triton_calls, "architecture_of", lambda _: "sm_90")
+    q, k, v = triton.inputs(1, 4096, 2, heads=1, size=64, dtype=torch.float32)
+    options = {"dout": torch.randn_like(q), "scale": 1e7}
+    assert_l2_close(triton.run(q, k, v, **options).dv, Expected(q, k, v, **options).exact.dv, q.dtype, "dv")
 
 
 @pytest.mark.parametrize("block", [(128, 128), (64, 32), (48, 20)], ids=str)

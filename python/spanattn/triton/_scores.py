@@ -43,6 +43,28 @@ def cells_at(cells: Cells, job: Job, head: tl.tensor, start: tl.tensor, config: 
 
 
 @jit
+def _thirds(values: tl.tensor) -> Any:
+    """Three bfloat16 numbers whose sum is a float32, the largest first."""
+    high = values.to(tl.bfloat16)
+    rest = values - high.to(tl.float32)
+    middle = rest.to(tl.bfloat16)
+    return high, middle, (rest - middle.to(tl.float32)).to(tl.bfloat16)
+
+
+@jit
+def _products_of_thirds(own: tl.tensor, other: tl.tensor, owns_keys: tl.constexpr) -> Any:
+    """Triton's "bf16x6" orders its terms by operand, so k q^T would not have the bits of q k^T."""
+    left, right = _thirds(own), _thirds(other)
+    small = tl.dot(left[1], right[1])
+    for third in tl.static_range(2, 0, -1):
+        if owns_keys:
+            small = tl.dot(left[third], right[0], tl.dot(left[0], right[third], small))
+        else:
+            small = tl.dot(left[0], right[third], tl.dot(left[third], right[0], small))
+    return tl.dot(left[0], right[0], tl.where(small != small, 0, small))  # an infinity's lesser thirds are NaN
+
+
+@jit
 def scores_of(
     own: tl.tensor,
     other: tl.tensor,
@@ -53,7 +75,10 @@ def scores_of(
     config: tl.constexpr,
 ) -> Any:
     """The scores, and the softcap's derivative."""
-    scores = tl.dot(own, tl.trans(other), input_precision=config.precision)
+    if config.precision == "bf16x6":
+        scores = _products_of_thirds(own, tl.trans(other), config.owns_keys)
+    else:
+        scores = tl.dot(own, tl.trans(other), input_precision=config.precision)
     derivative = 1.0
     if config.scales_first:
         scores *= scoring.scale
