@@ -1,6 +1,7 @@
 // The backward pass of one job: it keeps its keys' dk and dv while tiles of queries stream past.
 #pragma once
 
+#include "cpu/simd/frames.hpp"
 #include "cpu/simd/scores.hpp"
 
 namespace spanattn::cpu::SPANATTN_LEVEL {
@@ -57,12 +58,9 @@ class Backward final : public BackwardKernel {
     const Problem& problem = problem_;
     begin_tile(tile, head);
     plan::Interval reaches[kPanels];
-    seen_queries_ = seen_panels_ = {};
     for (int panel = 0; panel < rows_.panels(); ++panel) {
       const plan::Interval reach = reaches[panel] = rows_.reach(tile, panel);
       if (reach.empty()) continue;
-      seen_queries_ = seen_queries_ | reach;
-      seen_panels_ = seen_panels_ | plan::Interval{panel, panel + 1};
       const int vectors = rows_.vectors_in(panel);
       for_each_vector(tile, head, panel, reach, [&](const Cells& cells, int v) {
         if (is_plain_) {
@@ -79,31 +77,12 @@ class Backward final : public BackwardKernel {
         add_weighted(queries_, reach, dscore_remainders_, 1, problem.q.size, no_decay, dk_[panel], lookahead_);
       }
     }
-
-    // dq is one product over the rectangle that holds all reaches.
-    for (int panel = seen_panels_.begin; panel < seen_panels_.end && tile.visible != nullptr; ++panel) {
-      for (int query = seen_queries_.begin; query < seen_queries_.end; ++query) {
-        if (query >= reaches[panel].begin && query < reaches[panel].end) continue;
-        for (int v = 0; v < 2; ++v) set_dscore_line(query, panel, v, Floats{});
-      }
-    }
+    frames_.cover(reaches);
+    for (const Frame& frame : frames_) clear_unreached(frame, reaches);
   }
 
   void add_to_dq() override {
-    if (seen_queries_.empty()) return;
-    const int first_word = seen_panels_.begin * kPanel / kPerWord;
-    const int depth = words_for(lesser(seen_panels_.end * kPanel, rows_.rows().count())) - first_word;
-    for (int first = 0; first < problem_.q.size; first += kPanel) {
-      multiply<Steps{.left_line = kDscorePitch, .left_depth = 1, .right_depth = kPitch}>(
-          {dscore_lines_[seen_queries_.begin] + first_word, key_lines_.at(first_word, first), seen_queries_.size(),
-           depth, problem_.q.size - first > kLanes ? 2 : 1, &lookahead_},
-          [dq = dq_of(first_query_ + seen_queries_.begin) + first, pitch = sums_.dq_pitch](int line, int v,
-                                                                                           Floats sums) {
-            float* sum = dq + (line * pitch + v * kLanes);
-            __builtin_prefetch(sum + kBlockLines * pitch);  // for the next block, or it would wait for memory
-            store(sum, load(sum) + sums);
-          });
-    }
+    for (const Frame& frame : frames_) add_to_dq(frame);
   }
 
   void finish() override {
@@ -125,6 +104,32 @@ class Backward final : public BackwardKernel {
     pack_queries(tile, head);
     lookahead_.aim(rows_.rows().sequence.batch, head, tile,
                    rows_.count_blocks(tile, 2, problem_.q.size + problem_.v.size));
+  }
+
+  void clear_unreached(const Frame& frame, const plan::Interval (&reaches)[kPanels]) {
+    for (int panel = frame.panels.begin; panel < frame.panels.end; ++panel) {
+      if (reaches[panel].contains(frame.queries)) continue;
+      for (int query = frame.queries.begin; query < frame.queries.end; ++query) {
+        if (reaches[panel].contains({query, query + 1})) continue;
+        for (int v = 0; v < 2; ++v) set_dscore_line(query, panel, v, Floats{});
+      }
+    }
+  }
+
+  void add_to_dq(const Frame& frame) {
+    const int first_word = frame.panels.begin * kPanel / kPerWord;
+    const int depth = words_for(lesser(frame.panels.end * kPanel, rows_.rows().count())) - first_word;
+    for (int first = 0; first < problem_.q.size; first += kPanel) {
+      multiply<Steps{.left_line = kDscorePitch, .left_depth = 1, .right_depth = kPitch}>(
+          {dscore_lines_[frame.queries.begin] + first_word, key_lines_.at(first_word, first), frame.queries.size(),
+           depth, problem_.q.size - first > kLanes ? 2 : 1, &lookahead_},
+          [dq = dq_of(first_query_ + frame.queries.begin) + first, pitch = sums_.dq_pitch](int line, int v,
+                                                                                           Floats sums) {
+            float* sum = dq + (line * pitch + v * kLanes);
+            __builtin_prefetch(sum + kBlockLines * pitch);  // for the next block, or it would wait for memory
+            store(sum, load(sum) + sums);
+          });
+    }
   }
 
   // Leaves a panel's scores in weights_ and dout . v in dscores_, and calls `visit(cells, v)` for each vector of keys.
@@ -294,8 +299,7 @@ class Backward final : public BackwardKernel {
 
   // The tile's queries.
   int64_t first_query_ = 0;
-  plan::Interval seen_queries_;
-  plan::Interval seen_panels_;
+  Frames frames_;
   QueryStatistics statistics_[kTileColumns + 1];
   TileLines<true> queries_;
   TileLines<true> douts_;

@@ -84,7 +84,7 @@ class alignas(kCacheLine) Matrix {
   template <class LineOf>
   SPANATTN_INLINE static Line fetch(int n, int count, const LineOf& line_of) {
     constexpr int kAhead = 8;
-    if (n + kAhead < count) line_of(n + kAhead).prefetch();
+    for (int ahead = n == 0 ? 1 : kAhead; ahead <= kAhead && n + ahead < count; ++ahead) line_of(n + ahead).prefetch();
     return line_of(n);
   }
 
