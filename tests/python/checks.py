@@ -64,6 +64,12 @@ class Target(NamedTuple):
     def attention(self, q, k, v, mask=None, **options):
         return spanattn.attention(q, k, v, mask, backend=self.backend, **options)
 
+    def in_chunks(self, lengths, mask=None, **options):
+        """A function for `differentiate`, which cuts the keys into chunks of those lengths."""
+        return lambda q, k, v: spanattn.chunked_attention(
+            q, k.split(lengths, 1), v.split(lengths, 1), mask, return_lse=True, backend=self.backend, **options
+        )
+
     def run(self, q, k, v, mask=None, *, dout=None, dlse=None, **options):
         """`Results`, with gradients if `dout` is given, from an allocator whose free memory holds NaN."""
         dirty_allocator(q, k, v, q[..., 0].float())

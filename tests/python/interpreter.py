@@ -52,6 +52,7 @@ def install():
     interpreter._patch_lang = patch_language_once
     # Its search for overflow takes several operations for each one, and then reports nothing.
     builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    builder.options = dataclasses.replace(builder.options, allowed_dot_input_precisions=("tf32", "bf16x6", "ieee"))
+    builder.options = dataclasses.replace(
+        builder.options, sanitize_overflow=False, allowed_dot_input_precisions=("tf32", "bf16x6", "ieee")
+    )
     np.seterr(all="ignore")

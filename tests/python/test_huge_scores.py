@@ -7,7 +7,6 @@ Such scores are too inexact in float32 to compare with float64. But `out` is lin
 import pytest
 import torch
 
-import spanattn
 from checks import RELATIVE_L2, differentiate
 from spanattn import masks
 
@@ -48,11 +47,7 @@ def test_an_option(target, scale, name):
 @pytest.mark.each_cpu_level
 @EACH_SCALE
 def test_chunks(target, scale):
-    def chunked(q, k, v):
-        ks, vs = (tensor.split([100, 3, 197], 1) for tensor in (k, v))
-        return spanattn.chunked_attention(q, ks, vs, scale=scale, return_lse=True, backend=target.backend)
-
-    assert_passes_agree(chunked, *target.inputs(1, 150, 300, size=128))
+    assert_passes_agree(target.in_chunks([100, 3, 197], scale=scale), *target.inputs(1, 150, 300, size=128))
 
 
 @EACH_SCALE

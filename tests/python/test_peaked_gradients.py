@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import reference
-import spanattn
 from activations import gpt2_activations
 from checks import Expected, assert_identical, differentiate
 from spanattn import masks
@@ -113,11 +112,7 @@ def test_the_first_keys_dv_is_off_only_by_its_own_rounding(cpu):
 def test_chunks(target, kind, has_sinks):
     q, k, v, dout = peaked(target, kind, 300)
     options = {"sinks": target.tensor([-1.0, 0.5])} if has_sinks else {}
-
-    def chunked(q, k, v):
-        ks, vs = (tensor.split([100, 3, 197], 1) for tensor in (k, v))
-        return spanattn.chunked_attention(q, ks, vs, masks.causal(), return_lse=True, backend=target.backend, **options)
-
+    chunked = target.in_chunks([100, 3, 197], masks.causal(), **options)
     results = differentiate(chunked, q, k, v, dout)
     assert_accurate(results, q, k, v, dout, **options)
     assert_identical(results[:2], differentiate(chunked, q, k, v)[:2])
@@ -144,11 +139,7 @@ def test_chunks_count_their_keys_under_a_huge_bias(target, lowest, has_sinks):
     q, k, v = target.inputs(1, 20, 200, size=64)
     dout, bias = torch.randn_like(q), target.tensor([[lowest] * 200], torch.float32)
     sinks = target.tensor([lowest] * 2, torch.float32) if has_sinks else None
-
-    def chunked(q, k, v):
-        ks, vs = (tensor.split([150, 3, 47], 1) for tensor in (k, v))
-        return spanattn.chunked_attention(q, ks, vs, bias=bias, sinks=sinks, return_lse=True, backend=target.backend)
-
+    chunked = target.in_chunks([150, 3, 47], bias=bias, sinks=sinks)
     results, count = differentiate(chunked, q, k, v, dout), 200 + has_sinks
     for got, terms in ((results.out, v), (results.dv, dout)):
         mean = (terms.float().sum(1, keepdim=True) / count).expand_as(got)
