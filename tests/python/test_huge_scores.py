@@ -7,6 +7,7 @@ Such scores are too inexact in float32 to compare with float64. But `out` is lin
 import pytest
 import torch
 
+import spanattn
 from checks import RELATIVE_L2, differentiate
 from spanattn import masks
 
@@ -14,7 +15,7 @@ EACH_SCALE = pytest.mark.parametrize("scale", [1.1e4, -1.3e7])
 
 
 def assert_passes_agree(attention, q, k, v):
-    dout = torch.randn_like(q)
+    dout = torch.randn(*q.shape[:-1], v.shape[-1], device=q.device).to(q.dtype)
     results = differentiate(attention, q, k, v, dout)
     terms = dout.double() * results.out
     forward, backward = terms.sum(1).unflatten(1, (k.shape[2], -1)).sum(2), (results.dv.double() * v).sum(1)
@@ -48,6 +49,30 @@ def test_an_option(target, scale, name):
 @EACH_SCALE
 def test_chunks(target, scale):
     assert_passes_agree(target.in_chunks([100, 3, 197], scale=scale), *target.inputs(1, 150, 300, size=128))
+
+
+@pytest.mark.filterwarnings("ignore:spanattn falls back")
+@EACH_SCALE
+@pytest.mark.parametrize("lengths", [[300], [1, 102, 197]], ids=str)
+def test_chunks_whose_backward_pass_falls_back(target, scale, lengths):
+    bias = target.randn(150, 1, dtype=torch.float32).requires_grad_()
+    attention = target.in_chunks(lengths, scale=scale, bias=bias, deterministic=True)
+    assert_passes_agree(attention, *target.inputs(1, 150, 300, size=128))
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:spanattn falls back")
+@EACH_SCALE
+@pytest.mark.parametrize("size", [320, 576])
+@pytest.mark.parametrize("chunks", [0, 1, 2])
+def test_heads_too_wide_for_the_native_backward_pass(scale, size, chunks):
+    def attention(q, k, v):
+        if not chunks:
+            return spanattn.attention(q, k, v, scale=scale, return_lse=True)
+        return spanattn.chunked_attention(q, k.chunk(chunks, 1), v.chunk(chunks, 1), scale=scale, return_lse=True)
+
+    q, k, v = (torch.randn(1, 150, 2, width, device="cuda").half() for width in (size, size, min(size, 512)))
+    assert_passes_agree(attention, q, k, v)
 
 
 @EACH_SCALE

@@ -27,6 +27,7 @@ SAMPLE = [
     "test_documents.py::test_each_row_has_its_own[cpu-triton-True]",
     "test_other_gpus.py::test_native_kernels_pass_the_self_check[cpu-triton-paged]",
     "test_huge_scores.py::test_chunks[cpu-triton--13000000.0]",
+    "test_huge_scores.py::test_chunks_whose_backward_pass_falls_back[cpu-triton-[1, 102, 197]-11000.0]",
     "test_peaked_gradients.py::test_a_sink_whose_terms_cancel[cpu-triton-600-64]",
     "test_peaked_gradients.py::test_chunks[cpu-triton-sink+12-True]",
     "test_peaked_gradients.py::test_options[cpu-triton-float32]",

@@ -14,7 +14,7 @@ from spanattn._runtime.key_sources import CONTIGUOUS
 from spanattn._runtime.merge import narrowed
 from spanattn._runtime.modes import is_recorded, needs_operator, refuse_second_derivative
 from spanattn._runtime.options import Options, lse_dtype
-from spanattn._runtime.parts import Partial, call_on, new_results, place_whole, sinks_gradient
+from spanattn._runtime.parts import Partial, call_on, new_results, place_whole, sinks_gradient, unread
 from spanattn._runtime.results import Results
 from spanattn._runtime.streams import visit_on_device
 from spanattn._runtime.views import need_memory
@@ -45,6 +45,28 @@ def attend_chunks(
     return out, lse
 
 
+def _merged(
+    q: Tensor,
+    ks: Sequence[Tensor],
+    vs: Sequence[Tensor],
+    parts: list[Part],
+    placement: Placement,
+    options: Options,
+    for_gradients: bool,
+) -> Results:
+    out = q.new_empty((*q.shape[:-1], vs[0].shape[-1]), dtype=options.out_dtype)
+    lse = q.new_empty(q.shape[:-1], dtype=lse_dtype(q.dtype))
+    results = new_results(out, lse, q.dtype, for_gradients)
+    partial = Partial(results, q.dtype)
+
+    def merge_chunk(n: int, k: Tensor, v: Tensor) -> None:
+        passes.forward(call_on(parts[n], q, k, v, placement, options), partial.results, merges=n > 0)
+
+    visit_on_device(list(zip(ks, vs, strict=True)), q.device, merge_chunk)
+    partial.finish(options.sinks)
+    return results
+
+
 class _Chunked(torch.autograd.Function):
     """The tensors after q are the ks, the vs, the sinks, the bias and those of the mask."""
 
@@ -59,20 +81,12 @@ class _Chunked(torch.autograd.Function):
         *tensors: Tensor,
     ) -> tuple[Tensor, Tensor]:
         ks, vs = tensors[: len(parts)], tensors[len(parts) : 2 * len(parts)]
-        out = q.new_empty((*q.shape[:-1], vs[0].shape[-1]), dtype=options.out_dtype)
-        lse = q.new_empty(q.shape[:-1], dtype=lse_dtype(q.dtype))
-        results = new_results(out, lse, q.dtype, for_gradients)
-        partial = Partial(results, q.dtype)
-
-        def merge_chunk(n: int, k: Tensor, v: Tensor) -> None:
-            passes.forward(call_on(parts[n], q, k, v, placement, options), partial.results, merges=n > 0)
-
-        visit_on_device(list(zip(ks, vs, strict=True)), q.device, merge_chunk)
-        partial.finish(options.sinks)
+        results = _merged(q, ks, vs, parts, placement, options, for_gradients)
         ctx.call = placement.if_kept(), encode(placement.terms)[0], parts, options
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*results, q, *tensors)
-        return out, lse
+        assert results.lse is not None
+        return results.out, results.lse
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -96,6 +110,13 @@ class _Chunked(torch.autograd.Function):
                 need_memory(name, gradient)
         dsinks = sinks_gradient(sinks, results, dout, dlse) if wants_sinks else None
         narrow_dout, results = dout.to(q.dtype), narrowed(results, q.dtype)
+        if any(wanted):
+            longest = max(parts, key=lambda part: len(part.keys))
+            call = call_on(longest, *unread(longest, q, ks[0], vs[0]), placement, options)
+            if passes.falls_back_for_gradients(call, results, narrow_dout, wanted_by_call):
+                # Another back end rounds huge scores otherwise, so the saved `lse` would not fit its weights.
+                options = options._replace(backend="portable")
+                results = narrowed(_merged(q, ks, vs, parts, placement, options, for_gradients=True), q.dtype)
 
         def new_sum(like: Tensor) -> Tensor:
             return torch.zeros(like.shape, dtype=lse_dtype(q.dtype), device=q.device)

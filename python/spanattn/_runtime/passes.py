@@ -65,9 +65,8 @@ def backward(
 
     `into` are three tensors to write to, in q's dtype or float32; with `accumulate`, float32 ones to add to.
     """
-    learnable = learnable_tensors(call.options, () if call.placement is None else call.placement.geometry.program)
-    wanted = [False] * len(learnable) if wanted is None else wanted
-    learnt = [tensor if is_wanted else None for tensor, is_wanted in zip(learnable, wanted, strict=True)]
+    learnt = _learnt(call, wanted)
+    wanted = [tensor is not None for tensor in learnt]
     struct, gradients = native_calls.describe_backward(call, results, dout, dlse, learnt, into, accumulate)
     struct.spare_processors = spare_processors
     dispatch = choice.choose(call, struct, for_gradients=True)
@@ -115,12 +114,29 @@ def prepare_backward(call: PlacedCall, results: Results, dout: Tensor) -> abi.Di
     return choice.choose(call, struct, for_gradients=True)
 
 
+def falls_back_for_gradients(call: PlacedCall, results: Results, dout: Tensor, wanted: Sequence[bool]) -> bool:
+    """Whether `backward` would run on `portable`, although `forward` would not. If so it warns, as `backward` does."""
+    struct, _gradients = native_calls.describe_backward(call, results, dout, None, _learnt(call, wanted))
+    dispatch = choice.choose(call, struct, for_gradients=True)
+    if dispatch.backend != _PORTABLE or prepare(call, for_gradients=True).backend == _PORTABLE:
+        return False
+    _warn_of_fallback(dispatch)
+    return True
+
+
 def plan_only(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor | None:
     """Places and plans the mask afresh, for timing the planner. None if the call needs no plan."""
     call = place_terms(q, k, v, mask._terms, DEFAULT_OPTIONS)
     struct = native_calls.describe(call)
     dispatch = native_calls.choose(struct)
     return native_calls.make_plan(q, struct, dispatch) if dispatch.plan_bytes else None
+
+
+def _learnt(call: PlacedCall, wanted: Sequence[bool] | None) -> list[Tensor | None]:
+    """The `learnable_tensors`, with None for each whose gradient is not wanted."""
+    learnable = learnable_tensors(call.options, () if call.placement is None else call.placement.geometry.program)
+    wanted = [False] * len(learnable) if wanted is None else wanted
+    return [tensor if is_wanted else None for tensor, is_wanted in zip(learnable, wanted, strict=True)]
 
 
 def _warn_of_fallback(dispatch: abi.Dispatch) -> None:
