@@ -50,9 +50,11 @@ Purpose purpose_of(const Problem& problem, const DeviceInfo& info, spanattn_back
 
 bool triton_beats_sm80(const Problem& problem, const DeviceInfo& info) {
   constexpr int kMostDecodedQueries = 32;
-  const plan::Batch& batch = problem.geometry.batch;
+  // Both passes must agree, and a backward one's geometry is transposed.
+  const int queries = problem.q.tokens;
   const bool has_tcgen05 = info.capability / 10 == 10 || info.capability / 10 == 11;
-  return has_tcgen05 && !problem.pages && batch.queries > int64_t{kMostDecodedQueries} * batch.sequences_a_row();
+  return has_tcgen05 && !problem.pages &&
+         queries > int64_t{kMostDecodedQueries} * problem.geometry.batch.sequences_a_row();
 }
 
 bool gains_from_eight_bits(const Problem& problem) {

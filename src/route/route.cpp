@@ -143,11 +143,28 @@ bool leaves_to_triton(const Problem& problem, const DeviceInfo& info, Needs need
          Candidates{SPANATTN_TRITON, info, Purpose::kAny}.best_for(needs) != nullptr;
 }
 
+// Of the backward pass that will read this call's merged lse, if there is one. Kernels of two back ends may round a
+// huge score differently, and a merged lse cannot be found again, so one back end must serve both passes.
+std::optional<Needs> needs_of_later_pass(const Problem& problem) {
+  if (problem.is_backward || problem.weight_excess.data == nullptr || problem.lse_residual.data == nullptr) return {};
+  Needs needs(problem);
+  needs.pass = Pass::kBackward;
+  needs.options = {};
+  needs.key_source = KeySource::kContiguous;
+  needs.key_dtype = KeyDtype::kAsQueries;
+  return needs;
+}
+
+bool is_lacking(const std::optional<Needs>& needs, spanattn_backend backend, const DeviceInfo& info) {
+  return needs && Candidates{backend, info, Purpose::kAny}.best_for(*needs) == nullptr;
+}
+
 }  // namespace
 
 Route route(const Problem& problem, const DeviceInfo& info) {
   Needs needs(problem);
   const spanattn_precision lowest_precision = gains_from_eight_bits(problem) ? SPANATTN_8BIT : SPANATTN_FULL;
+  const std::optional later_needs = needs_of_later_pass(problem);
   Route result;
   for (const Backend& backend : problem.call.backend == SPANATTN_AUTO
                                     ? std::span<const Backend>(kBackends)
@@ -163,7 +180,7 @@ Route route(const Problem& problem, const DeviceInfo& info) {
       const Candidates candidates{backend.id, info, purpose_of(problem, info, backend.id, precision)};
       needs.precision = precision;
       const Kernel* kernel = candidates.best_for(needs);
-      if (kernel == nullptr) continue;
+      if (kernel == nullptr || is_lacking(later_needs, backend.id, info)) continue;
       take(result, *kernel, problem, info, candidates, needs);
       return result;
     }
@@ -184,8 +201,10 @@ std::string reason_for(const Route& route, const Problem& problem, const DeviceI
   if (!backend.runs_on(info))
     return join(subject, " cannot run on ", device_name(info.device), ": ", backend.why_unusable(info));
   if (!is_allowed(backend.id, problem.call)) return join(subject, " is not among allowed_backends");
-  return join(subject, " does not support ", Needs(problem).unmet_by(backend.id),
-              problem.is_backward ? " in the backward pass" : "");
+  const std::optional later_needs = needs_of_later_pass(problem);
+  const Needs needs = later_needs && is_lacking(later_needs, backend.id, info) ? *later_needs : Needs(problem);
+  return join(subject, " does not support ", needs.unmet_by(backend.id),
+              needs.pass == Pass::kBackward ? " in the backward pass" : "");
 }
 
 }  // namespace spanattn::route

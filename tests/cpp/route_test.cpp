@@ -74,6 +74,7 @@ struct Request {
   bool has_alibi = false;
   bool has_sinks = false;
   bool is_deterministic = false;
+  bool keeps_merged_lse = false;  // for gradients, as chunks and rings do
 };
 
 spanattn_tensor described(spanattn_device device, int dtype, const std::vector<int64_t>& shape) {
@@ -134,6 +135,7 @@ Problem problem_of(const Request& request, const DeviceInfo& info) {
   call.deterministic = request.is_deterministic ? 1 : 0;
   if (request.has_alibi) call.alibi_slopes = tensor(SPANATTN_FLOAT32, {32});
   if (request.has_sinks) call.sinks = tensor(SPANATTN_FLOAT32, {32});
+  if (request.keeps_merged_lse) call.weight_excess = call.lse_residual = call.lse;
   return api::check_call(&call);
 }
 
@@ -560,6 +562,39 @@ TEST(Route, TritonServesWhatOurCudaDoesNotReachWell) {
   EXPECT_EQ(backend({}, kRtx5090), SPANATTN_SM80);
   EXPECT_EQ(backend({}, kH100), SPANATTN_SM90);
   EXPECT_EQ(backend({}, kHost), SPANATTN_CPU);
+}
+
+std::vector<Request> forward_passes_of_training() {
+  std::vector<Request> requests;
+  for (const int head_size : {64, 256, 264, 512, 576}) {
+    for (const auto& [queries, keys] : {std::pair{1, 4096}, {4096, 16}, {4096, 4096}}) {
+      for (const Mask mask : {Mask::kNone, Mask::kCausal, Mask::kAdditive}) {
+        requests.push_back({.queries = queries,
+                            .keys = keys,
+                            .head_size = head_size,
+                            .mask = mask,
+                            .value_size = std::min(head_size, 512),
+                            .allowed_backends = kEveryBackend});
+      }
+    }
+  }
+  return requests;
+}
+
+// Only triton and portable can find a call's lse again, and neither can find a merged one.
+TEST(Route, ABackwardPassReadsOnlyItsOwnBackEndsLse) {
+  for (const DeviceInfo& info : {kA100, kRtx3090, kH100, kB200, kRtx5090, kRadeon, kHost}) {
+    for (Request forward : forward_passes_of_training()) {
+      Request backward = forward;
+      backward.is_backward = true;
+      const spanattn_backend reader = route_of(backward, info).backend;
+      forward.keeps_merged_lse = reader == SPANATTN_TRITON || reader == SPANATTN_PORTABLE;
+      EXPECT_EQ(route_of(forward, info).backend, reader)
+          << info.capability << ": " << forward.queries << " x " << forward.keys << " x " << forward.head_size;
+    }
+  }
+  EXPECT_EQ(reason_of({.head_size = 320, .keeps_merged_lse = true}, kH100),
+            "sm90 does not support head size 320 in the backward pass");
 }
 
 TEST(Route, OnlyAllowedBackEndsAreChosen) {

@@ -4,6 +4,8 @@ Such scores are too inexact in float32 to compare with float64. But `out` is lin
 `dv . v` equals `dout . out` if the passes agree on them.
 """
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -28,6 +30,21 @@ def assert_passes_agree(attention, q, k, v):
 def test_a_plain_call(target, scale, queries, keys, size):
     q, k, v = target.inputs(2, queries, keys, 4, 2, size)
     assert_passes_agree(lambda *qkv: target.attention(*qkv, masks.causal(), scale=scale, return_lse=True), q, k, v)
+
+
+@pytest.mark.gpu
+@EACH_SCALE
+@pytest.mark.parametrize("chunks", [0, 2])
+@pytest.mark.parametrize("size", [20, 64, 96, 128, 192, 256])
+@pytest.mark.parametrize(
+    "shape",
+    [(40, 16, 32, 16, 8), (1, 2, 5000, 8, 2), (1, 130, 4200, 2, 1), (1, 2100, 2100, 10, 5), (6, 50, 400, 16, 2)],
+    ids=["short", "decoded", "cut", "paired", "packed-heads"],
+)
+def test_each_way_to_share_the_work(gpu, scale, chunks, size, shape):
+    q, k, v = gpu.inputs(*shape, size, 128 if size == 192 else size)
+    whole = partial(gpu.attention, scale=scale, return_lse=True)
+    assert_passes_agree(gpu.in_chunks(k.shape[1] // chunks, scale=scale) if chunks else whole, q, k, v)
 
 
 @pytest.mark.each_cpu_level
@@ -76,7 +93,8 @@ def test_heads_too_wide_for_the_native_backward_pass(scale, size, chunks):
 
 
 @EACH_SCALE
-def test_key_lists(target, scale):
-    q, k, v = target.inputs(1, 20, 300, 12, 1, 128)
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_key_lists(target, scale, size):
+    q, k, v = target.inputs(1, 20, 300, 12, 1, size)
     mask = masks.indices(target.tensor(torch.rand(1, 20, 1, 300).argsort()[..., :150]))
     assert_passes_agree(lambda *qkv: target.attention(*qkv, mask, scale=scale, return_lse=True), q, k, v)
