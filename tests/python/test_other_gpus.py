@@ -106,6 +106,16 @@ def test_so_is_one_that_does_not_compile(radeon):
     assert message.endswith("RuntimeError: unsupported target")
 
 
+def test_chunks_do_not_run_forward_on_a_kernel_whose_backward_pass_is_wrong(radeon, monkeypatch):
+    monkeypatch.setattr(self_check, "first_use", lambda case: "dq is off" if case.has_gradients else "")
+    q, k, v = torch.randn(3, 1, 30, 2, 8)
+    spanattn.chunked_attention(q, k.chunk(2, 1), v.chunk(2, 1))
+    assert radeon.call_count == 2
+    with pytest.warns(match="dq is off"):
+        spanattn.chunked_attention(q.requires_grad_(), k.chunk(2, 1), v.chunk(2, 1))
+    assert radeon.call_count == 2
+
+
 def test_what_triton_lacks_is_named(radeon):
     (message,) = warnings_of_two_calls(torch.float64)
     assert message.endswith("triton does not support float64")

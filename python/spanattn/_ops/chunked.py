@@ -60,7 +60,8 @@ def _merged(
     partial = Partial(results, q.dtype)
 
     def merge_chunk(n: int, k: Tensor, v: Tensor) -> None:
-        passes.forward(call_on(parts[n], q, k, v, placement, options), partial.results, merges=n > 0)
+        call = call_on(parts[n], q, k, v, placement, options)
+        passes.forward(call, partial.results, merges=n > 0, for_gradients=for_gradients)
 
     visit_on_device(list(zip(ks, vs, strict=True)), q.device, merge_chunk)
     partial.finish(options.sinks)

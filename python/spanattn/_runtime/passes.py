@@ -20,17 +20,25 @@ _FOR_GRADIENTS = Wanted(lse=True, lse_parts=True, rounding=True)
 _warned: set[bytes] = set()
 
 
-def forward(call: PlacedCall, results: Wanted | Results, *, merges: bool = False, spare_processors: int = 0) -> Results:
+def forward(
+    call: PlacedCall,
+    results: Wanted | Results,
+    *,
+    merges: bool = False,
+    for_gradients: bool = False,
+    spare_processors: int = 0,
+) -> Results:
     """Allocates the results that are wanted, or writes into those that are given.
 
-    With `merges`, the given ones hold a result over other keys, as `spanattn_call.merges` says.
+    With `merges`, the given ones hold a result over other keys, as `spanattn_call.merges` says. `for_gradients`
+    says that a backward pass will follow, which wanting `lse_parts` implies.
     """
     struct = native_calls.describe(call)
     if merges or spare_processors:
         struct.merges, struct.spare_processors = merges, spare_processors
     if not isinstance(results, Wanted):
         native_calls.set_results(struct, results)
-    dispatch = choice.choose(call, struct, results.lse_parts is True)
+    dispatch = choice.choose(call, struct, for_gradients or results.lse_parts is True)
     if dispatch.backend == _PORTABLE:
         _warn_of_fallback(dispatch)
         return portable_calls.forward(call, results, merges)

@@ -66,7 +66,9 @@ class Ring:
             # Merging is slow, and the first call on some rows has nothing to merge with.
             merges = any(overlap(part.queries, queries) and part.heads == launch.part.heads for part in begun)
             begun.append(launch.part)
-            passes.forward(call, results, merges=merges, spare_processors=self._spare(n + 1))
+            passes.forward(
+                call, results, merges=merges, for_gradients=for_gradients, spare_processors=self._spare(n + 1)
+            )
             del call  # so that its keys are freed before the step after the next has any
         sinks = options_of(Part.all_of(self.whole)._replace(heads=self.heads.queries), self.options, True).sinks
         for partial in partials.values():
