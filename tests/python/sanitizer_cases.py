@@ -1,10 +1,11 @@
 """Small ragged calls of a GPU back end's kernels, for compute-sanitizer (see tests/README.md).
 
-The first argument is the back end. Any more choose shapes by their numbers, for the slower tools.
+The first argument is the back end. Any more choose groups by their numbers, so that a slow tool can run many at once.
 """
 
 import itertools
 import sys
+from functools import partial
 
 import torch
 
@@ -151,6 +152,23 @@ def run_parts():
     return 6
 
 
+def run_shape(shape, dtype):
+    queries, keys, size, value_size = shape
+    q, k, v = (
+        torch.randn(n, heads, d, device="cuda").to(dtype).requires_grad_()
+        for n, heads, d in ((queries, 2, size), (keys, 1, size), (keys, 1, value_size))
+    )
+    calls = 0
+    for mask, options in itertools.product(cases(queries, keys), option_sets(queries, keys)):
+        out, _ = spanattn.attention(q, k, v, mask, return_lse=True, backend=sys.argv[1], **options)
+        is_bad = met_a_bad_value()
+        assert is_bad or out.isfinite().all()
+        out.backward(torch.randn_like(out))
+        assert met_a_bad_value() == is_bad
+        calls += 1
+    return calls + run_paged(*(tensor.detach() for tensor in (q, k, v)))
+
+
 def main():
     shapes = [
         (queries, keys, *sizes)
@@ -160,24 +178,12 @@ def main():
     shapes.append((131, 131, 64, 64))
     shapes.append((2055, 2049, 128, 128))  # long enough for clusters
     shapes += [(13, 4200, 128, 128), (40, 4200, 20, 131)]  # whose keys are cut
-    calls = run_stored() + run_many() + run_eight_bits() + run_parts() + run_sole_options()
-    for (queries, keys, size, value_size), dtype in zip(
-        [shapes[int(n)] for n in sys.argv[2:]] or shapes,
-        itertools.cycle((torch.bfloat16, torch.float16, torch.bfloat16)),
-    ):
-        q, k, v = (
-            torch.randn(n, heads, d, device="cuda").to(dtype).requires_grad_()
-            for n, heads, d in ((queries, 2, size), (keys, 1, size), (keys, 1, value_size))
-        )
-        for mask, options in itertools.product(cases(queries, keys), option_sets(queries, keys)):
-            out, _ = spanattn.attention(q, k, v, mask, return_lse=True, backend=sys.argv[1], **options)
-            is_bad = met_a_bad_value()
-            assert is_bad or out.isfinite().all()
-            out.backward(torch.randn_like(out))
-            assert met_a_bad_value() == is_bad
-            calls += 1
-        calls += run_paged(*(tensor.detach() for tensor in (q, k, v)))
-    print(calls, "calls")
+    dtypes = itertools.cycle((torch.bfloat16, torch.float16, torch.bfloat16))
+    groups = [run_stored, run_many, run_eight_bits, run_parts, run_sole_options]
+    groups += [partial(run_shape, shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=False)]
+    for number in [int(n) for n in sys.argv[2:]] or range(len(groups)):
+        torch.manual_seed(number)
+        print(f"group {number}: {groups[number]()} calls", flush=True)
 
 
 if __name__ == "__main__":
