@@ -107,7 +107,9 @@ def pytest_generate_tests(metafunc):
     if "gpus_targets" in metafunc.fixturenames:
         metafunc.parametrize("gpus_targets", [fixtures["gpu"]], ids=["cuda"])
     if "targets_of_a_device" in metafunc.fixturenames:
-        by_device = {t.device: [other for other in every if other.device == t.device] for t in every}
+        by_device = {t.device: [o for o in every if o.device == t.device and o.backend != "triton"] for t in every}
+        # Apart, because compiling its kernels takes far longer than running all the others.
+        by_device |= {str(t): [t] for t in every if t.backend == "triton" and not t.usual_dtype}
         metafunc.parametrize("targets_of_a_device", by_device.values(), ids=list(by_device))
 
 

@@ -93,8 +93,8 @@ def test_cells(native, kind):
     assert is_zero(out[:-TAIL])
 
 
-def test_merge(targets_of_a_device):
-    target, tokens = targets_of_a_device[0], tokens_past(16 * 128)
+def test_merge(portable):
+    target, tokens = portable, tokens_past(16 * 128)
     tails, lses = target.randn(2, TAIL, 16, 128, dtype=torch.bfloat16), target.randn(2, tokens, 16, dtype=torch.float32)
     out, lse = spanattn.merge([ending_in(tail, tokens) for tail in tails], lses)
     weights = lses[:, -TAIL:].double().softmax(0)

@@ -9,7 +9,7 @@ from random_call import RandomCall, RandomCallUnderFunction
 
 pytestmark = [pytest.mark.stress, pytest.mark.filterwarnings("error:spanattn falls back")]
 
-CASES, CASES_A_TEST = 5000, 50
+CASES, CASES_A_TEST = 5000, 20
 # Above the seeds of the smaller samples.
 FIRST_SEED = 10_000
 
