@@ -511,6 +511,23 @@ TEST(Route, NoKernelClaimsWhatItsRowDoesNotName) {
   }
 }
 
+// Or it would be given another back end's lse_parts.
+TEST(Route, EveryBackwardKernelHasAForwardOneForAllThatItClaims) {
+  for (const Kernel& backward : kernels_for(Pass::kBackward)) {
+    Needs needs(problem_of({}, kH100));
+    needs.head_size = backward.head_size;
+    needs.value_size = backward.value_size;
+    needs.features = backward.features - Features{Feature::kAddendGradient, Feature::kOrderedAddendGradient};
+    needs.options = backward.options;
+    if (!backward.key_sources.has(needs.key_source)) needs.key_source = KeySource::kListed;
+    if (!backward.dtypes.has(needs.dtype)) needs.dtype = SPANATTN_FLOAT32;
+    const auto serves = [&](const Kernel& forward) {
+      return forward.backends.has_all(backward.backends) && needs.are_met_by(forward);
+    };
+    EXPECT_TRUE(std::ranges::any_of(kernels_for(Pass::kForward), serves)) << backward.name;
+  }
+}
+
 TEST(Route, RowsClaimOnlyOptionsThatExist) {
   for (const Kernel& kernel : kernels()) EXPECT_TRUE(api::all_options().has_all(kernel.options)) << kernel.name;
 }
