@@ -116,16 +116,17 @@ def prepare(call: PlacedCall, for_gradients: bool = False) -> abi.Dispatch:
     return choice.choose(call, native_calls.describe(call), for_gradients)
 
 
-def prepare_backward(call: PlacedCall, results: Results, dout: Tensor) -> abi.Dispatch:
+def prepare_backward(
+    call: PlacedCall, results: Results, dout: Tensor, wanted: Sequence[bool] | None = None
+) -> abi.Dispatch:
     """The same for `backward`."""
-    struct, _gradients = native_calls.describe_backward(call, results, dout, None)
+    struct, _gradients = native_calls.describe_backward(call, results, dout, None, _learnt(call, wanted))
     return choice.choose(call, struct, for_gradients=True)
 
 
 def falls_back_for_gradients(call: PlacedCall, results: Results, dout: Tensor, wanted: Sequence[bool]) -> bool:
     """Whether `backward` would run on `portable`, although `forward` would not. If so it warns, as `backward` does."""
-    struct, _gradients = native_calls.describe_backward(call, results, dout, None, _learnt(call, wanted))
-    dispatch = choice.choose(call, struct, for_gradients=True)
+    dispatch = prepare_backward(call, results, dout, wanted)
     if dispatch.backend != _PORTABLE or prepare(call, for_gradients=True).backend == _PORTABLE:
         return False
     _warn_of_fallback(dispatch)
