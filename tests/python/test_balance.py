@@ -104,7 +104,9 @@ def test_a_step_s_keys_travel_during_the_step_before_and_have_processors_left_to
         events.append("post")
         return lambda: events.append("wait")
 
-    monkeypatch.setattr(passes, "forward", lambda *_, spare_processors, **__: events.append(spare_processors))
+    monkeypatch.setattr(
+        passes, "forward", lambda *_, merges, for_gradients, spare_processors: events.append(spare_processors)
+    )
     rehearsal = Rehearsal(Layout(Work(500, None), 5, 5), 4, *inputs(1, 500)[:3], spare_processors=6)
     replace(rehearsal.ring, traffic=Traffic(rehearsal.schedule, post)).forward(*rehearsal.inputs)
     assert events == ["post", 6, "wait", "post", 6, "wait", 0]
