@@ -9,6 +9,7 @@
 #include "core/pages.hpp"
 #include "host_plan.hpp"
 #include "plan/decoding.hpp"
+#include "plan/list_order.hpp"
 #include "plan/packing.hpp"
 
 namespace spanattn::testing {
@@ -212,6 +213,22 @@ TEST(PackedHeads, RowsHoldEachHeadsQueriesOnceInWholeFragments) {
   EXPECT_EQ(PackedHeads::choose(4, 32, false, 0.02).count, 4);
   EXPECT_EQ(PackedHeads::choose(4, 256, false, 0.02).count, 1);
   EXPECT_EQ(PackedHeads::choose(14, 1, false, 0.02).count, 7);
+}
+
+TEST(ListOrder, FinishesEachKeyHeadBeforeTheNext) {
+  const Decoding decoding{.heads = 60, .heads_per_key_head = 20, .packed_heads = 10};
+  constexpr int kQueries = 7;
+  constexpr int kPieces = 5;
+  int ticket = 0;
+  for (int flat_head = 0; flat_head < 2 * 3; ++flat_head) {
+    for (int query = 0; query < kQueries; ++query) {
+      for (int n = 0; n < 2 * kPieces; ++n) {
+        const plan::ListPiece own = plan::list_piece_of(ticket++, decoding, kQueries, kPieces);
+        ASSERT_EQ(std::tuple(own.row, own.query, own.piece, decoding.heads_of(own.pack).begin),
+                  std::tuple(flat_head / 3, query, n / 2, flat_head % 3 * 20 + n % 2 * 10));
+      }
+    }
+  }
 }
 
 TEST(Divisor, IsExactAtTheEdges) {

@@ -139,6 +139,12 @@ def test_cut_lists_and_many_jobs_for_each_block(gpu, size, queries, length):
     assert_identical(first[:2], gpu.run(q, k, k[..., :512], masks.indices(lists))[:2])
 
 
+@pytest.mark.parametrize(("size", "value_size"), [(100, 44), (256, 250), (576, 512)])
+def test_cut_lists_of_several_rows_and_key_heads(gpu, size, value_size):
+    lists = random_lists(2, 3, 2, 1500, keys=2000, device="cuda")
+    check(gpu, *gpu.inputs(2, 3, 2000, 140, 2, size, value_size), lists, gradients=size <= 256)
+
+
 @pytest.mark.filterwarnings("ignore:spanattn falls back")
 def test_deterministic_gradients_repeat(target):
     (q, k, v), lists = target.inputs(1, 200, 50, 4, 1), random_lists(200, 1, 64, keys=50, device=target.device)

@@ -4,6 +4,7 @@
 #include "cuda/kernels/params.hpp"
 #include "cuda/pipeline/tickets.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "plan/list_order.hpp"
 
 namespace spanattn::cuda {
 
@@ -157,20 +158,14 @@ class JobFinder {
     return ticket_ < cut_.tickets;
   }
 
-  // Neighbouring blocks read the same list, for different heads.
   SPANATTN_DEVICE bool take_list(const MixedParams& params, RowJob& job) {
     const plan::EvenCut cut = params.even_cut;
     const plan::Batch& batch = params.schedule.plan.batch;
     const int ticket = ticket_ < 0 ? static_cast<int>(blockIdx.x) : ticket_ + static_cast<int>(gridDim.x);
     if (ticket >= cut.jobs) return false;
-    const int pack = ticket % params.decoding.packs();
-    const int result = ticket / params.decoding.packs();
-    const int list = result / cut.pieces;
-    const int row = list / batch.queries;
-    const int query = list % batch.queries;
+    const auto [row, query, index, pack] = plan::list_piece_of(ticket, params.decoding, batch.queries, cut.pieces);
     const ListingQuery own(batch, params.decoding.band, row, query);
     const int64_t start = params.listing.start_of(row, query, pack / params.decoding.packs_per_key_head());
-    const int index = result % cut.pieces;
     const plan::Interval all =
         plan::Interval{0, params.listing.length}.slice(index * cut.piece_length, cut.piece_length);
     prefetch_entries(params.listing, start, all);
@@ -178,7 +173,8 @@ class JobFinder {
     __syncwarp();
     if (is_writer()) {
       ticket_ = ticket;
-      const int first = result - index;
+      const int list = row * batch.queries + query;
+      const int first = list * cut.pieces;
       const plan::Split split{row, {query, query + 1}, {0, params.decoding.heads}, cut.pieces, first, first + 1};
       describe(params, {own.sequence, entries, split, index, list}, pack, job);
       job.common = own.seen;

@@ -11,6 +11,7 @@
 #include "cuda/tile/gathered_rows.cuh"
 #include "cuda/tile/mma_tiles.cuh"
 #include "cuda/tile/softcap.cuh"
+#include "plan/list_order.hpp"
 
 namespace spanattn::sm80 {
 
@@ -36,13 +37,11 @@ class ListedBackwardWarp {
  public:
   SPANATTN_DEVICE ListedBackwardWarp(const cuda::ListedBackwardParams& params, ListedBackwardShared<T>& shared)
       : params_(params), shared_(shared) {
-    const int packs = params.decoding.packs();
-    const auto list = static_cast<int>(blockIdx.x / packs);
-    const auto pack = static_cast<int>(blockIdx.x % packs);
-    batch_ = list / params.q.tokens;
-    query_ = list % params.q.tokens;
-    heads_ = params.decoding.heads_of(pack);
-    key_head_ = pack / params.decoding.packs_per_key_head();
+    const plan::ListPiece own = plan::list_piece_of(static_cast<int>(blockIdx.x), params.decoding, params.q.tokens, 1);
+    batch_ = own.row;
+    query_ = own.query;
+    heads_ = params.decoding.heads_of(own.pack);
+    key_head_ = own.pack / params.decoding.packs_per_key_head();
   }
 
   SPANATTN_DEVICE void run() {
@@ -75,6 +74,7 @@ class ListedBackwardWarp {
   using Rows = cuda::GatheredRows<T::kThreads, T::kTileKeys>;
   using Cells = Accumulator<kWarpRows>;
   using Left = cuda::Operand<kWarpRows>;
+  static constexpr int kLineColumns = 128 / sizeof(float);
 
   template <class Tile>
   SPANATTN_DEVICE void load_rows(Tile& tile, const TokenTensor& tensor) const {
@@ -127,33 +127,63 @@ class ListedBackwardWarp {
     cells.template round_into<T::kElement>(parts[1]);
   }
 
-  // sums[keys] += factor * cells right. Neighbouring lanes trade, so that each adds four neighbours to one key.
+  // sums[keys] += factor * cells tile. L2 adds whole lines fastest, so the product is transposed: each lane then has
+  // four neighbouring columns of a key, and eight lanes have a line.
   template <int kColumns, class Tile>
-  SPANATTN_DEVICE void add_to_keys(const TokenTensor& sums, const int (&keys)[2], const Cells& cells, const Tile& right,
+  SPANATTN_DEVICE void add_to_keys(const TokenTensor& sums, const int (&keys)[2], const Cells& cells, const Tile& tile,
                                    float factor) const {
     Left parts[2];
     split(cells, parts);
-    const bool is_odd = lane() % 2 != 0;
-    const int key = is_odd ? keys[1] : keys[0];
-    const int own_column = lane() % 4 / 2 * 4;
-    float* to = static_cast<float*>(sums.data) + sums.offset(batch_, key, key_head_) + own_column;
-    const int columns = key == Listing::kUnused ? 0 : sums.size - own_column;
-    const auto reader = part(right).right();
-    unrolled<kColumns / 16>([&](int step) {
-      uint32_t matrix[4];
-      reader(matrix, step, 0);
+#pragma unroll 1
+    for (int half = 0; half < 2; ++half) {
+      const int own_column = lane() / 4 * 4;
+      const int own_key = half == 0 ? keys[0] : keys[1];
+      float* to[2];
+      int columns[2];
       unrolled<2>([&](int n) {
-        float values[4] = {};
-        ptx::mma<T::kElement>(values, parts[1].steps[0], matrix + 2 * n);
-        ptx::mma<T::kElement>(values, parts[0].steps[0], matrix + 2 * n);
-        const float first = __shfl_xor_sync(cuda::kAllLanes, is_odd ? values[0] : values[2], 1);
-        const float second = __shfl_xor_sync(cuda::kAllLanes, is_odd ? values[1] : values[3], 1);
-        const float4 four =
-            is_odd ? float4{first, second, values[2], values[3]} : float4{values[0], values[1], first, second};
-        ptx::add_if(16 * step + 8 * n < columns, to + 16 * step + 8 * n,
-                    float4{four.x * factor, four.y * factor, four.z * factor, four.w * factor});
+        const int key = __shfl_sync(cuda::kAllLanes, own_key, 4 * (2 * (lane() % 4) + n));
+        to[n] = static_cast<float*>(sums.data) + sums.offset(batch_, key, key_head_) + own_column;
+        columns[n] = key == Listing::kUnused ? 0 : sums.size - own_column;
+      });
+      unrolled<kColumns / kLineColumns>([&](int line) {
+        const int first = line * kLineColumns;
+        uint32_t left[2][4];
+        load_columns(left, tile, first + own_column);
+        float values[2][4] = {};
+        unrolled<2>([&](int n) {
+          const uint32_t (&matrix)[4] = parts[1 - n].steps[0];
+          const uint32_t right[] = {half == 0 ? matrix[0] : matrix[1], half == 0 ? matrix[2] : matrix[3]};
+          unrolled<2>([&](int m) { ptx::mma<T::kElement>(values[m], left[m], right); });
+        });
+        unrolled<2>([&](int n) {
+          ptx::add_if(first < columns[n], to[n] + first,
+                      float4{values[0][n] * factor, values[0][2 + n] * factor, values[1][n] * factor,
+                             values[1][2 + n] * factor});
+        });
+      });
+    }
+  }
+
+  // As the lane's two rows in each of two left sides, whose depth is the heads: four columns from `column` on.
+  template <class Tile>
+  SPANATTN_DEVICE static void load_columns(uint32_t (&left)[2][4], const Tile& tile, int column) {
+    constexpr int kLowHalves = 0x5410;
+    constexpr int kHighHalves = 0x7632;
+    unrolled<2>([&](int deep) {
+      const int head = 8 * deep + 2 * (lane() % 4);
+      const uint2 even = four_of(tile, head, column);
+      const uint2 odd = four_of(tile, head + 1, column);
+      unrolled<2>([&](int row) {
+        left[0][2 * deep + row] = __byte_perm(even.x, odd.x, row == 0 ? kLowHalves : kHighHalves);
+        left[1][2 * deep + row] = __byte_perm(even.y, odd.y, row == 0 ? kLowHalves : kHighHalves);
       });
     });
+  }
+
+  template <class Tile>
+  SPANATTN_DEVICE static uint2 four_of(const Tile& tile, int row, int column) {
+    const std::byte* panel_row = tile.bytes + column / cuda::kPanelColumns * tile.kPanelBytes + row * tile.kRowBytes;
+    return *reinterpret_cast<const uint2*>(panel_row + (2 * (column % cuda::kPanelColumns) ^ row % 8 * 16));
   }
 
   SPANATTN_DEVICE void add_dq() const {
