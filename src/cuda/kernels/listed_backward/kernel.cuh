@@ -10,6 +10,7 @@
 #include "cuda/ptx/global.cuh"
 #include "cuda/tile/gathered_rows.cuh"
 #include "cuda/tile/mma_tiles.cuh"
+#include "cuda/tile/residual_bytes.cuh"
 #include "cuda/tile/softcap.cuh"
 #include "plan/list_order.hpp"
 
@@ -134,6 +135,7 @@ class ListedBackwardWarp {
                                    float factor) const {
     Left parts[2];
     split(cells, parts);
+    // Unrolled, both halves would share their loads, and the widest head would spill.
 #pragma unroll 1
     for (int half = 0; half < 2; ++half) {
       const int own_column = lane() / 4 * 4;
@@ -167,16 +169,14 @@ class ListedBackwardWarp {
   // As the lane's two rows in each of two left sides, whose depth is the heads: four columns from `column` on.
   template <class Tile>
   SPANATTN_DEVICE static void load_columns(uint32_t (&left)[2][4], const Tile& tile, int column) {
-    constexpr int kLowHalves = 0x5410;
-    constexpr int kHighHalves = 0x7632;
     unrolled<2>([&](int deep) {
       const int head = 8 * deep + 2 * (lane() % 4);
       const uint2 even = four_of(tile, head, column);
       const uint2 odd = four_of(tile, head + 1, column);
-      unrolled<2>([&](int row) {
-        left[0][2 * deep + row] = __byte_perm(even.x, odd.x, row == 0 ? kLowHalves : kHighHalves);
-        left[1][2 * deep + row] = __byte_perm(even.y, odd.y, row == 0 ? kLowHalves : kHighHalves);
-      });
+      left[0][2 * deep] = cuda::low_halves(even.x, odd.x);
+      left[1][2 * deep] = cuda::low_halves(even.y, odd.y);
+      left[0][2 * deep + 1] = cuda::high_halves(even.x, odd.x);
+      left[1][2 * deep + 1] = cuda::high_halves(even.y, odd.y);
     });
   }
 
