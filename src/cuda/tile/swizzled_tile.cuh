@@ -35,9 +35,13 @@ struct alignas(128) SwizzledTile {
     return ptx::shared_address(bytes) + panel * kPanelBytes + row * kRowBytes;
   }
 
-  SPANATTN_DEVICE uint4 chunk(int row, int index) const {
+  SPANATTN_DEVICE const uint4& chunk(int row, int index) const {
     return *reinterpret_cast<const uint4*>(bytes + index / 8 * kPanelBytes + row * kRowBytes +
                                            (index % 8 ^ row % 8) * 16);
+  }
+
+  SPANATTN_DEVICE uint2 half_chunk(int row, int index) const {
+    return reinterpret_cast<const uint2*>(&chunk(row, index / 2))[index % 2];
   }
 
   SPANATTN_DEVICE void clear_row(int row) {

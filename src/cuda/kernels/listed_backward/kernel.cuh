@@ -171,19 +171,13 @@ class ListedBackwardWarp {
   SPANATTN_DEVICE static void load_columns(uint32_t (&left)[2][4], const Tile& tile, int column) {
     unrolled<2>([&](int deep) {
       const int head = 8 * deep + 2 * (lane() % 4);
-      const uint2 even = four_of(tile, head, column);
-      const uint2 odd = four_of(tile, head + 1, column);
+      const uint2 even = tile.half_chunk(head, column / 4);
+      const uint2 odd = tile.half_chunk(head + 1, column / 4);
       left[0][2 * deep] = cuda::low_halves(even.x, odd.x);
       left[1][2 * deep] = cuda::low_halves(even.y, odd.y);
       left[0][2 * deep + 1] = cuda::high_halves(even.x, odd.x);
       left[1][2 * deep + 1] = cuda::high_halves(even.y, odd.y);
     });
-  }
-
-  template <class Tile>
-  SPANATTN_DEVICE static uint2 four_of(const Tile& tile, int row, int column) {
-    const std::byte* panel_row = tile.bytes + column / cuda::kPanelColumns * tile.kPanelBytes + row * tile.kRowBytes;
-    return *reinterpret_cast<const uint2*>(panel_row + (2 * (column % cuda::kPanelColumns) ^ row % 8 * 16));
   }
 
   SPANATTN_DEVICE void add_dq() const {
