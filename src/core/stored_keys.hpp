@@ -49,7 +49,7 @@ struct MlaToken {
   }
 
   // Of the n-th 64 channels.
-  [[nodiscard]] SPANATTN_HD float scale(int n) const {
+  [[nodiscard]] float scale(int n) const {
     return has_exponents ? power_of_two(scales[n]) : reinterpret_cast<const float*>(scales)[n / 2];
   }
 

@@ -159,6 +159,7 @@ constexpr std::array kKernels{
     GPU_KERNEL(listed_backward, sm80::kListedBackward256),
 
     GPU_KERNEL(sm90_latent, sm90::kLatent),
+    GPU_KERNEL(sm90_latent, sm90::kLatentBytes),
     GPU_KERNEL(sm90_latent, sm90::kLatentOwnValues),
     GPU_KERNEL(sm80_latent, sm80::kLatent),
 

@@ -537,6 +537,11 @@ TEST(Route, WideHeadsListsAndBytesHaveTheirOwnKernels) {
   EXPECT_EQ(kernels_of(latent, kH100), "sm90::kLatent");
   EXPECT_EQ(kernels_of(latent, kRtx4090), "sm80::kLatent");
   EXPECT_EQ(kernels_of({.head_size = 512, .has_own_values = true}, kH100), "sm90::kLatentOwnValues");
+  Request bytes = latent;
+  bytes.is_e4m3 = true;
+  EXPECT_EQ(kernels_of(bytes, kH100), "sm90::kLatentBytes");
+  bytes.has_own_values = true;
+  EXPECT_EQ(kernels_of(bytes, kH100), "sm90::kLatentOwnValues");
   EXPECT_EQ(kernels_of({.mask = Mask::kIndices}, kH100), "sm80::kListed128");
   EXPECT_EQ(kernels_of({.mask = Mask::kIndices, .is_backward = true}, kA100), "sm80::kListedBackward128");
   EXPECT_EQ(kernels_of({.queries = 1, .is_e4m3 = true}, kH100), "sm80::kE4m3Head128");

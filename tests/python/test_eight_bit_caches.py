@@ -76,6 +76,31 @@ def test_every_byte_is_widened_exactly(target, size, dtype):
     torch.testing.assert_close(target.attention(q, q.to(E4M3), v), v.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_byte_of_a_latent_cache_is_widened_exactly(target, dtype):
+    numbers = (torch.arange(576, device=target.device) * 7).to(torch.uint8)
+    k = numbers.masked_fill(numbers % 128 == 127, 0).view(E4M3).repeat(2, 1, 1, 1)
+    k.view(torch.uint8)[1, ..., -1] = 127  # NaN, in a channel that only the score reads
+    out = target.attention(torch.zeros_like(k, dtype=dtype), k, k[..., :512])
+    assert torch.equal(out[0], k[0, ..., :512].to(dtype))
+    assert out[1].isnan().all()
+
+
+@pytest.mark.parametrize(("size", "value_size"), [(576, 512), (512, 512), (568, 504), (328, 264)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("is_latent", [True, False])
+def test_wide_rows_end_before_nan(target, size, value_size, dtype, is_latent):
+    q, k, v = target.inputs(2, 3, 333, 24, 1, size, value_size, dtype)
+
+    def before_nan(tensor):
+        rows = torch.full((*tensor.shape[:3], 592), math.nan, device=target.device).to(E4M3)
+        return rows[..., : tensor.shape[3]].copy_(tensor)
+
+    k = before_nan(k)
+    v = k[..., :value_size] if is_latent else before_nan(v)
+    check(target, q, k.double(), v.double(), {}, k, v, None)
+
+
 @pytest.mark.parametrize("scale", [0.25, [0.25, 0.25], torch.tensor(0.25), torch.full((2, 1), 0.25).half()])
 def test_scales_broadcast_and_autocast_leaves_the_cache(target, scale):
     q, k, v = target.inputs(2, 3, 40, dtype=torch.bfloat16)
@@ -104,6 +129,21 @@ def test_flash_mla_layouts_are_read_in_place(target, token_bytes, size, is_liste
         lists = random_lists(2, 3, 1, 200, keys=132, device=target.device)
         mask, plain = mask & masks.indices(lists), as_plain(lists, 132, 20, **plain)
     check(target, q, keys, keys[..., :512], plain, k, k[..., :512], mask, page_table=table, cache_layout="flash_mla")
+
+
+@pytest.mark.parametrize("token_bytes", [656, 584, None], ids=["656", "584", "e4m3"])
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_many_jobs_for_each_block_give_the_bits_of_a_widened_cache(gpu, token_bytes, is_listed):
+    k, keys = flash_mla_cache(40, 64, token_bytes or 656, gpu.device)
+    options = {"cache_layout": "flash_mla"}
+    if token_bytes is None:
+        k, keys, options = keys.to(E4M3), keys.to(E4M3).bfloat16(), {}
+    q, table = gpu.randn(150, 2, 128, keys.shape[3], dtype=torch.bfloat16), torch.randint(40, (150, 6))
+    mask = masks.padded(k_lens=torch.randint(385, (150,)))
+    if is_listed:
+        mask &= masks.indices(random_lists(150, 2, 1, 300, keys=384, device=gpu.device))
+    out = gpu.attention(q, k, k[..., :512], mask, page_table=table, **options)
+    assert torch.equal(out, gpu.attention(q, keys, keys[..., :512], mask, page_table=table))
 
 
 @pytest.mark.parametrize("size", [32, 12])

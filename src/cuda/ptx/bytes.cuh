@@ -44,7 +44,9 @@ SPANATTN_DEVICE uint32_t widen_e4m3(uint32_t word, bool last) {
   const uint32_t small = E4m3::as_small_halves(__byte_perm(word, 0, last ? 0x3424 : 0x1404));
   asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(small), "r"(kBoth256));
 #else
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<uint16_t>(last ? word >> 16 : word)));
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));  // unlike a shift, this costs nothing
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[last ? 1 : 0]));
 #endif
   return pair;
 }

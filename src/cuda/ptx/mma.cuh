@@ -67,6 +67,18 @@ SPANATTN_DEVICE void copy_chunk_if(bool is_given, uint32_t to, const void* from)
       : "memory");
 }
 
+SPANATTN_DEVICE void copy_half_chunk_if(bool is_given, uint32_t to, const void* from) {
+  asm volatile("{ .reg .pred p; setp.eq.s32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 8, p; }" ::"r"(to),
+               "l"(__cvta_generic_to_global(from)), "r"(int{is_given})
+               : "memory");
+}
+
+SPANATTN_DEVICE uint2 load_half_chunk(uint32_t address) {
+  uint2 half;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(half.x), "=r"(half.y) : "r"(address) : "memory");
+  return half;
+}
+
 SPANATTN_DEVICE uint4 load_shared(uint32_t address) {
   uint4 chunk;
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"

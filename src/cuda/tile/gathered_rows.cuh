@@ -31,10 +31,6 @@ struct GatheredRows {
     return reinterpret_cast<const Value*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own), pass, 8));
   }
 
-  SPANATTN_DEVICE Pages::Place place_in(int pass) const {
-    return {__shfl_sync(kAllLanes, place.page, pass, 8), __shfl_sync(kAllLanes, place.token, pass, 8)};
-  }
-
   SPANATTN_DEVICE int column() const { return (thread & 7) * 8; }
 
   // In the thread's row of a pass: of any chunk of a panel, or of the thread's own.

@@ -42,6 +42,8 @@ class LatentConsumer {
   static constexpr int kValuePhase = 3;
   // Each is the first of four named barriers, one for each pair of warps.
   enum Meeting : uint8_t { kFromFirst = 1, kFromSecond = 5, kAtEnd = 9 };
+  // And one for each consumer's own warps.
+  static constexpr int kWidened = 13;
 
   // The tensor cores run both scores of a pair of tiles, and then both products with V. So the first tile's softmax
   // hides behind the second's scores, and the second's behind the first's product.
@@ -80,15 +82,31 @@ class LatentConsumer {
     add_values<0, 1>();
   }
 
+  // In the order in which the halves are loaded.
+  template <int kOwner>
+  SPANATTN_DEVICE void widen_keys() {
+    using Rows = cuda::GatheredRows<kGroupThreads, T::kTileKeys>;
+    const cuda::NarrowTile<Rows, typename LatentShared<T>::Tile> tile(shared_.buffers[kOwner],
+                                                                      ptx::thread_afresh() % kGroupThreads);
+#pragma unroll 1
+    for (int step = 0; step < 2; ++step) {
+      shared_.keys_filled[kOwner][step ^ kOwner].wait(phases_.of(kOwner));
+      tile.template widen<T::kElement>(params_.stored.format, step ^ kOwner);
+    }
+    ptx::fence_async_proxy();
+    ptx::sync_named(kWidened + kOwner, kGroupThreads);
+  }
+
   template <int kOwner>
   SPANATTN_DEVICE plan::CellBits issue_scores() {
+    if constexpr (T::kHasBytes) widen_keys<kOwner>();
     const auto& keys = shared_.buffers[T::key_buffer(kOwner)];
     const ptx::Descriptor queries = shared_.q.descriptor();
     const ptx::Descriptor first = keys.descriptor();
     uint32_t visible = 0;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      shared_.keys_filled[kOwner][half].wait(phases_.of(kOwner));
+      if constexpr (!T::kHasBytes) shared_.keys_filled[kOwner][half].wait(phases_.of(kOwner));
       if (half == 0) visible = shared_.visible[kOwner][phases_.of(kOwner)][thread()];
       if (half == 0) ptx::pin(scores_.values);
       ptx::wgmma_fence();

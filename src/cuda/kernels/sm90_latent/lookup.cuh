@@ -54,7 +54,7 @@ class PairLookup {
   SPANATTN_DEVICE bool is_box(int owner) const {
     const int first = places[owner].token - Rows::own_row(thread());
     const bool fits = first >= 0 && params_.k.tokens - first >= T::kTileKeys;
-    return params_.has_maps && is_whole_[owner] && !WarpTeam::any(!fits);
+    return !T::kHasBytes && params_.has_maps && is_whole_[owner] && !WarpTeam::any(!fits);
   }
 
   Pages::Place places[2];         // of the thread's own row

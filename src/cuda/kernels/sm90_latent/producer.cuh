@@ -74,7 +74,11 @@ class LatentProducer {
       const bool is_keys = part == 0;
       const int buffer = is_keys ? T::key_buffer(owner) : T::value_buffer(owner);
       ptx::Barrier* filled = is_keys ? shared_.keys_filled[owner] : shared_.values_filled;
-      fill(job, found, is_keys, buffer, filled);
+      if constexpr (T::kHasBytes) {
+        fill_with_bytes(job, found, owner);
+      } else {
+        fill(job, found, is_keys, buffer, filled);
+      }
       phases_.advance(buffer);
     }
   }
@@ -93,14 +97,31 @@ class LatentProducer {
     signal(shared_.q_channel.filled[0]);
   }
 
+  // The owner's half is free first, so the owner can widen that while the other is on its way.
+  SPANATTN_DEVICE void fill_with_bytes(const cuda::RowJob& job, Found found, int owner) {
+    const Rows rows{found, job.key_head, thread()};
+    const cuda::NarrowRows<Rows, Tile> from(rows, shared_.buffers[owner], params_.k, params_.stored.format);
+#pragma unroll 1
+    for (int step = 0; step < 2; ++step) {
+      const int half = step ^ owner;
+      shared_.emptied[owner][half].wait(phases_.of(owner) ^ 1);
+      from.copy(half);
+      signal(shared_.keys_filled[owner][half]);
+    }
+  }
+
   SPANATTN_DEVICE void fill(const cuda::RowJob& job, Found found, bool is_keys, int buffer, ptx::Barrier* filled) {
     Tile& tile = shared_.buffers[buffer];
     const auto await_room = [&](int half) { shared_.emptied[buffer][half].wait(phases_.of(buffer) ^ 1); };
     const int head = job.key_head;
     if (!WarpTeam::any(found.token < 0)) {
-      return cuda::load_stored<T::kElement>(Rows{found, head, thread()}, tile, params_.stored.format,
-                                            is_keys ? params_.k : params_.v, params_.v, await_room,
-                                            [&](int half) { signal(filled[half]); });
+      const Rows rows{found, head, thread()};
+      const auto signal_half = [&](int half) { signal(filled[half]); };
+      const KeyFormat format = params_.stored.format;
+      if constexpr (T::kSharesValues)
+        return cuda::load_wide(rows, tile, format, params_.k, params_.v, await_room, signal_half);
+      return cuda::load_stored<T::kElement>(rows, tile, format, is_keys ? params_.k : params_.v, params_.v, await_room,
+                                            signal_half);
     }
     // Issuing a load takes long too, so each warp has its own panels.
     const TilePosition from{found.page, head, ~found.token};
@@ -127,10 +148,10 @@ class LatentProducer {
     }
   }
 
-  // Once all that the warp has stored or started to copy has landed. Only stores get a fence: as in CUTLASS's
-  // cp.async pipelines, the barrier alone hands copies to wgmma.
+  // Once all that the warp has stored or started to copy has landed. Only what it has widened gets a fence: as
+  // in CUTLASS's cp.async pipelines, the barrier alone hands copies to wgmma.
   SPANATTN_DEVICE void signal(ptx::Barrier& filled) const {
-    if (params_.stored.has_bytes()) ptx::fence_async_proxy();
+    if (!T::kSharesValues && params_.stored.has_bytes()) ptx::fence_async_proxy();
     filled.expect_copies();
     __syncwarp();
     filled.arrive_if(ptx::lane_afresh() == 0);

@@ -14,6 +14,7 @@ template <spanattn_dtype kDtype, const LatentConfig& kConfig>
 struct LatentTraits : cuda::KernelTraits<kDtype, kConfig> {
   static constexpr int kTileKeys = LatentConfig::kTileKeys;
   static constexpr bool kSharesValues = kConfig.takes_values_from_keys;
+  static constexpr bool kHasBytes = kConfig.has_bytes;
   static constexpr bool kWalksShares = true, kWalksTickets = true, kWalksLists = true;
   static constexpr bool kWalksRows = false, kHasScales = true, kHasPatterns = true;
 
