@@ -84,7 +84,8 @@ class ListedCells {
   std::vector<ListedCell> cells_;
 };
 
-void add_scaled(float* sums, const float* values, float factor, int size) {
+void add_scaled(float* __restrict sums, const float* values, float factor, int size) {
+#pragma GCC unroll 4
   for (int n = 0; n < size; ++n) sums[n] += factor * values[n];
 }
 

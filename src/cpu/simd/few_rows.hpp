@@ -1,8 +1,10 @@
-// The forward products of a job whose rows fill at most half a vector, as in decoding.
+// The products of a job whose rows fill at most half a vector, as in decoding.
 //
 // Such rows cannot pay for packing a tile, and would leave most lanes idle. So these read K and V where they lie, with
 // keys or elements in the lanes. Each sum keeps the order that it has in operands.hpp, and so its bits.
 #pragma once
+
+#include <cstddef>
 
 #include "cpu/simd/operands.hpp"
 
@@ -17,8 +19,11 @@ inline constexpr int kFewRows = kLanes / 2;
 // A tile's keys or values.
 class LinesInPlace {
  public:
-  static bool can_read(const TokenTensor& tensor) {
-    return tensor.element_stride == 1 && tensor.size > 0 && tensor.size % (kPerWord * kLanes) == 0;
+  static bool suits(const Problem& problem, const Rows& rows) {
+    const auto can_read = [](const TokenTensor& tensor) {
+      return tensor.element_stride == 1 && tensor.size > 0 && tensor.size % (kPerWord * kLanes) == 0;
+    };
+    return rows.count() <= kFewRows && can_read(problem.k) && can_read(problem.v);
   }
 
   explicit LinesInPlace(const TokenTensor& tensor) : dtype_(tensor.dtype), size_(tensor.size) {}
@@ -55,11 +60,11 @@ class LinesInPlace {
   // As add_weighted in operands.hpp, for the first `count` lanes of `cells`.
   void add_weighted(plan::Interval lines, const CellPanel& cells, int count, Floats decay, HeadPanel& sums) const {
     specialise(count, [&]<int kRows, int kDtype>() {
-      constexpr int kVectors = lesser(4, kLanes / kRows);
+      constexpr int kVectors = lesser(kCommonHeadSize, kLanes / kRows * kLanes) / kLanes;
       for (int first = 0; first < size_; first += kVectors * kLanes) {
         Floats added[kVectors][kRows] = {};
         for (int line = 0; line < lines.size(); line += kPerWord) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
           for (int v = 0; v < kVectors; ++v) {
             const Floats words = across<kDtype>(lines.begin + line, lesser(first + v * kLanes, size_ - kLanes));
 #pragma GCC unroll 8
@@ -82,7 +87,8 @@ class LinesInPlace {
   }
 
  private:
-  static constexpr int kAhead = kLanes;  // lines
+  static constexpr int kAhead = kLanes;       // lines
+  static constexpr int kCommonHeadSize = 64;  // the smallest; taking more elements at once would waste work on it
 
   // Calls `run<kRows, kDtype>()` with the least power of two that holds `count`.
   template <int kRows = 1, class Run>
@@ -97,28 +103,29 @@ class LinesInPlace {
     run.template operator()<kRows, SPANATTN_BFLOAT16>();
   }
 
+  // With int indices, g++ works out each line's place in `lines_` anew.
   template <class Vector>
-  [[nodiscard]] SPANATTN_INLINE Vector read(int line, int byte) const {
+  [[nodiscard]] SPANATTN_INLINE Vector read(ptrdiff_t line, ptrdiff_t byte) const {
     __builtin_prefetch(lines_[line + kAhead] + byte);
     return load<Vector>(lines_[line] + byte);
   }
 
   // These two give the words that Matrix would pack.
   template <int kDtype>
-  [[nodiscard]] SPANATTN_INLINE Floats along(int line, int word) const {
+  [[nodiscard]] SPANATTN_INLINE Floats along(ptrdiff_t line, ptrdiff_t word) const {
     if (kDtype == SPANATTN_FLOAT32 || kPerWord > 1) return read<Floats>(line, 4 * word);
     const auto halves = read<Shorts>(line, 2 * word);
     return kDtype == SPANATTN_BFLOAT16 ? from_bfloat16(halves) : from_float16(halves);
   }
   template <int kDtype>
-  [[nodiscard]] SPANATTN_INLINE Floats across(int line, int element) const {
+  [[nodiscard]] SPANATTN_INLINE Floats across(ptrdiff_t line, ptrdiff_t element) const {
     if (kPerWord == 1) return along<kDtype>(line, element);
     return bits_as<Floats>(widen(read<Shorts>(line, 2 * element)) | widen(read<Shorts>(line + 1, 2 * element)) << 16);
   }
 
   // Each row's vector has a lane for each of the keys from `line` on.
   template <int kRows, int kDtype>
-  SPANATTN_INLINE void add_dots(int line, const HeadPanel& rows, plan::Interval words, Floats* sums) const {
+  SPANATTN_INLINE void add_dots(ptrdiff_t line, const HeadPanel& rows, plan::Interval words, Floats* sums) const {
     for (int word = words.begin; word < words.end; word += kLanes) {
       Floats square[kLanes];
 #pragma GCC unroll 16

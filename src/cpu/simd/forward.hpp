@@ -44,8 +44,7 @@ class Queries final : public ForwardRows {
         return Line::of(tensor, rows_.rows().sequence.batch, tile.columns.begin + n, key_head);
       };
     };
-    tile_.is_in_place = members == 1 && rows_.rows().count() <= kFewRows && LinesInPlace::can_read(problem.k) &&
-                        LinesInPlace::can_read(problem.v);
+    tile_.is_in_place = members == 1 && LinesInPlace::suits(problem, rows_.rows());
     if (tile_.is_in_place) {
       tile_.keys_in_place.find(tile.columns.size(), lines_of(problem.k));
       return tile_.values_in_place.find(tile.columns.size(), lines_of(problem.v));

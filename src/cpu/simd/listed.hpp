@@ -2,6 +2,7 @@
 // pass's own products, so they have the same bits.
 #pragma once
 
+#include "cpu/simd/few_rows.hpp"
 #include "cpu/simd/scores.hpp"
 
 namespace spanattn::cpu::SPANATTN_LEVEL {
@@ -25,14 +26,25 @@ class Listed final : public ListedKernel {
     const auto lines_of = [&](const TokenTensor& tensor) {
       return [&](int n) { return Line::of(tensor, rows.sequence.batch, keys[n], key_head); };
     };
-    keys_.pack_along(count, problem.k.size, lines_of(problem.k));
-    values_.pack_along(count, problem.v.size, lines_of(problem.v));
+    const bool is_in_place = LinesInPlace::suits(problem, rows);
+    if (is_in_place) {
+      keys_in_place_.find(count, lines_of(problem.k));
+      values_in_place_.find(count, lines_of(problem.v));
+    } else {
+      keys_.pack_along(count, problem.k.size, lines_of(problem.k));
+      values_.pack_along(count, problem.v.size, lines_of(problem.v));
+    }
     const Tile tile{.columns = {0, count}};
+    const float scale = problem.scale.with_sign();
     for (int panel = 0; panel < rows_.panels(); ++panel) {
       const int vectors = rows_.vectors_in(panel);
-      multiply_cells(keys_, tile.columns, queries_[panel], vectors, problem.q.size, problem.scale.with_sign(), scores_,
-                     lookahead_);
-      multiply_cells(values_, tile.columns, douts_[panel], vectors, problem.v.size, 1, dweights_, lookahead_);
+      if (is_in_place) {
+        keys_in_place_.multiply_cells(tile.columns, queries_[panel], rows.count(), scale, scores_);
+        values_in_place_.multiply_cells(tile.columns, douts_[panel], rows.count(), 1, dweights_);
+      } else {
+        multiply_cells(keys_, tile.columns, queries_[panel], vectors, problem.q.size, scale, scores_, lookahead_);
+        multiply_cells(values_, tile.columns, douts_[panel], vectors, problem.v.size, 1, dweights_, lookahead_);
+      }
       for (int v = 0; v < vectors; ++v) {
         const Lanes& lanes = rows_.at(panel, v);
         Cells(problem, rows_, panel, v, lanes.heads, tile, tile.columns).make_scores(scores_, derivatives_);
@@ -73,6 +85,8 @@ class Listed final : public ListedKernel {
 
   Matrix<kTileColumns> keys_;
   Matrix<kTileColumns> values_;
+  LinesInPlace keys_in_place_{problem_.k};
+  LinesInPlace values_in_place_{problem_.v};
   CellPanel scores_;
   CellPanel dweights_;
   CellPanel derivatives_;
