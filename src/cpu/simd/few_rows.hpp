@@ -60,7 +60,7 @@ class LinesInPlace {
   // As add_weighted in operands.hpp, for the first `count` lanes of `cells`.
   void add_weighted(plan::Interval lines, const CellPanel& cells, int count, Floats decay, HeadPanel& sums) const {
     specialise(count, [&]<int kRows, int kDtype>() {
-      constexpr int kVectors = lesser(kCommonHeadSize, kLanes / kRows * kLanes) / kLanes;
+      constexpr int kVectors = lesser(kCommonHeadSize / kLanes, kLanes / kRows);
       for (int first = 0; first < size_; first += kVectors * kLanes) {
         Floats added[kVectors][kRows] = {};
         for (int line = 0; line < lines.size(); line += kPerWord) {

@@ -85,9 +85,9 @@ class LatentConsumer {
   // In the order in which the halves are loaded.
   template <int kOwner>
   SPANATTN_DEVICE void widen_keys() {
-    using Rows = cuda::GatheredRows<kGroupThreads, T::kTileKeys>;
-    const cuda::NarrowTile<Rows, typename LatentShared<T>::Tile> tile(shared_.buffers[kOwner],
-                                                                      ptx::thread_afresh() % kGroupThreads);
+    using Shared = LatentShared<T>;
+    const cuda::NarrowTile<typename Shared::Rows, typename Shared::Tile> tile(shared_.buffers[kOwner],
+                                                                              ptx::thread_afresh() % kGroupThreads);
 #pragma unroll 1
     for (int step = 0; step < 2; ++step) {
       shared_.keys_filled[kOwner][step ^ kOwner].wait(phases_.of(kOwner));

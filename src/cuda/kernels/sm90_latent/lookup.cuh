@@ -11,7 +11,7 @@ namespace spanattn::sm90 {
 template <class T>
 class PairLookup {
  public:
-  using Rows = cuda::GatheredRows<kGroupThreads, T::kTileKeys>;
+  using Rows = typename LatentShared<T>::Rows;
 
   // Of the job's tiles n and n + 1. `count` is 1 if the second does not exist.
   SPANATTN_DEVICE PairLookup(const LatentParams& params, const cuda::RowJob& job, cuda::TileCursor<T>& cursor, int n,

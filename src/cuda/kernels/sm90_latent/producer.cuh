@@ -31,7 +31,7 @@ class LatentProducer {
   }
 
  private:
-  using Rows = cuda::GatheredRows<kGroupThreads, T::kTileKeys>;
+  using Rows = typename LatentShared<T>::Rows;
   using Tile = typename LatentShared<T>::Tile;
   // After those of the buffers.
   static constexpr int kQueryPhase = 2;

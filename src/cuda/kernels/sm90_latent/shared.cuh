@@ -33,6 +33,7 @@ static_assert(2 * kHalfPanels * kPanelColumns == cuda::kLatentValueSize);
 template <class T>
 struct LatentShared {
   using Tile = SharedTile<LatentConfig::kTileKeys, T::kHeadSize>;
+  using Rows = cuda::GatheredRows<kGroupThreads, T::kTileKeys>;
 
   SharedTile<LatentConfig::kRows, T::kHeadSize> q;
   Tile buffers[2];
