@@ -4,6 +4,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 target_sources(spanattn_objects PRIVATE
   src/cpu/append.cpp
   src/cpu/backward.cpp
+  src/cpu/backward_jobs.cpp
   src/cpu/bundle.cpp
   src/cpu/forward.cpp
   src/cpu/key_reader.cpp

@@ -1,20 +1,17 @@
-// The backward pass's jobs. Each owns a row of keys, and takes turns with the others to add to dq.
+// The backward pass: each query's statistics, the jobs of backward_jobs.hpp, and then the rounding of dq.
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <deque>
-#include <map>
 #include <memory>
 #include <span>
-#include <utility>
 #include <vector>
 
+#include "cpu/backward_jobs.hpp"
 #include "cpu/levels.hpp"
 #include "cpu/listed.hpp"
 #include "cpu/passes.hpp"
 #include "cpu/threads.hpp"
 #include "cpu/tiles.hpp"
-#include "cpu/turns.hpp"
 #include "plan/arena.hpp"
 
 namespace spanattn::cpu {
@@ -29,96 +26,80 @@ QuerySums lay_out(const Problem& problem, Arena& arena) {
   return {arena.take<QueryStatistics>(problem.q.vectors()), arena.take<float>(problem.q.vectors() * pitch), pitch};
 }
 
-std::span<const Addend> addends_of(const Problem& problem) {
-  return std::span(problem.options.addends).first(problem.options.addend_count);
-}
+// One thread's state. All its memory is taken before any ticket: a job that failed half-way would leave others waiting.
+class Worker {
+ public:
+  Worker(const Problem& problem, const plan::Plan& plan, const QuerySums& sums)
+      : problem_(problem),
+        plan_(plan),
+        sums_(sums),
+        kernel_(current_level().kernels_for(problem.q.dtype).new_backward(problem, sums)),
+        reader_(problem, plan) {}
 
-// The axes along which jobs may add to the same cells of an addend's gradient.
-struct SharedAxes {
-  explicit SharedAxes(const Problem& problem) {
-    for (const Addend& addend : addends_of(problem)) {
-      if (addend.gradient.data == nullptr) continue;
-      batch = batch || (addend.gradient.batch_stride == 0 && problem.k.batch > 1);
-      heads = heads || (addend.gradient.head_stride == 0 && problem.k.heads > 1);
-      keys = keys || addend.gradient.key_stride == 0;
+  // Queries are visited from the last, so that under a band each row of keys is ahead of the next from its start.
+  void run(BackwardJob& job) {
+    const plan::Sequence& sequence = job.segment->sequence;
+    const int group = problem_.q.heads / problem_.k.heads;
+    job.addends.wait_for_all_steps();
+    kernel_->begin(
+        {sequence, sequence.queries.slice(job.row * kTileRows, kTileRows), {job.key_head, job.key_head + 1}});
+    for (int head = job.key_head * group; head < (job.key_head + 1) * group; ++head) {
+      const plan::WorkItem item = item_at(problem_, plan_, *job.segment, job.row, head);
+      reader_.start(item, item.tiles, TileReader::Order::kFalling);
+      job.owns_queries ? visit_own_queries(sequence, head) : visit_in_turn(job.dq, sequence.batch, head);
     }
+    job.dq.finish();
+    job.addends.finish();
+    kernel_->finish();
   }
 
-  [[nodiscard]] bool any() const { return batch || heads || keys; }
-
-  bool batch = false;
-  bool heads = false;
-  bool keys = false;
-};
-
-struct BackwardJob {
-  const plan::Segment* segment;
-  int row;
-  int key_head;
-  Turn dq;       // a step for each query head and tile
-  Turn addends;  // whole jobs take turns
-};
-
-// Neighbouring tickets are of different heads where there are enough, so that threads seldom wait for each other.
-std::deque<BackwardJob> list_jobs(const Problem& problem, const std::vector<plan::Segment>& segments) {
-  const SharedAxes shared(problem);
-  const int heads_abreast = shared.heads ? 1 : thread_count(problem);
-  std::deque<BackwardJob> jobs;
-  std::map<std::array<int, 3>, const Turn*> last_to_add;
-  for (const plan::Segment& segment : segments) {
-    for (Interval heads; heads.end < problem.k.heads;) {
-      heads = Interval{heads.end, problem.k.heads}.slice(0, heads_abreast);
-      for (int row = 0; row < count_rows(segment); ++row) {
-        for (int head = heads.begin; head < heads.end; ++head) {
-          const Turn* previous_row = row == 0 ? nullptr : &jobs[jobs.size() - heads.size()].dq;
-          BackwardJob& job = jobs.emplace_back();
-          job.segment = &segment;
-          job.row = row;
-          job.key_head = head;
-          job.dq.follow(previous_row);
-          if (!shared.any() || segment.sequence.keys.empty()) continue;
-          const std::array cells{shared.batch ? 0 : segment.sequence.batch, shared.heads ? 0 : head,
-                                 shared.keys ? 0 : segment.sequence.queries.begin + row * kTileRows};
-          job.addends.follow(std::exchange(last_to_add[cells], &job.addends));
-        }
-      }
-    }
-  }
-  return jobs;
-}
-
-// Queries are visited from the last, so that under a band each row of keys is ahead of the next from its start.
-void run_job(const Problem& problem, const plan::Plan& plan, BackwardJob& job, BackwardKernel& kernel,
-             TileReader& reader) {
-  const plan::Sequence& sequence = job.segment->sequence;
-  const int group = problem.q.heads / problem.k.heads;
-  job.addends.wait_for_all_steps();
-  kernel.begin({sequence, sequence.queries.slice(job.row * kTileRows, kTileRows), {job.key_head, job.key_head + 1}});
-  for (int head = job.key_head * group; head < (job.key_head + 1) * group; ++head) {
-    const plan::WorkItem item = item_at(problem, plan, *job.segment, job.row, head);
-    reader.start(item, item.tiles, TileReader::Order::kFalling);
-    while (const std::optional tile = reader.next()) {
+ private:
+  void visit_in_turn(Turn& turn, int batch, int head) {
+    while (const std::optional tile = reader_.next()) {
       const int64_t step = int64_t{head} * plan::kMaxTokens + (plan::kMaxTokens - tile->columns.begin);
-      job.dq.skip_to(step);
-      kernel.differentiate(*tile, head);
-      job.dq.wait_for(step);
-      kernel.add_to_dq();
+      turn.skip_to(step);
+      kernel_->differentiate(*tile, head);
+      turn.wait_for(step);
+      kernel_->add_to_dq(sums_.dq_of(problem_, batch, head, tile->columns.begin));
     }
   }
-  job.dq.finish();
-  job.addends.finish();
-  kernel.finish();
-}
 
-void run_jobs(const Problem& problem, const plan::Plan& plan, const QuerySums& sums,
-              const std::vector<plan::Segment>& segments) {
-  const Kernels& kernels = current_level().kernels_for(problem.q.dtype);
-  std::deque jobs = list_jobs(problem, segments);
-  share_jobs(problem, jobs.size(), [&](Tickets& tickets) {
-    // All memory is taken before any ticket: a job that failed half-way would leave others waiting.
-    const std::unique_ptr<BackwardKernel> kernel(kernels.new_backward(problem, sums));
-    TileReader reader(problem, plan);
-    while (const std::optional ticket = tickets.take()) run_job(problem, plan, jobs[*ticket], *kernel, reader);
+  // Also those that the mask hides, whose dq must still be written.
+  void visit_own_queries(const plan::Sequence& sequence, int head) {
+    const plan::KeyTiles tiles{sequence.keys, kTileColumns};
+    std::optional tile = reader_.next();
+    for (int n = tiles.count() - 1; n >= 0; --n) {
+      const Interval queries = tiles.keys_of(n);
+      kernel_->begin_queries(sequence.batch, head, queries, own_dq_.data());
+      if (tile && tile->columns.begin == queries.begin) {
+        kernel_->differentiate(*tile, head);
+        kernel_->add_to_dq(own_dq_.data());
+        tile = reader_.next();
+      }
+      kernel_->finish_queries(sequence.batch, head, queries, own_dq_.data());
+    }
+  }
+
+  const Problem& problem_;
+  const plan::Plan& plan_;
+  const QuerySums& sums_;
+  std::unique_ptr<BackwardKernel> kernel_;
+  TileReader reader_;
+  alignas(sizeof(float) * kWidestVector) std::array<float, size_t{kTileColumns} * kMaxHeadSize> own_dq_;
+};
+
+void run_jobs(const Problem& problem, const plan::Plan& plan, const QuerySums& sums, std::span<BackwardJob> jobs) {
+  // A job that others wait for must not itself wait in a run.
+  const std::vector runs = list_runs(problem, jobs, [&](const BackwardJob& job) {
+    const plan::Sequence& sequence = job.segment->sequence;
+    const int64_t group = problem.q.heads / problem.k.heads;
+    return job.owns_queries ? sequence.queries.size() + group * sequence.keys.size() : kRunTokens + 1;
+  });
+  share_jobs(problem, runs.size(), [&](Tickets& tickets) {
+    const auto worker = std::make_unique<Worker>(problem, plan, sums);
+    while (const std::optional ticket = tickets.take()) {
+      for (BackwardJob& job : runs[*ticket]) worker->run(job);
+    }
   });
 }
 
@@ -154,25 +135,27 @@ void backward(const Problem& problem, const plan::Plan& plan, void* workspace) {
   Arena arena(workspace);
   const QuerySums sums = lay_out(problem, arena);
 
-  const auto for_all_queries = [&](auto step) {
-    const plan::KeyTiles tiles{{0, problem.q.tokens}, kTileColumns};
+  const std::vector segments = problem.listing ? std::vector<plan::Segment>() : segments_of(plan);
+  std::vector jobs = list_backward_jobs(problem, segments);
+  const std::vector unowned = list_unowned(problem, jobs);
+  const auto for_unowned_queries = [&](auto step) {
     const size_t heads = problem.q.heads;
-    share_jobs(problem, heads * tiles.count() * problem.q.batch, [&](Tickets& tickets) {
+    share_jobs(problem, heads * unowned.size(), [&](Tickets& tickets) {
       const std::unique_ptr<BackwardKernel> kernel(kernels.new_backward(problem, sums));
       while (const std::optional index = tickets.take()) {
-        const size_t tile = *index / heads;
-        std::invoke(step, kernel, static_cast<int>(tile / tiles.count()), static_cast<int>(*index % heads),
-                    tiles.keys_of(static_cast<int>(tile % tiles.count())));
+        const auto [batch, tokens] = unowned[*index / heads];
+        const auto head = static_cast<int>(*index % heads);
+        std::invoke(step, kernel, batch, head, tokens, sums.dq_of(problem, batch, head, tokens.begin));
       }
     });
   };
 
-  for_all_queries(&BackwardKernel::begin_queries);
+  for_unowned_queries(&BackwardKernel::begin_queries);
   for (const Addend& addend : addends_of(problem)) {
     if (!problem.accumulates) std::fill_n(static_cast<float*>(addend.gradient.data), addend.gradient_size, 0.0F);
   }
-  problem.listing ? listed_gradients(problem, sums) : run_jobs(problem, plan, sums, segments_of(plan));
-  for_all_queries(&BackwardKernel::finish_queries);
+  problem.listing ? listed_gradients(problem, sums) : run_jobs(problem, plan, sums, jobs);
+  for_unowned_queries(&BackwardKernel::finish_queries);
   if (problem.dsinks != nullptr) differentiate_sinks(problem, sums.statistics);
 }
 

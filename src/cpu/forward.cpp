@@ -75,7 +75,7 @@ Interval tiles_of(const ForwardJob& job, Interval tiles) {
   return {start_of(job.share), start_of(job.share + 1)};
 }
 
-// Runs of jobs that read the same keys. They get shorter towards the end, so that all threads finish together.
+// Neighbouring jobs that read the same keys. They get shorter towards the end, so that all threads finish together.
 std::vector<std::span<const ForwardJob>> list_bundles(const Problem& problem, std::span<const ForwardJob> jobs) {
   const auto key_head_of = [&](const ForwardJob& job) { return job.heads.begin / (problem.q.heads / problem.k.heads); };
   const int threads = thread_count(problem);
@@ -114,16 +114,22 @@ void forward(const Problem& problem, const plan::Plan& plan) {
     }
     kernel.finish();
   };
-  share_jobs(problem, bundles.size(), [&](Tickets& tickets) {
+  const auto run = [&](std::span<const ForwardJob> own, Bundle& bundle) {
+    for (int n = 0; n < std::ssize(own); ++n) {
+      const plan::WorkItem item = item_at(problem, plan, *own[n].segment, own[n].row, own[n].heads.begin);
+      bundle.begin(n, item, own[n].heads, tiles_of(own[n], item.tiles));
+    }
+    bundle.attend();
+    for (int n = 0; n < std::ssize(own); ++n) finish(own[n], bundle.rows(n), bundle.member(n));
+  };
+  const std::vector runs = list_runs(problem, std::span(bundles), [](std::span<const ForwardJob> own) {
+    const plan::Sequence& sequence = own[0].segment->sequence;
+    return std::ssize(own) * (int64_t{sequence.queries.size()} * own[0].heads.size() + sequence.keys.size());
+  });
+  share_jobs(problem, runs.size(), [&](Tickets& tickets) {
     Bundle bundle(problem, plan);
     while (const std::optional ticket = tickets.take()) {
-      const std::span own = bundles[*ticket];
-      for (int n = 0; n < std::ssize(own); ++n) {
-        const plan::WorkItem item = item_at(problem, plan, *own[n].segment, own[n].row, own[n].heads.begin);
-        bundle.begin(n, item, own[n].heads, tiles_of(own[n], item.tiles));
-      }
-      bundle.attend();
-      for (int n = 0; n < std::ssize(own); ++n) finish(own[n], bundle.rows(n), bundle.member(n));
+      for (const std::span own : runs[*ticket]) run(own, bundle);
     }
   });
 }

@@ -80,21 +80,25 @@ struct QuerySums {
   [[gnu::always_inline]] static int64_t index_of(const Problem& problem, int batch, int head, int query) {
     return (int64_t{batch} * problem.q.heads + head) * problem.q.tokens + query;
   }
+
+  [[nodiscard]] float* dq_of(const Problem& problem, int batch, int head, int query) const {
+    return dq + index_of(problem, batch, head, query) * dq_pitch;
+  }
 };
 
 class BackwardKernel {
  public:
   virtual ~BackwardKernel();
 
-  // Before and after all jobs, for at most kTileColumns queries.
-  virtual void begin_queries(int batch, int head, plan::Interval queries) = 0;
-  virtual void finish_queries(int batch, int head, plan::Interval queries) = 0;
+  // Before and after all jobs that see them, for at most kTileColumns queries. `dq` holds their sums meanwhile.
+  virtual void begin_queries(int batch, int head, plan::Interval queries, float* dq) = 0;
+  virtual void finish_queries(int batch, int head, plan::Interval queries, const float* dq) = 0;
 
   // `rows` have one key head.
   virtual void begin(const Rows& rows) = 0;
   virtual void differentiate(const Tile& tile, int head) = 0;
-  // Adds the last tile's share to its queries' dq, which other jobs add to as well.
-  virtual void add_to_dq() = 0;
+  // Adds the last tile's share to its queries' sums, which other jobs may add to as well.
+  virtual void add_to_dq(float* dq) = 0;
   virtual void finish() = 0;
 };
 

@@ -176,8 +176,8 @@ void listed_gradients(const Problem& problem, const QuerySums& sums) {
       cells.for_each(list, {0, problem.k.tokens}, note_heads, [&](int key, std::span<const ListedCell> by_head) {
         read_vector(problem.k, {list.batch, key}, list.key_head, k.data());
         for (int n = 0; n < std::ssize(by_head); ++n) {
-          const int64_t row = QuerySums::index_of(problem, list.batch, first_head + n, list.query);
-          add_scaled(sums.dq + row * sums.dq_pitch, k.data(), by_head[n].dscore, problem.q.size);
+          float* dq = sums.dq_of(problem, list.batch, first_head + n, list.query);
+          add_scaled(dq, k.data(), by_head[n].dscore, problem.q.size);
         }
       });
     }

@@ -16,6 +16,13 @@ class Painter {
  public:
   Painter(const plan::WorkItem& item, Interval columns) : item_(item), rows_(item.region.queries), columns_(columns) {}
 
+  void paint(const plan::Region& region, Bits& bits) const {
+    const Interval own = region.queries & rows_;
+    for (int row = own.begin; row < own.end; ++row) {
+      bits.rows[row - rows_.begin] |= bits_of(region.full_keys({row, row + 1}));
+    }
+  }
+
   [[nodiscard]] Bits of(const plan::Region& region) const {
     Bits bits{};
     paint(region, bits);
@@ -81,13 +88,6 @@ class Painter {
   [[nodiscard]] ColumnBits bits_of(Interval columns) const {
     const Interval own = columns & columns_;
     return own.empty() ? 0 : ~ColumnBits{0} >> (kTileColumns - own.size()) << (own.begin - columns_.begin);
-  }
-
-  void paint(const plan::Region& region, Bits& bits) const {
-    const Interval own = region.queries & rows_;
-    for (int row = own.begin; row < own.end; ++row) {
-      bits.rows[row - rows_.begin] |= bits_of(region.full_keys({row, row + 1}));
-    }
   }
 
   const plan::WorkItem& item_;
@@ -158,12 +158,14 @@ std::optional<Tile> TileReader::next() {
     tile.places = find(tile.columns, places_);
     tile.next_places = find(tile.next_columns, next_places_);
   }
-  if (visit.tests == 0) return tile;
+  const bool has_pattern = (visit.tests & plan::TileVisit::kTestPattern) != 0;
+  if (!has_pattern && item_.region.full_keys(item_.region.queries).contains(tile.columns)) return tile;
 
   const Painter painter(item_, tile.columns);
-  visible_ = painter.of(item_.region);
+  std::fill_n(visible_.rows.begin(), item_.region.queries.size(), 0);
+  painter.paint(item_.region, visible_);
   tile.visible = visible_.rows.data();
-  if ((visit.tests & plan::TileVisit::kTestPattern) == 0) return tile;
+  if (!has_pattern) return tile;
 
   visible_ = visible_ & pattern_.evaluate([&](const plan::Leaf& leaf, int index) {
     if (leaf.kind == plan::Leaf::Kind::kBlocks) return painter.of(leaf.blocks);

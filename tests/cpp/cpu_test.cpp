@@ -123,6 +123,22 @@ TEST_P(CpuLevel, GivesTheSameBitsOnAnyNumberOfThreads) {
   }
 }
 
+// On one thread, short jobs come in runs and finish their own queries. With more threads than jobs, none does.
+TEST_P(CpuLevel, GivesTheSameBitsWhetherJobsOwnTheirQueriesOrNot) {
+  for (int seed = 0; seed < 30; ++seed) {
+    SCOPED_TRACE(seed);
+    const RandomMask mask(seed,
+                          {.max_tokens = 400, .leaves = seed % 2, .layout = static_cast<Recipe::Layout>(seed % 3)});
+    HostCall call(mask.extent(), mask.mask(), 8, seeded_pick(seed));
+    call.call.threads = 1;
+    run_both_passes(call);
+    const std::vector alone = call.take_results();
+    call.call.threads = 64;
+    run_both_passes(call);
+    EXPECT_TRUE(call.take_results() == alone);
+  }
+}
+
 // The Python tests have this too, but only these run under the sanitizers, with clang and on Arm.
 TEST_P(CpuLevel, GivesTheSameBitsWhetherFewRowsPackTheirKeysOrNot) {
   constexpr int kLargestHead = 192;

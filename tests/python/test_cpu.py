@@ -1,5 +1,7 @@
 """What the `cpu` back end promises beyond the shared behaviour: threads, memory, levels, and the work that it skips."""
 
+import ctypes
+import mmap
 import os
 import subprocess
 import sys
@@ -101,6 +103,41 @@ def test_few_rows_read_keys_in_place_with_the_same_bits(cpu, dtype, q_len, heads
         results = cpu.run(q, k, v, mask, dout=dout, **options)
         assert results.out.isfinite().all()
         assert_identical(results, cpu.run(q, spread, v, mask, dout=dout, **options))
+
+
+@pytest.mark.each_cpu_level
+@pytest.mark.parametrize("count", [1, 2, 64])
+def test_short_and_long_sequences_share_a_batch(cpu, count):
+    """Those of up to 256 keys finish their own queries, of which the window hides whole tiles."""
+    cu_q, cu_k = [0, 5, 305, 305, 325, 700, 720, 1020], [0, 5, 25, 40, 40, 340, 596, 853]
+    q, k, v = cpu.inputs(1, 1030, 860, heads=4, key_heads=2, size=24)
+    visible = reference.packed(cu_q, cu_k, 1030, 860, reference.window(100, 0))
+    inside = reference.packed(cu_q, cu_k, 1030, 860)
+    with threads(count):
+        cpu.check(q, k, v, masks.packed(cu_q, cu_k) & masks.window(100, 0), visible, inside=inside, sinks=cpu.randn(4))
+
+
+def before_a_forbidden_page(tensor):
+    memory = torch.frombuffer(mmap.mmap(-1, 5 * mmap.PAGESIZE), dtype=torch.uint8)
+    allowed, forbidden = memory.split(4 * mmap.PAGESIZE)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(forbidden.data_ptr()), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    return allowed[-tensor.nbytes :].view(tensor.dtype).view_as(tensor).copy_(tensor)
+
+
+@pytest.mark.each_cpu_level
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("size", [1, 15, 17, 40, 63])
+def test_a_head_that_ends_inside_a_vector_touches_nothing_beyond(cpu, dtype, size):
+    """The sanitizers cannot see this, since their build emulates AVX-512's masked moves away."""
+    q, k, v, dout = torch.randn(4, 1, 19, 1, size, dtype=dtype)
+    expected = cpu.run(q, k, v, dout=dout)
+    q, k, v, dout, out = map(before_a_forbidden_page, (q, k, v, dout, torch.zeros_like(q)))
+    assert_identical([cpu.attention(q, k, v, out=out)], [expected.out])
+    for tensor in (q, k, v):
+        tensor.requires_grad_()
+    assert_identical(
+        torch.autograd.grad(cpu.attention(q, k, v), (q, k, v), dout), [expected.dq, expected.dk, expected.dv]
+    )
 
 
 @pytest.mark.each_cpu_level

@@ -10,37 +10,36 @@ class Backward final : public BackwardKernel {
  public:
   Backward(const Problem& problem, const QuerySums& sums) : problem_(problem), sums_(sums) {}
 
-  void begin_queries(int batch, int head, plan::Interval queries) override {
+  void begin_queries(int batch, int head, plan::Interval queries, float* dq) override {
     const int64_t first = QuerySums::index_of(problem_, batch, head, queries.begin);
-    if (sums_.dq_pitch > 0) std::memset(dq_of(first), 0, sizeof(float) * queries.size() * sums_.dq_pitch);
-    rows_.assign({.sequence = {.batch = batch}, .tokens = queries, .heads = {head, head + 1}});
-    rows_.for_each([&](int, int, const Lanes& lanes) {
+    if (sums_.dq_pitch > 0) std::memset(dq, 0, sizeof(float) * queries.size() * sums_.dq_pitch);
+    RowLanes rows;
+    rows.assign({.sequence = {.batch = batch}, .tokens = queries, .heads = {head, head + 1}});
+    rows.for_each([&](int, int, const Lanes& lanes) {
       for (int lane = 0; lane < lanes.count && problem_.out_residual.data != nullptr; ++lane) {
-        lanes.lines_of(problem_.out_residual)(lane).prefetch();
+        lanes.line_of(problem_.out_residual, lane).prefetch();
       }
-      const Floats products = dot_outputs(lanes);
+      const Floats products = dot_outputs(lanes) + dot_residuals(lanes);
+      const Floats deltas = products / (1 + lanes.read(problem_.weight_excess)) - lanes.read(problem_.dlse);
+      const bool has_parts = problem_.lse_parts.data != nullptr;
+      const Floats peaks = lanes.read(has_parts ? problem_.lse_parts : problem_.lse);
+      const Floats log2_totals =
+          has_parts ? lanes.read(problem_.lse_parts, 1) : lanes.read(problem_.lse_residual) * kLog2E;
       for (int lane = 0; lane < lanes.count; ++lane) {
-        const auto read = [&](const TokenTensor& tensor) {
-          return tensor.data == nullptr ? Floats{} : lanes.lines_of(tensor)(lane).read(0);
-        };
-        const Floats parts = problem_.lse_parts.data != nullptr
-                                 ? read(problem_.lse_parts)
-                                 : Floats{read(problem_.lse)[0], read(problem_.lse_residual)[0] * kLog2E};
-        const float delta = (products[lane] + dot_residuals(lanes, lane)) / (1 + read(problem_.weight_excess)[0]);
         sums_.statistics[first + (lanes.tokens[lane] - queries.begin)] =
-            parts[0] == -kInfinity ? kKeyless : QueryStatistics{parts[0], parts[1], delta - read(problem_.dlse)[0]};
+            peaks[lane] == -kInfinity ? kKeyless : QueryStatistics{peaks[lane], log2_totals[lane], deltas[lane]};
       }
     });
   }
 
-  void finish_queries(int batch, int head, plan::Interval queries) override {
+  void finish_queries(int batch, int head, plan::Interval queries, const float* sums) override {
     const float scale = problem_.scale.with_sign();
-    for (int query = queries.begin; query < queries.end; ++query) {
+    for (int query = queries.begin; query < queries.end; ++query, sums += sums_.dq_pitch) {
       const Line dq = Line::of(problem_.dq, batch, query, head);
       const int64_t index = QuerySums::index_of(problem_, batch, head, query);
       const bool is_keyless = sums_.statistics[index].peak == kInfinity;
       for (int first = 0; first < dq.size; first += kLanes) {
-        dq.write(first, is_keyless ? Floats{} : load(dq_of(index) + first) * scale, problem_.accumulates);
+        dq.write(first, is_keyless ? Floats{} : load(sums + first) * scale, problem_.accumulates);
       }
     }
   }
@@ -81,16 +80,16 @@ class Backward final : public BackwardKernel {
     for (const Frame& frame : frames_) clear_unreached(frame, reaches);
   }
 
-  void add_to_dq() override {
-    for (const Frame& frame : frames_) add_to_dq(frame);
+  void add_to_dq(float* dq) override {
+    for (const Frame& frame : frames_) add_to_dq(frame, dq + frame.queries.begin * sums_.dq_pitch);
   }
 
   void finish() override {
     const Problem& problem = problem_;
     rows_.for_each([&](int panel, int v, const Lanes& lanes) {
       const Floats scale = broadcast(problem.scale.with_sign());
-      dk_[panel].unpack(v, problem.k.size, scale, problem.accumulates, lanes.lines_of(problem.dk));
-      dv_[panel].unpack(v, problem.v.size, broadcast(1), problem.accumulates, lanes.lines_of(problem.dv));
+      dk_[panel].unpack(v, scale, problem.accumulates, lanes.lines_of(problem.dk));
+      dv_[panel].unpack(v, broadcast(1), problem.accumulates, lanes.lines_of(problem.dv));
     });
   }
 
@@ -100,7 +99,6 @@ class Backward final : public BackwardKernel {
 
   void begin_tile(const Tile& tile, int head) {
     if (!has_keys_) pack_keys();
-    first_query_ = QuerySums::index_of(problem_, rows_.rows().sequence.batch, head, tile.columns.begin);
     pack_queries(tile, head);
     lookahead_.aim(rows_.rows().sequence.batch, head, tile,
                    rows_.count_blocks(tile, 2, problem_.q.size + problem_.v.size));
@@ -116,15 +114,14 @@ class Backward final : public BackwardKernel {
     }
   }
 
-  void add_to_dq(const Frame& frame) {
+  void add_to_dq(const Frame& frame, float* frame_dq) {
     const int first_word = frame.panels.begin * kPanel / kPerWord;
     const int depth = words_for(lesser(frame.panels.end * kPanel, rows_.rows().count())) - first_word;
     for (int first = 0; first < problem_.q.size; first += kPanel) {
       multiply<Steps{.left_line = kDscorePitch, .left_depth = 1, .right_depth = kPitch}>(
           {dscore_lines_[frame.queries.begin] + first_word, key_lines_.at(first_word, first), frame.queries.size(),
            depth, problem_.q.size - first > kLanes ? 2 : 1, &lookahead_},
-          [dq = dq_of(first_query_ + frame.queries.begin) + first, pitch = sums_.dq_pitch](int line, int v,
-                                                                                           Floats sums) {
+          [dq = frame_dq + first, pitch = sums_.dq_pitch](int line, int v, Floats sums) {
             float* sum = dq + (line * pitch + v * kLanes);
             __builtin_prefetch(sum + kBlockLines * pitch);  // for the next block, or it would wait for memory
             store(sum, load(sum) + sums);
@@ -157,20 +154,19 @@ class Backward final : public BackwardKernel {
     return drops ? dscores_.at[n][v] * factors_.at[n][v] : dscores_.at[n][v];
   }
 
-  [[nodiscard]] float* dq_of(int64_t index) const { return sums_.dq + index * sums_.dq_pitch; }
-
   // Summed in the order of a product, so that it cancels dout . v exactly where one key has all the weight.
   Floats dot_outputs(const Lanes& lanes) {
-    HeadPanel& both = values_[0];
-    both.pack(0, problem_.v.size, lanes.lines_of(problem_.out));
+    HeadPanel& both = outputs_;
+    both.pack(0, lanes.lines_of(problem_.out));
     Floats sums{};
 #ifdef SPANATTN_AMX
     // Only AMX rounds as AMX does, so this is the diagonal of a product.
-    key_lines_.pack_along(kLanes, problem_.v.size, lanes.lines_of(problem_.dout));
-    multiply_cells(key_lines_, {0, kLanes}, both, 1, problem_.v.size, 1, dscores_, lookahead_);
-    for (int lane = 0; lane < kLanes; ++lane) sums[lane] = dscores_.at[lane][0][lane];
+    Matrix<kLanes> douts;
+    douts.pack_along(lanes.lines_of(problem_.dout));
+    multiply_cells(douts, {0, lanes.count}, both, 1, problem_.v.size, 1, dscores_, lookahead_);
+    for (int lane = 0; lane < lanes.count; ++lane) sums[lane] = dscores_.at[lane][0][lane];
 #else
-    both.pack(1, problem_.v.size, lanes.lines_of(problem_.dout));
+    both.pack(1, lanes.lines_of(problem_.dout));
     const int depth = words_for(problem_.v.size);
     for (int n = 0; n < depth;) {
       Floats part{};
@@ -183,30 +179,32 @@ class Backward final : public BackwardKernel {
     return sums;
   }
 
-  // What the rounding of out took from a lane of dot_outputs().
-  [[nodiscard]] float dot_residuals(const Lanes& lanes, int lane) const {
-    if (problem_.out_residual.data == nullptr) return 0;
-    const Line out = lanes.lines_of(problem_.out)(lane);
-    const Line residuals = lanes.lines_of(problem_.out_residual)(lane);
-    const Line dout = lanes.lines_of(problem_.dout)(lane);
-    Floats sums{};
-    for (int first = 0; first < out.size; first += kLanes)
-      sums += residuals.read_residuals(first, out) * dout.read(first);
-    float sum = 0;
-    for (int n = 0; n < kLanes; ++n) sum += sums[n];
-    return sum;
+  // What the rounding of out took from dot_outputs().
+  [[nodiscard]] Floats dot_residuals(const Lanes& lanes) const {
+    float dots[kLanes] = {};
+    for (int lane = 0; lane < lanes.count && problem_.out_residual.data != nullptr; ++lane) {
+      const Line out = lanes.line_of(problem_.out, lane);
+      const Line residuals = lanes.line_of(problem_.out_residual, lane);
+      const Line dout = lanes.line_of(problem_.dout, lane);
+      Floats sums{};
+      for (int first = 0; first < out.size; first += kLanes)
+        sums += residuals.read_residuals(first, out) * dout.read(first);
+      for (int n = 0; n < kLanes; ++n) dots[lane] += sums[n];
+    }
+    return load(dots);
   }
 
   // Not before they are needed: padding has no queries.
   void pack_keys() {
     const Problem& problem = problem_;
     const Rows& rows = rows_.rows();
-    rows_.for_each([&](int panel, int v, const Lanes& lanes) {
-      keys_[panel].pack(v, problem.k.size, lanes.lines_of(problem.k));
-      values_[panel].pack(v, problem.v.size, lanes.lines_of(problem.v));
-    });
-    key_lines_.pack_across(rows.count(), problem.k.size, [&](int n) {
+    const auto key_of = [&](int n) {
       return Line::of(problem.k, rows.sequence.batch, rows.tokens.begin + n, rows.heads.begin);
+    };
+    key_lines_.pack_across({problem.k, rows.count(), key_of});
+    rows_.for_each([&](int panel, int v, const Lanes& lanes) {
+      keys_[panel].pack(v, lanes.lines_of(problem.k));
+      values_[panel].pack(v, lanes.lines_of(problem.v));
     });
     has_keys_ = true;
   }
@@ -214,16 +212,17 @@ class Backward final : public BackwardKernel {
   // A query that saw no key may hold anything, as may its dout; both are packed as zeros.
   void pack_queries(const Tile& tile, int head) {
     const int count = tile.columns.size();
-    std::memcpy(statistics_, sums_.statistics + first_query_, count * sizeof(QueryStatistics));
+    const int batch = rows_.rows().sequence.batch;
+    const int64_t first = QuerySums::index_of(problem_, batch, head, tile.columns.begin);
+    std::memcpy(statistics_, sums_.statistics + first, count * sizeof(QueryStatistics));
     statistics_[count] = kKeyless;
     const auto lines_of = [&](const TokenTensor& tensor) {
-      return [&](int n) {
-        const int batch = rows_.rows().sequence.batch;
+      return Lines(tensor, count, [&](int n) {
         return statistics_[n].peak == kInfinity ? Line{} : Line::of(tensor, batch, tile.columns.begin + n, head);
-      };
+      });
     };
-    queries_.pack(count, problem_.q.size, lines_of(problem_.q));
-    douts_.pack(count, problem_.v.size, lines_of(problem_.dout));
+    queries_.pack(lines_of(problem_.q));
+    douts_.pack(lines_of(problem_.dout));
   }
 
   SPANATTN_INLINE void set_dscore_line(int query, int panel, int v, Floats dscores) {
@@ -298,11 +297,11 @@ class Backward final : public BackwardKernel {
   Matrix<kTileRows> key_lines_;
 
   // The tile's queries.
-  int64_t first_query_ = 0;
   Frames frames_;
   QueryStatistics statistics_[kTileColumns + 1];
   TileLines<true> queries_;
   TileLines<true> douts_;
+  HeadPanel outputs_;
   alignas(kCacheLine) float dscore_lines_[kTileColumns + kSpareLines][kDscorePitch];
 
   // A panel's cells.

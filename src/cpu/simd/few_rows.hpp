@@ -45,13 +45,13 @@ class LinesInPlace {
     const int stretch = stretch_of(depth);
     specialise(count, [&]<int kRows, int kDtype>() {
       for (int line = 0; line < lines.size(); line += kLanes) {
-        for (int n = 0; n < kLanes; ++n) cells.at[line + n][0] = Floats{};
+        auto* own = cells.at + line;
+        for (int n = 0; n < kLanes; ++n) own[n][0] = Floats{};
         for (int first = 0; first < depth; first += stretch) {
           Floats sums[kLanes] = {};
           add_dots<kRows, kDtype>(lines.begin + line, rows, {first, lesser(first + stretch, depth)}, sums);
           transpose(sums);
-          for (int n = 0; n < kLanes; ++n)
-            cells.at[line + n][0] = fused(sums[n], broadcast(scale), cells.at[line + n][0]);
+          for (int n = 0; n < kLanes; ++n) own[n][0] = fused(sums[n], broadcast(scale), own[n][0]);
         }
       }
     });
@@ -127,6 +127,8 @@ class LinesInPlace {
   template <int kRows, int kDtype>
   SPANATTN_INLINE void add_dots(ptrdiff_t line, const HeadPanel& rows, plan::Interval words, Floats* sums) const {
     for (int word = words.begin; word < words.end; word += kLanes) {
+      // Or g++ would copy the 32 addresses to the stack before the loop.
+      if constexpr (kLanes == 16) asm volatile("" : "+r"(line));
       Floats square[kLanes];
 #pragma GCC unroll 16
       for (int n = 0; n < kLanes; ++n) square[n] = along<kDtype>(line + n, word);

@@ -38,7 +38,8 @@ class Queries final : public ForwardRows {
   void pack_keys(const Tile& tile, int members) {
     const Problem& problem = problem_;
     const int key_head = rows_.rows().heads.begin / (problem.q.heads / problem.k.heads);
-    const auto lines_of = [&](const TokenTensor& tensor) {
+    const int count = tile.columns.size();
+    const auto line_of = [&](const TokenTensor& tensor) {
       return [&](int n) {
         if (tile.places != nullptr) return Line::of(tensor, tile.places[n].page, tile.places[n].token, key_head);
         return Line::of(tensor, rows_.rows().sequence.batch, tile.columns.begin + n, key_head);
@@ -46,11 +47,11 @@ class Queries final : public ForwardRows {
     };
     tile_.is_in_place = members == 1 && LinesInPlace::suits(problem, rows_.rows());
     if (tile_.is_in_place) {
-      tile_.keys_in_place.find(tile.columns.size(), lines_of(problem.k));
-      return tile_.values_in_place.find(tile.columns.size(), lines_of(problem.v));
+      tile_.keys_in_place.find(count, line_of(problem.k));
+      return tile_.values_in_place.find(count, line_of(problem.v));
     }
-    tile_.keys.pack_along(tile.columns.size(), problem.k.size, lines_of(problem.k));
-    tile_.values.pack(tile.columns.size(), problem.v.size, lines_of(problem.v));
+    tile_.keys.pack_along({problem.k, count, line_of(problem.k)});
+    tile_.values.pack({problem.v, count, line_of(problem.v)});
     tile_.lookahead.aim(rows_.rows().sequence.batch, key_head, tile,
                         members * rows_.count_blocks(tile, 1, problem.v.size));
   }
@@ -107,18 +108,16 @@ class Queries final : public ForwardRows {
   void finish() override {
     rows_.for_each([&](int panel, int v, const Lanes& lanes) {
       Softmax& softmax = softmax_[panel][v];
-      for (int lane = 0; lane < lanes.count && problem_.max_scores.data != nullptr; ++lane) {
-        const Line held = lanes.lines_of(problem_.max_scores)(lane);
-        held.write(0, at_least(held.read(0), broadcast(softmax.peak[lane])), false);
-      }
+      const Floats maxima = at_least(lanes.read(problem_.max_scores), softmax.peak);
+      for (int lane = 0; lane < lanes.count; ++lane) lanes.write(problem_.max_scores, lane, maxima[lane]);
       if (problem_.merges()) return merge_into_results(lanes, v, softmax, sums_[panel]);
       const Ints is_keyless = softmax.total == 0;
       const Floats decay = add_sinks(lanes, softmax);
       const Floats factors = is_keyless ? Floats{} : decay / softmax.total;
-      sums_[panel].unpack(v, problem_.v.size, factors, false, lanes.lines_of(problem_.out));
+      sums_[panel].unpack(v, factors, false, lanes.lines_of(problem_.out));
       if (problem_.out_residual.data != nullptr) {
         sums_[panel].unpack(
-            v, problem_.v.size, factors, lanes.lines_of(problem_.out_residual),
+            v, factors, lanes.lines_of(problem_.out_residual),
             [&](const Line& line, int first, Floats exact) { line.write_residuals(first, exact, problem_.out.dtype); });
       }
       if (problem_.lse.data == nullptr) return;
@@ -127,9 +126,8 @@ class Queries final : public ForwardRows {
         const float log2_total = is_keyless[lane] != 0 ? 0 : log2f(softmax.total[lane]);
         const float excess = is_keyless[lane] != 0 ? 0 : softmax.excess[lane] / softmax.total[lane];
         write_row(lanes, lane, Lse::of_sum(peak, log2_total / kLog2E), excess);
-        if (problem_.lse_parts.data != nullptr) {
-          lanes.lines_of(problem_.lse_parts)(lane).write(0, Floats{peak, log2_total}, false);
-        }
+        lanes.write(problem_.lse_parts, lane, peak);
+        lanes.write(problem_.lse_parts, lane, log2_total, 1);
       }
     });
   }
@@ -155,9 +153,7 @@ class Queries final : public ForwardRows {
 
   // Not before they are needed: padding has no keys.
   void pack_queries() {
-    rows_.for_each([&](int panel, int v, const Lanes& lanes) {
-      queries_[panel].pack(v, problem_.q.size, lanes.lines_of(problem_.q));
-    });
+    rows_.for_each([&](int panel, int v, const Lanes& lanes) { queries_[panel].pack(v, lanes.lines_of(problem_.q)); });
     has_queries_ = true;
   }
 
@@ -180,12 +176,9 @@ class Queries final : public ForwardRows {
   [[nodiscard]] bool counts_rounding() const { return kPerWord > 1 && problem_.weight_excess.data != nullptr; }
 
   void write_row(const Lanes& lanes, int lane, Lse lse, float excess) const {
-    const auto write = [&](const TokenTensor& tensor, float value) {
-      if (tensor.data != nullptr) lanes.lines_of(tensor)(lane).write(0, Floats{value}, false);
-    };
-    write(problem_.lse, lse.rounded);
-    write(problem_.lse_residual, lse.residual);
-    write(problem_.weight_excess, excess);
+    lanes.write(problem_.lse, lane, lse.rounded);
+    lanes.write(problem_.lse_residual, lane, lse.residual);
+    lanes.write(problem_.weight_excess, lane, excess);
   }
 
   static Floats highest(const CellPanel& cells, int v, int count) {
@@ -238,19 +231,14 @@ class Queries final : public ForwardRows {
   // The result that out and lse hold joins the softmax as one more key.
   void merge_into_results(const Lanes& lanes, int v, Softmax& softmax, const HeadPanel& sums) const {
     const Ints is_keyless = softmax.total == 0;
-    const auto outs = [&](int lane) { return is_keyless[lane] != 0 ? Line{} : lanes.lines_of(problem_.out)(lane); };
-    const auto held = [&](const TokenTensor& tensor) {
-      Floats numbers{};
-      for (int lane = 0; lane < lanes.count && tensor.data != nullptr; ++lane)
-        numbers[lane] = lanes.lines_of(tensor)(lane).read(0)[0];
-      return numbers;
-    };
-    const Floats earlier = held(problem_.lse);
+    const auto outs = [&](int lane) { return is_keyless[lane] != 0 ? Line{} : lanes.line_of(problem_.out, lane); };
+    const Floats earlier = lanes.read(problem_.lse);
     const Ints holds_none = earlier == -kInfinity;
     const Floats decay = softmax.raise_peak(earlier);
-    const Floats weight = holds_none ? Floats{} : exp(earlier - softmax.reference() + held(problem_.lse_residual));
+    const Floats weight =
+        holds_none ? Floats{} : exp(earlier - softmax.reference() + lanes.read(problem_.lse_residual));
     softmax.total += weight;
-    softmax.excess += holds_none ? Floats{} : weight * held(problem_.weight_excess);
+    softmax.excess += holds_none ? Floats{} : weight * lanes.read(problem_.weight_excess);
     for (int lane = 0; lane < lanes.count; ++lane) {
       if (is_keyless[lane] != 0) continue;
       const Line out = outs(lane);
@@ -261,7 +249,7 @@ class Queries final : public ForwardRows {
       write_row(lanes, lane, Lse::of_sum(softmax.reference()[lane], logf(softmax.total[lane])),
                 softmax.excess[lane] / softmax.total[lane]);
     }
-    sums.unpack(v, problem_.v.size, decay / softmax.total, true, outs);
+    sums.unpack(v, decay / softmax.total, true, {problem_.out, lanes.count, outs});
   }
 
   Floats add_sinks(const Lanes& lanes, Softmax& softmax) const {

@@ -12,11 +12,26 @@ struct Lanes {
   int count;
   int batch;
 
-  // The lanes' vectors of a tensor; the spare lanes' are empty.
-  [[nodiscard]] auto lines_of(const TokenTensor& tensor) const {
-    return [this, &tensor](int lane) {
-      return lane < count ? Line::of(tensor, batch, tokens[lane], heads[lane]) : Line{};
-    };
+  [[nodiscard]] SPANATTN_INLINE Line line_of(const TokenTensor& tensor, int lane) const {
+    return Line::of(tensor, batch, tokens[lane], heads[lane]);
+  }
+  [[nodiscard]] Lines lines_of(const TokenTensor& tensor) const {
+    return {tensor, count, [&](int lane) { return line_of(tensor, lane); }};
+  }
+
+  // These two are for a float32 tensor with a number or two for each row. One that is absent holds zeros.
+  [[nodiscard]] Floats read(const TokenTensor& tensor, int element = 0) const {
+    float numbers[kLanes] = {};
+    for (int lane = 0; lane < count && tensor.data != nullptr; ++lane) numbers[lane] = *number(tensor, lane, element);
+    return load(numbers);
+  }
+  void write(const TokenTensor& tensor, int lane, float value, int element = 0) const {
+    if (tensor.data != nullptr) *number(tensor, lane, element) = value;
+  }
+
+ private:
+  [[nodiscard]] float* number(const TokenTensor& tensor, int lane, int element) const {
+    return static_cast<float*>(tensor.data) + line_of(tensor, lane).offset + element * tensor.element_stride;
   }
 };
 

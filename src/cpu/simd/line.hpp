@@ -39,6 +39,9 @@ struct Line {
     if (stride == 1 && first + kCount <= size) [[likely]] {
       return load<Vector>(address<Element>(first));
     }
+#if defined(__AVX512BW__) && SPANATTN_LANES == 16
+    if (stride == 1) return load_part<Vector>(address<Element>(first), bytes_from<Element>(first));
+#endif
     Element elements[kCount] = {};
     for (int n = 0; n < lesser(kCount, size - first); ++n) elements[n] = *address<Element>(first + n);
     return load<Vector>(elements);
@@ -83,6 +86,11 @@ struct Line {
     return static_cast<Element*>(data) + (offset + index * stride);
   }
 
+  template <class Element>
+  [[nodiscard]] SPANATTN_INLINE int bytes_from(int first) const {
+    return greater(size - first, 0) * static_cast<int>(sizeof(Element));
+  }
+
   template <class Element, class Vector>
   SPANATTN_INLINE void put(int first, Vector values, bool adds) const {
     if (stride == 1 && first + kLanes <= size) [[likely]] {
@@ -90,6 +98,12 @@ struct Line {
       std::memcpy(address<Element>(first), &values, sizeof(values));
       return;
     }
+#if defined(__AVX512BW__) && SPANATTN_LANES == 16
+    if (stride == 1) {
+      if (adds) values += stored<Vector, Element>(first);
+      return store_part(address<Element>(first), bytes_from<Element>(first), values);
+    }
+#endif
     for (int n = 0; n < lesser(kLanes, size - first); ++n) {
       Element& element = *address<Element>(first + n);
       element = adds ? element + values[n] : values[n];

@@ -14,8 +14,8 @@ class Listed final : public ListedKernel {
   void begin(const Rows& rows) override {
     rows_.assign(rows);
     rows_.for_each([&](int panel, int v, const Lanes& lanes) {
-      queries_[panel].pack(v, problem_.q.size, lanes.lines_of(problem_.q));
-      douts_[panel].pack(v, problem_.v.size, lanes.lines_of(problem_.dout));
+      queries_[panel].pack(v, lanes.lines_of(problem_.q));
+      douts_[panel].pack(v, lanes.lines_of(problem_.dout));
     });
   }
 
@@ -23,16 +23,16 @@ class Listed final : public ListedKernel {
     const Problem& problem = problem_;
     const Rows& rows = rows_.rows();
     const int key_head = rows.heads.begin / (problem.q.heads / problem.k.heads);
-    const auto lines_of = [&](const TokenTensor& tensor) {
+    const auto line_of = [&](const TokenTensor& tensor) {
       return [&](int n) { return Line::of(tensor, rows.sequence.batch, keys[n], key_head); };
     };
     const bool is_in_place = LinesInPlace::suits(problem, rows);
     if (is_in_place) {
-      keys_in_place_.find(count, lines_of(problem.k));
-      values_in_place_.find(count, lines_of(problem.v));
+      keys_in_place_.find(count, line_of(problem.k));
+      values_in_place_.find(count, line_of(problem.v));
     } else {
-      keys_.pack_along(count, problem.k.size, lines_of(problem.k));
-      values_.pack_along(count, problem.v.size, lines_of(problem.v));
+      keys_.pack_along({problem.k, count, line_of(problem.k)});
+      values_.pack_along({problem.v, count, line_of(problem.v)});
     }
     const Tile tile{.columns = {0, count}};
     const float scale = problem.scale.with_sign();

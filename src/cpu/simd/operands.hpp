@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernels.hpp"
-#include "cpu/simd/line.hpp"
+#include "cpu/simd/lines.hpp"
 
 #ifdef SPANATTN_AMX
 #include "cpu/simd/amx_product.hpp"
@@ -11,33 +11,6 @@
 #endif
 
 namespace spanattn::cpu::SPANATTN_LEVEL {
-
-// Copies a line as words that pair neighbouring elements, and fills their last vector with zeros.
-[[gnu::noinline]] inline void copy_words(const Line& given, int size, float* words) {
-  const Line line = given;  // which no store can then change
-  int first = 0;
-  const auto copy_whole_vectors = [&](auto element, auto vector, const auto& to_words) {
-    const auto* elements = static_cast<const decltype(element)*>(line.data) + line.offset;
-#pragma GCC unroll 4
-    for (const int end = line.size / kPerWord / kLanes * kLanes; first < end; first += kLanes) {
-      store(words + first, to_words(load<decltype(vector)>(elements + kPerWord * first)));
-    }
-  };
-  if (line.stride == 1 && line.size > 0) {
-    if (kPerWord > 1) {
-      copy_whole_vectors(uint16_t{}, Floats{}, [](Floats pairs) { return pairs; });
-    } else if (line.dtype == SPANATTN_FLOAT32) {
-      copy_whole_vectors(float{}, Floats{}, [](Floats values) { return values; });
-    } else if (line.dtype == SPANATTN_BFLOAT16) {
-      copy_whole_vectors(uint16_t{}, Shorts{}, [](Shorts bits) { return from_bfloat16(bits); });
-    } else {
-      copy_whole_vectors(uint16_t{}, Shorts{}, [](Shorts bits) { return from_float16(bits); });
-    }
-  }
-  for (; first < words_for(size); first += kLanes) {
-    store(words + first, kPerWord == 1 ? line.read(first) : line.stored<Floats, uint16_t>(kPerWord * first));
-  }
-}
 
 // An odd number of cache lines, which spreads a column over all of the cache's sets.
 SPANATTN_INLINE constexpr int pitch_of(int words) { return words + kCacheLine / static_cast<int>(sizeof(float)); }
@@ -55,28 +28,38 @@ class alignas(kCacheLine) Matrix {
   [[nodiscard]] const float* at(int line, int word) const { return slabs_[word / kSlab][line] + word % kSlab; }
   [[nodiscard]] float* at(int line, int word) { return slabs_[word / kSlab][line] + word % kSlab; }
 
-  template <class LineOf>
-  void pack_along(int count, int size, const LineOf& line_of) {
-    for (int n = 0; n < count; ++n) {
-      const Line line = fetch(n, count, line_of);
-      for (int first = 0; first < size; first += kSlab) {
-        copy_words(line.slice(first, kSlab), lesser(size - first, kSlab), at(n, first));
+  // A word pairs neighbouring elements, and zeros fill a line's last vector.
+  [[gnu::noinline, gnu::flatten]] void pack_along(const Lines& lines) {
+    const int count = lines.count();
+    const int words = words_for(lines.size());
+    lines.specialise([&](const auto& line_of) {
+      for (int n = 0; n < count; ++n) {
+        const Line line = fetch(n, count, line_of);
+        for (int slab = 0; slab < words; slab += kSlab) {
+          float* to = at(n, slab);
+          for (int first = slab; first < lesser(slab + kSlab, words); first += kLanes, to += kLanes) {
+            store(to, kPerWord == 1 ? line.read(first) : line.stored<Floats, uint16_t>(kPerWord * first));
+          }
+        }
       }
-    }
+    });
   }
 
   // A word pairs an element of neighbouring lines.
-  template <class LineOf>
-  void pack_across(int count, int size, const LineOf& line_of) {
-    if constexpr (kPerWord == 1) return pack_along(count, size, line_of);
-    for (int n = 0; n < count; n += 2) {
-      const Line even = fetch(n, count, line_of);
-      const Line odd = n + 1 < count ? fetch(n + 1, count, line_of) : Line{};
-      for (int first = 0; first < size; first += kLanes) {
-        const auto widened = [&](const Line& line) { return widen(line.stored<Shorts, uint16_t>(first)); };
-        store(at(n / 2, first), bits_as<Floats>(widened(even) | widened(odd) << 16));
+  [[gnu::flatten]] void pack_across(const Lines& lines) {
+    if constexpr (kPerWord == 1) return pack_along(lines);
+    const int count = lines.count();
+    const int size = lines.size();
+    lines.specialise([&](const auto& line_of) {
+      for (int n = 0; n < count; n += 2) {
+        const Line even = fetch(n, count, line_of);
+        const Line odd = n + 1 < count ? fetch(n + 1, count, line_of) : even.slice(0, 0);
+        for (int first = 0; first < size; first += kLanes) {
+          const auto widened = [&](const Line& line) { return widen(line.stored<Shorts, uint16_t>(first)); };
+          store(at(n / 2, first), bits_as<Floats>(widened(even) | widened(odd) << 16));
+        }
       }
-    }
+    });
   }
 
  private:
@@ -104,12 +87,11 @@ class TileLines {
   [[nodiscard]] const Matrix<kTileColumns>& along() const { return along_; }
   [[nodiscard]] const float* across(int line, int element) const { return across_[element] + line / 2; }
 
-  template <class LineOf>
-  void pack(int count, int size, const LineOf& line_of) {
-    along_.pack_along(count, size, line_of);
-    if (count % 2 != 0) copy_words(Line{}, size, along_.at(count, 0));
-    for (int line = 0; line < count; line += 2 * kLanes) {
-      for (int word = 0; word < words_for(size); word += kLanes) {
+  void pack(const Lines& lines) {
+    along_.pack_along(lines);
+    if (lines.count() % 2 != 0) std::memset(along_.at(lines.count(), 0), 0, sizeof(float) * kSlab);
+    for (int line = 0; line < lines.count(); line += 2 * kLanes) {
+      for (int word = 0; word < words_for(lines.size()); word += kLanes) {
         transpose_member<0>(line, word);
         transpose_member<1>(line, word);
       }
@@ -146,10 +128,9 @@ class TileLines {
   [[nodiscard]] const Matrix<kTileColumns>& along() const { return packings_[kPacksTwice ? 1 : 0]; }
   [[nodiscard]] const float* across(int line, int element) const { return packings_[0].at(line / kPerWord, element); }
 
-  template <class LineOf>
-  void pack(int count, int size, const LineOf& line_of) {
-    if constexpr (kPacksTwice) packings_[1].pack_along(count, size, line_of);
-    packings_[0].pack_across(count, size, line_of);
+  void pack(const Lines& lines) {
+    if constexpr (kPacksTwice) packings_[1].pack_along(lines);
+    packings_[0].pack_across(lines);
   }
 
  private:
@@ -176,38 +157,37 @@ struct alignas(kCacheLine) Panel {
     }
   }
 
-  template <class LineOf>
-  void pack(int v, int size, const LineOf& line_of) {
-    Matrix<kLanes> lines;
-    lines.pack_along(kLanes, size, line_of);
-    for (int first = 0; first < words_for(size); first += kLanes) {
+  // Lanes without a line get zeros.
+  [[gnu::noinline]] void pack(int v, const Lines& lines) {
+    Matrix<kLanes> matrix;
+    matrix.pack_along(lines);
+    for (int first = 0; first < words_for(lines.size()); first += kLanes) {
       Floats square[kLanes];
-      for (int lane = 0; lane < kLanes; ++lane) square[lane] = load(lines.at(lane, first));
+      for (int lane = 0; lane < kLanes; ++lane)
+        square[lane] = lane < lines.count() ? load(matrix.at(lane, first)) : Floats{};
       transpose(square);
       for (int n = 0; n < kLanes; ++n) at[first + n][v] = square[n];
     }
   }
 
   // Writes each lane, times its factor, to its line.
-  template <class LineOf>
-  void unpack(int v, int size, Floats factors, bool adds, const LineOf& line_of) const {
-    unpack(v, size, factors, line_of,
-           [&](const Line& line, int first, Floats values) { line.write(first, values, adds); });
+  void unpack(int v, Floats factors, bool adds, const Lines& lines) const {
+    unpack(v, factors, lines, [adds](const Line& line, int first, Floats values) { line.write(first, values, adds); });
   }
 
-  template <class LineOf, class Write>
-  void unpack(int v, int size, Floats factors, const LineOf& line_of, const Write& write) const {
-    Line lines[kLanes];
-    for (int lane = 0; lane < kLanes; ++lane) {
-      lines[lane] = line_of(lane);
-      lines[lane].prefetch();  // stores would wait for their cache lines one by one
-    }
-    for (int first = 0; first < size; first += kLanes) {
-      Floats square[kLanes];
-      for (int n = 0; n < kLanes; ++n) square[n] = factors == 0 ? Floats{} : at[first + n][v] * factors;
-      transpose(square);
-      for (int lane = 0; lane < kLanes; ++lane) write(lines[lane], first, square[lane]);
-    }
+  template <class Write>
+  [[gnu::noinline, gnu::flatten]] void unpack(int v, Floats factors, const Lines& lines, const Write write) const {
+    const int count = lines.count();
+    lines.specialise([&](const auto& line_of) {
+      // Stores would wait for their cache lines one by one.
+      for (int lane = 0; lane < count; ++lane) line_of(lane).prefetch();
+      for (int first = 0; first < lines.size(); first += kLanes) {
+        Floats square[kLanes];
+        for (int n = 0; n < kLanes; ++n) square[n] = factors == 0 ? Floats{} : at[first + n][v] * factors;
+        transpose(square);
+        for (int lane = 0; lane < count; ++lane) write(line_of(lane), first, square[lane]);
+      }
+    });
   }
 };
 

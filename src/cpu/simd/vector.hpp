@@ -48,6 +48,21 @@ SPANATTN_INLINE void store(float* to, Floats values) {
   *reinterpret_cast<Unaligned*>(to) = values;
 }
 
+#if defined(__AVX512BW__) && SPANATTN_LANES == 16
+// These two touch only the first `bytes`, which are fewer than the vector has. The rest of it reads as zeros.
+template <class Vector>
+SPANATTN_INLINE Vector load_part(const void* from, int bytes) {
+  const __m512i part = _mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, from);
+  return load<Vector>(&part);
+}
+template <class Vector>
+SPANATTN_INLINE void store_part(void* to, int bytes, Vector values) {
+  __m512i part{};
+  std::memcpy(&part, &values, sizeof(values));
+  _mm512_mask_storeu_epi8(to, (uint64_t{1} << bytes) - 1, part);
+}
+#endif
+
 SPANATTN_INLINE Floats broadcast(float value) { return value - Floats{}; }
 
 // a * b + c, for sums that must come out the same in two places. Left to themselves, g++ 13 and later fuse such an
