@@ -3,6 +3,7 @@
 # levels, and might choose the one with instructions that the processor lacks.
 # Usage: check-level.sh NM LEVEL OBJECT
 set -eu
-symbols=$("$1" --demangle --defined-only "$3")
-echo "$symbols" | grep -q "cpu::$2::"
-! echo "$symbols" | grep ' [TW] ' | grep -v "cpu::$2::"
+symbols=$("$1" --defined-only "$3")
+namespace=3cpu${#2}$2 # mangled, since nm cannot demangle deeply nested lambdas
+echo "$symbols" | grep -q "$namespace"
+! echo "$symbols" | grep ' [TW] ' | grep -v "$namespace"
