@@ -43,6 +43,15 @@ void run_both_passes(const HostCall& call) {
   check(call.backward());
 }
 
+void expect_the_bits_of_one_thread(HostCall& call, int threads) {
+  call.call.threads = 1;
+  run_both_passes(call);
+  const std::vector alone = call.take_results();
+  call.call.threads = threads;
+  run_both_passes(call);
+  EXPECT_TRUE(call.take_results() == alone);
+}
+
 double norm(const std::vector<double>& values) {
   return std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0));
 }
@@ -114,12 +123,7 @@ TEST_P(CpuLevel, GivesTheSameBitsOnAnyNumberOfThreads) {
   for (int seed = 0; seed < 18; ++seed) {
     SCOPED_TRACE(seed);
     HostCall call(extents[seed % 3], seed % 2 == 0 ? nullptr : &band, 8, seeded_pick(seed));
-    call.call.threads = 1;
-    run_both_passes(call);
-    const std::vector alone = call.take_results();
-    call.call.threads = 5;
-    run_both_passes(call);
-    EXPECT_TRUE(call.take_results() == alone);
+    expect_the_bits_of_one_thread(call, 5);
   }
 }
 
@@ -130,12 +134,7 @@ TEST_P(CpuLevel, GivesTheSameBitsWhetherJobsOwnTheirQueriesOrNot) {
     const RandomMask mask(seed,
                           {.max_tokens = 400, .leaves = seed % 2, .layout = static_cast<Recipe::Layout>(seed % 3)});
     HostCall call(mask.extent(), mask.mask(), 8, seeded_pick(seed));
-    call.call.threads = 1;
-    run_both_passes(call);
-    const std::vector alone = call.take_results();
-    call.call.threads = 64;
-    run_both_passes(call);
-    EXPECT_TRUE(call.take_results() == alone);
+    expect_the_bits_of_one_thread(call, 64);
   }
 }
 
