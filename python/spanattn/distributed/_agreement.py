@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import hashlib
 import json
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ from spanattn.distributed._link import store_of
 _DIGEST_BYTES, _CLAIMS_BYTES = 16, 8192
 _LONGEST_VALUE = 256
 _channels: WeakKeyDictionary[dist.ProcessGroup, Any] = WeakKeyDictionary()
+# Ends their threads while Python still runs, even if the program keeps its groups.
+atexit.register(_channels.clear)
 
 
 @contextmanager
@@ -59,9 +62,10 @@ def _gather(group: dist.ProcessGroup, data: bytes) -> list[bytes]:
     if group not in _channels:
         timeout = group._get_backend(group._device_types[0]).options._timeout
         _channels[group] = dist.ProcessGroupGloo(store_of(group, "claims"), group.rank(), group.size(), timeout)
+    channel = _channels[group]  # so that the exit does not wait for a call on another thread
     gathered = torch.empty(group.size(), len(data), dtype=torch.uint8, device="cpu")
     try:
-        _channels[group].allgather([list(gathered)], [torch.frombuffer(bytearray(data), dtype=torch.uint8)]).wait()
+        channel.allgather([list(gathered)], [torch.frombuffer(bytearray(data), dtype=torch.uint8)]).wait()
     except RuntimeError as error:
         raise RuntimeError(f"another rank has died, or has not made this call within the timeout: {error}") from error
     return [bytes(row) for row in gathered.tolist()]

@@ -30,6 +30,7 @@ from spanattn.distributed._ring import Ring
 from spanattn.distributed._schedule import Schedule
 from spanattn.distributed._traffic import Traffic, post
 from spanattn.distributed._ulysses import Team
+from spanattn.distributed._weak_group import WeakGroup
 from spanattn.distributed._work import Work
 from spanattn.masks import Mask, _integer
 from spanattn.masks._geometry import Extent, Part
@@ -70,9 +71,9 @@ class ContextParallel:
         spare_processors: int = SPARE_PROCESSORS,
         check_calls: bool = True,
     ) -> None:
-        self._group = _read_group(group)
-        rank, ranks = self._group.rank(), self._group.size()
-        with agreement(self._group, "ContextParallel") as claims:
+        group = _read_group(group)
+        self._group, rank, ranks = WeakGroup(group), group.rank(), group.size()
+        with agreement(group, "ContextParallel") as claims:
             self.tokens, self._spare_processors = _count("tokens", tokens), _count("spare_processors", spare_processors)
             if mask is not None and not isinstance(mask, Mask):
                 raise TypeError(f"mask is a {type(mask).__name__}; it must be one of spanattn.masks")
@@ -125,7 +126,7 @@ class ContextParallel:
         if self._is_alone:
             return tensor.clone(memory_format=torch.contiguous_format)
         owned = self._holding.keep_owned(tensor.movedim(dim, 0))
-        whole: Tensor = Gather.apply(self._group, self._layout.tokens, owned)  # type: ignore[no-untyped-call]
+        whole: Tensor = Gather.apply(self._group(), self._layout.tokens, owned)  # type: ignore[no-untyped-call]
         return whole.movedim(0, dim).contiguous()
 
     # fmt: off
@@ -183,7 +184,7 @@ class ContextParallel:
             whole = Extent.of(q, k)._replace(queries=self.tokens, keys=self.tokens)
             placement = place_whole(self._work.mask, whole, q, k, v, options)
             shard_tokens = self.tokens // self.ring_size
-            parcel_tokens = shard_tokens if self.ring_size > 1 else self.tokens // self._group.size()
+            parcel_tokens = shard_tokens if self.ring_size > 1 else self.tokens // self._layout.team_size
             is_quantised = not self._is_alone and travels_quantised(
                 shard_tokens, parcel_tokens, q, k, v, placement, Part.all_of(whole), options
             )
@@ -192,12 +193,12 @@ class ContextParallel:
         options = seeded(options, q)
         if not self._is_connected:
             # NCCL's first operation on a group needs every rank, and a rank may have no message to send or receive.
-            dist.all_reduce(q.new_zeros(1, dtype=torch.float32), group=self._group)
+            dist.all_reduce(q.new_zeros(1, dtype=torch.float32), group=self._group())
             if self.ring_size > 1:
-                self._link = Link.of(self._group, q.device, self._spare_processors)
+                self._link = Link.of(self._group(), q.device, self._spare_processors)
             self._is_connected = True
         if options.dropout_seed is not None and not self._is_alone:
-            dist.broadcast(options.dropout_seed, dist.get_global_rank(self._group, 0), self._group)
+            dist.broadcast(options.dropout_seed, dist.get_global_rank(self._group(), 0), self._group())
 
         team_size, key_heads = self._layout.team_size, k.shape[-2]
         shares = [heads_of(member, team_size, whole.heads, key_heads) for member in range(team_size)]
@@ -231,7 +232,7 @@ class ContextParallel:
         return Schedule(self._layout.routes, self._schedule.index, by_transfer=True)
 
     def _agreement(self, action: str) -> AbstractContextManager[dict[str, object]]:
-        return agreement(self._group, action) if self._check_calls else nullcontext({})
+        return agreement(self._group(), action) if self._check_calls else nullcontext({})
 
     def _check_inputs(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
         if options.bias is not None:
@@ -247,7 +248,7 @@ class ContextParallel:
         def addressed(messages: Sequence[Message]) -> list[Message]:
             return [(self._layout.team(shard)[self._member], tensor) for shard, tensor in messages]
 
-        return post(self._group, addressed(sends), addressed(receives), self._link)
+        return post(self._group(), addressed(sends), addressed(receives), self._link)
 
     def _replicate(self, result: Tensor) -> Tensor:
         """From the results of the tokens that this rank computed, those of the tokens that it holds."""

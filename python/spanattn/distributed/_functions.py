@@ -17,6 +17,7 @@ from spanattn.distributed._layout import Heads
 from spanattn.distributed._ranges import count, place_in, union, without
 from spanattn.distributed._ring import Ring
 from spanattn.distributed._ulysses import Team, share_heads
+from spanattn.distributed._weak_group import WeakGroup
 
 
 class Attend(torch.autograd.Function):
@@ -71,10 +72,10 @@ class SumOverRanks(torch.autograd.Function):
     """Its own gradient."""
 
     @staticmethod
-    def forward(ctx: Any, group: dist.ProcessGroup, tensor: Tensor) -> Tensor:
+    def forward(ctx: Any, group: WeakGroup, tensor: Tensor) -> Tensor:
         ctx.group = group
         total = tensor.to(lse_dtype(tensor.dtype), memory_format=torch.contiguous_format, copy=True)
-        dist.all_reduce(total, group=group)
+        dist.all_reduce(total, group=group())
         return total.to(tensor.dtype)
 
     @staticmethod

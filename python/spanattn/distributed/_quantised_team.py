@@ -47,7 +47,7 @@ class QuantisedTeam(QuantisedRing):
                     size = passes.quantised_bytes(self._unread_call(keys, heads, q, k, v))
                     parcels[keys, heads.queries] = parcel = Quantised(q.new_empty(size, dtype=torch.uint8))
                     receives.append((rank, parcel.memory))
-        wait = post(self.team.group, sends, receives)
+        wait = post(self.team.group(), sends, receives)
         yield from self._calls_of_step(0, parcels, q, k, v)
         wait()
         yield from self._calls_of_step(1, parcels, q, k, v)

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch.distributed as dist
 from torch import Tensor
 
 from spanattn.distributed._link import Message
 from spanattn.distributed._traffic import post
+from spanattn.distributed._weak_group import WeakGroup
 
 
 @dataclass(frozen=True)
 class Team:
     """Members trade in messages and not in a collective, so a member's own share is copied once and never sent."""
 
-    group: dist.ProcessGroup
+    group: WeakGroup
     ranks: range
     tokens: Sequence[int]  # of each member
     member: int
@@ -49,7 +49,7 @@ class Team:
         def of_others(tensors: Sequence[Tensor]) -> list[Message]:
             return [(rank, tensors[n]) for n, rank in enumerate(self.ranks) if n != self.member]
 
-        return post(self.group, of_others(parcels), of_others(landings))
+        return post(self.group(), of_others(parcels), of_others(landings))
 
 
 def share_heads(heads: Sequence[range]) -> bool:

@@ -13,11 +13,12 @@ from spanattn.compat._masks import both
 from spanattn.compat.diffusers._stand_ins import Call
 from spanattn.distributed import ContextParallel
 from spanattn.distributed._functions import SumOverRanks, spread
+from spanattn.distributed._weak_group import WeakGroup
 from spanattn.masks import Mask
 
 
 class Shards(NamedTuple):
-    group: dist.ProcessGroup
+    group: WeakGroup
     ring_size: int
     queries: tuple[int, ...]  # of each rank
     keys: tuple[int, ...]
@@ -31,11 +32,11 @@ class Shards(NamedTuple):
         sizes: list[Any] = [(call.q.shape[1], call.k.shape[1])] * group.size()
         if getattr(config, "ulysses_anything", False) or getattr(config, "ring_anything", False):
             dist.all_gather_object(sizes, sizes[0], group)
-        return Shards(group, config.ring_degree, *zip(*sizes, strict=True))
+        return Shards(WeakGroup(group), config.ring_degree, *zip(*sizes, strict=True))
 
     def own(self, sizes: tuple[int, ...]) -> range:
-        first = sum(sizes[: self.group.rank()])
-        return range(first, first + sizes[self.group.rank()])
+        rank = self.group().rank()
+        return range(sum(sizes[:rank]), sum(sizes[: rank + 1]))
 
 
 @_disable_dynamo
@@ -55,7 +56,7 @@ def attend_shards(call: Call, precision: Precision, pattern: Mask | None = None)
 def _context(shards: Shards, pattern: Mask | None, is_causal: bool) -> ContextParallel:
     mask = both(pattern, masks.causal() if is_causal else None)
     sizes = shards.keys
-    return ContextParallel(sum(sizes), mask, group=shards.group, ring_size=shards.ring_size, shard_sizes=sizes)
+    return ContextParallel(sum(sizes), mask, group=shards.group(), ring_size=shards.ring_size, shard_sizes=sizes)
 
 
 def _attend_gathered_keys(call: Call, shards: Shards, precision: Precision) -> tuple[Tensor, Tensor]:

@@ -15,6 +15,7 @@ from spanattn.compat._masks import NO_WINDOW, both, flash_band
 from spanattn.compat.lightx2v._backends import DenseAttnWeight, _Weightless
 from spanattn.compat.lightx2v._video_backends import VideoAttnWeight
 from spanattn.distributed import ContextParallel
+from spanattn.distributed._weak_group import WeakGroup
 from spanattn.masks import Mask, Values, _integer, _integers
 
 _MASKING_KEYWORDS = ("attn_mask", "cu_seqlens_q", "cu_seqlens_kv")
@@ -153,7 +154,7 @@ class RingAttnWeight(_Weightless):
         if layout.text and not text_has_queries and (pattern is not None or band is not None):
             raise ValueError("aux_q is absent, so there are fewer queries than keys; that form takes no mask")
         is_lossy = quant_scheme is not None or getattr(module, "precision", None) == "8bit"
-        out: Tensor = _context(group, self.strategy, layout, pattern, band).attention(
+        out: Tensor = _context(WeakGroup(group), self.strategy, layout, pattern, band).attention(
             q,
             k,
             v,
@@ -172,20 +173,21 @@ class UlyssesAttnWeight(RingAttnWeight):
 
 @lru_cache(maxsize=16)
 def _context(
-    group: dist.ProcessGroup,
+    group: WeakGroup,
     strategy: Literal["ring", "ulysses"],
     layout: _Joined,
     pattern: Mask | None,
     band: Mask | None,
 ) -> ContextParallel:
-    video = layout.shard * group.size()
+    ranks = group().size()
+    video = layout.shard * ranks
     tokens = video + layout.text
     sequences = masks.packed([0, tokens - layout.padding, tokens]) if layout.padding else None
     return ContextParallel(
         tokens,
         both(sequences, both(pattern, band)),
-        group=group,
+        group=group(),
         strategy=strategy,
         replicated=range(layout.text) if layout.text_is_first else range(video, tokens),
-        shard_sizes=[layout.shard] * group.size(),
+        shard_sizes=[layout.shard] * ranks,
     )

@@ -12,6 +12,7 @@ from spanattn import attention, merge
 from spanattn._api.arguments import PerHead
 from spanattn._runtime.options import lse_dtype
 from spanattn.compat._masks import NO_WINDOW, flash_band
+from spanattn.distributed._weak_group import WeakGroup
 
 
 def ring_attn_sub(
@@ -76,9 +77,9 @@ class RingComm:
     """Passes tensors to the next rank of a group while receiving from the previous one."""
 
     def __init__(self, process_group: dist.ProcessGroup | None = None) -> None:
-        self._group = process_group
+        self._group = WeakGroup(process_group or dist.group.WORLD)
         self.rank, self.world_size = dist.get_rank(process_group), dist.get_world_size(process_group)
-        members = dist.get_process_group_ranks(process_group or dist.group.WORLD)
+        members = dist.get_process_group_ranks(self._group())
         self.send_rank, self.recv_rank = members[(self.rank + 1) % self.world_size], members[self.rank - 1]
         self._queued: list[dist.P2POp] = []
         self._running: list[dist.Work] | None = None
@@ -89,8 +90,8 @@ class RingComm:
         received = torch.empty_like(to_send) if recv_tensor is None else recv_tensor
         if self.world_size == 1:
             return received.copy_(to_send)
-        self._queued.append(dist.P2POp(dist.isend, to_send, self.send_rank, self._group))
-        self._queued.append(dist.P2POp(dist.irecv, received, self.recv_rank, self._group))
+        self._queued.append(dist.P2POp(dist.isend, to_send, self.send_rank, self._group()))
+        self._queued.append(dist.P2POp(dist.irecv, received, self.recv_rank, self._group()))
         return received
 
     enqueue_send_recv = send_recv
