@@ -30,7 +30,7 @@ from spanattn.distributed._ring import Ring
 from spanattn.distributed._schedule import Schedule
 from spanattn.distributed._traffic import Traffic, post
 from spanattn.distributed._ulysses import Team
-from spanattn.distributed._weak_group import WeakGroup
+from spanattn.distributed._weak_group import WeakGroup, read_group
 from spanattn.distributed._work import Work
 from spanattn.masks import Mask, _integer
 from spanattn.masks._geometry import Extent, Part
@@ -71,7 +71,7 @@ class ContextParallel:
         spare_processors: int = SPARE_PROCESSORS,
         check_calls: bool = True,
     ) -> None:
-        group = _read_group(group)
+        group = read_group(group)
         self._group, rank, ranks = WeakGroup(group), group.rank(), group.size()
         with agreement(group, "ContextParallel") as claims:
             self.tokens, self._spare_processors = _count("tokens", tokens), _count("spare_processors", spare_processors)
@@ -259,15 +259,6 @@ class ContextParallel:
         everyones = SumOverRanks.apply(self._group, spread(select(result, owned, mine), mine, shared))  # type: ignore[no-untyped-call]
         before, after = (common(owned, [side]) for side in (range(shared[0].start), range(shared[0].stop, self.tokens)))
         return torch.cat([select(result, owned, before), everyones, select(result, owned, after)])
-
-
-def _read_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
-    if not dist.is_initialized():
-        raise RuntimeError("torch.distributed is not initialised; call init_process_group first, as under torchrun")
-    group = dist.group.WORLD if group is None else group
-    if not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"group is {group!r}; it must be a ProcessGroup that this process belongs to")
-    return group
 
 
 def _count(name: str, value: int) -> int:

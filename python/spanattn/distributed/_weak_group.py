@@ -12,6 +12,15 @@ if dist.is_available() and not dist.is_initialized():
     import torch.distributed.nn.functional  # noqa: F401
 
 
+def read_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    if not dist.is_initialized():
+        raise RuntimeError("torch.distributed is not initialised; call init_process_group first, as under torchrun")
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group is {group!r}; it must be a ProcessGroup that this process belongs to")
+    return group
+
+
 class WeakGroup(weakref.ref[dist.ProcessGroup]):
     """For whatever outlasts a call. torch itself holds a group until it is destroyed."""
 

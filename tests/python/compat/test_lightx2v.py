@@ -175,6 +175,13 @@ def test_rings_of_three_two_and_one_ranks(tmp_path):
     torch.multiprocessing.spawn(run_rank, (tmp_path / "store",), nprocs=3)
 
 
+def test_rings_name_a_missing_process_group():
+    q = torch.zeros(4, 2, 8)
+    for call in (RingComm, partial(lightx2v.RingAttnWeight().apply_new, q, q, q)):
+        with pytest.raises(RuntimeError, match="call init_process_group first"):
+            call()
+
+
 @pytest.fixture
 def registries(monkeypatch):
     """LightX2V is not published as a package, so dictionaries stand in for its registries."""

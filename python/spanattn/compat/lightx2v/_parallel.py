@@ -15,7 +15,7 @@ from spanattn.compat._masks import NO_WINDOW, both, flash_band
 from spanattn.compat.lightx2v._backends import DenseAttnWeight, _Weightless
 from spanattn.compat.lightx2v._video_backends import VideoAttnWeight
 from spanattn.distributed import ContextParallel
-from spanattn.distributed._weak_group import WeakGroup
+from spanattn.distributed._weak_group import WeakGroup, read_group
 from spanattn.masks import Mask, Values, _integer, _integers
 
 _MASKING_KEYWORDS = ("attn_mask", "cu_seqlens_q", "cu_seqlens_kv")
@@ -147,7 +147,7 @@ class RingAttnWeight(_Weightless):
                 f"attention_module is a {type(module).__name__}; it must be spanattn's dense, neighbourhood or radial "
                 "back end. LightX2V's own ulysses takes any other"
             )
-        group = dist.group.WORLD if group is None else group
+        group = read_group(group)
         tokens = layout.shard * dist.get_world_size(group) + layout.text
         pattern = module.pattern(tokens, keywords) if isinstance(module, VideoAttnWeight) else None
         band = flash_band(keywords.get("causal", False), keywords.get("window_size", NO_WINDOW))

@@ -12,7 +12,7 @@ from spanattn import attention, merge
 from spanattn._api.arguments import PerHead
 from spanattn._runtime.options import lse_dtype
 from spanattn.compat._masks import NO_WINDOW, flash_band
-from spanattn.distributed._weak_group import WeakGroup
+from spanattn.distributed._weak_group import WeakGroup, read_group
 
 
 def ring_attn_sub(
@@ -77,7 +77,7 @@ class RingComm:
     """Passes tensors to the next rank of a group while receiving from the previous one."""
 
     def __init__(self, process_group: dist.ProcessGroup | None = None) -> None:
-        self._group = WeakGroup(process_group or dist.group.WORLD)
+        self._group = WeakGroup(read_group(process_group))
         self.rank, self.world_size = dist.get_rank(process_group), dist.get_world_size(process_group)
         members = dist.get_process_group_ranks(self._group())
         self.send_rank, self.recv_rank = members[(self.rank + 1) % self.world_size], members[self.rank - 1]
