@@ -80,8 +80,13 @@ def test_a_destroyed_group_is_an_error(world, name):
     world.run(use_too_late, name)
 
 
-PROGRAM = """
-import atexit, pathlib, sys
+def words_printed_by(program):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.check_output([sys.executable, "-c", program], env=environment, text=True).split()
+
+
+COUNTING_THREADS = """
+import atexit, pathlib
 def print_threads():
     print(sum("gloo_runloop" in path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")))
 atexit.register(print_threads)  # the first to be registered runs last
@@ -98,8 +103,30 @@ dist.destroy_process_group()
 
 @pytest.mark.parametrize(("kept", "groups_left"), [("None", 0), ("dist.group.WORLD", 1)])
 def test_only_the_threads_of_a_group_that_the_program_keeps_reach_the_exit(kept, groups_left):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
-    output = subprocess.check_output([sys.executable, "-c", PROGRAM.format(kept=kept)], env=environment)
-    of_two_groups, at_exit = map(int, output.split())
+    of_two_groups, at_exit = map(int, words_printed_by(COUNTING_THREADS.format(kept=kept)))
     assert of_two_groups > 0
     assert at_exit == groups_left * of_two_groups // 2
+
+
+CLOSING_A_LINK = """
+import torch, torch.distributed as dist
+from unittest.mock import Mock
+from spanattn.distributed._link import Link
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+dist.ProcessGroupNCCL = Mock(return_value=Mock(shutdown=lambda: print("closed")))
+link = Link(dist.group.WORLD, torch.device("cpu"), blocks=4)
+{ending}
+print("exit")
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "events"),
+    [
+        ("dist.destroy_process_group()", ["closed", "exit"]),
+        ("kept = dist.group.WORLD; dist.destroy_process_group()", ["exit", "closed"]),
+        ("del link", ["exit"]),
+    ],
+)
+def test_a_link_waits_for_the_other_ranks_only_once_its_group_is_destroyed(ending, events):
+    assert words_printed_by(CLOSING_A_LINK.format(ending=ending)) == events

@@ -1,5 +1,8 @@
 """`ContextParallel` on one GPU: two processes that share it, over gloo and over NCCL."""
 
+import weakref
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -72,6 +75,23 @@ def trade(spare_processors):
 @pytest.mark.parametrize(("spare_processors", "blocks"), [(0, None), (4, 4), (7, 4), (100, 32)])
 def test_messages_through_nccl(worlds, spare_processors, blocks):
     assert worlds["nccl"].run(trade, spare_processors) == [(True, blocks)] * 2
+
+
+def destroy_a_rings_group():
+    """How often its second communicator was closed, and a sum over the world afterwards."""
+    group = weakref.ref(dist.new_group())
+    cp = ContextParallel(TOKENS, group=group(), strategy="ring")
+    q = torch.randn(cp.local_tokens, 2, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    cp.attention(q, q, q).sum().backward()
+    cp._link._nccl = nccl = Mock(wraps=cp._link._nccl)
+    dist.destroy_process_group(group())
+    ranks = torch.ones(1, device="cuda")
+    dist.all_reduce(ranks)
+    return nccl.shutdown.call_count, ranks.item()
+
+
+def test_destroying_a_group_closes_its_rings_communicator(worlds):
+    assert worlds["nccl"].run(destroy_a_rings_group) == [(1, 2)] * 2
 
 
 def call_without_waiting(strategy):
