@@ -4,6 +4,7 @@ import os
 import time
 from datetime import timedelta
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ import reference
 from checks import assert_identical, assert_l2_close
 from parallel_cases import CASES, TOKENS, check, check_options, inputs, on_all_ranks
 from spanattn import masks
-from spanattn.distributed import ContextParallel
+from spanattn.distributed import ContextParallel, _agreement
 from worlds import World
 
 GRIDS = [
@@ -135,6 +136,49 @@ def test_a_model_s_gradients_are_the_sum_over_the_ranks(worlds, wrapper):
     plain = two_layers(x.double(), weights, lambda *qkv: reference.attention(*qkv, reference.causal(101, 101))[0])
     plain.square().sum().backward()
     assert_l2_close(summed, weights.grad, torch.float32, "dweights")
+
+
+def attend_in_a_new_context(q, k, v, group):
+    cp = ContextParallel(len(q), masks.causal(), group=group)
+    return cp.gather(cp.attention(*map(cp.shard, (q, k, v))))
+
+
+def build_contexts_in_compiled_code(calls):
+    """The results, and how often the ranks opened their channel. Opened again, it can find stale addresses and hang."""
+    group, compiled = dist.new_group(), torch.compile(attend_in_a_new_context, backend="aot_eager")
+    opened, store_of = [], _agreement.store_of
+
+    @torch.compiler.disable
+    def fresh_store(group, purpose):  # so that a failure is no hang
+        opened.append(purpose)
+        return store_of(group, f"{purpose}-{len(opened)}")
+
+    with mock.patch.object(_agreement, "store_of", fresh_store):
+        return [compiled(*qkv, group) for qkv in calls], len(opened)
+
+
+def test_compiled_code_can_build_contexts(worlds):
+    calls = [inputs(None, tokens)[:3] for tokens in (40, 40, 56)]
+    for outs, channels in worlds[2].run(build_contexts_in_compiled_code, calls):
+        assert channels == 1
+        for out, qkv in zip(outs, calls, strict=True):
+            exact, _ = reference.attention(*(t.double() for t in qkv), reference.causal(len(out), len(out)))
+            assert_l2_close(out, exact, torch.float32)
+
+
+def shards_and_positions(cp, tensor):
+    return cp.shard(tensor, 0), cp.positions()
+
+
+def compile_for_many_contexts():
+    compiled = torch.compile(shards_and_positions, backend="aot_eager", fullgraph=True)
+    for tokens, mask in ((40, None), (56, None), (1000, masks.causal()), (1500, masks.causal()), (1, None)):
+        cp, tensor = ContextParallel(tokens, mask), torch.randn(tokens, 3)
+        assert_identical(compiled(cp, tensor), shards_and_positions(cp, tensor))
+
+
+def test_shard_and_positions_stay_in_the_graph_when_the_context_changes(worlds):
+    worlds[2].run(compile_for_many_contexts)
 
 
 def in_odd_and_even_groups(q, k, v):

@@ -57,6 +57,7 @@ class ContextParallel:
         check_calls: Whether ranks compare their arguments at every call, or only now.
     """
 
+    @_disable_dynamo
     def __init__(
         self,
         tokens: int,
@@ -114,7 +115,8 @@ class ContextParallel:
     def shard(self, tensor: Tensor, dim: int = -3) -> Tensor:
         """A copy of this rank's tokens, from a tensor that has all of them along `dim`. No rank waits for another."""
         _check_tokens("the tensor to shard", tensor, dim, self.tokens)
-        pieces = [tensor.narrow(dim, held.start, len(held)) for held in self._holding.held or [range(0)]]
+        # torch.compile cannot take `len` of a range that differs between calls.
+        pieces = [tensor.narrow(dim, held.start, held.stop - held.start) for held in self._holding.held or [range(0)]]
         return torch.cat(pieces, dim)
 
     @_disable_dynamo

@@ -10,6 +10,7 @@ import reference
 from checks import assert_l2_close
 from parallel_cases import inputs
 from spanattn.compat import lightx2v
+from spanattn.compat.lightx2v._parallel import _context
 from spanattn.distributed import ContextParallel
 from worlds import World
 
@@ -65,6 +66,31 @@ def test_text_that_has_only_keys(world):
     assert [text for _, text in answers] == [None] * 3
     exact, _ = reference.attention(q[:120].double(), k.double(), v.double())
     assert_l2_close(torch.cat([video for video, _ in answers]), exact.flatten(1), torch.float32)
+
+
+def compiled_steps(backend, tensors, module, keywords):
+    """The outputs of three steps, and how many contexts they built."""
+    compiled, outs = torch.compile(sequence_parallel, backend="aot_eager"), []
+    _context.cache_clear()
+    for _ in range(3):
+        outs.append(compiled(backend, tensors, 0, False, module, keywords)[0])
+    return outs, _context.cache_info().misses
+
+
+@pytest.mark.parametrize(
+    ("backend", "module", "keywords"),
+    [
+        (lightx2v.RingAttnWeight, None, {"causal": True}),
+        (lightx2v.UlyssesAttnWeight, lightx2v.NbhdAttnWeight(), {"grid_sizes": (3, 20, 20)}),
+    ],
+)
+def test_a_compiled_model_builds_its_context_once(world, backend, module, keywords):
+    tensors = inputs(None, 1200, (2, 2))[:3]
+    eager = world.run(sequence_parallel, backend, tensors, 0, False, module, keywords)
+    compiled = world.run(compiled_steps, backend, tensors, module, keywords)
+    for (expected, _), (outs, contexts) in zip(eager, compiled, strict=True):
+        assert contexts == 1
+        assert all(torch.equal(out, expected) for out in outs)
 
 
 def test_it_refuses_what_it_would_otherwise_ignore():

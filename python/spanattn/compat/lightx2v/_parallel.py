@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from spanattn import masks
 from spanattn.compat._masks import NO_WINDOW, both, flash_band
@@ -126,6 +127,7 @@ class RingAttnWeight(_Weightless):
         own, shared = layout.split(out)
         return own, shared if has_aux_q else None
 
+    @_disable_dynamo  # compiled code would build a new mask, and so a new context, at every call
     def _attend(
         self,
         q: Tensor,

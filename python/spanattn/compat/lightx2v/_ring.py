@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from spanattn import attention, merge
 from spanattn._api.arguments import PerHead
@@ -76,6 +77,7 @@ def _merge(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor) -> tu
 class RingComm:
     """Passes tensors to the next rank of a group while receiving from the previous one."""
 
+    @_disable_dynamo
     def __init__(self, process_group: dist.ProcessGroup | None = None) -> None:
         self._group = WeakGroup(read_group(process_group))
         self.rank, self.world_size = dist.get_rank(process_group), dist.get_world_size(process_group)
