@@ -86,12 +86,15 @@ def words_printed_by(program):
 
 
 COUNTING_THREADS = """
-import atexit, pathlib
+import atexit, os
 def print_threads():
-    print(sum("gloo_runloop" in path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")))
+    print(len(os.listdir("/proc/self/task")) - earlier_threads)
 atexit.register(print_threads)  # the first to be registered runs last
 
 import torch, torch.distributed as dist, spanattn
+torch.set_num_threads(1)
+torch.cuda.is_available()  # a driver may start threads of its own
+earlier_threads = len(os.listdir("/proc/self/task"))
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 kept = {kept}
 cp = spanattn.distributed.ContextParallel(16)
