@@ -2,8 +2,6 @@
 
 import ctypes
 import mmap
-import os
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -14,6 +12,7 @@ import torch
 import reference
 import spanattn
 from checks import Expected, assert_identical
+from programs import output_of
 from spanattn import masks
 from thread_count import threads
 
@@ -30,11 +29,6 @@ def busy_threads(function):
     function()
     spent = [total - before.get(task, 0) for task, total in nanoseconds_by_thread().items()]
     return sum(4 * own >= max(spent) for own in spent)
-
-
-def output_of(program):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    return subprocess.run([sys.executable, "-c", program], env=environment, stdout=subprocess.PIPE, check=True).stdout
 
 
 @pytest.mark.each_cpu_level
@@ -171,7 +165,7 @@ def test_one_head_keeps_each_of_torchs_threads_busy(cpu, count, q_len, k_len):
 @needs_proc
 def test_the_library_shares_torchs_openmp():
     program = "import spanattn; print(len({row.split()[-1] for row in open('/proc/self/maps') if 'omp.so' in row}))"
-    assert int(output_of(program)) == 1
+    assert int(output_of(sys.executable, "-c", program)) == 1
 
 
 PEAK_MEMORY = """
@@ -196,7 +190,7 @@ print(*measure(65536))
 
 @needs_proc
 def test_peak_memory_stays_near_the_inputs_and_outputs():
-    forward, backward = map(float, output_of(PEAK_MEMORY).split())
+    forward, backward = map(float, output_of(sys.executable, "-c", PEAK_MEMORY).split())
     assert 0.9 < forward <= 1.5
     assert 0.9 < backward <= 1.5
 

@@ -1,7 +1,5 @@
 """Nothing of ours keeps a destroyed group: a gloo thread that outlives Python can abort the process."""
 
-import os
-import subprocess
 import sys
 import weakref
 from functools import partial
@@ -11,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from programs import output_of
 from spanattn.compat import lightx2v
 from spanattn.compat.diffusers import attention_backend
 from spanattn.distributed import ContextParallel
@@ -81,8 +80,7 @@ def test_a_destroyed_group_is_an_error(world, name):
 
 
 def words_printed_by(program):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
-    return subprocess.check_output([sys.executable, "-c", program], env=environment, text=True).split()
+    return output_of(sys.executable, "-c", program, GLOO_SOCKET_IFNAME="lo").split()
 
 
 COUNTING_THREADS = """

@@ -1,10 +1,9 @@
 """The examples and links of the manual, the changelog and the READMEs beside the code, on the CPU."""
 
-import os
 import re
 import shlex
-import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -12,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import programs
 import spanattn
 from spanattn.cli import main
 
@@ -60,12 +60,8 @@ def commands_of(markdown):
     return [words for line in text.splitlines() if (words := shlex.split(line, comments=True))]
 
 
-def output_of(*command, folder):
-    # A process of its own, because a GPU cannot be hidden from one that has seen it.
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
-    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, encoding="utf-8")
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+# A process of its own, because a GPU cannot be hidden from one that has seen it.
+output_of = partial(programs.output_of, CUDA_VISIBLE_DEVICES="")
 
 
 @on_pages(PAGES)

@@ -57,7 +57,7 @@ class ContextParallel:
         check_calls: Whether ranks compare their arguments at every call, or only now.
     """
 
-    @_disable_dynamo
+    @_disable_dynamo  # compiled code would open the ranks' channel again, which can hang
     def __init__(
         self,
         tokens: int,

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import reference
-from checks import assert_l2_close
+from checks import assert_identical, assert_l2_close
 from parallel_cases import inputs
 from spanattn.compat import lightx2v
 from spanattn.compat.lightx2v._parallel import _context
@@ -90,7 +90,7 @@ def test_a_compiled_model_builds_its_context_once(world, backend, module, keywor
     compiled = world.run(compiled_steps, backend, tensors, module, keywords)
     for (expected, _), (outs, contexts) in zip(eager, compiled, strict=True):
         assert contexts == 1
-        assert all(torch.equal(out, expected) for out in outs)
+        assert_identical(outs, [expected] * 3)
 
 
 def test_it_refuses_what_it_would_otherwise_ignore():
