@@ -97,6 +97,7 @@ def pytest_generate_tests(metafunc):
         "float32_target": [t for t in every if t.dtype == torch.float32],
         "portable": [t for t in every if t.backend == "portable"],
         "native": [t for t in every if t.backend != "portable" and not t.usual_dtype],
+        "in_library": [t for t in every if t.backend in ("sm90", "sm80", "cpu")],
         "gpu": [t for t in every if t.backend in ("sm90", "sm80")],
         "triton": [t for t in every if t.backend == "triton"],
         "cpu": [t for t in every if t.backend == "cpu"],
