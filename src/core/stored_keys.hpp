@@ -30,6 +30,8 @@ enum class KeyFormat : uint8_t {
   kMla584,  // 448 values, the rest; after a page's last token, 8 exponents for each of its tokens
 };
 
+SPANATTN_HD bool has_bytes(KeyFormat format) { return format != KeyFormat::kPlain && format != KeyFormat::kSplit; }
+
 inline constexpr int kMlaTailChannels = 64;
 
 // A token of either of FlashMLA's formats.
@@ -71,9 +73,6 @@ struct StoredKeys {
         values_are_in_keys(problem.values_are_in_keys()),
         k_scale(problem.call.k_scale),
         v_scale(problem.call.v_scale) {}
-
-  [[nodiscard]] SPANATTN_HD bool is_mla() const { return format == KeyFormat::kMla656 || format == KeyFormat::kMla584; }
-  [[nodiscard]] SPANATTN_HD bool has_bytes() const { return format == KeyFormat::kE4m3 || is_mla(); }
 
   KeyFormat format = KeyFormat::kPlain;
   bool values_are_in_keys = false;

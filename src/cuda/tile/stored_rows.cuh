@@ -104,8 +104,7 @@ SPANATTN_DEVICE void load_wide(const Rows& rows, Tile& tile, KeyFormat format, c
 template <ptx::Element kElement, class Rows, class Tile, class AwaitRoom, class Signal>
 SPANATTN_DEVICE void load_stored(const Rows& rows, Tile& tile, KeyFormat format, const TokenTensor& tensor,
                                  const TokenTensor& values, const AwaitRoom& await_room, const Signal& signal) {
-  if (format == KeyFormat::kPlain || format == KeyFormat::kSplit)
-    return load_wide(rows, tile, format, tensor, values, await_room, signal);
+  if (!has_bytes(format)) return load_wide(rows, tile, format, tensor, values, await_room, signal);
   const NarrowRows<Rows, Tile> from(rows, tile, tensor, format);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {

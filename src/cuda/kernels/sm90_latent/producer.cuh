@@ -151,7 +151,7 @@ class LatentProducer {
   // Once all that the warp has stored or started to copy has landed. Only what it has widened gets a fence: as
   // in CUTLASS's cp.async pipelines, the barrier alone hands copies to wgmma.
   SPANATTN_DEVICE void signal(ptx::Barrier& filled) const {
-    if (!T::kSharesValues && params_.stored.has_bytes()) ptx::fence_async_proxy();
+    if (!T::kSharesValues && has_bytes(params_.stored.format)) ptx::fence_async_proxy();
     filled.expect_copies();
     __syncwarp();
     filled.arrive_if(ptx::lane_afresh() == 0);
