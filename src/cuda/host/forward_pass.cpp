@@ -33,11 +33,8 @@ void forward(const Problem& problem, const route::Route& route, const plan::Plan
                              .k = workspace.k,
                              .v = workspace.v,
                              .out = workspace.out,
-                             .lse = problem.lse,
-                             .lse_parts = problem.lse_parts,
                              .out_residual = workspace.out_residual,
-                             .weight_excess = problem.weight_excess,
-                             .lse_residual = problem.lse_residual,
+                             .numbers = {problem.lse, problem.lse_parts, problem.weight_excess, problem.lse_residual},
                              .merges = problem.merges(),
                              .pages = problem.pages};
   if (route.decoder != nullptr) {

@@ -37,14 +37,19 @@ struct PieceResults {
   PieceTotals* totals = nullptr;
 };
 
+// The results that hold one number, or two, for each query and head: one for each of the lanes that share a row.
+enum RowResult : uint8_t { kLse, kLseParts, kWeightExcess, kLseResidual, kRowResults };
+
 struct ForwardParams {
-  TokenTensor q, k, v, out, lse, lse_parts, out_residual, weight_excess, lse_residual;
+  TokenTensor q, k, v, out, out_residual, numbers[kRowResults];
   bool merges;
   Pages pages;
   PieceResults results;
   Scale scale;  // its sign is in q
   Schedule schedule;
   ScoreChanges changes;
+
+  [[nodiscard]] SPANATTN_HD bool has(RowResult result) const { return numbers[result].data != nullptr; }
 };
 
 // Where a kernel with mixed rows finds its jobs.

@@ -33,7 +33,7 @@ struct LatentRows {
   template <int kKeys>
   SPANATTN_DEVICE void round(const MixedParams& params, const Accumulator<kKeys>& from, Operand<kKeys>& to) {
     from.template round_into<kElement>(to);
-    if (params.weight_excess.data != nullptr) softmax.add_rounded(to);
+    if (params.has(kWeightExcess)) softmax.add_rounded(to);
   }
 
   SPANATTN_DEVICE void apply(const Rescale& rescale) {
@@ -67,7 +67,7 @@ struct LatentRows {
         if (writes_numbers) *to.totals = {totals.peak[0], totals.log_sum[0], totals.excess[0]};
         wide = to.values;
         size = params.results.width;
-      } else if (writes_numbers && params.lse.data != nullptr) {
+      } else if (writes_numbers && params.has(kLse)) {
         numbers.store(totals, 0);
       }
       const int columns = exists ? size - first_column : 0;

@@ -86,7 +86,7 @@ class MergedPieces {
       });
       __syncwarp(low_bits(kLanes) << (WarpTeam::member() - lane_));  // all have read the numbers
       if (lane_ == 0) numbers.store(weights.lse, excess);
-    } else if (lane_ == 0 && params.lse.data != nullptr) {
+    } else if (lane_ == 0 && params.has(kLse)) {
       numbers.store(totals, 0);
     }
     for_each_four([&](int round, int column) {

@@ -26,8 +26,10 @@ SPANATTN_DEVICE uint32_t residual_four(float2 first, float2 second) {
   return __byte_perm(halves(first), halves(second), 0x7531);
 }
 
-SPANATTN_DEVICE uint32_t low_halves(uint32_t first, uint32_t second) { return __byte_perm(first, second, 0x5410); }
-SPANATTN_DEVICE uint32_t high_halves(uint32_t first, uint32_t second) { return __byte_perm(first, second, 0x7632); }
+// The low or the high halves of two words. Choosing costs nothing where a lane makes the same choice many times.
+SPANATTN_DEVICE uint32_t halves_of(uint32_t first, uint32_t second, bool high, bool swaps = false) {
+  return __byte_perm(first, second, (high ? 0x7632 : 0x5410) ^ (swaps ? 0x4444 : 0));
+}
 
 // Those of a row's 32 columns from `first`. Its four lanes trade, so that each holds eight neighbours.
 template <Element kElement, int kColumns>
@@ -38,17 +40,13 @@ SPANATTN_DEVICE uint2 residual_eight(const Accumulator<kColumns>& out, int row, 
   };
   const uint32_t left = residual_four<kElement>(pair(0), pair(1));
   const uint32_t right = residual_four<kElement>(pair(2), pair(3));
-  const bool takes_right = (lane & 2) != 0;
-  const uint32_t far = __shfl_xor_sync(kAllLanes, takes_right ? left : right, 2);
-  const uint32_t lower = takes_right ? far : left;
-  const uint32_t upper = takes_right ? right : far;
-  const uint32_t for_even = low_halves(lower, upper);
-  const uint32_t for_odd = high_halves(lower, upper);
   const bool is_odd = (lane & 1) != 0;
-  const uint32_t near = __shfl_xor_sync(kAllLanes, is_odd ? for_even : for_odd, 1);
-  const uint32_t of_even = is_odd ? near : for_even;
-  const uint32_t of_odd = is_odd ? for_odd : near;
-  return {low_halves(of_even, of_odd), high_halves(of_even, of_odd)};
+  const bool is_upper = (lane & 2) != 0;
+  const uint32_t kept = halves_of(left, right, is_odd);
+  const uint32_t near = __shfl_xor_sync(kAllLanes, halves_of(left, right, !is_odd), 1);
+  const uint32_t own = halves_of(kept, near, is_upper, /*swaps=*/is_odd);
+  const uint32_t far = __shfl_xor_sync(kAllLanes, halves_of(kept, near, !is_upper, /*swaps=*/is_odd), 2);
+  return {is_upper ? far : own, is_upper ? own : far};
 }
 
 }  // namespace spanattn::cuda

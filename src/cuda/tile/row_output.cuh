@@ -57,11 +57,9 @@ class RowOutput {
   }
 
   SPANATTN_DEVICE void store_lse(const RowTotals& totals) const {
-    const int row = lane_ % 4;  // so that one copy of the code serves both
-    if (params_.lse.data == nullptr || row >= 2 || !has_row(row)) return;
-    const auto own = [&](RowValues values) { return RowValues{row == 0 ? values[0] : values[1]}; };
-    const RowTotals of_row{.log_sum = own(totals.log_sum), .peak = own(totals.peak), .excess = own(totals.excess)};
-    numbers_of(rows_.begin + index_of(row)).store(of_row, 0);
+    if (!params_.has(kLse)) return;
+    numbers_of(rows_.begin + index_of(0))
+        .store_both(static_cast<RowResult>(lane_ % 4), totals, rows_.size() - index_of(0));
   }
 
   // Of a 16-bit out.
@@ -88,7 +86,7 @@ class RowOutput {
       return;
     }
     if (params_.merges) return;
-    store_lse({.log_sum = {-INFINITY, -INFINITY}});
+    if (params_.has(kLse) && lane_ < rows_.size()) numbers_of(rows_.begin + lane_).store({.log_sum = {-INFINITY}}, 0);
     const TokenTensor& out = params_.out;
     const TokenTensor& residual = params_.out_residual;
     const int per_chunk = out.dtype == SPANATTN_FLOAT32 ? 4 : 8;  // of 16 bytes, which divide the size and the strides

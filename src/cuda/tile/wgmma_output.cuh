@@ -37,29 +37,40 @@ class WarpOutput : public cuda::RowOutput<T::kValueSize> {
     return kFitsBuffer && zeros == 0;
   }
 
-  // Whether stage() has left all that there is to store, for the TMA to take.
+  // Whether stage() has left all of the rows, for the TMA to take.
   SPANATTN_DEVICE bool is_plain() const {
     return kFitsBuffer & (this->item_.result < 0) & (rows_.size() >= kWarpRows) &
-           (params_.out.dtype != SPANATTN_FLOAT32) & (params_.lse.data == nullptr) &
-           (params_.out_residual.data == nullptr);
+           (params_.out.dtype != SPANATTN_FLOAT32);
   }
 
-  // In place of store(), and with none of its branches.
+  // In place of store_rows(), and with none of its branches.
   SPANATTN_DEVICE void store_plain(const Buffer& buffer) const {
     publish_staged();
     send(buffer, 0);
   }
 
-  // After stage().
+  // After stage(). Returns whether store_rest() must follow.
   template <bool kMayMerge = true>
-  SPANATTN_DEVICE void store(Rows& out, const cuda::RowTotals& totals, Buffer& buffer) const {
-    if (this->is_piece()) return this->store_piece(out, totals);
-    if (params_.out.dtype == SPANATTN_FLOAT32) return this->template store_wide<kMayMerge>(out, totals);
+  [[nodiscard]] SPANATTN_DEVICE bool store_rows(Rows& out, const cuda::RowTotals& totals, Buffer& buffer) const {
+    if (this->is_piece()) {
+      this->store_piece(out, totals);
+      return false;
+    }
+    if (params_.out.dtype == SPANATTN_FLOAT32) {
+      this->template store_wide<kMayMerge>(out, totals);
+      return false;
+    }
     if constexpr (T::kOutPanels == 0) {
       this->template store_narrow<T::kElement>(out);
     } else {
       store_through(buffer, out);
     }
+    return true;
+  }
+
+  // What a call keeps beside 16-bit rows.
+  SPANATTN_DEVICE bool has_rest() const { return params_.has(cuda::kLse) | (params_.out_residual.data != nullptr); }
+  SPANATTN_DEVICE void store_rest(const Rows& out, const cuda::RowTotals& totals) const {
     this->store_lse(totals);
     this->template store_residuals<T::kElement>(out);
   }

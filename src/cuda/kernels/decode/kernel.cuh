@@ -125,7 +125,7 @@ class DecodedJob {
     if constexpr (T::kHasBytes) scores[0].scale_rows({Tiles::kProbabilityUnit, Tiles::kProbabilityUnit});
     scores[0].template round_into<Tiles::kElement>(probabilities[0]);
     stage.add_values(out_, probabilities, first);
-    if (!T::kHasBytes && params_.weight_excess.data != nullptr) softmax_.add_rounded(probabilities[0]);
+    if (!T::kHasBytes && params_.has(cuda::kWeightExcess)) softmax_.add_rounded(probabilities[0]);
   }
 
   SPANATTN_DEVICE void add_alibi(Accumulator<kStepKeys>& scores, int passed) const {

@@ -173,10 +173,11 @@ class ListedBackwardWarp {
       const int head = 8 * deep + 2 * (lane() % 4);
       const uint2 even = tile.half_chunk(head, column / 4);
       const uint2 odd = tile.half_chunk(head + 1, column / 4);
-      left[0][2 * deep] = cuda::low_halves(even.x, odd.x);
-      left[1][2 * deep] = cuda::low_halves(even.y, odd.y);
-      left[0][2 * deep + 1] = cuda::high_halves(even.x, odd.x);
-      left[1][2 * deep + 1] = cuda::high_halves(even.y, odd.y);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        left[0][2 * deep + half] = cuda::halves_of(even.x, odd.x, half == 1);
+        left[1][2 * deep + half] = cuda::halves_of(even.y, odd.y, half == 1);
+      }
     });
   }
 

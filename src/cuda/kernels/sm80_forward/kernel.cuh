@@ -180,7 +180,7 @@ class ForwardWarp {
   SPANATTN_DEVICE void add_values(int n, Scores (&scores)[T::kFragments]) {
     cuda::Operand<T::kTileKeys> probabilities[T::kFragments];
     const auto count_rounding = [&] {
-      if (params_.weight_excess.data != nullptr)
+      if (params_.has(cuda::kWeightExcess))
         unrolled<T::kFragments>([&](int m) { softmax(m).add_rounded(probabilities[m]); });
     };
     unrolled<T::kFragments>([&](int m) {

@@ -139,7 +139,8 @@ class EightBitConsumer {
     const float* mean_scores = shared_.mean_scores + warp_ * kWarpRows + ptx::lane_afresh() / 4;
     const cuda::RowTotals totals = sums_.finish({mean_scores[0], mean_scores[8]}, statistics());
     WarpOutput<T>::stage(sums_.out, shared_.out[warp_]);
-    WarpOutput<T>(params_, item(), first_row()).store(sums_.out, totals, shared_.out[warp_]);
+    const WarpOutput<T> output(params_, item(), first_row());
+    if (output.store_rows(sums_.out, totals, shared_.out[warp_])) output.store_rest(sums_.out, totals);
     release_job();
   }
 

@@ -240,7 +240,7 @@ class Consumer {
   SPANATTN_DEVICE void count_rounding() {
     if (counts_rounding()) softmax_.add_rounded(probabilities_);
   }
-  SPANATTN_DEVICE bool counts_rounding() const { return __builtin_expect(params_.weight_excess.data != nullptr, 0); }
+  SPANATTN_DEVICE bool counts_rounding() const { return __builtin_expect(params_.has(cuda::kWeightExcess), 0); }
 
   // Ends a job that no other follows at once.
   SPANATTN_DEVICE void drain(uint32_t job) {
@@ -316,16 +316,25 @@ class Consumer {
     const bool is_known_finite = WarpOutput<T>::stage(out_, out_buffer()) || !T::kRedoesTiles;
     if (!WarpTeam::any(!is_known_finite | !output.is_plain() | (job.warps != Job::kAllWarps))) {
       output.store_plain(out_buffer());
+      if (!output.has_rest()) return release_job(count);
+    } else if (!accepts_rows(count, output, is_known_finite) ||
+               !output.template store_rows<kMayMerge>(out_, totals, out_buffer())) {
       return release_job(count);
     }
+    output.store_rest(out_, totals);
+    release_job(count);
+  }
+
+  // False if an earlier try has stored the warp's rows, or if this one has overflowed, which it then reports.
+  SPANATTN_DEVICE bool accepts_rows(uint32_t count, const WarpOutput<T>& output, bool is_known_finite) {
+    const Job& job = shared_.jobs[count];
     const int warp = ptx::blur_lowest_bit(cluster_warp(), count);  // or its bit would be kept in a register
     const bool has_overflowed = T::kRedoesTiles && WarpTeam::any(!is_known_finite) && !output.is_finite(out_);
     if (has_overflowed && WarpTeam::any(job.kind == Job::kFirstTry)) {
       if (ptx::is_elected()) shared_.jobs.report_failure(count, warp);
-    } else if (WarpTeam::any((job.warps >> warp & 1) != 0)) {
-      output.template store<kMayMerge>(out_, totals, out_buffer());
+      return false;
     }
-    release_job(count);
+    return WarpTeam::any((job.warps >> warp & 1) != 0);
   }
 
   // A job with no keys, or with no rows for this warpgroup: only keeps the barriers in step.
