@@ -57,6 +57,7 @@ def test_each_is_what_rounding_took(in_library, shape, dtype):
     torch.testing.assert_close(kept.weight_excess, torch.where(sees, wide.out[..., 0] - 1, 0), rtol=0, atol=5e-6)
     exact = Expected(q, k, v, reference.causal(*shape[:2]), scale=SCALE).exact.lse
     torch.testing.assert_close(kept.lse.double() + kept.lse_residual, exact, rtol=0, atol=5e-5)
+    assert (kept.lse_residual.abs() <= 2**-23 * kept.lse.abs().clamp(min=1)).all()
 
 
 def test_beside_huge_scores_the_residual_counts_the_keys(in_library, shape):
